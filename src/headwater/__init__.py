@@ -12,11 +12,14 @@ from headwater.core.version import __version__
 
 if TYPE_CHECKING:
     from headwater import causal, datasets, measure, plot
+    from headwater.core.checkpoints import checkpoints
     from headwater.diagnostics import Audit, AutoICA, audit
     from headwater.files import load, save
     from headwater.separate import (
         ICA,
         IMA,
+        VAE,
+        WAE,
         AuxiliaryICA,
         MultiViewICA,
         PostNonlinearICA,
@@ -26,6 +29,8 @@ if TYPE_CHECKING:
 __all__ = [
     "ICA",
     "IMA",
+    "VAE",
+    "WAE",
     "Audit",
     "AutoICA",
     "AuxiliaryICA",
@@ -37,6 +42,7 @@ __all__ = [
     "__version__",
     "audit",
     "causal",
+    "checkpoints",
     "datasets",
     "load",
     "measure",
@@ -51,6 +57,8 @@ _HOMES = {
         "separate",
     ),
     **dict.fromkeys(("Audit", "AutoICA", "audit"), "diagnostics"),
+    **dict.fromkeys(("VAE", "WAE"), "separate"),
+    "checkpoints": "core.checkpoints",
     "load": "files",
     "save": "files",
 }

@@ -10,6 +10,7 @@ from headwater.datasets._mixtures import (
     signals,
 )
 from headwater.datasets._networks import Views, autocorrelated, many_views, segments, two_views
+from headwater.datasets._sprites import sprites
 from headwater.datasets._spurious import Spurious, darmois, rotated_gaussian
 
 __all__ = [
@@ -29,5 +30,6 @@ __all__ = [
     "rotated_gaussian",
     "segments",
     "signals",
+    "sprites",
     "two_views",
 ]

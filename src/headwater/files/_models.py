@@ -22,9 +22,13 @@ class _NewerFileError(InputError):
 
 
 def _plain(value: Any) -> Any:
-    """A value as JSON holds it. A random generator's state is not kept."""
+    """A value as JSON holds it. Neither a random generator's state nor a function is kept."""
     if isinstance(value, np.random.Generator | np.random.RandomState):
         return None
+    if callable(value):
+        return "a function, which was not saved"
+    if isinstance(value, tuple | list):
+        return [_plain(item) for item in value]
     return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
 
 

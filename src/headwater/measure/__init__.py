@@ -6,6 +6,7 @@ from headwater.measure._disentanglement import DCI, dci, mutual_information_gap
 from headwater.measure._distinct import DistinctViews, distinct_views
 from headwater.measure._divergence import divergence
 from headwater.measure._estimate import Estimate
+from headwater.measure._gap import ElboGap, elbo_gap
 from headwater.measure._gaussians import gaussian_divergence
 from headwater.measure._information import (
     KLSplit,
@@ -16,6 +17,7 @@ from headwater.measure._information import (
     mutual_information,
     total_correlation,
 )
+from headwater.measure._losses import divergence_loss, total_correlation_loss
 from headwater.measure._mechanisms import Contrast, igci, ima_contrast
 from headwater.measure._mixture import Mixture
 from headwater.measure._samples import ClassifierBound, MMDTest, classifier_divergence, mmd
@@ -28,6 +30,7 @@ __all__ = [
     "Contrast",
     "Curve",
     "DistinctViews",
+    "ElboGap",
     "Estimate",
     "KLSplit",
     "MMDTest",
@@ -43,6 +46,8 @@ __all__ = [
     "dimension_wise_kl",
     "distinct_views",
     "divergence",
+    "divergence_loss",
+    "elbo_gap",
     "entropy",
     "gaussian_divergence",
     "igci",
@@ -54,4 +59,5 @@ __all__ = [
     "mutual_information",
     "mutual_information_gap",
     "total_correlation",
+    "total_correlation_loss",
 ]

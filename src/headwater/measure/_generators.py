@@ -6,6 +6,7 @@ and change only the variance of its estimates.
 
 import math
 import numbers
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,10 +20,21 @@ LOG_2 = math.log(2)
 USER_RANGE = 300.0  # the largest |log q/p| at which a user's f is evaluated
 
 
+def namespace(array: Any) -> Any:
+    """NumPy, `jax.numpy` or PyTorch: the library that an array belongs to."""
+    if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
+        return torch
+    return array.__array_namespace__() if hasattr(array, "__array_namespace__") else np
+
+
+def _exp(x: Array) -> Array:
+    return namespace(x).exp(x)
+
+
 @dataclass(frozen=True)
 class Generator:
     name: str
-    term: Callable[[Array, Array], Array]  # (log q, log p) to p f(q/p)
+    term: Callable[[Array, Array], Array]  # (log q, log p) to p f(q/p), in any library
     slope: Callable[[Array], Array]  # log x to f'(x)
     at_zero: float  # f(0)
     at_infinity: float  # f'(∞)
@@ -41,14 +53,14 @@ class Generator:
 
 KL = Generator(
     "KL divergence",
-    lambda q, p: np.exp(q) * (q - p - 1) + np.exp(p),
+    lambda q, p: _exp(q) * (q - p - 1) + _exp(p),
     lambda r: r,
     1.0,
     math.inf,
 )
 TV = Generator(
     "total variation",
-    lambda q, p: np.abs(np.exp(q) - np.exp(p)) / 2,
+    lambda q, p: abs(_exp(q) - _exp(p)) / 2,
     lambda r: np.sign(r) / 2,
     0.5,
     0.5,
@@ -58,7 +70,7 @@ TV = Generator(
 def _power(name: str, a: float, scale: float) -> Generator:
     return Generator(
         name,
-        lambda q, p: scale * (a * np.exp(q) + (1 - a) * np.exp(p) - np.exp(a * q + (1 - a) * p)),
+        lambda q, p: scale * (a * _exp(q) + (1 - a) * _exp(p) - _exp(a * q + (1 - a) * p)),
         lambda r: -scale * a * np.expm1((a - 1) * r),
         scale * (1 - a),
         scale * a if a < 1 else math.inf,
@@ -69,8 +81,8 @@ def _power(name: str, a: float, scale: float) -> Generator:
 
 def _jensen_shannon(name: str, times: float) -> Generator:
     def term(q: Array, p: Array) -> Array:
-        middle = np.logaddexp(q, p) - LOG_2
-        return times / 2 * (np.exp(q) * (q - middle) + np.exp(p) * (p - middle))
+        middle = namespace(q).logaddexp(q, p) - LOG_2
+        return times / 2 * (_exp(q) * (q - middle) + _exp(p) * (p - middle))
 
     half = times * LOG_2 / 2
     return Generator(name, term, lambda r: times / 2 * (LOG_2 - np.logaddexp(0, -r)), half, half)
@@ -85,7 +97,8 @@ def _beta(b: float) -> Generator:
     factor, level = 1 / (1 - 1 / b), 2 ** (1 / b - 1)
 
     def term(q: Array, p: Array) -> Array:
-        return factor * (np.exp(np.logaddexp(b * q, b * p) / b) - level * (np.exp(q) + np.exp(p)))
+        norm = _exp(namespace(q).logaddexp(b * q, b * p) / b)
+        return factor * (norm - level * (_exp(q) + _exp(p)))
 
     def slope(r: Array) -> Array:
         return factor * (np.exp((1 / b - 1) * np.logaddexp(0, -b * r)) - level)

@@ -29,11 +29,13 @@ def _log_volume(jacobians: Array) -> Array:
 
 def pointwise_contrast(jacobians: Array) -> Array:
     """For mixing Jacobians of shape (rows, outputs, sources)."""
+    if not jacobians.shape[2]:
+        return np.zeros(len(jacobians))
     lengths = np.linalg.norm(jacobians, axis=1, keepdims=True)
     return np.maximum(-_log_volume(jacobians / np.where(lengths > 0, lengths, 1.0)), 0.0)
 
 
-def _differentiated(f: Any, sources: Array) -> Array:
+def differentiated(f: Any, sources: Array) -> Array:
     import jax
 
     with jax.enable_x64(True):
@@ -56,7 +58,7 @@ def _jacobians(f: Any, sources: Array) -> Array:
         matrix = as_table("mixing_", model.mixing_, 1)
         found = np.broadcast_to(matrix, (len(sources), *matrix.shape))
     elif callable(f):
-        found = _differentiated(f, sources)
+        found = differentiated(f, sources)
     else:
         raise InputError(
             f"f is a {type(f).__name__}. It must be a JAX function from one sample of the sources "
@@ -76,7 +78,7 @@ def _jacobians(f: Any, sources: Array) -> Array:
     return np.asarray(found)
 
 
-def _mean(quantity: str, values: Array, extra_error: float = 0.0) -> Contrast:
+def mean_of_rows(quantity: str, values: Array, extra_error: float = 0.0) -> Contrast:
     mean = float(values.mean())
     notes: tuple[str, ...] = ()
     if np.isfinite(mean):
@@ -99,7 +101,7 @@ def ima_contrast(f: Any, sources: Any) -> Contrast:
 
     `f` is a JAX function of one sample, with at least as many outputs as inputs, or a fitted
     model. `sources` is (rows, d): for a model, what its `transform` returns. The error bar takes
-    the rows to be independent.
+    the rows to be independent. An autoencoder's collapsed units are left out.
 
     >>> import jax.numpy as jnp
     >>> import headwater as hw
@@ -107,7 +109,10 @@ def ima_contrast(f: Any, sources: Any) -> Contrast:
     >>> round(hw.measure.ima_contrast(shear, [[0.0, 0.0], [1.0, 2.0]]).value, 4)  # ½ log 2
     0.3466
     """
-    return _mean("IMA contrast", pointwise_contrast(_jacobians(f, as_table("sources", sources, 1))))
+    points = as_table("sources", sources, 1)
+    if hasattr(f, "_pointwise_contrast"):
+        return mean_of_rows("IMA contrast", f._pointwise_contrast(points))
+    return mean_of_rows("IMA contrast", pointwise_contrast(_jacobians(f, points)))
 
 
 def igci(f: Any, sources: Any, *, bounds: Any = None, random_state: Any = 0) -> Contrast:
@@ -131,4 +136,4 @@ def igci(f: Any, sources: Any, *, bounds: Any = None, random_state: Any = 0) -> 
     own, reference = (_log_volume(_jacobians(f, x)) for x in (points, uniform))
     with np.errstate(invalid="ignore"):
         error = float(reference.std() / np.sqrt(len(reference)))
-        return _mean("IGCI criterion", own - reference.mean(), error)
+        return mean_of_rows("IGCI criterion", own - reference.mean(), error)

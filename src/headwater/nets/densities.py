@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from headwater.core.arrays import Array
 from headwater.nets.algebra import Params, Tensor
 
 # Arrays by name, with samples along the last axis of each.
@@ -33,6 +34,9 @@ class Normal:
 
     def log_prob(self, params: Params, y: Tensor, given: Batch) -> Tensor:
         return -(y**2 + np.log(2 * np.pi).item()) / 2
+
+    def sample(self, params: Params, d: int, n: int, rng: np.random.Generator) -> Array:
+        return rng.normal(size=(d, n))
 
 
 @dataclass(frozen=True)
@@ -64,9 +68,22 @@ class Plateaus:
         divisor = (near + far) * (1 + jnp.exp(-beyond - 2 * half / blur))
         return jnp.log((level * jnp.exp(least[:, None] - outside) / divisor).sum(axis=1)) - least
 
+    def sample(self, params: Params, d: int, n: int, rng: np.random.Generator) -> Array:
+        which = (params["weight"] + rng.gumbel(size=(d, self.count, n))).argmax(axis=1)
+        centre, width, blur = (
+            np.take_along_axis(params[name][..., 0], which, 1)
+            for name in ("centre", "width", "blur")
+        )
+        flat = np.exp(width) * rng.uniform(-1, 1, (d, n))
+        return centre + flat + rng.logistic(0, np.exp(2 * blur) + _SHARPEST_EDGE)
+
+
+def scale_of(spread: Tensor) -> Tensor:
+    return jnp.exp(spread) + _NARROWEST_SCALE
+
 
 def _shifted(base: Density, params: Params, y: Tensor, shift: Tensor, spread: Tensor) -> Tensor:
-    scale = jnp.exp(spread) + _NARROWEST_SCALE
+    scale = scale_of(spread)
     return base.log_prob(params, (y - shift) / scale, {}) - jnp.log(scale)
 
 

@@ -23,7 +23,6 @@ POST_NONLINEAR = Chain((Monotone(25), Fixed(), Linear()))
 
 # Of a free-form flow, what to freeze to keep it linear.
 BENDS = ("gain",)
-_BLOCK = 1024
 
 
 def scrambled(params: Params, first: Params, rng: np.random.Generator) -> Params:
@@ -43,7 +42,11 @@ def _call(function: Callable[..., Tensor], fixed: Any, params: Params, batch: An
 
 
 def evaluate(
-    function: Callable[..., Tensor], fixed: Any, params: Params, batch: Mapping[str, Array]
+    function: Callable[..., Tensor],
+    fixed: Any,
+    params: Params,
+    batch: Mapping[str, Array],
+    size: int = 1024,
 ) -> Array:
     """`function(fixed, params, batch)` in blocks of one size, so that it compiles once.
 
@@ -53,8 +56,8 @@ def evaluate(
     parts = []
     with jax.enable_x64(True):
         params = jax.device_put(params)
-        for start in range(0, count, _BLOCK):
-            rows = np.minimum(np.arange(start, start + _BLOCK), count - 1)
+        for start in range(0, count, size):
+            rows = np.minimum(np.arange(start, start + size), count - 1)
             block = {name: values[..., rows] for name, values in batch.items()}
             parts.append(np.asarray(_call(function, fixed, params, block))[..., : count - start])
     return np.concatenate(parts, axis=-1)

@@ -1,5 +1,7 @@
 """The estimators: thin scikit-learn classes over pure functions."""
 
+from headwater.separate._autoencoders.vae import VAE
+from headwater.separate._autoencoders.wae import WAE
 from headwater.separate._auxiliary import AuxiliaryICA
 from headwater.separate._ica import ICA
 from headwater.separate._ima import IMA
@@ -7,4 +9,13 @@ from headwater.separate._multi_view import MultiViewICA
 from headwater.separate._post_nonlinear import PostNonlinearICA
 from headwater.separate._temporal import TemporalICA
 
-__all__ = ["ICA", "IMA", "AuxiliaryICA", "MultiViewICA", "PostNonlinearICA", "TemporalICA"]
+__all__ = [
+    "ICA",
+    "IMA",
+    "VAE",
+    "WAE",
+    "AuxiliaryICA",
+    "MultiViewICA",
+    "PostNonlinearICA",
+    "TemporalICA",
+]

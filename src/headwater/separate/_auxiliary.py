@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.metaestimators import available_if
 
-from headwater.core.errors import InputError, counted, warn
+from headwater.core.errors import InputError, warn
 from headwater.core.parallel import serial_blas
 from headwater.core.validation import Observed, check_choice, generator
 from headwater.separate._conditions import MAX_COLUMNS, MAX_LABELS, Coding, auxiliary_table
@@ -18,7 +18,7 @@ from headwater.separate._nonlinear import (
     check_flow_size,
     has_likelihood,
 )
-from headwater.separate._variation import variation_rank
+from headwater.separate._variation import shortfall, variation_rank
 
 
 def usable_table(u: Any, observed: Observed) -> pd.DataFrame:
@@ -130,7 +130,7 @@ class AuxiliaryICA(FlowSeparator):
             self.variation_rank_ = variation_rank(self._unmix(data), given)
         self._remember_channels(X, observed)
         if self.variation_rank_ < count:
-            warn(" ".join(self._shortfall()))
+            warn(" ".join(shortfall(self.variation_rank_, count)))
         return self
 
     def _coding(self) -> Coding:
@@ -161,16 +161,6 @@ class AuxiliaryICA(FlowSeparator):
         copy._inherited = self._law, self._labelled
         return copy.set_params(n_init=-(-self.n_init // 2))
 
-    def _shortfall(self) -> tuple[str, str]:
-        d = self.n_components_
-        return (
-            f"The auxiliary variable varies too little: it changes the sources in "
-            f"{counted(self.variation_rank_, 'independent way')}, and identifying "
-            f"{counted(d, 'source')} under curved mixing takes {d}.",
-            f"Use more conditions (at least {d + 1}, and better {2 * d + 1}) that affect the "
-            "sources differently, or fit fewer components.",
-        )
-
     def _doubt(self) -> tuple[str, str] | None:
         short = self.mixing_kind_ == "flow" and self.variation_rank_ < self.n_components_
-        return self._shortfall() if short else None
+        return shortfall(self.variation_rank_, self.n_components_) if short else None

@@ -12,11 +12,8 @@ from headwater.measure._mechanisms import pointwise_contrast
 from headwater.separate._frames import principal_frame
 from headwater.separate._ladder import Effort
 from headwater.separate._nonlinear import FlowSeparator, check_flow_size
+from headwater.separate._orthogonality import contrast_doubt, edge_doubt, has_edges
 
-# Fits that found true orthogonal coordinates stay under a third of this, for each pair of sources.
-_CONTRAST_A_PAIR = 0.01
-# The width of the outer 2% of a source over that of the next 18%: uniform 0.1, Gaussian 0.7.
-_EDGE_RATIO = 0.3
 _UNITS_RATIO = 10
 
 
@@ -114,7 +111,7 @@ class IMA(FlowSeparator):
             self._remember_channels(X, observed)
             self.contrast_ = self._contrast(data[rng.permutation(len(data))[:2048]])
         self._penalised = strength > 0
-        self._edged = count != 2 or fit.rung != "flow" or self._has_edges(data)
+        self._edged = count != 2 or fit.rung != "flow" or has_edges(self._unmix(data), self._mix)
         if self._penalised and (doubt := self._doubt()):
             warn(" ".join(doubt))
         return self
@@ -124,15 +121,6 @@ class IMA(FlowSeparator):
 
         unmixing = self._through(flows.jacobian, self._entry.apply(data))
         return float(pointwise_contrast(np.linalg.inv(unmixing)).mean())
-
-    def _has_edges(self, data: Array) -> bool:
-        """Whether the rows end abruptly along every source, rather than thinning out."""
-        levels = np.quantile(self._unmix(data), [0.5, 0.002, 0.02, 0.2, 0.998, 0.98, 0.8], axis=0)
-        own = np.eye(self.n_components_, dtype=bool)[:, None]
-        points = np.where(own, levels[1:], levels[0]).reshape(-1, self.n_components_)
-        path = self._mix(points).reshape(-1, 3, self.n_features_in_)
-        outer, inner = np.linalg.norm(np.diff(path, axis=1), axis=2).T
-        return bool((outer < _EDGE_RATIO * inner).all())
 
     def score(self, X: Any, y: Any = None) -> float:
         """The mean log-likelihood of a row, within the fitted subspace and without the penalty."""
@@ -154,16 +142,5 @@ class IMA(FlowSeparator):
                 "Set strength above 0, or use an auxiliary variable, time or a second view.",
             )
         if not self._edged:
-            return (
-                "Almost any two channels can be written as two independent sources at right "
-                "angles, in many ways, unless hard edges to the data fix them. These have none.",
-                "Use conformal mixing, an auxiliary variable, time or a second view.",
-            )
-        limit = _CONTRAST_A_PAIR * max(d * (d - 1) / 2, 2)
-        if self.mixing_kind_ != "linear" and self.contrast_ > limit:
-            return (
-                f"The fitted IMA contrast is {self.contrast_:.2g}, and the limit is {limit:.2g}: "
-                "the fit found no sources that act at right angles, which IMA relies on.",
-                "Check that the channels share one unit, or use another model.",
-            )
-        return None
+            return edge_doubt()
+        return None if self.mixing_kind_ == "linear" else contrast_doubt(self.contrast_, d)

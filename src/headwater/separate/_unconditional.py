@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-from scipy.optimize import minimize
 from scipy.special import expit
 
 from headwater.core.arrays import Array
@@ -15,6 +14,7 @@ from headwater.nets.layers import Fixed, Linear, Monotone
 from headwater.nets.objectives import Likelihood
 from headwater.nets.training import Plan, Rows, Trained, heats, race, train
 from headwater.separate._challenging import challenged
+from headwater.separate._conformal import bent, roundest_bend
 from headwater.separate._frames import linear_unmixing, rotation, thinned
 from headwater.separate._ladder import Climbed, Effort, Gain
 
@@ -27,29 +27,8 @@ def _rows(x: Array, rng: np.random.Generator) -> Rows:
     return Rows.split(lambda rows: {"x": x[rows].T}, np.arange(len(x)), rng)
 
 
-def _bent(x: Array, c: Array) -> tuple[Array, Array]:
-    square = np.einsum("ij,ij->i", x, x)
-    divisor = np.maximum(1 - 2 * x @ c + (c @ c) * square, 1e-12)
-    return (x - square[:, None] * c) / divisor[:, None], divisor
-
-
-def _roundest_bend(x: Array, start: Array) -> Array:
-    """The Möbius map under which the rows are likeliest as an isotropic Gaussian."""
-    square = np.einsum("ij,ij->i", x, x)
-
-    def loss(c: Array) -> tuple[float, Array]:
-        y, divisor = _bent(x, c)
-        centred = y - y.mean(axis=0)
-        variance = np.einsum("ij,ij->", centred, centred) / len(x)
-        weight = (1 - np.einsum("ij,ij->i", centred, y) / variance) / divisor
-        gradient = 2 * (weight @ square * c - weight @ x) - (square / divisor) @ centred / variance
-        return np.log(variance) / 2 + np.log(divisor).mean(), gradient / len(x)
-
-    return minimize(loss, start, jac=True, method="BFGS", options={"gtol": 1e-6}).x
-
-
 def _conformal_start(x: Array, bend: Array, rng: np.random.Generator) -> Params:
-    params, y = CONFORMAL.init(x.shape[1], rng), _bent(x, bend)[0]
+    params, y = CONFORMAL.init(x.shape[1], rng), bent(x, bend)[0]
     params["flow"][:2] = {"bend": bend}, Fixed.of(linear_unmixing(y, rng), y.mean(axis=0))
     return params
 
@@ -73,7 +52,7 @@ def fit_ima(
     short = Plan(-(-effort.steps // 4), 0.02, strength)
     straight = _conformal_start(seen, np.zeros(d), rng)
     first_bend = np.zeros(d) if effort.rung is None else 0.05 * rng.normal(size=d) / np.sqrt(d)
-    curved = _conformal_start(seen, _roundest_bend(seen, first_bend), rng)
+    curved = _conformal_start(seen, roundest_bend(seen, first_bend), rng)
     # Linear mixing is identifiable as it is, so the penalty would only bias it.
     plans = [replace(short, strength=0.0, frozen=("bend",)), short]
     linear, conformal = heats(CONFORMAL, [straight, curved], rows, plans, rng)

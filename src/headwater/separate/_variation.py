@@ -4,6 +4,7 @@ import numpy as np
 from sklearn.cluster import KMeans
 
 from headwater.core.arrays import Array
+from headwater.core.errors import counted
 from headwater.core.ranks import ranked
 from headwater.separate._conditions import Conditions
 
@@ -42,6 +43,16 @@ def variation_rank(sources: Array, given: Conditions) -> int:
     table = np.hstack([precise * (s - np.average(s, axis=0, weights=sizes)) for s in scores])
     chance = 1.5 * (np.sqrt(len(sizes)) + np.sqrt(2 * d))
     return min(int((np.linalg.svd(table, compute_uv=False) > chance).sum()), d)
+
+
+def shortfall(rank: int, d: int) -> tuple[str, str]:
+    return (
+        f"The auxiliary variable varies too little: it changes the sources in "
+        f"{counted(rank, 'independent way')}, and identifying "
+        f"{counted(d, 'source')} under curved mixing takes {d}.",
+        f"Use more conditions (at least {d + 1}, and better {2 * d + 1}) that affect the "
+        "sources differently, or fit fewer components.",
+    )
 
 
 def has_memory(sources: Array, present: Array, lags: int) -> Array:

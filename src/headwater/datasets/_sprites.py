@@ -1,0 +1,35 @@
+"""Small images whose factors are known."""
+
+from typing import Any
+
+import numpy as np
+
+from headwater.core.arrays import row_blocks
+from headwater.core.errors import InputError
+from headwater.core.validation import check_count, generator
+from headwater.datasets._mixtures import Mixed
+
+_LARGEST_SIDE = 128
+
+
+def sprites(n: int = 20_000, *, size: int = 32, random_state: Any = None) -> Mixed:
+    """Images of one square on black, (n, size, size, 3), in float32 from 0 to 1.
+
+    The four sources are independent and uniform: the centre's x and y (0.2 to 0.8 of the image),
+    the square's side (0.15 to 0.35) and its hue (0 to 2/3 of a turn: red, through green, to blue).
+    Each pixel is lit by the share of it that the square covers.
+    """
+    if check_count("size", size, 8) > _LARGEST_SIDE:
+        raise InputError(f"size is {size}; it can be at most {_LARGEST_SIDE}.")
+    rng, n = generator(random_state), check_count("n", n, 2)
+    sources = rng.uniform([0.2, 0.2, 0.15, 0.0], [0.8, 0.8, 0.35, 2 / 3], (n, 4))
+    images, edges = np.empty((n, size, size, 3), np.float32), np.arange(size + 1)
+    for rows in row_blocks(n, 3 * size**2):
+        x, y, side, hue = sources[rows].T[:, :, None]
+        across, down = (
+            np.diff(np.clip(edges, size * (centre - side / 2), size * (centre + side / 2)))
+            for centre in (x, y)
+        )
+        colour = np.clip(2 - np.abs(6 * hue - [0, 2, 4]), 0, 1)
+        images[rows] = down[:, :, None, None] * across[:, None, :, None] * colour[:, None, None]
+    return Mixed(sources, images)

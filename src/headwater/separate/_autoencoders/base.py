@@ -1,0 +1,292 @@
+"""What `hw.VAE` and `hw.WAE` share: reading data, running the networks, and saving them."""
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+from sklearn.base import clone
+from sklearn.utils.validation import check_is_fitted
+
+from headwater.core.arrays import Array, row_blocks
+from headwater.core.errors import InputError, counted, warn
+from headwater.core.parallel import serial_blas
+from headwater.core.validation import Observed, as_observed, check_choice, check_count, generator
+from headwater.measure._mechanisms import pointwise_contrast
+from headwater.measure._mixture import Mixture
+from headwater.separate._autoencoders.inputs import as_images, check_features, image_layout
+from headwater.separate._autoencoders.prior import IndependentPrior
+from headwater.separate._base import Separator
+from headwater.separate._ladder import Effort
+from headwater.separate._nonlinear import part_of
+
+if TYPE_CHECKING:
+    from headwater.separate._autoencoders.running import Network
+
+FIXED_PRIORS = ("normal", "laplace", "uniform")
+MAX_UNITS, MAX_WIDTH = 128, 1024
+_USUAL_UNITS = 10
+_ROWS_A_UNIT = 100
+_ROWS_SUMMARISED, _CELLS_SUMMARISED = 8192, 2**23
+
+
+def no_conditions(rows: Array) -> dict[str, Array]:
+    return {}
+
+
+class Autoencoder(Separator):
+    """The networks see each row less `mean_` and over one common scale, which keeps angles."""
+
+    _SAVED_VALUES: ClassVar[dict[str, type]] = {
+        "n_features_in_": int,
+        "n_components_": int,
+        "n_active_": int,
+        "n_iter_": int,
+        "error_": float,
+        "_shape": list,
+        "_network_kind": str,
+        "_prior_kind": str,
+        "_width": int,
+        "_unit": float,
+        "_order": list,
+    }
+    _SUMMARIES: ClassVar[tuple[str, ...]] = ("mean_", "scale_", "_centre")
+
+    n_components: int | None
+    network: str
+    width: int
+    n_init: int
+    max_iter: int
+    random_state: Any
+    _rung: str | None = None
+    _shape: list[int]  # of one sample
+    _prior_kind: str
+
+    def _objective(self) -> Any:
+        """What was trained, from the stored settings."""
+        raise NotImplementedError
+
+    def _plan(self, stage: str, plan: Any) -> Any:
+        raise NotImplementedError
+
+    def _summarise(self, x: Array, given: dict[str, Array], rng: np.random.Generator) -> None:
+        """Store what describes the fit, from some of its rows in standard units."""
+
+    def _doubt(self) -> tuple[str, str] | None:
+        """Why theory does not cover this fit, if it does not, and what to do about it."""
+        raise NotImplementedError
+
+    def _fit_draft(self, X: Any, prepare: Callable[[Self, Observed], Any]) -> Self:
+        """Fit a copy and take it over, so that a failed or interrupted fit changes nothing.
+
+        `prepare` checks and stores the kind's own settings, and returns a prior's conditions.
+        """
+        from headwater.separate._autoencoders.fitting import Task, fit
+
+        draft, rng = type(self)(**self.get_params()), generator(self.random_state)
+        effort, images = Effort.of(self), as_images(X)
+        observed = as_observed(X if images is None else images.reshape(len(images), -1))
+        data = observed.usable_values()
+        draft._survey(data, list((data if images is None else images).shape[1:]))
+        given = prepare(draft, observed)
+
+        def standard(rows: Array) -> Array:
+            return draft._inward(data[rows])
+
+        with serial_blas():
+            task = Task(draft._objective(), standard, given, draft._plan, *data.shape)
+            trained, rows = fit(task, effort, rng)
+            draft._params = {k: v for k, v in trained.params.items() if k != "critic"}
+            draft.n_iter_ = trained.steps
+            most = min(_ROWS_SUMMARISED, _CELLS_SUMMARISED // data.shape[1])
+            seen = np.sort(rng.permutation(rows.training)[:most])
+            draft._arrange(standard(seen), standard(rows.held_out[:most]))
+            draft._summarise(standard(seen), given(seen), rng)
+        draft._remember_channels(X, observed)
+        vars(self).pop("feature_names_in_", None)
+        vars(self).update(vars(draft))
+        if not self.n_active_:
+            warn(
+                "Every latent unit has collapsed to the prior, so the model ignores its input. "
+                "Raise the precision, or lower the weight of the KL or of the penalty."
+            )
+        return self
+
+    def _survey(self, data: Array, shape: list[int]) -> None:
+        rows, features = data.shape
+        check_features(features)
+        kind = check_choice("network", self.network, ("auto", "dense", "image"))
+        if kind == "image" and len(shape) == 1:
+            raise InputError(
+                f'network="image" needs images, and X has shape {data.shape}. Reshape it to '
+                "(images, height, width) or (images, height, width, colours)."
+            )
+        count = min(features, _USUAL_UNITS) if self.n_components is None else self.n_components
+        if check_count("n_components", count) > (most := min(features, MAX_UNITS)):
+            raise InputError(
+                f"{count} components were asked for, and {counted(features, 'feature')} can give "
+                f"an autoencoder at most {most}. Ask for fewer."
+            )
+        if check_count("width", self.width, 2) > MAX_WIDTH:
+            raise InputError(f"width is {self.width}; it can be at most {MAX_WIDTH}.")
+        if rows < 3:
+            raise InputError(
+                f"Too few rows: {counted(rows, 'sample')}, where 3 or more are needed."
+            )
+        self.mean_ = data.mean(axis=0, dtype=np.float64)
+        span = float(data.max()) - float(data.min()) or 1.0  # so that no square overflows
+        squares = sum(
+            (((data[r] - self.mean_) / span) ** 2).sum(0) for r in row_blocks(*data.shape)
+        )
+        spread = np.sqrt(squares / rows) * (data.max(axis=0) > data.min(axis=0))
+        if not spread.any():
+            raise InputError("Every channel is constant, so there is nothing to encode.")
+        if rows < _ROWS_A_UNIT * count:
+            warn(
+                f"{counted(rows, 'row')} are too few to trust an autoencoder of "
+                f"{counted(count, 'unit')}; at least {_ROWS_A_UNIT * count:,} are advised. Give "
+                "more samples, or ask for fewer components."
+            )
+        self.scale_, self._unit = span * spread, span * float(np.sqrt((spread**2).mean()))
+        self._network_kind = "image" if kind != "dense" and len(shape) > 1 else "dense"
+        self._shape, self._width = shape, int(self.width)
+        self.n_features_in_, self.n_components_ = features, int(count)
+
+    def _arrange(self, seen: Array, held_out: Array) -> None:
+        """Put the most informative units first and collapsed ones last; measure the error."""
+        from headwater.separate._autoencoders.running import is_active
+
+        network = self._network()
+        mean, logvar = network.encode(seen)
+        self._order = np.argsort(-mean.var(axis=0) / np.exp(logvar).mean(axis=0)).tolist()
+        self._centre = mean.mean(axis=0)[self._order]
+        self.n_active_ = int(is_active(mean, logvar).sum())
+        self.error_ = float(((network.decode(network.encode(held_out)[0]) - held_out) ** 2).mean())
+
+    def _coder(self) -> Any:
+        from headwater.nets.coders import Dense, Patches
+
+        if self._network_kind == "dense":
+            return Dense(self.n_features_in_, self.n_components_, self._width)
+        return Patches(*image_layout(tuple(self._shape)), self.n_components_, self._width)
+
+    def _network(self) -> "Network":
+        from headwater.separate._autoencoders.running import Network
+
+        objective = self._objective()
+        return Network(objective.coder, objective.prior, self._params)
+
+    def _inward(self, values: Array) -> Array:
+        return (values - self.mean_) / self._unit
+
+    def _own_order(self, sources: Array) -> Array:
+        return sources[:, np.argsort(self._order)]
+
+    def _encode(self, values: Array) -> tuple[Array, Array]:
+        network = self._network()
+        blocks = row_blocks(*values.shape, multiple=2 * network.coder.batch)
+        both = np.concatenate([network.encode(self._inward(values[r])) for r in blocks], axis=1)
+        return both[0][:, self._order], both[1][:, self._order]
+
+    def _unmix(self, values: Array) -> Array:
+        return self._encode(values)[0]
+
+    def _mix(self, sources: Array) -> Array:
+        return self._network().decode(self._own_order(sources)) * self._unit + self.mean_
+
+    def _mixing_jacobian(self, sources: Any) -> Array:
+        """(rows, features, components)."""
+        found = self._network().jacobian(self._own_order(self._sources(sources)))
+        return found[..., self._order] * self._unit
+
+    def _mix_active(self, sources: Array) -> Array:
+        """With the units after those given held at their means."""
+        rest = np.tile(self._centre[sources.shape[1] :], (len(sources), 1))
+        return self._mix(np.hstack([sources, rest]))
+
+    def _pointwise_contrast(self, sources: Array) -> Array:
+        size = self.n_features_in_ * self.n_components_
+        blocks = row_blocks(len(sources), size, multiple=2 * self._coder().batch)
+        parts = (self._mixing_jacobian(sources[rows])[..., : self.n_active_] for rows in blocks)
+        return np.concatenate([pointwise_contrast(part) for part in parts])
+
+    def _removed(self, values: Array, picks: list[int]) -> Array:
+        return part_of(
+            self._unmix(values) - self._centre, picks, lambda s: self._mix(s + self._centre)
+        )
+
+    def _new_data(self, X: Any) -> Observed:
+        check_is_fitted(self)
+        if (images := as_images(X)) is None:
+            return super()._new_data(X)
+        if list(images.shape[1:]) != self._shape:
+            raise InputError(
+                f"Each sample has shape {images.shape[1:]}, and the model was fitted on "
+                f"{tuple(self._shape)}. Pass a stack of samples of that shape."
+            )
+        return super()._new_data(images.reshape(len(images), -1))
+
+    def inverse_transform(self, X: Any) -> Array:
+        """The decoder's mean for the codes `X`, in the shape of the data fitted."""
+        return super().inverse_transform(X).reshape(-1, *self._shape)
+
+    def remove(self, X: Any, components: int | Iterable[int]) -> Any:
+        """`X` with these components held at their mean. What the model misses stays in."""
+        if (images := as_images(X)) is None or len(self._shape) == 1:
+            return super().remove(X, components)
+        return super().remove(images, components).reshape(images.shape)
+
+    def posterior(self, X: Any) -> Mixture:
+        """The encoder's Gaussian for each row: the aggregate posterior, for `hw.measure`."""
+        mean, logvar = self._encode(self._new_data(X).usable_values())
+        return Mixture(mean, logvar=logvar)
+
+    @property
+    def prior_(self) -> Any:
+        """The prior, as `hw.measure.divergence` takes it."""
+        check_is_fitted(self)
+        if self._prior_kind == "normal":
+            return Mixture(np.zeros((1, self.n_components_)), std=1.0)
+        density = self._objective().prior
+        return IndependentPrior(density, self._params["prior"], np.array(self._order))
+
+    def sample(self, n: int = 1, *, random_state: Any = None) -> Array:
+        """The decoder's mean at `n` draws from the prior. No noise is added to it."""
+        prior, n = self.prior_, check_count("n", n)
+        draw = prior.sample if isinstance(prior, Mixture) else prior.rvs
+        return self.inverse_transform(draw(n, random_state=random_state))
+
+    def _for_refit(self, seed: int) -> Self:
+        """An unfitted copy for the audit, whose starts are turned away from this one's."""
+        settings = {"n_components": self.n_components_, "n_init": 1, "random_state": seed}
+        copy = clone(self).set_params(network=self._network_kind, **settings)
+        copy._rung = "refit"
+        return copy
+
+    def _template(self) -> Any:
+        objective, rng = self._objective(), np.random.default_rng(0)
+        return objective.coder.init(rng) | {"prior": objective.prior.init(self.n_components_, rng)}
+
+    def _stored(self) -> dict[str, Array]:
+        from headwater.nets import flows
+
+        return {name: getattr(self, name) for name in self._SUMMARIES} | flows.named(self._params)
+
+    def _saved_arrays(self) -> dict[str, tuple[int, ...]]:
+        from headwater.nets import flows
+
+        features, count = self.n_features_in_, self.n_components_
+        check_features(features)
+        sizes = 1 <= count <= MAX_UNITS and 2 <= self._width <= MAX_WIDTH and self._unit > 0
+        whole = all(type(k) is int and k >= 0 for k in (*self._order, *self._shape))
+        parts = sorted(self._order) == list(range(min(count, MAX_UNITS)))
+        if not (sizes and whole and parts and np.prod(self._shape) == features):
+            raise InputError(f"it claims {count} units for samples of shape {self._shape}")
+        shapes = {name: blank.shape for name, blank in flows.named(self._template()).items()}
+        return shapes | {"mean_": (features,), "scale_": (features,), "_centre": (count,)}
+
+    def _adopt(self, arrays: dict[str, Array]) -> None:
+        from headwater.nets import flows
+
+        for name in self._SUMMARIES:
+            setattr(self, name, arrays[name])
+        self._params = flows.filled(self._template(), arrays)

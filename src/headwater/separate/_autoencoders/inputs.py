@@ -1,0 +1,52 @@
+"""Read tables and stacks of images alike, as rows."""
+
+from typing import Any
+
+import numpy as np
+
+from headwater.core import eeg
+from headwater.core.arrays import Array
+from headwater.core.errors import InputError
+from headwater.core.validation import check_finite, unwrapped
+
+MAX_FEATURES = 128 * 128 * 4
+_MOST_COLOURS = 4
+
+
+def as_images(X: Any) -> Array | None:
+    """`X` as an array if it is a stack of images, and otherwise None."""
+    if eeg.is_mne(X) or hasattr(X, "columns"):
+        return None
+    nested = isinstance(X, list | tuple) and len(X) > 0 and np.ndim(X[0]) > 1
+    if not nested and getattr(X, "ndim", 0) < 3:
+        return None
+    try:
+        images = np.asarray(unwrapped(X))
+    except ValueError:
+        raise InputError("The images differ in size. Crop or scale them to one size.") from None
+    image_layout(images.shape[1:])
+    if len(images):
+        size = images[0].size
+        check_finite(images.reshape(-1, size), lambda k, pixel: f"image {k}, value {pixel}")
+    return images
+
+
+def image_layout(shape: tuple[int, ...]) -> tuple[tuple[int, int, int], bool]:
+    """One image's height, width and colours; and whether colours come first, as in PyTorch."""
+    full = (*shape, 1) if len(shape) == 2 else shape
+    first = len(full) == 3 and full[0] <= _MOST_COLOURS < full[2]
+    full = (*full[1:], full[0]) if first else full
+    if len(full) != 3 or full[2] > _MOST_COLOURS or min(full) < 1:
+        raise InputError(
+            f"Each sample has shape {tuple(shape)}. An image must be (height, width), or that with "
+            f"up to {_MOST_COLOURS} colours last or first. Flatten other data to one row a sample."
+        )
+    return (full[0], full[1], full[2]), first
+
+
+def check_features(count: int) -> None:
+    if count > MAX_FEATURES:
+        raise InputError(
+            f"Each sample has {count:,} values, and an autoencoder takes at most {MAX_FEATURES:,}, "
+            "as in an image of 128 x 128 x 4. Scale the images down, or choose fewer columns."
+        )

@@ -1,0 +1,150 @@
+"""What the autoencoders minimise.
+
+A batch holds the data "x" and standard normal "noise". While "guided" is 1, the encoder learns to
+give the "guide" and the decoder learns from that, which starts both from a simpler model's sources.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.lax import stop_gradient
+
+from headwater.measure._components import LOG_2PI
+from headwater.measure._generators import Generator
+from headwater.measure._losses import (
+    checked_generator,
+    correlation_terms,
+    divergence_terms,
+    log_aggregate,
+)
+from headwater.nets.algebra import Params, Tensor
+from headwater.nets.coders import Coder, Critic, posterior
+from headwater.nets.densities import Batch, Density
+
+_LOG_2PI = float(LOG_2PI)
+_KERNEL_WIDTHS = (0.1, 0.5, 2.0)  # in mean squared distances between draws from the prior
+_CRITIC_RANGE = 5.0
+
+
+def _guided(coder: Coder, params: Params, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean to decode from, the log-variance, and the squared distance from any guide."""
+    mean, logvar = posterior(coder, params, batch["x"])
+    gap = batch["guided"] * (batch["guide"] - mean)
+    return mean + gap, logvar, (gap**2).sum(axis=0)
+
+
+def paired_terms(
+    coder: Coder, prior: Density, params: Params, mean: Tensor, logvar: Tensor, batch: Batch
+) -> tuple[Tensor, Tensor]:
+    """The expected squared error, and each unit's KL to the prior, from two opposite draws.
+
+    Pairing cancels the part of the gradient's noise that grows with the precision, which would
+    drown the weak pull towards orthogonal columns.
+    """
+    x, step = batch["x"], jnp.exp(logvar / 2) * batch["noise"]
+    sides = mean + step, mean - step
+    decoded = coder.decode(params, jnp.concatenate(sides, axis=1)).reshape(len(x), 2, -1)
+    cross = sum(prior.log_prob(params["prior"], z, batch) for z in sides) / 2
+    return ((decoded - x[:, None]) ** 2).sum(axis=(0, 1)) / 2, -cross - (logvar + _LOG_2PI + 1) / 2
+
+
+def gaussian_misfit(error: Any, level: Any, features: int, xp: Any = jnp) -> Any:
+    """Minus the decoder's log-density, from the squared error and the log-precision."""
+    return (xp.exp(level) * error + features * (_LOG_2PI - level)) / 2
+
+
+@dataclass(frozen=True)
+class Variational:
+    """Minus the ELBO, its KL weighted by "beta"; the penalty is the total correlation.
+
+    The decoder's log-precision is the best for the batch between "lowest" and "highest".
+    """
+
+    coder: Coder
+    prior: Density
+    penalised: bool = False
+
+    def init(self, rng: np.random.Generator) -> Params:
+        return self.coder.init(rng) | {"prior": self.prior.init(self.coder.latent, rng)}
+
+    def __call__(self, params: Params, batch: Batch) -> tuple[Tensor, Tensor]:
+        mean, logvar, pull = _guided(self.coder, params, batch)
+        error, kl = paired_terms(self.coder, self.prior, params, mean, logvar, batch)
+        features = len(batch["x"])
+        level = jnp.clip(jnp.log(features / error.mean()), batch["lowest"], batch["highest"])
+        misfit = gaussian_misfit(error, stop_gradient(level), features)
+        loss = misfit + batch["beta"] * kl.sum(axis=0) + 100 * pull
+        if not self.penalised:
+            return loss, 0 * loss
+        z = mean + jnp.exp(logvar / 2) * batch["noise"]
+        return loss, correlation_terms(z.T, mean.T, logvar.T)
+
+
+def mmd_terms(z: Tensor, reference: Tensor) -> Tensor:
+    """Their mean is the unbiased MMD², under a mean of inverse multiquadric kernels."""
+    d, count = z.shape
+
+    def kernel(a: Tensor, b: Tensor) -> Tensor:
+        square = jnp.maximum((a * a).sum(0)[:, None] + (b * b).sum(0) - 2 * a.T @ b, 0) / (2 * d)
+        return sum(width / (width + square) for width in _KERNEL_WIDTHS) / len(_KERNEL_WIDTHS)
+
+    within = (kernel(z, z) + kernel(reference, reference)).sum(axis=1) - 2
+    return within / (count - 1) - 2 * kernel(z, reference).mean(axis=1)
+
+
+@dataclass(frozen=True)
+class Wasserstein:
+    """The mean squared error; the penalty is a divergence between the codes and the prior.
+
+    The batch also holds "reference" draws from the prior.
+    """
+
+    coder: Coder
+    prior: Density
+    penalty: str
+    f: Any
+    alpha: float | None
+    beta: float | None
+
+    @cached_property
+    def generator(self) -> Generator:
+        return checked_generator(self.f, self.alpha, self.beta)
+
+    def init(self, rng: np.random.Generator) -> Params:
+        critic = Critic().init(self.coder.latent, rng) if self.penalty == "adversarial" else {}
+        return self.coder.init(rng) | {"prior": {}, "critic": critic}
+
+    def bound_terms(self, critic: Params, z: Tensor, reference: Tensor) -> Tensor:
+        """f-GAN: for any critic T, the mean of T(z) - f*(T(reference)) is below the divergence.
+
+        The critic guesses the density ratio x, and T = f'(x), so that f*(T) = x f'(x) - f(x).
+        """
+        raw, raw_reference = (Critic().score(critic, points) for points in (z, reference))
+        if self.generator.name == "total variation":  # whose f' is a step
+            return (jnp.tanh(raw) - jnp.tanh(raw_reference)) / 2
+
+        def f(x: Tensor) -> Tensor:
+            return self.f(x) if callable(self.f) else self.generator.term(jnp.log(x), 0 * x)
+
+        x, y = (jnp.exp(_CRITIC_RANGE * jnp.tanh(r / _CRITIC_RANGE)) for r in (raw, raw_reference))
+        slope = jax.grad(lambda ratio: f(ratio).sum())
+        return slope(x) - y * slope(y) + f(y)
+
+    def __call__(self, params: Params, batch: Batch) -> tuple[Tensor, Tensor]:
+        mean, logvar, pull = _guided(self.coder, params, batch)
+        z = mean + jnp.exp(logvar / 2) * batch["noise"]
+        loss = ((self.coder.decode(params, z) - batch["x"]) ** 2).mean(axis=0) + pull
+        if self.penalty == "mmd":
+            return loss, mmd_terms(z, batch["reference"])
+        if self.penalty == "ram-mc":
+            log_prior = self.prior.log_prob({}, z, {}).sum(axis=0)
+            ratio = log_aggregate(z.T, mean.T, logvar.T) - log_prior
+            own = self.f if callable(self.f) else None
+            return loss, divergence_terms(self.generator, ratio, own)
+        # One step serves both players: the critic's gradient is reversed, so that it climbs.
+        rival = jax.tree.map(lambda p: 2 * stop_gradient(p) - p, params["critic"])
+        return loss, self.bound_terms(rival, z, batch["reference"])

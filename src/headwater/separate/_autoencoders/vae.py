@@ -1,0 +1,258 @@
+"""`hw.VAE`."""
+
+from dataclasses import replace
+from typing import Any, ClassVar, Self, final
+
+import numpy as np
+
+from headwater.core.arrays import Array, row_blocks
+from headwater.core.errors import InputError
+from headwater.core.validation import Observed, check_choice, check_positive
+from headwater.measure._mixture import Mixture
+from headwater.separate._autoencoders.base import FIXED_PRIORS, Autoencoder, no_conditions
+from headwater.separate._autoencoders.decoding import Fitted
+from headwater.separate._auxiliary import usable_table
+from headwater.separate._conditions import MAX_COLUMNS, MAX_LABELS, Coding, Conditions
+from headwater.separate._orthogonality import contrast_doubt, edge_doubt, has_edges
+from headwater.separate._variation import shortfall, variation_rank
+
+_PRIORS = (*FIXED_PRIORS, "learned", "conditional")
+# A learned precision, times the channels' mean variance, stays within these.
+_LOWEST, _HIGHEST = 1e-3, 1e4
+_MOST_GIVEN = 1e9
+# For each stage, how the precision's ceiling rises, as the data's variance over the noise's along
+# a typical unit. Starting low lets the manifold unfold before its details count.
+_SHARPNESS = {"scout": (10, 200), "guide": (100, 100), "heat": (100, 1000), "last": (300, np.inf)}
+_PRIOR_COMPONENTS = 256
+
+
+def _precisions(precision: Any, unit: float) -> Array | None:
+    """The first and last precision in standard units, or None if it is learned."""
+    if isinstance(precision, str):
+        check_choice("precision", precision, ("learned",))
+        return None
+    ends = list(precision) if isinstance(precision, tuple | list) else [precision] * 2
+    if len(ends) != 2:
+        raise InputError(f'precision is {precision!r}; give "learned", a number or (first, last).')
+    standard = np.array([check_positive("precision", end) for end in ends]) * unit * unit
+    if not (1 / _MOST_GIVEN <= standard.min() <= standard.max() <= _MOST_GIVEN):
+        raise InputError(
+            f"precision is {precision!r}, and the channels' mean variance is {unit * unit:.3g}. "
+            f"Their product must lie between {1 / _MOST_GIVEN:g} and {_MOST_GIVEN:g}. The "
+            "precision is one over the noise's variance, in the data's own units."
+        )
+    return standard
+
+
+@final
+class VAE(Autoencoder):
+    """A variational autoencoder: x = f(z) + Gaussian noise, with a factorised Gaussian encoder.
+
+    With little noise, the ELBO is the likelihood less the decoder's IMA contrast (Reizinger et
+    al., 2022). So it finds sources that act at right angles, and all channels must be in one unit.
+    X is a table, or images of shape (n, height, width) with any colours last or first.
+
+    Parameters
+    ----------
+    n_components : int, optional
+        How many latent units there are; spare ones collapse. By default the features, up to 10.
+    prior : {"normal", "laplace", "uniform", "learned", "conditional"}
+        The last is iVAE (Khemakhem et al., 2020): Gaussian given the u of `fit(X, u)`.
+    precision : "learned", a number or (first, last)
+        γ², one over the noise's variance in the data's own units. A pair is a geometric schedule.
+    beta, total_correlation : float
+        The weight of the KL term, and of a further penalty on the codes' total correlation.
+    network : {"auto", "dense", "image"}
+    width : int
+        Of the hidden layers.
+    n_init, max_iter : int
+        How many starts are from random weights, and how many steps the best two starts take.
+    random_state : int, Generator, RandomState or None
+
+    Attributes
+    ----------
+    n_active_ : int
+        Units come in order of how much they encode, and those after this many have collapsed.
+    precision_, prior_
+    kl_ : (n_components_,)
+        Each unit's mean KL to the prior.
+    elbo_ : float
+        For a training row: the decoder's expected log-density, less `kl_.sum()`.
+    error_ : float
+        The share of the held-out rows' variance that reconstruction misses.
+    contrast_ : float
+        The decoder's mean IMA contrast, over the active units.
+    mean_, scale_, n_components_, n_iter_
+
+    Examples
+    --------
+    >>> import headwater as hw
+    >>> truth, X, _ = hw.datasets.moebius(3, 40_000, random_state=0)
+    >>> vae = hw.VAE(3, prior="uniform", random_state=0).fit(X)  # doctest: +SKIP
+    >>> print(hw.measure.total_correlation(vae.posterior(X[:2000])))  # doctest: +SKIP
+    """
+
+    _SAVED_VALUES: ClassVar[dict[str, type]] = {
+        **Autoencoder._SAVED_VALUES,
+        "elbo_": float,
+        "contrast_": float,
+        "_level": float,
+        "_edged": bool,
+        "_variation": int,
+        "_labelled": list,
+        "_labels": list,
+    }
+    _SUMMARIES = (*Autoencoder._SUMMARIES, "kl_", "_covariates", "_modulations")
+    _labelled: list[bool]
+
+    def __init__(
+        self,
+        n_components: int | None = None,
+        *,
+        prior: str = "normal",
+        precision: Any = "learned",
+        beta: float = 1.0,
+        total_correlation: float = 0.0,
+        network: str = "auto",
+        width: int = 64,
+        n_init: int = 2,
+        max_iter: int = 4000,
+        random_state: Any = None,
+    ) -> None:
+        self.n_components = n_components
+        self.prior = prior
+        self.precision = precision
+        self.beta = beta
+        self.total_correlation = total_correlation
+        self.network = network
+        self.width = width
+        self.n_init = n_init
+        self.max_iter = max_iter
+        self.random_state = random_state
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = self.prior == "conditional"
+        return tags
+
+    def fit(self, X: Any, y: Any = None, *, u: Any = None) -> Self:
+        """Train on `X`. Only a conditional prior takes u, which may be passed in y's place."""
+        kind = check_choice("prior", self.prior, _PRIORS)
+        check_positive("beta", self.beta)
+        check_positive("total_correlation", self.total_correlation, or_zero=True)
+        if u is not None and kind != "conditional":
+            raise InputError(f'u was given, and prior is {kind!r}. Set prior="conditional".')
+
+        def prepare(draft: Self, observed: Observed) -> Any:
+            _precisions(self.precision, draft._unit)
+            draft._prior_kind, draft._labelled, draft._labels = kind, [], []
+            draft._covariates = np.empty((2, 0))
+            if kind != "conditional":
+                return no_conditions
+            table = usable_table(y if u is None else u, observed)
+            coding = Coding.of(table, self._labelled if self._rung else None)
+            draft._labelled, draft._labels = coding.labelled, coding.labels
+            draft._covariates = np.array([coding.centre, coding.scale])
+            return coding.read(table).batch
+
+        return self._fit_draft(X, prepare)
+
+    def _objective(self) -> Any:
+        from headwater.nets.densities import Conditioned, Normal, Plateaus
+        from headwater.nets.priors import FIXED
+        from headwater.separate._autoencoders.objectives import Variational
+
+        conditional = Conditioned(Normal(), len(self._labels), self._labelled.count(False))
+        priors = {**FIXED, "learned": Plateaus(), "conditional": conditional}
+        return Variational(self._coder(), priors[self._prior_kind], self.total_correlation > 0)
+
+    def _plan(self, stage: str, plan: Any) -> Any:
+        spread = self.n_features_in_ / self.n_components_
+        highest = np.minimum(np.array(_SHARPNESS[stage]) / spread, _HIGHEST)
+        lowest = np.minimum(highest, _LOWEST)
+        if (given := _precisions(self.precision, self._unit)) is not None:
+            early = np.minimum(highest, given[0])
+            lowest = highest = {"last": given, "heat": [early[0], given[0]]}.get(stage, early)
+        ramps = ("lowest", *np.log(lowest)), ("highest", *np.log(highest))
+        ramps += (("beta", self.beta, self.beta),)  # type: ignore[assignment]
+        return replace(plan, ramps=plan.ramps + ramps, strength=self.total_correlation)
+
+    def _summarise(self, x: Array, given: dict[str, Array], rng: np.random.Generator) -> None:
+        from headwater.separate._autoencoders.objectives import gaussian_misfit
+
+        network, features = self._network(), self.n_features_in_
+        error, kl = network.terms(x, given, rng)
+        ends = _precisions(self.precision, self._unit)
+        best = np.clip(features / error.mean(), _LOWEST, _HIGHEST)
+        self._level = float(np.log(best if ends is None else ends[1]))
+        self.kl_ = np.maximum(kl.mean(axis=0), 0.0)[self._order]
+        misfit = gaussian_misfit(error.mean(), self._level, features, np)
+        self.elbo_ = float(-misfit - self.kl_.sum() - features * np.log(self._unit))
+
+        sources, count = network.encode(x)[0][:, self._order], self.n_active_
+        self.contrast_ = float(self._pointwise_contrast(sources[: 2**20 // features]).mean())
+        self._edged = count != 2 or has_edges(sources[:, :count], self._mix_active)
+        self._variation, self._modulations = count, np.empty((0, self.n_components_))
+        if given:
+            covariates = given.get("covariates", np.empty((0, len(x)))).T
+            conditions = Conditions(given["label"], covariates)
+            self._variation = variation_rank(sources[:, : max(count, 1)], conditions)
+            some = conditions.batch(np.linspace(0, len(x) - 1, _PRIOR_COMPONENTS).astype(int))
+            self._modulations = network.modulations(some)[:, self._order]
+
+    @property
+    def precision_(self) -> float:
+        """γ², in the data's own units."""
+        return float(np.exp(self._level - 2 * np.log(self._unit)))
+
+    @property
+    def prior_(self) -> Any:
+        """The prior, as `hw.measure.divergence` takes it. A conditional one is averaged over u."""
+        if getattr(self, "_prior_kind", None) != "conditional":
+            return super().prior_
+        mean, std = np.split(self._modulations, 2)
+        return Mixture(mean, std=std)
+
+    def _conditions(self, observed: Observed, u: Any) -> Any:
+        if self._prior_kind != "conditional":
+            return no_conditions
+        coding = Coding(self._labelled, self._labels, *self._covariates)
+        return coding.read(usable_table(u, observed)).batch
+
+    def score(self, X: Any, y: Any = None, *, u: Any = None) -> float:
+        """The mean ELBO of a row, a lower bound on its log-likelihood, without β or any penalty."""
+        from headwater.separate._autoencoders.objectives import gaussian_misfit
+
+        observed, rng = self._new_data(X), np.random.default_rng(0)
+        values, given = observed.usable_values(), self._conditions(observed, y if u is None else u)
+        network, features, total = self._network(), self.n_features_in_, 0.0
+        for rows in row_blocks(*values.shape, multiple=2 * network.coder.batch):
+            error, kl = network.terms(self._inward(values[rows]), given(rows), rng)
+            total += gaussian_misfit(error, self._level, features, np).sum() + kl.sum()
+        return float(-total / len(values) - features * np.log(self._unit))
+
+    def _decoding(self, X: Any, u: Any) -> Fitted:
+        """What `hw.measure.elbo_gap` works on."""
+        observed = self._new_data(X)
+        return Fitted(self, observed.usable_values(), self._conditions(observed, u))
+
+    def _for_refit(self, seed: int) -> Self:
+        copy = super()._for_refit(seed)
+        copy._labelled = self._labelled
+        return copy
+
+    def _doubt(self) -> tuple[str, str] | None:
+        count = self.n_active_
+        if self._prior_kind == "conditional":
+            return shortfall(self._variation, count) if self._variation < count else None
+        return contrast_doubt(self.contrast_, count) if self._edged else edge_doubt()
+
+    def _saved_arrays(self) -> dict[str, tuple[int, ...]]:
+        if len(self._labels) > MAX_LABELS or len(self._labelled) > MAX_COLUMNS:
+            raise InputError("it claims too many labels")
+        count, conditional = self.n_components_, self._prior_kind == "conditional"
+        return super()._saved_arrays() | {
+            "kl_": (count,),
+            "_covariates": (2, self._labelled.count(False)),
+            "_modulations": (2 * _PRIOR_COMPONENTS * conditional, count),
+        }

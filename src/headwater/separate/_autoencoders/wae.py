@@ -1,0 +1,123 @@
+"""`hw.WAE`."""
+
+from dataclasses import replace
+from typing import Any, Self, final
+
+from headwater.core.errors import InputError
+from headwater.core.validation import Observed, check_choice, check_positive
+from headwater.measure._losses import checked_generator
+from headwater.separate._autoencoders.base import FIXED_PRIORS, Autoencoder, no_conditions
+
+# Each penalty's usual weight and f-divergence.
+_PENALTIES = {"mmd": (10.0, None), "adversarial": (0.3, "js"), "ram-mc": (0.1, "kl")}
+
+
+@final
+class WAE(Autoencoder):
+    """A Wasserstein autoencoder (Tolstikhin et al., 2018), with a Gaussian encoder.
+
+    It minimises the share of variance that reconstruction misses, plus `strength` times a
+    divergence between the aggregate posterior and the prior. That gives a code to compress and
+    sample with. It does not identify sources: `hw.audit` supports none of its units.
+
+    Parameters
+    ----------
+    penalty : {"mmd", "adversarial", "ram-mc"}
+        MMD², an f-GAN critic's lower bound on an f-divergence, or RAM-MC's estimate of one.
+    f, alpha, beta
+        As for `hw.measure.divergence`; a function must be written with `jax.numpy`, and is not
+        saved. By default "js" for the critic and "kl" for RAM-MC.
+    strength : float, optional
+        By default 10, 0.3 and 0.1 for the three penalties.
+    prior : {"normal", "laplace", "uniform"}
+    n_components, network, width, n_init, max_iter, random_state
+        As for `VAE`.
+
+    Attributes
+    ----------
+    n_active_, error_, prior_, mean_, scale_, n_components_, n_iter_
+        As for `VAE`.
+
+    Examples
+    --------
+    >>> import headwater as hw
+    >>> from sklearn.datasets import load_digits
+    >>> wae = hw.WAE(8, penalty="ram-mc", random_state=0).fit(load_digits().data)  # doctest: +SKIP
+    >>> new_digits = wae.sample(10)  # doctest: +SKIP
+    """
+
+    def __init__(
+        self,
+        n_components: int | None = None,
+        *,
+        penalty: str = "mmd",
+        f: Any = None,
+        alpha: float | None = None,
+        beta: float | None = None,
+        strength: float | None = None,
+        prior: str = "normal",
+        network: str = "auto",
+        width: int = 64,
+        n_init: int = 2,
+        max_iter: int = 4000,
+        random_state: Any = None,
+    ) -> None:
+        self.n_components = n_components
+        self.penalty = penalty
+        self.f = f
+        self.alpha = alpha
+        self.beta = beta
+        self.strength = strength
+        self.prior = prior
+        self.network = network
+        self.width = width
+        self.n_init = n_init
+        self.max_iter = max_iter
+        self.random_state = random_state
+
+    def _divergence(self) -> Any:
+        return _PENALTIES[self.penalty][1] if self.f is None else self.f
+
+    def _strength(self) -> float:
+        usual = _PENALTIES[self.penalty][0]
+        return check_positive("strength", usual if self.strength is None else self.strength, True)
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Train on `X`: a table, or images as for `VAE`."""
+        kind = check_choice("prior", self.prior, FIXED_PRIORS)
+        if check_choice("penalty", self.penalty, list(_PENALTIES)) != "mmd":
+            checked_generator(self._divergence(), self.alpha, self.beta)
+        elif any(value is not None for value in (self.f, self.alpha, self.beta)):
+            raise InputError(
+                'MMD is no f-divergence, so it takes no f, alpha or beta. Set penalty="ram-mc" or '
+                '"adversarial".'
+            )
+        self._strength()
+
+        def prepare(draft: Self, observed: Observed) -> Any:
+            draft._prior_kind = kind
+            return no_conditions
+
+        return self._fit_draft(X, prepare)
+
+    def _objective(self) -> Any:
+        from headwater.nets.priors import FIXED
+        from headwater.separate._autoencoders.objectives import Wasserstein
+
+        divergence = self._divergence(), self.alpha, self.beta
+        return Wasserstein(self._coder(), FIXED[self._prior_kind], self.penalty, *divergence)
+
+    def _plan(self, stage: str, plan: Any) -> Any:
+        return replace(plan, strength=self._strength(), keep_last=self.penalty == "adversarial")
+
+    def score(self, X: Any, y: Any = None) -> float:
+        """Minus the mean squared error of reconstructing a value of `X` from the posterior mean."""
+        values = self._new_data(X).usable_values()
+        return -float(((self._mix(self._unmix(values)) - values) ** 2).mean())
+
+    def _doubt(self) -> tuple[str, str] | None:
+        return (
+            "A WAE is equally content with every code that reconstructs the data and follows the "
+            "prior, so its units say nothing of the true sources.",
+            "To separate sources, use a VAE.",
+        )

@@ -32,6 +32,12 @@ class Decoder(Protocol):
         """For each coordinate of points that belong to these rows."""
 
 
+def balanced(rows: int, pairs: int, d: int, rng: np.random.Generator) -> Array:
+    """Nearly normal draws, (rows, 2 pairs, d), whose mean is exact for any cubic function."""
+    half = np.linalg.qr(rng.normal(size=(rows, pairs, d)))[0] * np.sqrt(pairs)
+    return np.concatenate([half, -half], axis=1)
+
+
 def log_joint(decoder: Decoder, x: Array, z: Array, rows: Array) -> Array:
     """log p(x, z) at several points a row, (rows, points, d)."""
     flat, level = z.reshape(-1, z.shape[2]), np.log(decoder.precision)
@@ -117,8 +123,7 @@ class Function:
         mode, jacobian = inverse(self, rows, self._start, 100)
         bend = np.maximum(curvature(self, mode, rows), 0.3)
         width = (self.precision * (jacobian**2).sum(axis=1) + bend) ** -0.5
-        half = np.linalg.qr(self._rng.normal(size=(n, _PAIRS * d, d)))[0] * np.sqrt(_PAIRS * d)
-        noise = np.concatenate([half, -half], axis=1)
+        noise = balanced(n, _PAIRS * d, d, self._rng)
         each = np.repeat(rows, noise.shape[1])
 
         def moved(vector: Array) -> tuple[Array, Array]:

@@ -10,7 +10,7 @@ from headwater.core.arrays import Array
 from headwater.core.errors import InputError, warn
 from headwater.core.validation import check_count, generator
 from headwater.measure._components import LOG_2PI
-from headwater.measure._decoders import Decoder, Function, curvature, inverse, log_joint
+from headwater.measure._decoders import Decoder, Function, balanced, curvature, inverse, log_joint
 from headwater.measure._mechanisms import Contrast, mean_of_rows, pointwise_contrast
 
 _CELLS = 2**22
@@ -87,8 +87,11 @@ def _measured(
     joint = log_joint(decoder, x, z, rows) + decoder.log_scale
     weights = joint - logsumexp(laws, axis=0, b=np.array([0.25, 0.5, 0.25])[:, None, None])
     total = logsumexp(weights, axis=1)
+    # Balanced draws would bias the weights, but they take most of the noise out of the ELBO.
+    even = mean[:, None] + std[:, None] * balanced(n, max(quarter // 2, 4 * d), d, rng)
+    entropy = (np.log(std) + (LOG_2PI + 1) / 2).sum(axis=1)
     return [
-        (joint - laws[0])[:, :quarter].mean(axis=1),
+        log_joint(decoder, x, even, rows).mean(axis=1) + decoder.log_scale + entropy,
         total - np.log(z.shape[1]),
         pointwise_contrast(jacobian[..., decoder.active]),
         np.exp(2 * total - logsumexp(2 * weights, axis=1)),

@@ -169,7 +169,8 @@ class VAE(Autoencoder):
     def _plan(self, stage: str, plan: Any) -> Any:
         spread = self.n_features_in_ / self.n_components_
         highest = np.minimum(np.array(_SHARPNESS[stage]) / spread, _HIGHEST)
-        lowest = np.minimum(highest, _LOWEST)
+        # An untrained decoder errs widely. If the precision followed that, units would collapse.
+        lowest = np.minimum(highest, highest[0] if stage in ("scout", "guide") else _LOWEST)
         if (given := _precisions(self.precision, self._unit)) is not None:
             early = np.minimum(highest, given[0])
             lowest = highest = {"last": given, "heat": [early[0], given[0]]}.get(stage, early)

@@ -4,6 +4,7 @@ Each function returns a Matplotlib figure: a new one made through pyplot, or the
 """
 
 from headwater.plot._audit import dependence, stability
+from headwater.plot._autoencoders import reconstructions, traversals
 from headwater.plot._causal import graph, interventions
 from headwater.plot._curved import sensors
 from headwater.plot._measure import comparison, curve, dimensions
@@ -19,8 +20,10 @@ __all__ = [
     "dimensions",
     "graph",
     "interventions",
+    "reconstructions",
     "sensors",
     "sources",
     "stability",
+    "traversals",
     "views",
 ]

@@ -49,7 +49,7 @@ class Autoencoder(Separator):
         "_unit": float,
         "_order": list,
     }
-    _SUMMARIES: ClassVar[tuple[str, ...]] = ("mean_", "scale_", "_centre")
+    _SUMMARIES: ClassVar[tuple[str, ...]] = ("mean_", "scale_", "kl_", "_centre")
 
     n_components: int | None
     network: str
@@ -68,8 +68,8 @@ class Autoencoder(Separator):
     def _plan(self, stage: str, plan: Any) -> Any:
         raise NotImplementedError
 
-    def _summarise(self, x: Array, given: dict[str, Array], rng: np.random.Generator) -> None:
-        """Store what describes the fit, from some of its rows in standard units."""
+    def _summarise(self, x: Array, given: dict[str, Array], error: float) -> None:
+        """Store what describes the fit, from rows in standard units and their squared error."""
 
     def _doubt(self) -> tuple[str, str] | None:
         """Why theory does not cover this fit, if it does not, and what to do about it."""
@@ -100,7 +100,9 @@ class Autoencoder(Separator):
             most = min(_ROWS_SUMMARISED, _CELLS_SUMMARISED // data.shape[1])
             seen = np.sort(rng.permutation(rows.training)[:most])
             draft._arrange(standard(seen), standard(rows.held_out[:most]))
-            draft._summarise(standard(seen), given(seen), rng)
+            error, kl = draft._network().terms(standard(seen), given(seen), rng)
+            draft.kl_ = np.maximum(kl.mean(axis=0), 0.0)[draft._order]
+            draft._summarise(standard(seen), given(seen), float(error.mean()))
         draft._remember_channels(X, observed)
         vars(self).pop("feature_names_in_", None)
         vars(self).update(vars(draft))
@@ -282,7 +284,8 @@ class Autoencoder(Separator):
         if not (sizes and whole and parts and np.prod(self._shape) == features):
             raise InputError(f"it claims {count} units for samples of shape {self._shape}")
         shapes = {name: blank.shape for name, blank in flows.named(self._template()).items()}
-        return shapes | {"mean_": (features,), "scale_": (features,), "_centre": (count,)}
+        shapes |= dict.fromkeys(("mean_", "scale_"), (features,))
+        return shapes | dict.fromkeys(("kl_", "_centre"), (count,))
 
     def _adopt(self, arrays: dict[str, Array]) -> None:
         from headwater.nets import flows

@@ -23,9 +23,15 @@ from headwater.separate._autoencoders.running import Network, is_active
 from headwater.separate._ladder import Effort
 
 _MOST_ROWS_GUIDED, _MOST_CELLS_GUIDED = 20_000, 2**24
-_FINALISTS = 2
-# For each stage, its steps as a share of the last stage's, and its rate.
-_STAGES = {"scout": (0.5, 0.03), "guide": (0.125, 0.03), "heat": (0.25, 0.02), "last": (1.0, 0.02)}
+_FINALISTS, _ROUNDS = 2, 3
+# For each stage, its steps as a share of the main stage's, and its rate.
+_STAGES = {
+    "scout": (0.25, 0.03),
+    "guide": (0.125, 0.03),
+    "heat": (0.25, 0.03),
+    "main": (1.0, 0.02),
+    "polish": (0.1, 0.002),
+}
 
 
 @dataclass(frozen=True)
@@ -60,24 +66,33 @@ def fit(task: Task, effort: Effort, rng: np.random.Generator) -> tuple[Trained, 
     seen = np.sort(rng.permutation(rows.training)[:most])
     x, draws = task.standard(seen), objective.prior.sample({}, 1, 10**5, rng) if fixed else None
 
+    def own_sources(params: Params, own: np.random.Generator) -> Array:
+        mean, logvar = Network(coder, objective.prior, params).encode(x)
+        return guides.independent(mean[:, is_active(mean, logvar)], own)
+
+    def follow(params: Params, y: Array, own: np.random.Generator) -> Trained:
+        if y.shape[1]:
+            guide, places = guides.shaped(y, draws, d), np.arange(len(seen))
+            led = Rows(lambda k: take(seen[k], guide[k]), places, places[:512], coder.batch, noise)
+            params = train(objective, params, led, plan("guide"), own).params
+        return train(objective, params, rows, plan("heat"), own)
+
     def heat(entry: tuple[Array | None, np.random.Generator]) -> Trained:
         y, own = entry
         params: Params = objective.init(own)
         if y is None:
             params = train(objective, params, rows, plan("scout"), own).params
-            mean, logvar = Network(coder, objective.prior, params).encode(x)
-            y = guides.independent(mean[:, is_active(mean, logvar)], own)
-        if y.shape[1]:
-            guide = guides.shaped(guides.twisted(y, own) if effort.rung else y, draws, d)
-            places = np.arange(len(seen))
-            led = Rows(lambda k: take(seen[k], guide[k]), places, places[:512], coder.batch, noise)
-            params = train(objective, params, led, plan("guide"), own).params
-        return train(objective, params, rows, plan("heat"), own)
+            for _ in range(_ROUNDS - 1):
+                params = follow(params, own_sources(params, own), own).params
+            y = own_sources(params, own)
+        return follow(params, guides.twisted(y, own) if effort.rung else y, own)
 
     starts: list[Array | None] = [None] * effort.starts
     if isinstance(coder, Dense):
         starts += guides.simple_guides(x, d, rng)
     results = fan_out(heat, list(zip(starts, rng.spawn(len(starts)), strict=True)), "Starting")
     best = [r.params for r in sorted(results, key=lambda r: r.objective)[:_FINALISTS]]
-    finals = heats(objective, best, rows, [plan("last")] * len(best), rng)
-    return min(finals, key=lambda result: result.objective), rows
+    finals = heats(objective, best, rows, [plan("main")] * len(best), rng)
+    winner = min(finals, key=lambda result: result.objective)
+    polished = train(objective, winner.params, rows, plan("polish"), rng)
+    return replace(polished, steps=winner.steps), rows

@@ -31,6 +31,8 @@ def simple_guides(x: Array, count: int, rng: np.random.Generator) -> Iterator[Ar
 
 def twisted(y: Array, rng: np.random.Generator) -> Array:
     """For the audit: a blend of the guide, which only a real optimum can undo."""
+    if y.shape[1] < 2:
+        return y
     skew = rng.normal(size=(y.shape[1],) * 2)
     left, strength, right = np.linalg.svd(skew - skew.T)
     return standardise(y) @ expm(_TWIST * (left * (strength > 1e-9)) @ right)

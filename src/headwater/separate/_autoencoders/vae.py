@@ -21,8 +21,15 @@ _PRIORS = (*FIXED_PRIORS, "learned", "conditional")
 _LOWEST, _HIGHEST = 1e-3, 1e4
 _MOST_GIVEN = 1e9
 # For each stage, how the precision's ceiling rises, as the data's variance over the noise's along
-# a typical unit. Starting low lets the manifold unfold before its details count.
-_SHARPNESS = {"scout": (10, 200), "guide": (100, 100), "heat": (100, 1000), "last": (300, np.inf)}
+# a typical unit. Above about 1,000, errors of reconstruction drown the pull of the prior and of the
+# contrast, and the axes drift. So only a last, gentle stage goes higher.
+_SHARPNESS = {
+    "scout": (100, 100),
+    "guide": (100, 100),
+    "heat": (100, 300),
+    "main": (200, 1000),
+    "polish": (1000, np.inf),
+}
 _PRIOR_COMPONENTS = 256
 
 
@@ -102,7 +109,7 @@ class VAE(Autoencoder):
         "_labelled": list,
         "_labels": list,
     }
-    _SUMMARIES = (*Autoencoder._SUMMARIES, "kl_", "_covariates", "_modulations")
+    _SUMMARIES = (*Autoencoder._SUMMARIES, "_covariates", "_modulations")
     _labelled: list[bool]
 
     def __init__(
@@ -173,21 +180,19 @@ class VAE(Autoencoder):
         lowest = np.minimum(highest, highest[0] if stage in ("scout", "guide") else _LOWEST)
         if (given := _precisions(self.precision, self._unit)) is not None:
             early = np.minimum(highest, given[0])
-            lowest = highest = {"last": given, "heat": [early[0], given[0]]}.get(stage, early)
+            lowest = highest = {"main": given, "polish": given[[1, 1]]}.get(stage, early)
         ramps = ("lowest", *np.log(lowest)), ("highest", *np.log(highest))
         ramps += (("beta", self.beta, self.beta),)  # type: ignore[assignment]
         return replace(plan, ramps=plan.ramps + ramps, strength=self.total_correlation)
 
-    def _summarise(self, x: Array, given: dict[str, Array], rng: np.random.Generator) -> None:
+    def _summarise(self, x: Array, given: dict[str, Array], error: float) -> None:
         from headwater.separate._autoencoders.objectives import gaussian_misfit
 
         network, features = self._network(), self.n_features_in_
-        error, kl = network.terms(x, given, rng)
         ends = _precisions(self.precision, self._unit)
-        best = np.clip(features / error.mean(), _LOWEST, _HIGHEST)
+        best = np.clip(features / error, _LOWEST, _HIGHEST)
         self._level = float(np.log(best if ends is None else ends[1]))
-        self.kl_ = np.maximum(kl.mean(axis=0), 0.0)[self._order]
-        misfit = gaussian_misfit(error.mean(), self._level, features, np)
+        misfit = gaussian_misfit(error, self._level, features, np)
         self.elbo_ = float(-misfit - self.kl_.sum() - features * np.log(self._unit))
 
         sources, count = network.encode(x)[0][:, self._order], self.n_active_
@@ -253,7 +258,6 @@ class VAE(Autoencoder):
             raise InputError("it claims too many labels")
         count, conditional = self.n_components_, self._prior_kind == "conditional"
         return super()._saved_arrays() | {
-            "kl_": (count,),
             "_covariates": (2, self._labelled.count(False)),
             "_modulations": (2 * _PRIOR_COMPONENTS * conditional, count),
         }

@@ -35,7 +35,7 @@ class WAE(Autoencoder):
 
     Attributes
     ----------
-    n_active_, error_, prior_, mean_, scale_, n_components_, n_iter_
+    n_active_, kl_, error_, prior_, mean_, scale_, n_components_, n_iter_
         As for `VAE`.
 
     Examples

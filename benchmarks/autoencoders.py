@@ -1,14 +1,12 @@
 """The VAE's accuracy and time on seeds 0-4: `python -m benchmarks.autoencoders [WORD...]`."""
 
-import os
 import time
 
 import numpy as np
 
 import headwater as hw
-from benchmarks.common import chosen, timed
+from benchmarks.common import chosen, seeds, timed
 
-SEEDS = [int(seed) for seed in os.environ.get("SEEDS", "0,1,2,3,4").split(",")]
 D = hw.datasets
 PROBLEMS = {
     "moebius": (lambda s: D.moebius(3, 40_000, random_state=s), "uniform"),
@@ -22,7 +20,7 @@ PROBLEMS = {
 def main():
     for name in chosen(PROBLEMS):
         draw, prior = PROBLEMS[name]
-        for seed in SEEDS:
+        for seed in seeds(5):
             sources, X, u = draw(seed)
             model, began = hw.VAE(sources.shape[1], prior=prior, random_state=seed), time.process_time()
             seconds = timed(model.fit, X, u)[0]

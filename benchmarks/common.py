@@ -15,6 +15,7 @@ import headwater as hw
 ROOT = Path(__file__).parents[1]
 DATA = Path(os.environ.get("HEADWATER_DATA", ROOT.parent / "shared" / "data"))
 FIGURES = ROOT / "docs" / "figures"
+PLAIN_AXES = {"axes.spines.top": False, "axes.spines.right": False, "axes.titlesize": 10}
 
 
 def data_file(name):
@@ -71,6 +72,12 @@ def show(name, counts):
     text = "{:32} wrong but supported {}/{}, right and supported {}/{}".format(name, *counts)
     print(text, flush=True)
     return counts
+
+
+def seeds(count):
+    """The first few, unless the environment's SEEDS lists others, as in SEEDS=7,8."""
+    given = os.environ.get("SEEDS")
+    return [int(seed) for seed in given.split(",")] if given else range(count)
 
 
 def chosen(names):

@@ -10,7 +10,7 @@ from scipy.optimize import linear_sum_assignment
 from scipy.stats import ortho_group, rankdata
 
 import headwater as hw
-from benchmarks.common import FIGURES, chosen, matched
+from benchmarks.common import FIGURES, PLAIN_AXES, chosen, matched
 from headwater.datasets import darmois, moebius, rotated_gaussian
 from headwater.measure import ima_contrast
 
@@ -115,8 +115,6 @@ def strength():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", hw.HeadwaterWarning)
-    plt.rcParams.update(
-        {"axes.spines.top": False, "axes.spines.right": False, "axes.titlesize": 10}
-    )
+    plt.rcParams.update(PLAIN_AXES)
     for name in chosen(["spurious", "strength"]):
         spurious() if name == "spurious" else strength()

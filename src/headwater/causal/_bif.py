@@ -90,8 +90,13 @@ class _Reader:
         for other in (key, *parents):
             self.index(other, list(self.states), "a declared variable")
         shape = [len(self.states[other]) for other in (*parents, key)]
-        if key in self.tables or math.prod(shape) > MAX_STATES or len(shape) > 30:
-            raise self.fail(f"{key} must have one table, of at most {MAX_STATES:,} entries.")
+        if key in self.tables:
+            raise self.fail(f"{key} must have one table, and it has two. Remove one.")
+        if math.prod(shape) > MAX_STATES or len(shape) > 30:
+            raise self.fail(
+                f"{key} has {len(parents)} parents and a table of {math.prod(shape):,} entries. "
+                f"The limits are 29 and {MAX_STATES:,}. Give it fewer parents or states."
+            )
         table, default = np.full(shape, np.nan), None
         self.take("{")
         while (word := self.take("table", "default", "(", "property", "}")) != "}":

@@ -270,7 +270,7 @@ def equilibrium(dynamics: SEM) -> Transformation:
     if len(names) > _MOST_DYNAMICS:
         raise InputError(
             f"There are {len(names):,} variables; stability is checked for at most "
-            f"{_MOST_DYNAMICS:,}."
+            f"{_MOST_DYNAMICS:,}. Marginalise first."
         )
     effects, loadings, shift, inputs = _direct_effects(
         dynamics, _linear_system(dynamics, "An equilibrium"), names

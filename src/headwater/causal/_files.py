@@ -76,7 +76,8 @@ def _document(path: Path) -> dict[str, Any]:
         line = text.split("\n")[int(at[1]) - 1].strip()[:80] if at else ""
         twice = "overwrite" in str(error) or "twice" in str(error)
         hint = "It is given twice: remove one." if twice else 'Expressions need straight "quotes".'
-        cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        deep = "it is nested too deeply, by hundreds of levels. Remove the extra brackets"
+        cause = deep if isinstance(error, RecursionError) else error
         raise InputError(
             f"{path} is not valid TOML: {cause}" + (f", in {line!r}. {hint}" if at else ".")
         ) from None

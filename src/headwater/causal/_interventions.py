@@ -218,7 +218,8 @@ def read_allowed(
     if isinstance(given, str) and given == "all":
         if len(variables) > _MOST_FOR_ALL:
             raise InputError(
-                f'interventions="all" is for at most {_MOST_FOR_ALL} variables. List them.'
+                f'interventions="all" is for at most {_MOST_FOR_ALL} variables, and there are '
+                f"{len(variables):,}. List them."
             )
         sizes = range(len(variables) + 1)
         given = [{t: f"{t}_" for t in s} for k in sizes for s in combinations(variables, k)]

@@ -55,6 +55,7 @@ def _read_sections(sections: Mapping[str, Any]) -> dict[str, dict[str, Node]]:
     if not sections["equations"] or len(owner) > MAX_NAMES:
         raise InputError(
             f"There are {len(owner):,} names; there must be an equation, and at most {MAX_NAMES:,}."
+            + (" Build the model in parts." if sections["equations"] else "")
         )
     return {
         s: {k: to_node(x, f"{s}.{k}") for k, x in given.items()} for s, given in sections.items()

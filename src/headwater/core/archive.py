@@ -6,13 +6,14 @@ import zipfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from headwater.core.arrays import Array
 from headwater.core.atomic import staged_file
 from headwater.core.errors import InputError
+from headwater.core.limits import in_bytes, memory
 
 DOCUMENT = "model.json"
 MAX_UNPACKED_BYTES = 8 * 2**30
@@ -30,28 +31,36 @@ DAMAGE = (
 )
 
 
+def npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], Any]:
+    """The shape and type that a .npy file claims."""
+    npy = np.lib.format
+    old = npy.read_magic(stream) == (1, 0)
+    shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(stream)
+    return shape, dtype
+
+
 def read_arrays(archive: zipfile.ZipFile) -> dict[str, Array | None]:
     """Every .npy member by its name; None for one of Python objects, which is left unread."""
     unpacked = sum(member.file_size for member in archive.infolist())
-    if unpacked > MAX_UNPACKED_BYTES:
+    if unpacked > (limit := min(MAX_UNPACKED_BYTES, memory())):
         raise InputError(
-            f"it unpacks to {unpacked / 2**30:.1f} GiB and the limit is "
-            f"{MAX_UNPACKED_BYTES // 2**30} GiB; save so large an array as .npy"
+            f"it unpacks to {in_bytes(unpacked)} and the limit is {in_bytes(limit)}; save so "
+            "large an array as .npy"
         )
     arrays: dict[str, Array | None] = {}
-    npy = np.lib.format
     for member in archive.infolist():
         if not member.filename.endswith(".npy"):
             continue
         with archive.open(member) as stream:
-            old = npy.read_magic(stream) == (1, 0)
-            shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(
-                stream
-            )
-            if not dtype.hasobject and math.prod(shape) * dtype.itemsize > member.file_size:
-                raise InputError(f"{member.filename} is shorter than its shape {shape} needs")
+            shape, dtype = npy_header(stream)
+            needed = math.prod(shape) * dtype.itemsize
+            if needed > member.file_size and not dtype.hasobject:
+                raise InputError(
+                    f"{member.filename} is shorter than its shape {shape} needs, with "
+                    f"{in_bytes(member.file_size)} of {in_bytes(needed)}; save it again"
+                )
             stream.seek(0)
-            array = None if dtype.hasobject else npy.read_array(stream, allow_pickle=False)
+            array = None if dtype.hasobject else np.lib.format.read_array(stream, False)
         arrays[member.filename.removesuffix(".npy")] = array
     return arrays
 
@@ -66,6 +75,11 @@ def write_archive(path: Path, document: Mapping[str, Any], arrays: Mapping[str, 
 
 
 def read_document(archive: zipfile.ZipFile) -> Any:
-    if archive.getinfo(DOCUMENT).file_size > _MAX_DOCUMENT_BYTES:
-        raise InputError(f"{DOCUMENT} is over the limit of {_MAX_DOCUMENT_BYTES // 2**20} MiB")
-    return json.loads(archive.read(DOCUMENT))
+    if (size := archive.getinfo(DOCUMENT).file_size) > _MAX_DOCUMENT_BYTES:
+        raise InputError(
+            f"{DOCUMENT} has {in_bytes(size)}, over the limit of {_MAX_DOCUMENT_BYTES // 2**20} MiB"
+        )
+    try:
+        return json.loads(archive.read(DOCUMENT))
+    except RecursionError:
+        raise InputError(f"{DOCUMENT} is nested deeper than Python can read") from None

@@ -1,6 +1,8 @@
 """The array type used in signatures, and walking over an array in blocks of rows."""
 
+import mmap
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -19,10 +21,66 @@ def row_blocks(rows: int, columns: int, multiple: int = 1) -> Iterator[slice]:
         yield slice(start, min(start + step, rows))
 
 
+def mapping_of(data: Any) -> mmap.mmap | None:
+    """The read-only memory map that an array is a view of, if there is one."""
+    while isinstance(data, np.ndarray):
+        data = data.base
+    if not isinstance(data, mmap.mmap):
+        return None
+    with memoryview(data) as view:
+        return data if view.readonly else None
+
+
+def release(*arrays: Array) -> None:
+    """Hand back the pages read from memory maps, which would otherwise pile up in the process.
+
+    Only from read-only ones: a copy-on-write map would lose its changes.
+    """
+    for array in arrays:
+        if (mapping := mapping_of(array)) is not None and hasattr(mmap, "MADV_DONTNEED"):
+            with suppress(OSError):  # the pages are locked
+                mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def walk(data: Array) -> Iterator[slice]:
+    """The `row_blocks` of a vector or table, each released once the next is asked for."""
+    for rows in row_blocks(len(data), data.size // max(len(data), 1)):
+        yield rows
+        release(data)
+
+
+def blocks_of(data: Array) -> Iterator[Array]:
+    return (data[rows] for rows in walk(data))
+
+
+def column_means(data: Array) -> Array:
+    return np.add.reduce([b.sum(axis=0, dtype=np.float64) for b in blocks_of(data)]) / len(data)
+
+
+def column_variances(data: Array, mean: Array) -> Array:
+    return np.add.reduce([((b - mean) ** 2).sum(axis=0) for b in blocks_of(data)]) / len(data)
+
+
+def extremes(data: Array) -> tuple[Array, Array]:
+    """Each column's least and greatest value, in float64."""
+    lows, highs = zip(*((b.min(axis=0), b.max(axis=0)) for b in blocks_of(data)), strict=True)
+    return np.min(lows, axis=0).astype(np.float64), np.max(highs, axis=0).astype(np.float64)
+
+
+def peaks(data: Array) -> Array:
+    """Each column's greatest magnitude."""
+    return np.abs(extremes(data)).max(axis=0)
+
+
+def every(data: Array, step: int) -> Array:
+    """A copy of `data[::step]`. Read at once, that would bring in most of a memory map."""
+    return np.concatenate([data[rows][-rows.start % step :: step].copy() for rows in walk(data)])
+
+
 def project(data: Array, mean: Array, matrix: Array) -> Array:
     """`(data - mean) @ matrix.T` in float64, without a centred copy of all the data."""
     out = np.empty((len(data), len(matrix)))
-    for rows in row_blocks(*data.shape):
+    for rows in walk(data):
         np.matmul(data[rows] - mean, matrix.T, out=out[rows])
     return out
 

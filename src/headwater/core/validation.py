@@ -10,7 +10,7 @@ import pandas as pd
 from sklearn.utils import check_array
 
 from headwater.core import eeg
-from headwater.core.arrays import Array, row_blocks
+from headwater.core.arrays import Array, walk
 from headwater.core.errors import InputError, counted, listing, warn
 
 MAX_CHANNELS = 2048
@@ -39,7 +39,7 @@ def check_finite(
     if values.dtype.kind != "f":
         return
     first, count = None, 0
-    for rows in row_blocks(*values.shape):
+    for rows in walk(values):
         bad = ~np.isfinite(values[rows])
         if usable is not None:
             bad &= usable[rows, None]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.linalg
 
-from headwater.core.arrays import Array, row_blocks
+from headwater.core.arrays import Array, column_means, every, extremes, walk
 
 # Data that were once float32 carry its rounding whatever their type is now.
 _FLOOR = 1e-6
@@ -35,7 +35,7 @@ def _triangle(data: Array, mean: Array) -> Array:
     """R of the centred data's QR. A covariance matrix would square away half of the digits."""
     columns = data.shape[1]
     triangle = np.zeros((columns, columns))
-    for rows in row_blocks(*data.shape):
+    for rows in walk(data):
         stacked = np.empty((columns + rows.stop - rows.start, columns), order="F")
         stacked[:columns] = triangle
         np.subtract(data[rows], mean, out=stacked[columns:])
@@ -46,7 +46,7 @@ def _triangle(data: Array, mean: Array) -> Array:
 def _rounding(data: Array, mean: Array, scale: Array) -> Array:
     """A bound on each channel's rounding noise, as a fraction of its standard deviation."""
     eps = float(np.finfo(data.dtype if data.dtype.kind == "f" else np.float64).eps)
-    sample = np.sort(data[:: max(len(data) // _GRID_SAMPLE, 1)].astype(np.float64), axis=0)
+    sample = np.sort(every(data, max(len(data) // _GRID_SAMPLE, 1)).astype(np.float64), axis=0)
     gaps = np.diff(sample, axis=0)
     step = np.where(gaps > 0, gaps, np.inf).min(axis=0) / scale
     # Rounding to a grid (integers, fixed decimals) adds noise of step / √12. A coarse grid is
@@ -62,8 +62,7 @@ def whiten(data: Array) -> Whitening:
     A direction counts if it varies by more than the rounding of the channels that make it up.
     """
     rows, columns = data.shape
-    mean = data.mean(axis=0, dtype=np.float64)
-    low, high = data.min(axis=0).astype(np.float64), data.max(axis=0).astype(np.float64)
+    mean, (low, high) = column_means(data), extremes(data)
     live = high - low > 4 * np.finfo(np.float64).eps * np.abs(mean)
     triangle = _triangle(data, mean)[:, live] / np.sqrt(rows)
     span = (high - low)[live]

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from headwater.core.arrays import Array, walk
 from headwater.core.errors import InputError, counted, silenced, warn
-from headwater.core.validation import as_observed, generator
+from headwater.core.validation import Observed, as_observed, generator
 from headwater.diagnostics._audit import judge, subject_of
 from headwater.diagnostics._given import within_labels
 from headwater.diagnostics._result import Audit
@@ -21,6 +22,7 @@ from headwater.separate._variation import has_memory
 
 MOST_COMPONENTS = 16
 ROWS_A_COMPONENT = 500
+_MOST_PAIRS = 100_000
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,26 @@ def _climb(best: Choice, rivals: Sequence[_Rival], u: Any, rng: np.random.Genera
     return best.noting(f"So the choice is {title}.")
 
 
+def _in_time_order(model: Any, doubted: Array, observed: Observed, starts: Array, u: Any) -> bool:
+    """Whether the doubted components follow their own past, as temporal ICA needs."""
+    values = observed.usable_values()
+    present = having_past(len(values), breaks(observed, starts), 1)
+    if len(present) <= len(values) / 2:
+        return False
+    read = np.ones(len(values), bool)
+    if len(present) > 2 * _MOST_PAIRS:  # only the rows that are tested, and those before them
+        present = present[:: -(-len(present) // _MOST_PAIRS)].copy()
+        read[:] = False
+        read[present] = read[present - 1] = True
+        present = np.searchsorted(np.flatnonzero(read), present)
+    sources = np.vstack([model._unmix(values[rows][read[rows]]) for rows in walk(values)])
+    sources = sources[:, doubted]
+    if u is not None:  # a level that a label sets is no memory
+        given = usable_table(u, observed)
+        sources = within_labels(sources, Coding.of(given).read(given).label[read])
+    return bool(has_memory(sources, present, 1).sum() >= max(sources.shape[1] - 1, 1))
+
+
 def choose(linear: Choice, recordings: Callable[[], Any], u: Any, seed: int) -> Choice:
     """Go on from linear ICA. `recordings` gives the data, or a list of runs, if they are needed."""
     model, verdicts = linear.model, np.array(linear.audit.verdicts)
@@ -123,16 +145,9 @@ def choose(linear: Choice, recordings: Callable[[], Any], u: Any, seed: int) -> 
         return best
     whole, starts = joined(X := recordings())
     observed = as_observed(whole, getattr(model, "feature_names_in_", None))
-    values = observed.usable_values()
-    if too_few := _too_few(best, len(values)):
+    if too_few := _too_few(best, len(observed.usable_values())):
         return too_few
-    present = having_past(len(values), breaks(observed, starts), 1)
-    ordered = len(present) > len(values) / 2
-    doubted = model._unmix(values)[:, verdicts != "supported"]
-    if u is not None:  # a level that a label sets is no memory
-        given = usable_table(u, observed)
-        doubted = within_labels(doubted, Coding.of(given).read(given).label)
-    ordered = ordered and has_memory(doubted, present, 1).sum() >= max(doubted.shape[1] - 1, 1)
+    ordered = _in_time_order(model, verdicts != "supported", observed, starts, u)
     curved = "dependent" in verdicts
     table: list[tuple[bool, str, str, Callable[..., Any], dict[str, str]]] = [
         (curved, "ima", "Conformal IMA", IMA, {"mixing": "conformal"}),

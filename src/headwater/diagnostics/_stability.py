@@ -139,8 +139,9 @@ def persistence(sources: Array, refit: Refit, rows: int, rng: np.random.Generato
     seeds = rng.integers(2**31, size=2).tolist()
 
     def score(half: int) -> Array:
-        own = np.array_split(np.arange(rows), 2)[half]
-        found = _attempt(refit, own[:: -(-len(own) // _MOST_ROWS_A_HALF)], seeds[half], sources)
+        start, stop = (0, -(-rows // 2), rows)[half : half + 2]
+        own = np.arange(start, stop, -(-(stop - start) // _MOST_ROWS_A_HALF))
+        found = _attempt(refit, own, seeds[half], sources)
         if not found.sources.any():  # this half cannot be fitted, which says nothing of the mixing
             return np.ones(sources.shape[1])
         ours, theirs = (np.array_split(x, 2)[half] for x in (sources, found.sources))

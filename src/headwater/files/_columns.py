@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from headwater.core.arrays import Array
-from headwater.core.errors import InputError, listing, suggestion
+from headwater.core.errors import InputError, listing, suggestion, warn
 from headwater.core.validation import MAX_CHANNELS, check_shape
 from headwater.files._numbers import MISSING
 from headwater.files.recording import Kind, Recording, Role, positional_names
@@ -135,6 +135,26 @@ def _unique_names(header: Sequence[str], count: int) -> tuple[list[str], list[st
     return names, [note] if repeated else []
 
 
+def _looks_like_labels(first: Array, below: Array) -> bool:
+    """Whether a row of numbers, such as wavelengths, runs in order and is unlike those below."""
+    known = np.isfinite(first) & np.isfinite(below).all(axis=0)
+    first, below = first[known], below[:, known]
+    steps = np.diff(first)
+    if len(first) < 2 or len(below) < 10 or not ((steps > 0).all() or (steps < 0).all()):
+        return False
+    low, high = below.min(axis=0), below.max(axis=0)
+    if np.mean(np.maximum(low - first, first - high) > high - low) > 0.5:
+        return True
+    gaps = np.diff(np.vstack([first, below]), axis=1)
+    even = np.less(np.ptp(gaps, axis=1), 1e-3 * np.abs(gaps).max(axis=1))
+    in_order = (gaps * steps > 0).all(axis=1)
+    # By chance, eight values are in order once in 20,000 rows.
+    return bool(
+        (len(first) >= 3 and even[0] and even[1:].mean() < 0.01)
+        or (len(first) >= 8 and not in_order[1:].any())
+    )
+
+
 def from_columns(
     kind: Kind,
     path: Path,
@@ -159,6 +179,17 @@ def from_columns(
         if role in ("trigger", "empty") and rows > len(head):  # it may come alive later
             role = _number_role(name, data[:, k].astype(np.float64), varied >= 2)
         roles.append(role)
+    signals = [k for k, role in enumerate(roles) if role == "signal"]
+    if (
+        kind == "table"
+        and header is None
+        and _looks_like_labels(head[0, signals], head[1:1000, signals])
+    ):
+        shown = listing((f"{value:g}" for value in head[0, signals]), 5)
+        warn(
+            f"The first row of {path.name} ({shown}) looks like a header of numbers, and was read "
+            "as data. If it is a header, delete it or put a letter before each number."
+        )
     rate, source = None, ""
     if "time" in roles:
         k = roles.index("time")

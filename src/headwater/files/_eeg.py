@@ -1,5 +1,6 @@
 """EDF, BDF, FIF and EEGLAB files, through MNE."""
 
+import gzip
 import re
 import warnings
 from collections.abc import Sequence
@@ -11,6 +12,8 @@ import numpy as np
 from headwater.core import eeg
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, listing, warn
+from headwater.core.limits import check_unpacked, memory
+from headwater.files._matlab import check_mat
 from headwater.files.recording import ReadOptions, Recording, Role
 
 # EDF and EEGLAB files often call every channel EEG, and say what it is only in its name.
@@ -21,6 +24,8 @@ _ROLE_NAMES: dict[Role, str] = {
     "other": r"emg|^(?:resp|temp|gsr|sp[o0]2|sao2|pleth|acc|gyro|photic)",
 }
 _ROLE_TYPES: dict[str, Role] = {"eog": "EOG", "ecg": "ECG", "stim": "trigger"}
+_MOST_GZIP_RATIO = 1032
+_SHORTEN = "Crop it in MNE, and save the parts."
 
 
 def _mne(path: Path) -> Any:
@@ -89,8 +94,18 @@ def _warn_of_mixed_rates(path: Path) -> None:
         )
 
 
+def _check_gzip(path: Path) -> None:
+    """Its stated size wraps round at 4 GiB, so one that could be too large is counted."""
+    if path.stat().st_size * _MOST_GZIP_RATIO > memory():
+        with gzip.open(path) as stream:
+            while stream.read(2**20):
+                check_unpacked(path, stream.tell(), _SHORTEN)
+
+
 def read_eeg(path: Path, options: ReadOptions) -> Recording:
     mne, suffix = _mne(path), path.suffix.lower()
+    if suffix in (".gz", ".set"):
+        (_check_gzip if suffix == ".gz" else check_mat)(path)
     with warnings.catch_warnings(record=True) as caught, mne.use_log_level("warning"):
         warnings.simplefilter("always", RuntimeWarning)
         try:

@@ -6,15 +6,18 @@ from itertools import accumulate
 
 import numpy as np
 
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, blocks_of, extremes
 from headwater.core.errors import InputError, listing
+from headwater.core.scratch import Spool, by_rows
 from headwater.files._columns import clock_values
 from headwater.files._numbers import MISSING
 from headwater.files.recording import Recording, Role
 
 
 def _cells(part: Recording, column: int) -> Array:
-    return part.text.get(column, part.data[:, column].astype(str).astype(object))
+    if column in part.text:
+        return part.text[column]
+    return part.data[:, column].astype(str).astype(object)
 
 
 def _in_order_of(first: Recording, part: Recording) -> list[int]:
@@ -37,19 +40,23 @@ def _as_runs(parts: Sequence[Recording]) -> Recording:
         return join_eeg(parts)
     pairs = list(zip(parts, orders, strict=True))
     roles: list[Role] = []
+    changing = [np.subtract(*extremes(part.data)) != 0 for part in parts]
     for k in range(len(first.names)):
         # A trigger that never fires in one run looks like a dead signal there.
         found = [
-            (part.roles[order[k]], np.ptp(part.data[:, order[k]]) != 0) for part, order in pairs
+            (part.roles[order[k]], changes[order[k]])
+            for (part, order), changes in zip(pairs, changing, strict=True)
         ]
         varying = [role for role, varies in found if varies] or [first.roles[k]]
         roles.append("signal" if "signal" in varying else varying[0])
     for part, order in pairs:  # checked here, where a bad cell's own file and line are known
         part.values([order[k] for k, role in enumerate(roles) if role == "signal"])
     worded = {k for part, order in pairs for k, own in enumerate(order) if own in part.text}
+    tables = [part.data for part in parts]
+    whole = Spool((sum(map(len, tables)), len(roles)), np.result_type(*tables))
     return replace(
         first,
-        data=np.concatenate([part.data[:, order] for part, order in pairs]),
+        data=whole.fill(rows[:, order] for part, order in pairs for rows in blocks_of(part.data)),
         roles=tuple(roles),
         text={k: np.concatenate([_cells(part, order[k]) for part, order in pairs]) for k in worded},
         lines=None,
@@ -97,7 +104,8 @@ def _as_channels(parts: Sequence[Recording]) -> Recording:
     offsets = accumulate((len(part.names) for part in parts), initial=0)
     return replace(
         parts[0],
-        data=np.hstack([part.data for part in parts]),
+        data=by_rows(lambda *blocks: np.hstack(blocks), *(part.data for part in parts)),
+        variables=(),
         names=tuple(names),
         roles=tuple(role for part in parts for role in part.roles),
         named=named,
@@ -121,7 +129,8 @@ def _timekeeper(parts: Sequence[Recording]) -> Recording:
 def with_gaps(part: Recording) -> Recording:
     """Mark the rows in which every signal is blank as ones that this view is missing from."""
     signals = part.having("signal")
-    blank: Array = np.isnan(part.data[:, signals]).sum(axis=1) == max(len(signals), 1)
+    missing = (np.isnan(rows[:, signals]).sum(axis=1) for rows in blocks_of(part.data))
+    blank = np.concatenate([count == max(len(signals), 1) for count in missing])
     for k in set(signals) & set(part.text):
         blank[blank] = [cell.casefold() in MISSING for cell in part.text[k][blank]]
     if not blank.any():

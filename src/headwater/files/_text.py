@@ -1,15 +1,17 @@
 """Delimited text, in whatever encoding and with whatever separator it was saved."""
 
 import csv
-import io
 import re
 from collections import Counter
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
+from headwater.core.arrays import peaks
 from headwater.core.errors import InputError
+from headwater.core.limits import check_unpacked
 from headwater.core.text import decode
 from headwater.files._columns import from_columns
 from headwater.files._grid import Row, find_layout, from_grid, tidy
@@ -18,7 +20,28 @@ from headwater.files.recording import ReadOptions, Recording
 
 _WHITESPACE = " "
 _SAMPLE_LINES = 400
+_GROWTH = 2  # the bytes, and the text decoded from them
 _FIELD = re.compile(r'"([^"]*)"|([^ \t\n]+)')
+
+
+def _lines(text: str) -> Iterator[str]:
+    """With their ends. A `StringIO` would copy the text, at four bytes a character."""
+    start = 0
+    while start < len(text):
+        stop = text.find("\n", start) + 1 or len(text)
+        yield text[start:stop]
+        start = stop
+
+
+def _text_of(path: Path) -> str | None:
+    """None for a binary file, which mostly shows in its first bytes."""
+    with path.open("rb") as handle:
+        head = handle.read(4096)
+    # No encoding of text has eight zero bytes together.
+    if bytes(8) in head:
+        return None
+    check_unpacked(path, _GROWTH * path.stat().st_size, "Save it as .npy, which is streamed.")
+    return decode(path.read_bytes())
 
 
 def _rows(lines: list[str], separator: str) -> list[Row]:
@@ -65,7 +88,7 @@ def _separator(lines: list[str]) -> str:
 
 def _middle(text: str) -> list[str]:
     """Whole lines from the middle of a long file, which are sure to be data."""
-    lines = text[len(text) // 2 :][:50_000].split("\n")[1:-1]
+    lines = text[len(text) // 2 : len(text) // 2 + 50_000].split("\n")[1:-1]
     return lines[:80] if sum(map(bool, lines)) >= _SAMPLE_LINES else []
 
 
@@ -80,17 +103,17 @@ def _plain_table(text: str, head: list[Row], separator: str, path: Path) -> Reco
     delimiter = None if separator == _WHITESPACE else separator
     try:
         data = np.loadtxt(
-            io.StringIO(text), delimiter=delimiter, comments=None, skiprows=first - 1, ndmin=2
+            _lines(text), delimiter=delimiter, comments=None, skiprows=first - 1, ndmin=2
         )
     except ValueError:
         return None
-    if data.shape[1] != layout.width or not (np.abs(data) < 2**53).all():
+    if data.shape[1] != layout.width or not (peaks(data) < 2**53).all():
         return None
     return from_columns("table", path, data, layout.header, {}, None, layout.notes)
 
 
 def read_text(path: Path, options: ReadOptions) -> Recording:
-    if (text := decode(path.read_bytes())) is None:
+    if (text := _text_of(path)) is None:
         raise InputError(
             f"{path} is not a text table, and its name does not end in another format that "
             "Headwater reads (.xlsx, .npy, .npz, .mat, .wav, .flac, .edf, .bdf, .fif, .set). "
@@ -99,7 +122,7 @@ def read_text(path: Path, options: ReadOptions) -> Recording:
     declared = re.match(r'"?sep=(.)"?[^\w\n]*\n', text)  # as Excel writes and reads
     if declared:
         text = "\n" + text[declared.end() :]
-    first = list(islice(io.StringIO(text), _SAMPLE_LINES))
+    first = list(islice(_lines(text), _SAMPLE_LINES))
     separator = declared.group(1) if declared else _separator(_middle(text) or first)
     try:
         gappy_view = options.join == "views" and re.search(r"\n[ \t\r]*\n", text.rstrip())
@@ -108,7 +131,7 @@ def read_text(path: Path, options: ReadOptions) -> Recording:
             if quick is not None:
                 return quick
         return from_grid(
-            _rows(list(io.StringIO(text)), separator), path, options, separator == _WHITESPACE
+            _rows(list(_lines(text)), separator), path, options, separator == _WHITESPACE
         )
     except csv.Error as error:
         raise InputError(f"{path} is not a well-formed table: {error}. Correct it.") from None

@@ -1,16 +1,15 @@
 """Read what an encoder wrote: posteriors (means and spreads), or plain representations."""
 
 import re
-import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from headwater.core.archive import read_arrays
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, listing, suggestion
+from headwater.files._arrays import npz_arrays
 from headwater.files._columns import choose_columns, plain_name
 from headwater.files.reading import check_readable, ending, read_recording, unreadable
 from headwater.files.recording import ReadOptions, Recording
@@ -71,8 +70,7 @@ def _named_arrays(path: Path) -> dict[str, Array]:
     check_readable(path)
     with unreadable(path):
         if ending(path) == ".npz":
-            with zipfile.ZipFile(path) as archive:
-                found = read_arrays(archive)
+            found = npz_arrays(path)
         else:
             import safetensors
 

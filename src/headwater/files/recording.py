@@ -9,6 +9,7 @@ import numpy as np
 
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError
+from headwater.core.scratch import by_rows
 from headwater.core.validation import check_finite
 
 Kind = Literal["table", "array", "audio", "eeg"]
@@ -56,13 +57,17 @@ class Recording:
     usable: Array | None = None  # a mask of the rows outside BAD annotations
     native: Any = None  # the MNE object, or the audio's sample format
     notes: tuple[str, ...] = ()
+    variables: tuple[str, ...] = ()  # in a MAT file, the matrix's name or each column's
+    rate_variable: str = "rate"
 
     def having(self, *roles: Role) -> list[int]:
         return [k for k, role in enumerate(self.roles) if role in roles]
 
     def values(self, columns: list[int]) -> Array:
         """These columns, which must be finite outside BAD spans; no copy if they are all."""
-        values = self.data if columns == list(range(len(self.names))) else self.data[:, columns]
+        values = self.data
+        if columns != list(range(len(self.names))):
+            values = by_rows(lambda rows: rows[:, columns], values)
 
         def place(row: int, k: int) -> str:
             column = columns[k]

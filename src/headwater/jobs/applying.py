@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, peaks
 from headwater.core.atomic import staged_file
 from headwater.core.errors import InputError, counted, listing, suggestion, warn
+from headwater.core.scratch import by_rows, scratch_near
 from headwater.core.validation import check_components
 from headwater.files import load
 from headwater.files._columns import TRANSPOSE_HINT, with_signals
@@ -30,6 +31,7 @@ from headwater.jobs.viewing import describe_views, view_values
 from headwater.separate import MultiViewICA
 
 _SCALE_RATIO = 100
+_CELLS_FOR_SCALE = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -75,8 +77,8 @@ def _warn_of_mismatch(
 ) -> None:
     if bad := [recording.names[k] for k in columns if recording.roles[k] == "bad"]:
         warn(f"The model uses {listing(bad)}, marked bad here. Interpolate, or fit a new model.")
-    live = scale > 0
-    ratio = float(np.median(np.nanstd(values[:100_000, live], axis=0) / scale[live]))
+    live, head = scale > 0, values[: min(100_000, _CELLS_FOR_SCALE // len(scale))]
+    ratio = float(np.median(np.nanstd(head[:, live], axis=0) / scale[live]))
     if len(values) > 20 and not 1 / _SCALE_RATIO < ratio < _SCALE_RATIO:
         warn(f"The input varies {ratio:.2g} times as much as the fitted data. Check its units.")
 
@@ -126,20 +128,19 @@ def _write(out: Path, recording: Recording) -> None:
 
 def _write_sources(out: Path, recording: Recording, sources: Array) -> None:
     if is_audio(out):
-        sources = 0.95 * sources / np.maximum(np.abs(sources).max(axis=0), 1e-300)
+        peak = np.maximum(peaks(sources), 1e-300)
+        sources = by_rows(lambda rows: 0.95 * rows / peak, sources)
     _write(out, sources_recording(recording, sources))
 
 
-def apply_model(
+def _apply(
     model_path: Path,
     paths: Sequence[Path],
     out: Path,
     remove: Sequence[int] | None,
     view: int | None,
     reading: ReadOptions,
-    force: bool,
 ) -> Applied:
-    check_outputs(out.parent, [out], [model_path, *paths], force)
     check_readable(model_path)
     model = load(model_path)
     model = getattr(model, "best_estimator_", model)
@@ -167,8 +168,22 @@ def apply_model(
     scale = model.scale_ if view is None else np.linalg.norm(model.patterns_[view], axis=1)
     _warn_of_mismatch(scale, recording, columns, values)
     if picks is None:
-        _write_sources(out, recording, unmix(values))
+        _write_sources(out, recording, by_rows(unmix, values))
     else:
-        cleaned = values - np.nan_to_num(removed(values, picks))
+        cleaned = by_rows(lambda rows: rows - np.nan_to_num(removed(rows, picks)), values)
         _write(out, with_values(recording, columns, cleaned))
     return Applied(describe_input(recording), picks)
+
+
+def apply_model(
+    model_path: Path,
+    paths: Sequence[Path],
+    out: Path,
+    remove: Sequence[int] | None,
+    view: int | None,
+    reading: ReadOptions,
+    force: bool,
+) -> Applied:
+    check_outputs(out.parent, [out], [model_path, *paths], force)
+    with scratch_near(out):
+        return _apply(model_path, paths, out, remove, view, reading)

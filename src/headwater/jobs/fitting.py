@@ -1,5 +1,6 @@
 """Fit and audit the model that the options ask for, or choose one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,9 +8,10 @@ import numpy as np
 import pandas as pd
 
 from headwater import separate
-from headwater.core.arrays import Array, project
+from headwater.core.arrays import Array, blocks_of, column_means, project, walk
 from headwater.core.errors import InputError, counted, warn
 from headwater.core.filtering import drift_share, highpass
+from headwater.core.scratch import Spool, by_rows, working_type
 from headwater.core.whitening import whiten
 from headwater.diagnostics import audit
 from headwater.diagnostics._choosing import Choice, choose
@@ -38,17 +40,37 @@ class Fit:
     seen: Array  # the sources in the usable rows, as they were audited
 
 
+def _kept(values: Array, kept: Array | None) -> Array:
+    if kept is None:
+        return values
+    chosen = Spool((int(kept.sum()), values.shape[1]), values.dtype)
+    return chosen.fill(values[rows][kept[rows]] for rows in walk(values))
+
+
 def usable(recording: Recording, values: Array) -> Array:
-    return values if recording.usable is None else values[recording.usable]
+    return _kept(values, recording.usable)
+
+
+def _centred_runs(recording: Recording, values: Array) -> Array:
+    runs = np.split(values, recording.runs[1:])
+    if recording.usable is not None:
+        runs = list(map(_kept, runs, np.split(recording.usable, recording.runs[1:])))
+    runs = [run for run in runs if len(run)]
+    shape = (sum(map(len, runs)), values.shape[1])
+    pairs = zip(runs, map(column_means, runs), strict=True)
+    centred = (block - mean for run, mean in pairs for block in blocks_of(run))
+    return Spool(shape, working_type(shape, values.dtype)).fill(centred)
+
+
+def _to_show(unmix: Callable[[Array], Array], data: Array) -> Array:
+    """The sources, laid out to be read one at a time."""
+    return by_rows(unmix, data, dtype=working_type(data.shape, data.dtype), order="F")
 
 
 def prepared(recording: Recording, values: Array, cutoff: float | None) -> Array:
     """What a linear model learns from: the usable rows, filtered or with each run centred."""
     if cutoff is None and len(recording.runs) > 1:  # a step between runs would take a component
-        kept = np.ones(len(values), bool) if recording.usable is None else recording.usable
-        runs = (np.split(x, recording.runs[1:]) for x in (values, kept))
-        parts = [run[rows] for run, rows in zip(*runs, strict=True) if rows.any()]
-        return np.concatenate([part - part.mean(axis=0, dtype=np.float64) for part in parts])
+        return _centred_runs(recording, values)
     if cutoff is None:
         return usable(recording, values)
     if recording.rate is None:
@@ -89,7 +111,8 @@ def _linear(recording: Recording, values: Array, u: Any, options: FitOptions) ->
     # Centred on the original, removing a component leaves every channel's offset alone.
     model.mean_, model.rank_ = white.mean, min(model.rank_, white.rank)
     choice = Choice("linear", model, audit(model, data, u, random_state=options.seed))
-    return Fit(choice, project(data, data.mean(axis=0, dtype=np.float64), model.components_))
+    centre = column_means(data)
+    return Fit(choice, _to_show(lambda rows: project(rows, centre, model.components_), data))
 
 
 def fit_recording(recording: Recording, values: Array, u: Any, options: FitOptions) -> Fit:
@@ -110,7 +133,7 @@ def fit_recording(recording: Recording, values: Array, u: Any, options: FitOptio
         choice = choose(fit.choice, pieces, u, options.seed)
         if choice.method == "linear":
             return Fit(choice, fit.seen)
-    return Fit(choice, choice.model._unmix(usable(recording, values)))
+    return Fit(choice, _to_show(choice.model._unmix, usable(recording, values)))
 
 
 ONLY_LINEAR = "Only linear mixing was tried, since a filter does not pass through curved mixing."

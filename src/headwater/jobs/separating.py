@@ -12,6 +12,7 @@ import numpy as np
 from headwater.core.arrays import Array, cross_correlation
 from headwater.core.atomic import staged_folder
 from headwater.core.errors import InputError, counted, listing
+from headwater.core.scratch import by_rows, scratch_near
 from headwater.core.validation import check_shape
 from headwater.diagnostics import Audit
 from headwater.diagnostics._choosing import Choice
@@ -123,7 +124,7 @@ def channel_names(recording: Recording) -> list[str]:
 def _scene(recording: Recording, fit: Fit) -> Scene:
     sources, choice = fit.seen, fit.choice
     if recording.usable is not None:  # gaps keep the time axis true
-        sources = np.full((len(recording.usable), sources.shape[1]), np.nan)
+        sources = np.full((len(recording.usable), sources.shape[1]), np.nan, order="F")
         sources[recording.usable] = fit.seen
     patterns, names = choice.model.patterns_, channel_names(recording)
     return Scene(
@@ -135,7 +136,8 @@ def _references(recording: Recording, fit: Fit, options: FitOptions) -> dict[str
     references = {}
     for k in recording.having("EOG", "ECG"):
         channel = prepared(recording, np.nan_to_num(recording.data[:, [k]]), options.highpass)
-        references[recording.names[k]] = cross_correlation(channel, fit.seen)[0]
+        each = [cross_correlation(channel, source[:, None]).item() for source in fit.seen.T]
+        references[recording.names[k]] = np.array(each)
     return references
 
 
@@ -185,9 +187,9 @@ def separate_recording(
         settings=settings,
         audible=recording.kind == "audio",
     )
-    written = write_output(
-        out, lambda to: write_sources(to, recording, model._unmix(values)), model, page
-    )
+    del fit  # its room is needed for the sources that are written
+    sources = by_rows(model._unmix, values, order="F" if recording.kind == "audio" else "C")
+    written = write_output(out, lambda to: write_sources(to, recording, sources), model, page)
     facts = {
         "files": [str(path) for path in recording.paths],
         "rows": len(recording.data),
@@ -209,5 +211,5 @@ def separate_files(
 ) -> Separation:
     options.check(as_views=False)
     check_outputs(out, earlier_output(out), paths, force)
-    with noting_warnings() as noted:
+    with noting_warnings() as noted, scratch_near(out):
         return separate_recording(read_recording(paths, reading), out, options, noted)

@@ -52,10 +52,7 @@ class Scene:
         figure = blank(figure, 10, 0.7 + len(shown) * (0.55 if len(shown) <= 12 else 0.3))
         axes = figure.subplots()
         for place, k in enumerate(shown):
-            source = self.sources[:, k]
-            low, high = np.nanmin(source), np.nanmax(source)
-            scaled = 0.9 * (source - (low + high) / 2) / (high - low or 1.0)
-            _panels.line(axes, scaled - place, self.rate, self.colour(k))
+            _panels.line(axes, self.sources[:, k], self.rate, self.colour(k), lane=-place)
         names = [f"{k} {self.verdicts[k]}" if self.verdicts else str(k) for k in shown]
         axes.set_yticks(-np.arange(len(shown)), names)
         axes.set_ylim(0.4 - len(shown), 0.6)
@@ -75,7 +72,7 @@ class Scene:
             _panels.line(traces[1], source[rows], self.rate, colour, rows.start)
             tidy(traces[1], "Its most active stretch", _panels.time_label(self.rate))
         first, second, third = lower.subplots(1, 3)
-        finite = source[np.isfinite(source)]
+        finite = _panels.finite(source)
         _panels.spectrum(first, finite, self.rate, colour)
         _panels.distribution(second, finite, colour)
         _panels.pattern(third, self.mixing[:, k], self.channels, self.info, colour)

@@ -9,7 +9,7 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from headwater.core import eeg
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, blocks_of, walk
 from headwater.core.errors import InputError, counted, listing, warn
 from headwater.core.validation import (
     Observed,
@@ -64,11 +64,13 @@ class Separator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
             return [self.remove(part, components) for part in X]
         observed = self._new_data(X)
         picks = check_components(components, self.n_components_)
-        cleaned = observed.values - self._removed(observed.values, picks)
+        values, cleaned = observed.values, np.empty(observed.values.shape)
+        for rows in walk(values):
+            cleaned[rows] = values[rows] - self._removed(values[rows], picks)
         if eeg.is_mne(X):
             return eeg.with_rows(X, observed.names or [], cleaned)
         if isinstance(X, pd.DataFrame):
-            return pd.DataFrame(cleaned, X.index, X.columns)
+            return pd.DataFrame(cleaned, X.index, X.columns, copy=False)
         return cleaned
 
     def _saved_arrays(self) -> dict[str, tuple[int, ...]]:
@@ -143,7 +145,8 @@ def warn_of_glitch(data: Array, white: Whitening, labels: list[str]) -> None:
     """One wild value takes a component for itself, and leaves the others blended."""
     k = int(white.peak_share.argmax())
     if len(data) >= 200 and white.peak_share[k] > 0.4:
-        row = int(np.abs(data[:, k] - white.mean[k]).argmax())
+        distances = [np.abs(block[:, k] - white.mean[k]) for block in blocks_of(data)]
+        row = int(np.concatenate(distances).argmax())
         warn(
             f"One value, {data[row, k]:g} in {labels[k]} at row {row} of those fitted, makes up "
             f"{white.peak_share[k]:.0%} of that channel's variance and will distort the fit. If "

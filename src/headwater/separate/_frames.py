@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.linalg
 
-from headwater.core.arrays import Array, project, row_blocks
+from headwater.core.arrays import Array, project, walk
 from headwater.core.whitening import Whitening, whiten
 
 _ROWS_FOR_A_START = 50_000
@@ -99,7 +99,7 @@ def rotation(d: int, rng: np.random.Generator) -> Array:
 
 def covariances(data: Array, mean: Array, sources: Array) -> Array:
     """(channels, sources): the covariance of each channel with each source."""
-    total = sum((data[rows] - mean).T @ sources[rows] for rows in row_blocks(*data.shape))
+    total = sum((data[rows] - mean).T @ sources[rows] for rows in walk(data))
     return np.asarray(total) / len(data)
 
 

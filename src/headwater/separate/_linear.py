@@ -4,11 +4,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headwater.core.arrays import Array, project, row_blocks
+from headwater.core.arrays import Array, mapping_of, project, row_blocks
+from headwater.core.parallel import run_ranges
 from headwater.core.progress import progress
 from headwater.core.whitening import Whitening
 from headwater.kernels.ica import TILE, Sums, fill_tiles, ica_sums, make_tiles
 from headwater.separate._quasi_newton import Solution, solve
+
+# The whitened data are made in stretches of this many cells.
+_STRETCH_CELLS = 2**24
+# Bytes of them kept between passes: always up to the first, and of a memory map up to the second.
+_ALWAYS_KEPT, _MOST_KEPT_OF_A_MAP = 2**28, 2**30
 
 
 @dataclass(frozen=True)
@@ -19,20 +25,48 @@ class LinearFit:
 
 
 class _Passes:
-    """Passes over the whitened data, which are held in one precision at a time."""
+    """Passes over the whitened data, which are held in one precision at a time.
+
+    Long data get the room of one float32 copy, which serves the many float32 passes. Stretches
+    beyond it are whitened anew in each pass, which changes the speed and not the sums.
+    """
 
     def __init__(self, data: Array, mean: Array, forward: Array) -> None:
         self.data, self.mean, self.forward = data, mean, forward
-        self.tiles = np.empty(0, np.int8)
+        self.step = max(_STRETCH_CELLS // len(forward) // TILE, 1) * TILE
+        room = 4 * len(data) * len(forward)
+        if mapping_of(data) is not None:
+            room = min(room, _MOST_KEPT_OF_A_MAP)
+        self.room = max(room, _ALWAYS_KEPT)
+        self.precise = False
+        self.kept: dict[int, Array] = {}
+
+    def _tiles(self, start: int) -> Array:
+        if start in self.kept:
+            return self.kept[start]
+        stretch = self.data[start : start + self.step]
+        dtype = np.float64 if self.precise else np.float32
+        tiles = make_tiles(len(stretch), len(self.forward), dtype)
+        blocks = list(row_blocks(len(stretch), stretch.shape[1], multiple=TILE))
+
+        def fill(first: int, last: int) -> None:
+            for block in blocks[first:last]:
+                fill_tiles(tiles, block.start, project(stretch[block], self.mean, self.forward))
+
+        run_ranges(fill, len(blocks))
+        if (start + len(stretch)) * len(self.forward) * tiles.itemsize <= self.room:
+            self.kept[start] = tiles
+        return tiles
 
     def __call__(self, unmixing: Array, precise: bool) -> Sums:
-        rows, dtype = len(self.data), np.float64 if precise else np.float32
-        if self.tiles.dtype != dtype:
-            self.tiles = make_tiles(rows, len(self.forward), dtype)
-            for block in row_blocks(rows, self.data.shape[1], multiple=TILE):
-                white = project(self.data[block], self.mean, self.forward)
-                fill_tiles(self.tiles, block.start, white)
-        return Sums(*(total / rows for total in ica_sums(self.tiles, rows, unmixing)))
+        rows = len(self.data)
+        if precise != self.precise:
+            self.precise, self.kept = precise, {}
+        sums = [
+            ica_sums(self._tiles(start), min(self.step, rows - start), unmixing)
+            for start in range(0, rows, self.step)
+        ]
+        return Sums(*(np.add.reduce(parts) / rows for parts in zip(*sums, strict=True)))
 
 
 def fit_linear(

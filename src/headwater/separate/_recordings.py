@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 
 from headwater.core import eeg
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, blocks_of
 from headwater.core.errors import InputError, listing
+from headwater.core.scratch import Spool
 from headwater.core.validation import Observed, as_observed
 
 
@@ -36,7 +37,10 @@ def joined(X: Any) -> tuple[Any, Array]:
             f"The recordings need the same channels in the same order, but they have "
             f"{listing(layouts, 4)}."
         )
-    values = np.concatenate([part.values for part in parts])
+    values, tables = parts[0].values, [part.values for part in parts]
+    if len(tables) > 1:
+        whole = Spool((sum(map(len, tables)), values.shape[1]), np.result_type(*tables))
+        values = whole.fill(block for table in tables for block in blocks_of(table))
     starts = np.cumsum([0, *(len(part.values) for part in parts[:-1])])
     names = parts[0].names
     return values if names is None else pd.DataFrame(values, columns=names, copy=False), starts
@@ -53,5 +57,7 @@ def breaks(observed: Observed, starts: Array) -> Array:
 
 def having_past(rows: int, starts: Array, lags: int) -> Array:
     """The rows that come `lags` or more after a break."""
-    numbers = np.arange(rows)
-    return numbers[numbers - starts[np.searchsorted(starts, numbers, "right") - 1] >= lags]
+    early = (starts[:, None] + np.arange(lags)).ravel()
+    following = np.ones(rows, bool)
+    following[early[early < rows]] = False
+    return np.flatnonzero(following)

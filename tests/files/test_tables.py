@@ -193,3 +193,17 @@ def test_dated_rows_without_values_are_missing_data(read, rng, dated):
 def test_a_row_of_units_sets_the_rate(read):
     rows = "".join(f"{k / 10},{a},{b}\n" for k, (a, b, _) in enumerate(VALUES))
     assert read("Time,a,b\n(ms),(V),(V)\n" + rows + "Mean,1,2\nSD,1,2\n")[0].rate == 10_000
+
+
+@pytest.mark.parametrize("header", ["400.5,401.5,402.5", "0.1,0.2,0.3", "1,5;20,5;300,5"])
+def test_a_header_of_fractions_is_noticed(tmp_path, mixed, header):
+    text = "\n".join(",".join(map(str, row)) for row in mixed.observed[:200])
+    text = text.replace(",", ";").replace(".", ",") if ";" in header else text
+    (path := tmp_path / "x.csv").write_text(f"{header}\n{text}")
+    with pytest.warns(hw.HeadwaterWarning, match="looks like a header of numbers"):
+        assert len(read_recording([path], ReadOptions()).data) == 201
+
+
+def test_ordered_columns_are_no_header(tmp_path, mixed):
+    np.savetxt(path := tmp_path / "x.csv", mixed.observed + np.array([100, 200, 300]))
+    assert len(read_recording([path], ReadOptions()).data) == 3000

@@ -18,6 +18,8 @@ from headwater.report import page
 _MOST_FIGURES = 96
 _MOST_SAMPLES = 2_000_000
 _MOST_SECONDS = 30
+# Sound gets what the components' figures leave of this, at worst 16 bits a sample in base 64.
+_MOST_BYTES, _BYTES_A_SAMPLE, _FEWEST_SAMPLES = 9_000_000, 2.7, 200_000
 
 
 class Exhibit(NamedTuple):
@@ -49,14 +51,17 @@ def separation_report(
     with progress("Drawing", len(drawn)) as advance:
         for k in drawn:
             figures[k] = page.image(partial(scene.draw_component, k))
-            if audible and scene.rate:
-                length = min(round(_MOST_SECONDS * scene.rate), _MOST_SAMPLES // len(drawn))
-                clip = busiest(scene.sources[:, k], length)
-                players[k] = {
-                    "address": page.sound(scene.sources[clip, k], scene.rate),
-                    "span": f"{clip.start / scene.rate:.1f} to {clip.stop / scene.rate:.1f} s",
-                }
             advance()
+    if audible and scene.rate:
+        room = int((_MOST_BYTES - sum(map(len, figures.values()))) / _BYTES_A_SAMPLE)
+        samples = min(max(room, _FEWEST_SAMPLES), _MOST_SAMPLES)
+        for k in drawn:
+            length = min(round(_MOST_SECONDS * scene.rate), samples // len(drawn))
+            clip = busiest(scene.sources[:, k], length)
+            players[k] = {
+                "address": page.sound(scene.sources[clip, k], scene.rate),
+                "span": f"{clip.start / scene.rate:.1f} to {clip.stop / scene.rate:.1f} s",
+            }
     return page.render(
         "separation.html",
         ("scikit-learn", "matplotlib", *(() if choice.method == "linear" else ("jax",))),

@@ -235,3 +235,11 @@ def test_cleaning_keeps_mat_names(run, mixed, layout):
         np.testing.assert_allclose(found.get("rec", found)[name], value, atol=1e-12)
     run("apply", "m.hw", "x.mat", "--out", "sources.mat")
     assert [name for name, *_ in scipy.io.whosmat("sources.mat")] == ["data", "rate"]
+
+
+def test_a_name_that_matlab_forbids_is_not_kept(run, mixed):
+    with h5py.File("x.mat", "w") as file:
+        file["_x"] = mixed.observed.T
+    hw.save(hw.ICA(random_state=0).fit(mixed.observed), "m.hw")
+    run("apply", "m.hw", "x.mat", "--remove", "0", "--out", "y.mat")
+    assert scipy.io.whosmat("y.mat") == [("data", (3000, 3), "double")]

@@ -229,7 +229,8 @@ def _read_groups(groups: Any, target: str | None, columns: Sequence[str]) -> dic
     members = [name for names in found.values() for name in names]
     if len(members) > MOST_COLUMNS:
         raise InputError(
-            f"The groups have {len(members):,} columns and the limit is {MOST_COLUMNS}."
+            f"The groups have {len(members):,} columns and the limit is {MOST_COLUMNS}. "
+            "Choose fewer."
         )
     twice = sorted({name for name in members if members.count(name) > 1})
     if twice or not all(found.values()):

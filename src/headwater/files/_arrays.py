@@ -1,6 +1,7 @@
 """NumPy and MATLAB files: finding the recording among their variables."""
 
 import math
+import re
 import zipfile
 from collections.abc import Mapping
 from dataclasses import replace
@@ -18,6 +19,7 @@ from headwater.files._matlab import MAX_SEARCHED, Stored, check_mat, variables_o
 from headwater.files.recording import ReadOptions, Recording
 
 _RATE_NAMES = {"fs", "sr", "rate", "srate", "sfreq", "fsample", "samplerate", "samplingrate"}
+_MATLAB_NAME = re.compile(r"[a-z]\w{0,62}(?:\.[a-z]\w{0,62})*", re.ASCII | re.IGNORECASE)
 
 
 def _fields(records: Array) -> Array:
@@ -115,7 +117,9 @@ def _from_variables(
         raise InputError(f"{path} holds {described}. Choose the recording with --variable.")
 
     notes, rates = [], _rates(numeric, used[0])
-    keeps_names = path.suffix.lower() == ".mat"
+    # HDF5 allows names that MATLAB does not, and SciPy would leave those out when writing.
+    valid = all(map(_MATLAB_NAME.fullmatch, (*used, *rates)))
+    keeps_names = valid and path.suffix.lower() == ".mat"
     if keeps_names:
         recording = replace(recording, variables=tuple(used))
     if len(set(rates.values())) == 1:

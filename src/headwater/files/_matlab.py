@@ -78,6 +78,7 @@ def variables_of(
         if isinstance(value, Mapping) and prefix.count(".") < MAX_SEARCHED:
             if isinstance(value, h5py.Group):
                 if value.id in seen:  # links can form loops
+                    yield name, None
                     continue
                 seen.add(value.id)
             yield from variables_of(value, path, seen, f"{name}.")

@@ -6,6 +6,7 @@ import typer
 
 from headwater.cli import _apply, _check, _coarsen, _compare, _demo, _discover, _measure, _separate
 from headwater.cli._console import guarded
+from headwater.cli._interrupt import exit_on_interrupt
 from headwater.core.version import __version__
 
 app = typer.Typer(
@@ -45,4 +46,5 @@ def _options(
 
 
 def main() -> None:
+    exit_on_interrupt()
     app(prog_name="headwater")

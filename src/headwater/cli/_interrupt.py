@@ -1,0 +1,37 @@
+"""Ctrl-C ends the process at once, whatever its threads are doing.
+
+Python raises KeyboardInterrupt only between the main thread's instructions, so not during a
+compilation or a kernel, and it loses one that lands in a callback. A thread that waits on the
+signal's wake-up socket has neither weakness.
+"""
+
+import os
+import signal
+import socket
+import threading
+
+from headwater.core.atomic import abandon_writes
+from headwater.core.progress import erase_bar
+
+
+def _watch(reader: socket.socket, writer: socket.socket) -> None:
+    """`writer` is passed only to keep it open."""
+    while signal.SIGINT not in reader.recv(64):
+        pass
+    try:
+        abandon_writes()
+        erase_bar()
+    finally:
+        os._exit(128 + signal.SIGINT)
+
+
+def exit_on_interrupt() -> None:
+    """Leave Ctrl-C alone if it is ignored, as in a background job, or has another handler."""
+    in_main = threading.current_thread() is threading.main_thread()
+    if not in_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        return
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    threading.Thread(target=_watch, args=(reader, writer), daemon=True).start()
+    signal.set_wakeup_fd(writer.fileno())
+    signal.signal(signal.SIGINT, lambda *_: None)

@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from headwater.cli import _options as shared
 from headwater.cli._findings import say_findings
+from headwater.cli._scheduler import on_cluster
 
 _EDGE = "An edge that must {}be there; * is any column. Can be repeated."
 
@@ -48,6 +49,7 @@ def discover(
     decimal: shared.Decimal = None,
     report: shared.Report = None,
     seed: shared.Seed = 0,
+    scheduler: shared.Scheduler = None,
     force: shared.Force = False,
     json: shared.Json = False,
 ) -> None:
@@ -58,5 +60,6 @@ def discover(
 
     reading = ReadOptions(columns=columns, variable=variable, transpose=transpose, decimal=decimal)
     options = DiscoverOptions(method.value, require or [], forbid or [], alpha, bootstrap, seed)
-    findings = discover_file(file, reading, options, Outputs(out, report, force))
+    with on_cluster(scheduler):
+        findings = discover_file(file, reading, options, Outputs(out, report, force))
     say_findings(findings, json, out, report)

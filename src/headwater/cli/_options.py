@@ -49,6 +49,10 @@ Decimal = Annotated[
     str | None, Option(metavar="MARK", help="The decimal mark, . or , where a table is ambiguous.")
 ]
 Seed = Annotated[int, Option(min=0, metavar="N", help="The same seed gives the same result.")]
+Scheduler = Annotated[
+    str | None,
+    Option(metavar="ADDRESS", help="Run restarts and refits on this Dask scheduler's workers."),
+]
 Force = Annotated[bool, Option("--force", help="Overwrite existing output.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Report = Annotated[Path | None, Option(metavar="FILE", help="Also write an HTML report.")]

@@ -8,6 +8,7 @@ from typer import Option
 
 from headwater.cli import _options as shared
 from headwater.cli._console import say, say_fields, say_json, say_table, say_wrapped
+from headwater.cli._scheduler import on_cluster
 from headwater.core.errors import listing
 
 if TYPE_CHECKING:
@@ -103,6 +104,7 @@ def separate(
         Option(min=1, metavar="N", help="The most steps to take; under auto, of the linear fit."),
     ] = None,
     seed: shared.Seed = 0,
+    scheduler: shared.Scheduler = None,
     force: shared.Force = False,
     json: shared.Json = False,
 ) -> None:
@@ -127,7 +129,8 @@ def separate(
         seed,
     )
     job = separate_views if join == shared.Joining.views else separate_files
-    result = job(files, out, reading, options, force)
+    with on_cluster(scheduler):
+        result = job(files, out, reading, options, force)
     if json:
         say_json(result.to_dict())
     else:

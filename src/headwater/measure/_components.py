@@ -1,15 +1,17 @@
 """The components of a mixture, and their log-densities through the Numba kernels."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from headwater.core.arrays import Array, row_blocks
 from headwater.core.parallel import run_ranges, thread_count
 from headwater.core.progress import progress
+
+R = TypeVar("R")
 
 LOG_2PI = float(np.log(2 * np.pi))
 _FLOAT32_ERROR = 5e-4
@@ -21,7 +23,15 @@ _STEP_OPERATIONS = 2e10  # between chances to show progress or be interrupted
 class Components:
     mean: Array  # (n, d)
     root: Array  # standard deviations (n, d), or lower Cholesky factors (n, d, d)
-    weights: Array  # (n,), summing to 1
+    weights: Array  # (n,), summing to 1; in a shard, to its share
+
+    def __sizeof__(self) -> int:
+        """What Dask weighs before it moves a shard to another worker."""
+        return self.mean.nbytes + self.root.nbytes + self.weights.nbytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without what is cached: tiles suit only the processor that they were packed for."""
+        return Components, (self.mean, self.root, self.weights)
 
     @property
     def full(self) -> bool:
@@ -55,6 +65,22 @@ class Components:
     def take(self, rows: Array) -> "Components":
         weights = self.weights[rows]
         return Components(self.mean[rows], self.root[rows], weights / weights.sum())
+
+    subset = take
+
+    def reweighted(self, weights: Array) -> "Components":
+        return replace(self, weights=weights)
+
+    def each_shard(self, function: Callable[["Components"], R]) -> list[R]:
+        return [function(self)]
+
+    def log_sum(self, points: Array, own: Array | None, marginal: bool, backend: str) -> Array:
+        """The log-density without each point's component `own`, if that is not -1."""
+        if backend == "numba" or not len(points):
+            return (marginal_log_sums if marginal else joint_log_sum)(self, points, own)
+        from headwater.measure._jax import evaluate
+
+        return evaluate(self, points, own, marginal, backend)
 
     def draw(self, rows: Array, rng: np.random.Generator) -> tuple[Array, Array]:
         """A point from each of these components, and its log-density under that one alone."""
@@ -168,7 +194,8 @@ def _one_marginal(parts: Components, points: Array, own: Array | None) -> Array:
     top = float((parts.log_weights + parts.log_peak).max())
     total = rest = _densities(parts, points[:, 0] - parts.centre, top)
     if own is not None:
-        rest = total - np.exp(parts.log_weights[own] + parts.own_marginals(points, own)[:, 0] - top)
+        log_own = parts.log_weights[own] + parts.own_marginals(points, own)[:, 0]
+        rest = total - np.exp(log_own - top) * (own >= 0)
     redo = ~(rest > np.maximum(total / 2, 1e-25))
     out = np.log(np.where(redo, 1.0, rest)) + top
     if redo.any():

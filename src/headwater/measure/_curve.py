@@ -45,6 +45,6 @@ def curve(
             f"sizes is {sizes}; each must be from 1 to {len(order):,}, the components."
         )
     with silenced():
-        subsets = (Mixture._of(q._parts.take(order[:size]), q.backend) for size in sizes)
+        subsets = (Mixture._of(q._parts.subset(order[:size]), q.backend) for size in sizes)
         found = tuple(estimator(subset, random_state=rng, **options) for subset in subsets)
     return Curve(tuple(sizes), found)

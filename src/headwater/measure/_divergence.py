@@ -11,12 +11,13 @@ from headwater.core.arrays import Array
 from headwater.measure._components import Components
 from headwater.measure._draws import Average, heavy_tailed
 from headwater.measure._estimate import Estimate, announced
-from headwater.measure._fitted import single_gaussian
-from headwater.measure._gaussians import from_log_integral, log_expm1, tilt
+from headwater.measure._fitted import overall_gaussian
+from headwater.measure._gaussians import from_log_integral, log_expm1
 from headwater.measure._generators import KL, USER_RANGE, Generator, make_generator
 from headwater.measure._mixture import Mixture, check_mixture
 from headwater.measure._priors import OUTSIDE, Prior
 from headwater.measure._proposals import Weighted, choose_proposal, draw_weighted, tilted_mixture
+from headwater.measure._sharded import AnyComponents
 from headwater.measure._survey import DEFAULT_SAMPLES, Survey, refined, within
 
 _LOWEST_LOG_RATIO = -8.0
@@ -68,9 +69,9 @@ def _lower_limit(survey: Survey, f: Generator, prior: Prior, log_prior: Array) -
     )
 
 
-def _too_wide(parts: Components, prior: Components) -> bool:
+def _too_wide(parts: AnyComponents, prior: Components) -> bool:
     """Whether, were q Gaussian, ∫ q³/p² would be infinite or nearly, and so χ²'s variance."""
-    overall = single_gaussian(parts)
+    overall = overall_gaussian(parts)
     whitener = prior.whitener[0] if prior.full else np.diag(prior.whitener[0])
     return bool(np.linalg.norm(whitener @ overall.root[0], 2) ** 2 > 1.35)
 
@@ -149,10 +150,9 @@ def measure_divergence(survey: Survey, f: Generator, prior: Prior, proposal: str
     if f.at_infinity == math.inf and log_prior.min() <= OUTSIDE:
         return _infinite(f, "q has mass where the prior has none")
     if f.power is not None and prior.gaussian is not None:
-        kept = survey.parts.take(np.flatnonzero(survey.parts.weights))
-        if (tilts := tilt(kept, prior.gaussian, f.power)) is None:
+        tilted = tilted_mixture(survey.q, prior.gaussian, f.power)
+        if tilted is None:
             return _infinite(f, "a component's variance is at least twice the prior's")
-        tilted = tilted_mixture(*tilts, f.power, survey.q.backend)
     weighted = draw_weighted(survey, prior, log_prior, proposal, tilted)
     ratio = survey.joint.high - log_prior
 

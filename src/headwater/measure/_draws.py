@@ -12,7 +12,7 @@ import numpy as np
 from scipy import stats
 
 from headwater.core.arrays import Array
-from headwater.measure._components import Components
+from headwater.measure._sharded import AnyComponents
 
 Z = 1.959964
 
@@ -43,9 +43,9 @@ def effective_count(weights: Array) -> float:
 
 class Draws:
     def __init__(
-        self, parts: Components, n_samples: int, population: bool, rng: np.random.Generator
+        self, parts: AnyComponents, n_samples: int, population: bool, rng: np.random.Generator
     ) -> None:
-        count, pairs = len(parts.mean), -(-n_samples // 2)
+        count, pairs = len(parts.weights), -(-n_samples // 2)
         if pairs > count:
             pairs = -(-pairs // count) * count
         order = rng.permutation(count)

@@ -12,6 +12,7 @@ from sklearn.cluster import kmeans_plusplus
 
 from headwater.core.arrays import Array
 from headwater.measure._components import Components, joint_log_sum, marginal_log_sums
+from headwater.measure._sharded import AnyComponents
 
 _CLUSTERS = (4, 12, 32)
 _ROWS_A_CLUSTER = 15
@@ -47,6 +48,19 @@ def _moments(parts: Components, shares: Array) -> Components:
 
 def single_gaussian(parts: Components) -> Components:
     return _moments(parts, np.ones((len(parts.mean), 1)))
+
+
+def _pooled(shard: Components) -> Components | None:
+    """One Gaussian with the moments and the whole weight of these components."""
+    if not (weight := shard.weights.sum()):
+        return None
+    return single_gaussian(shard.reweighted(shard.weights / weight)).reweighted(weight[None])
+
+
+def overall_gaussian(parts: AnyComponents) -> Components:
+    """`single_gaussian`, from that of each shard."""
+    pooled = [(p.mean, p.root, p.weights) for p in parts.each_shard(_pooled) if p is not None]
+    return single_gaussian(Components(*map(np.concatenate, zip(*pooled, strict=True))))
 
 
 def _diagonal(parts: Components) -> Components:
@@ -98,7 +112,7 @@ class CrossFit:
 
 
 def cross_fit(
-    parts: Components, rows: Array, points: Array, rng: np.random.Generator
+    parts: AnyComponents, rows: Array, points: Array, rng: np.random.Generator
 ) -> tuple[CrossFit, Array]:
     """The best of ever richer fits, and its log-density at `points`, drawn from `rows`."""
     order = rng.permutation(np.flatnonzero(parts.weights))

@@ -92,10 +92,11 @@ def gaussian_divergence(
             "A closed form needs q and the prior to have one component each, and f to be kl, "
             "chi2, hellinger or alpha. Otherwise use hw.measure.divergence."
         )
+    only = q._parts.take(np.arange(1))
     if generator.power is None:
-        value = max(float(component_kl(q._parts, normal)[0]), 0.0)
+        value = max(float(component_kl(only, normal)[0]), 0.0)
         return Estimate(generator.name, value, (value, value))
-    tilted = tilt(q._parts, normal, generator.power)
+    tilted = tilt(only, normal, generator.power)
     log_integral = math.inf if tilted is None else float(tilted[1][0])
     value = max(from_log_integral(generator, log_integral), 0.0)
     exact = Estimate(generator.name, value, (value, value))

@@ -1,6 +1,7 @@
 """Entropy, total correlation, mutual information, and the split of the ELBO's KL term."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
@@ -8,9 +9,11 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from headwater.core.arrays import Array
 from headwater.core.errors import InputError, warn
 from headwater.core.parallel import serial_blas
 from headwater.core.validation import check_positive
+from headwater.measure._components import Components
 from headwater.measure._draws import Z, effective_count
 from headwater.measure._estimate import Estimate, announced
 from headwater.measure._gaussians import component_kl
@@ -99,7 +102,7 @@ def measure_split(survey: Survey, prior: Prior) -> KLSplit:
     if prior.gaussian is not None:
         # The total is known exactly, so each part is corrected by its regression on the draws'
         # error in it. The slopes sum to 1, which makes the parts add up.
-        exact = component_kl(survey.parts, prior.gaussian)
+        exact = np.concatenate(survey.parts.each_shard(partial(component_kl, prior=prior.gaussian)))
         total = survey.draws.exact_average(exact, survey.q.weights)
         whole = own - log_prior
         error, whole = total.value - whole.mean(), whole - whole.mean()
@@ -212,9 +215,14 @@ def active_units(q: Mixture, *, threshold: float = ACTIVE_VARIANCE) -> Estimate:
     """
     check_mixture("q", q)
     threshold, rows = check_positive("threshold", threshold), effective_count(q.weights)
-    squares = (q.mean - q.weights @ q.mean) ** 2
-    variance = q.weights @ squares
-    error = np.sqrt(q.weights**2 @ (squares - variance) ** 2 * rows / max(rows - 1, 1))
+
+    def total(term: Callable[[Components], Array]) -> Array:
+        return np.sum(q._parts.each_shard(term), axis=0)
+
+    centre = total(lambda p: p.weights @ p.mean)
+    variance = total(lambda p: p.weights @ (p.mean - centre) ** 2)
+    spread = total(lambda p: p.weights**2 @ ((p.mean - centre) ** 2 - variance) ** 2)
+    error = np.sqrt(spread * rows / max(rows - 1, 1))
     each = tuple(
         Estimate(f"variance of mean {j}", v, (max(v - Z * e, 0.0), v + Z * e), data_stderr=e)
         for j, (v, e) in enumerate(zip(variance.tolist(), error.tolist(), strict=True))

@@ -1,14 +1,17 @@
 """`hw.measure.Mixture`: checking what users pass, and choosing how to evaluate it."""
 
 import sys
+from functools import partial
 from typing import Any, final
 
 import numpy as np
 
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, listing
+from headwater.core.shards import Shards, is_sharded, with_known_shape
 from headwater.core.validation import as_real, check_count, generator
-from headwater.measure._components import Components, joint_log_sum, marginal_log_sums
+from headwater.measure._components import Components
+from headwater.measure._sharded import AnyComponents, ShardedComponents
 
 _BACKENDS = ("numba", "jax", "gpu")
 _LOGVAR_LIMIT = 600
@@ -92,9 +95,11 @@ def _root(kind: str, spread: Array) -> Array:
     )
 
 
-def _weights(weights: Array | None, count: int) -> Array:
+def _weights(weights: Any, count: int) -> Array:
     if weights is None:
         return np.full(count, 1 / count)
+    if is_sharded(weights):
+        weights = as_real("weights", weights.compute())
     if weights.min() < 0 or weights.max() == 0:
         raise InputError(
             f"{_first('weights', weights, weights == weights.min())}; weights must be 0 or more, "
@@ -104,12 +109,46 @@ def _weights(weights: Array | None, count: int) -> Array:
     return scaled / scaled.sum()
 
 
+def _components(mean: Array, spread: Array, kind: str, weights: Array) -> Components:
+    shape = (*mean.shape, mean.shape[1]) if kind == "cov" else mean.shape
+    parts = Components(mean.copy(), np.broadcast_to(_root(kind, spread), shape), weights)
+    parts.mean.flags.writeable = parts.weights.flags.writeable = False
+    return parts
+
+
+def _shard(mean: Any, spread: Any, kind: str, count: int) -> Components:
+    weights = np.full(len(mean), 1 / count)
+    return _components(as_real("mean", mean), as_real(kind, spread), kind, weights)
+
+
+def _sharded(mean: Any, spread: Any, kind: str, weights: Any) -> AnyComponents:
+    """Check the components where they lie. A spread that they all share goes to every shard."""
+    count, build = len(mean), partial(_shard, kind=kind, count=len(mean))
+    if spread.ndim == (3 if kind == "cov" else 2) and len(spread) == count:
+        shards = Shards.of(build, mean, spread)
+    else:
+        shards = Shards.of(partial(build, spread=np.asarray(spread)), mean)
+    parts = ShardedComponents(shards.kept(), _weights(None, count), mean.shape[1])
+    parts.each_shard(bool)  # waits for the checks
+    if weights is not None:
+        parts = parts.reweighted(_weights(weights, count))
+    parts.weights.flags.writeable = False
+    return parts
+
+
+def _given(name: str, value: Any, stays: bool) -> Any:
+    if stays and is_sharded(value):
+        return with_known_shape(value)
+    return value if value is None or _traced(value) else as_real(name, value)
+
+
 @final
 class Mixture:
     """A mixture of Gaussians, q(z) = Σ_k w_k N(z; mean_k, Σ_k), such as an aggregate posterior.
 
     Arrays may come from NumPy, JAX or PyTorch. Inside `jax.grad` or `jax.jit`, the log-densities
-    are differentiable JAX arrays, and only shapes are checked.
+    are differentiable JAX arrays, and only shapes are checked. Dask arrays stay sharded on their
+    workers, and `mean` and `var` are then Dask arrays too.
 
     Parameters
     ----------
@@ -152,29 +191,27 @@ class Mixture:
             raise InputError(f"backend is {backend!r}; it must be one of {listing(_BACKENDS)}.")
         kind, self.backend = given[0], backend
         arrays = {"mean": mean, kind: spreads[kind], "weights": weights}
-        mean, spread, weights = (
-            value if value is None or _traced(value) else as_real(name, value)
-            for name, value in arrays.items()
-        )
+        traced = _traced(*arrays.values())
+        mean, spread, weights = (_given(name, value, not traced) for name, value in arrays.items())
         _check_shapes(mean, kind, spread, weights)
         self._shape: tuple[int, int] = mean.shape
         self._traced: tuple[Any, Any, Any] | None = None
-        if _traced(mean, spread, weights):
+        if traced:
             from headwater.measure._jax import traced_components
 
             self._traced = traced_components(mean, kind, spread, weights)
+            return
+        if is_sharded(mean) or is_sharded(spread):
+            self._known = _sharded(mean, spread, kind, weights)
             return
         if backend == "gpu":
             from headwater.measure._jax import device_for
 
             device_for(backend)
-        shape = (*mean.shape, mean.shape[1]) if kind == "cov" else mean.shape
-        root = np.broadcast_to(_root(kind, spread), shape)
-        self._known = Components(mean.copy(), root, _weights(weights, len(mean)))
-        self._known.mean.flags.writeable = self._known.weights.flags.writeable = False
+        self._known = _components(mean, spread, kind, _weights(weights, len(mean)))
 
     @classmethod
-    def _of(cls, parts: Components, backend: str = "numba") -> "Mixture":
+    def _of(cls, parts: AnyComponents, backend: str = "numba") -> "Mixture":
         """Wrap components that need no checking."""
         mixture = cls.__new__(cls)
         mixture._known, mixture._traced, mixture.backend = parts, None, backend
@@ -182,7 +219,7 @@ class Mixture:
         return mixture
 
     @property
-    def _parts(self) -> Components:
+    def _parts(self) -> AnyComponents:
         if self._traced is not None:
             raise InputError(
                 "Inside jax.grad or jax.jit, a Mixture offers only log_prob and marginal_log_prob."
@@ -251,14 +288,21 @@ class Mixture:
         if self._traced is not None or _traced(points, own):
             from headwater.measure._jax import traced_log_prob
 
-            parts = self._traced or (self.mean, self._known.root, self._known.log_weights)
-            return traced_log_prob(parts, points, own, marginal)
+            return traced_log_prob(self._traced or self._for_jax(), points, own, marginal)
         if own is None:
             return self._log_sum(points, None, marginal)
         rest = self._log_rest(own)
         if np.isinf(rest).any():
             raise InputError("Leaving out the only component with any weight leaves no mixture.")
         return self._log_sum(points, own, marginal) - (rest[:, None] if marginal else rest)
+
+    def _for_jax(self) -> tuple[Array, Array, Array]:
+        if isinstance(parts := self._known, ShardedComponents):
+            raise InputError(
+                "A Mixture of Dask arrays cannot be used inside jax.grad or jax.jit. Build it "
+                "from mean.compute() and the spread's, or from a sample of the rows."
+            )
+        return parts.mean, parts.root, parts.log_weights
 
     def _log_rest(self, own: Array) -> Array:
         """The log of the weight that is left without each of these components."""
@@ -269,11 +313,7 @@ class Mixture:
 
     def _log_sum(self, points: Array, own: Array | None = None, marginal: bool = False) -> Array:
         """The log-density without the components `own`, and without renormalising."""
-        if self.backend == "numba" or not len(points):
-            return (marginal_log_sums if marginal else joint_log_sum)(self._parts, points, own)
-        from headwater.measure._jax import evaluate
-
-        return evaluate(self._parts, points, own, marginal, self.backend)
+        return self._parts.log_sum(points, own, marginal, self.backend)
 
 
 def check_mixture(name: str, value: Any) -> None:

@@ -40,7 +40,7 @@ class Prior:
         )
         self.gaussian: Components | None = None
         if isinstance(prior, Mixture) and len(prior) == 1:
-            self.gaussian = prior._parts
+            self.gaussian = prior._parts.take(np.arange(1))
         self.can_sample = hasattr(prior, "sample") or hasattr(prior, "rvs")
 
     def _on_tensors(self, points: Array) -> Any:

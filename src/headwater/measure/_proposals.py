@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from scipy.special import logsumexp, softmax
@@ -10,6 +11,7 @@ from headwater.core.arrays import Array
 from headwater.core.errors import InputError, listing
 from headwater.measure._components import Components
 from headwater.measure._draws import Average, Draws
+from headwater.measure._gaussians import tilt
 from headwater.measure._generators import KL, Generator
 from headwater.measure._mixture import Mixture
 from headwater.measure._priors import Prior
@@ -39,13 +41,17 @@ def choose_proposal(asked: str, f: Generator, prior: Prior) -> str:
     return asked
 
 
-def tilted_mixture(tilted: Components, log_integrals: Array, a: float, backend: str) -> Mixture:
-    """Where q^a p^(1-a) has its mass, which may be far from both q and p.
+def tilted_mixture(q: Mixture, prior: Components, a: float) -> Mixture | None:
+    """Where q^a p^(1-a) has its mass, which may be far from both q and p; None if infinite.
 
     Half of the weight suits components that do not overlap, and half those that do.
     """
+    kept, change = q._parts.subset(np.flatnonzero(q.weights)), partial(tilt, prior=prior, a=a)
+    if (found := change(kept) if isinstance(kept, Components) else kept.changed(change)) is None:
+        return None
+    tilted, log_integrals = found
     apart, together = a * tilted.log_weights + log_integrals, tilted.log_weights + log_integrals / a
-    return Mixture._of(replace(tilted, weights=(softmax(apart) + softmax(together)) / 2), backend)
+    return Mixture._of(tilted.reweighted((softmax(apart) + softmax(together)) / 2), q.backend)
 
 
 @dataclass(frozen=True)
@@ -71,10 +77,10 @@ class Weighted:
     def terms(self, f: Generator) -> Array:
         """p f(q/p) over the proposal, in the form of f that stays bounded where it can."""
         terms = f.term(self.log_q, self.log_p)
-        tilt = {"mixture": f.at_zero, "prior": -f.at_infinity}.get(" ".join(self.parts), math.inf)
+        lean = {"mixture": f.at_zero, "prior": -f.at_infinity}.get(" ".join(self.parts), math.inf)
         return (
-            terms + tilt * (np.exp(self.log_q) - np.exp(self.log_p))
-            if math.isfinite(tilt)
+            terms + lean * (np.exp(self.log_q) - np.exp(self.log_p))
+            if math.isfinite(lean)
             else terms
         )
 

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -24,6 +25,7 @@ R = TypeVar("R")
 
 _STOPPING_SECONDS = 1.0  # the longest that an abandoned fan-out waits for its threads
 _local = threading.local()
+_sending = ContextVar("sending", default=False)
 
 
 @cache
@@ -74,6 +76,12 @@ def _blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
 
 
+def _let_go_of_blas() -> None:
+    """threadpoolctl 3.8 heeds only the thread that set a limit, until it has left a `with`."""
+    with _blas().limit(limits=None):
+        pass
+
+
 @contextmanager
 def _sharing_cores() -> Iterator[None]:
     callers, thread = _process(os.getpid()).callers, threading.get_ident()
@@ -94,6 +102,7 @@ def serial_blas() -> Iterator[None]:
     with process.lock:
         if process.blas_users == 0:
             process.blas_limit = _blas().limit(limits=1)
+            _let_go_of_blas()
         process.blas_users += 1
     try:
         with _sharing_cores():
@@ -103,6 +112,7 @@ def serial_blas() -> Iterator[None]:
             process.blas_users -= 1
             if process.blas_users == 0:
                 process.blas_limit.restore_original_limits()
+                _let_go_of_blas()
 
 
 def run_ranges(work: Callable[[int, int], object], count: int) -> None:
@@ -161,6 +171,16 @@ class _Turns:
             self.changed.wait_for(lambda: not self.running, _STOPPING_SECONDS)
 
 
+@contextmanager
+def tasks_send_themselves() -> Iterator[None]:
+    """Within the block, tasks hand their own work to Dask, so threads here need only wait."""
+    token = _sending.set(True)
+    try:
+        yield
+    finally:
+        _sending.reset(token)
+
+
 def _numbered(shared: tuple[Callable[[T], R], Sequence[T]], number: int) -> R:
     task, items = shared
     return serially(task, items[number])
@@ -174,7 +194,11 @@ def _results(task: Callable[[T], R], items: Sequence[T]) -> Generator[R, None, N
     is_chosen = type(backend) is type(get_active_backend()[0])  # the hint made no difference
     client = getattr(backend, "client", None) if is_chosen else default_client()
     run = partial(joblib.Parallel, return_as="generator", prefer="threads")
-    if hasattr(client, "scheduler_info"):
+    if _sending.get():
+        cluster = default_client()
+        width = min(sum(cluster.nthreads().values()), len(items)) if cluster else thread_count()
+        yield from run(max(width, 1), "threading")(joblib.delayed(task)(item) for item in items)
+    elif hasattr(client, "scheduler_info"):
         shared = share(client, (task, items))
         calls = (joblib.delayed(_numbered)(shared, k) for k in range(len(items)))
         yield from run(max(len(items), 1), ClusterBackend(client), batch_size=1)(calls)

@@ -41,7 +41,7 @@ def with_known_shape(array: Any) -> Any:
     return array.copy().compute_chunk_sizes() if np.isnan(array.size) else array
 
 
-def by_rows(array: Any, like: Any = None) -> Any:
+def _by_rows(array: Any, like: Any = None) -> Any:
     """A Dask array in blocks of whole rows: its own, less the empty ones, or those of `like`."""
     import dask.array
 
@@ -50,20 +50,23 @@ def by_rows(array: Any, like: Any = None) -> Any:
     return array.rechunk((rows, *array.shape[1:]))
 
 
-def in_rows(start: int, work: Callable[..., Any], block: Any, *others: Any) -> Any:
+def from_row(start: int, message: str) -> str:
+    """A message that numbers rows within the shard that begins at row `start`."""
+    return f"Counting from row {start:,}, where a shard begins: {message}" if start else message
+
+
+def _in_rows(start: int, work: Callable[..., Any], block: Any, *others: Any) -> Any:
     """`work` of a block that begins at row `start`, which a complaint then names."""
     try:
         return work(block, *others)
     except InputError as error:
-        if not start:
-            raise
-        raise InputError(f"Counting from row {start:,}, where a shard begins: {error}") from None
+        raise InputError(from_row(start, str(error))) from None
 
 
 def _task(function: Callable[..., Any], *args: Any) -> Any:
     import dask
 
-    return dask.delayed(partial(serially, function), name=None, pure=False)(*args)
+    return dask.delayed(partial(serially, function), pure=False)(*args)
 
 
 def on_worker(function: Callable[..., Any], *args: Any) -> Any:
@@ -85,11 +88,11 @@ class Shards:
     @classmethod
     def of(cls, build: Callable[..., Any], *arrays: Any) -> "Shards":
         """`build` of the arrays' blocks, which are cut at the same rows. Nothing is run yet."""
-        first = by_rows(arrays[0])
-        blocks = [by_rows(array, first).to_delayed().ravel() for array in arrays]
+        first = _by_rows(arrays[0])
+        blocks = [_by_rows(array, first).to_delayed().ravel() for array in arrays]
         starts = np.cumsum([0, *first.chunks[0][:-1]]).tolist()
         pieces = [
-            _task(partial(in_rows, start, build), *own)
+            _task(partial(_in_rows, start, build), *own)
             for start, *own in zip(starts, *blocks, strict=True)
         ]
         return cls(pieces, first.chunks[0])
@@ -139,7 +142,7 @@ class Shards:
         return Shards(held.map(take, within).pieces, [len(own) for own in within])
 
     def array(self, columns: int, dtype: Any = np.float64) -> Any:
-        """Shards that are tables, as one Dask array."""
+        """Shards that are tables of this type, as one Dask array."""
         import dask.array
 
         shapes = ((rows, columns) for rows in self.lengths)

@@ -12,6 +12,7 @@ from sklearn.utils import check_array
 from headwater.core import eeg
 from headwater.core.arrays import Array, row_blocks
 from headwater.core.errors import InputError, counted, listing, warn
+from headwater.core.shards import gathered
 
 MAX_CHANNELS = 2048
 
@@ -83,7 +84,7 @@ def unwrapped(data: Any) -> Any:
 def as_real(name: str, value: Any) -> Array:
     """Finite float64 of any shape, from NumPy, JAX, PyTorch, pandas or nested lists."""
     try:
-        array = np.asarray(unwrapped(value))
+        array = np.asarray(unwrapped(gathered(value)))
         if array.dtype.kind in "cUSmM":
             raise TypeError(f"it holds {array.dtype} values")
         array = array.astype(np.float64, copy=False)
@@ -113,7 +114,7 @@ def as_table(name: str, value: Any, fewest: int) -> Array:
 
 def as_observed(data: Any, channels: Sequence[str] | None = None) -> Observed:
     """Read an array, a DataFrame or an MNE recording; of the last, only `channels` if given."""
-    usable, index = None, None
+    data, usable, index = gathered(data), None, None
     names: list[str] | None = None
     if eeg.is_mne(data):
         names = eeg.brain_channels(data.info) if channels is None else list(channels)

@@ -61,11 +61,18 @@ def whiten(data: Array) -> Whitening:
     Channels are standardised first, so their units decide neither the rank nor the directions.
     A direction counts if it varies by more than the rounding of the channels that make it up.
     """
-    rows, columns = data.shape
     mean = data.mean(axis=0, dtype=np.float64)
     low, high = data.min(axis=0).astype(np.float64), data.max(axis=0).astype(np.float64)
+    return whitening_from(data, len(data), mean, low, high, _triangle(data, mean))
+
+
+def whitening_from(
+    data: Array, rows: int, mean: Array, low: Array, high: Array, triangle: Array
+) -> Whitening:
+    """The same from summaries of all `rows` rows. `data` need only be a sample of them."""
+    columns = data.shape[1]
     live = high - low > 4 * np.finfo(np.float64).eps * np.abs(mean)
-    triangle = _triangle(data, mean)[:, live] / np.sqrt(rows)
+    triangle = triangle[:, live] / np.sqrt(rows)
     span = (high - low)[live]
     scale = np.zeros(columns)
     scale[live] = np.linalg.norm(triangle / span, axis=0) * span

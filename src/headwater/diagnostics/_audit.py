@@ -1,5 +1,6 @@
 """`hw.audit`: gather the evidence on a fitted model, and give the verdicts."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,8 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from headwater.core.errors import InputError
-from headwater.core.parallel import serial_blas
+from headwater.core.parallel import serial_blas, tasks_send_themselves
+from headwater.core.shards import gathered
 from headwater.core.validation import check_count, generator
 from headwater.diagnostics._across_views import several_views
 from headwater.diagnostics._result import Audit
@@ -36,7 +38,7 @@ def _innermost(model: Any, X: Any) -> tuple[Any, Any]:
                     f"The step {name!r} has to be the pipeline's last to be audited. Pass the "
                     f"pipeline as far as that: hw.audit(pipeline[:{k + 1}], X)."
                 )
-            return _innermost(step, model[:k].transform(X) if k else X)
+            return _innermost(step, model[:k].transform(gathered(X)) if k else X)
     if hasattr(model, "best_estimator_"):
         return _innermost(model.best_estimator_, X)
     return model, X
@@ -60,7 +62,7 @@ def subject_of(model: Any, X: Any, u: Any, rng: np.random.Generator) -> Subject:
 
 def judge(subject: Subject, splits: int, rng: np.random.Generator) -> Audit:
     sources, refit, rows = subject.sources, subject.refit, subject.rows
-    with serial_blas():
+    with serial_blas(), tasks_send_themselves() if subject.sharded else nullcontext():
         refits = run_refits(sources, refit, rows, splits, subject.blocks, rng)
         dependence = subject.dependence(rng)
         doubt = subject.doubt

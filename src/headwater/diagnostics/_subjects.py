@@ -1,7 +1,7 @@
 """What the audit needs to know of a model of one view, whichever kind it is."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from headwater.core import eeg
 from headwater.core.arrays import Array, standardise
 from headwater.core.errors import InputError, counted, silenced
 from headwater.core.ranks import ranked
+from headwater.core.shards import is_sharded, on_worker
 from headwater.core.validation import as_observed
 from headwater.diagnostics._dependence import Dependence, measure_dependence
 from headwater.diagnostics._given import given_conditions, given_past
@@ -23,6 +24,7 @@ from headwater.separate._auxiliary import usable_table
 from headwater.separate._conditions import Coding
 from headwater.separate._nonlinear import FlowSeparator
 from headwater.separate._recordings import breaks, having_past, joined
+from headwater.separate._sharded import sharded_observed
 
 MOST_ROWS_COMPARED = 50_000
 FLOW_SPLITS = 2
@@ -46,6 +48,7 @@ class Subject:
     conditions: dict[str, float] = field(default_factory=dict)
     blocks: int = BLOCKS
     least_sharing: Array | float = 0.0
+    sharded: bool = False  # each refit sends itself to the workers that hold the rows
 
 
 def check_auditable(rows: int, channels: int) -> None:
@@ -69,7 +72,7 @@ def _take(data: Any, rows: Array) -> Any:
     return data.iloc[rows] if isinstance(data, pd.DataFrame | pd.Series) else data[rows]
 
 
-def _linear_refit(template: Any, data: Any, u: Any, compared: Any, rows: Array, seed: int) -> Found:
+def _linear_refit(template: Any, data: Any, u: Any, compared: Any, rows: Any, seed: int) -> Found:
     seeds = {name: seed for name in template.get_params() if name.endswith("random_state")}
     with silenced():
         half = _take(data, rows)
@@ -83,6 +86,15 @@ def _linear_refit(template: Any, data: Any, u: Any, compared: Any, rows: Array, 
         # a search for more independent directions shows that they are not sources.
         rival = ICA(tol=_REFIT_TOLERANCE, random_state=seed)
         return Found(np.asarray(rival.fit(np.asarray(model.transform(half))).transform(found)))
+
+
+def _sharded_refit(
+    template: Any, data: Any, u: Any, compared: Any, rows: Array, seed: int
+) -> Found:
+    """The half, which is bounded, goes from the shards to one worker and is fitted there."""
+    own = None if u is None else _take(u, rows)
+    refit = partial(_linear_refit, template, u=own, rows=slice(None), seed=seed)
+    return on_worker(lambda half, at: refit(half, compared=at), data.lazily(rows), compared)
 
 
 def _linear_notes(model: Any) -> list[str]:
@@ -139,7 +151,10 @@ def single_view(model: Any, X: Any, u: Any, rng: np.random.Generator) -> Subject
     X, starts = joined(X)
     names = getattr(model, "feature_names_in_", None)
     flow = isinstance(model, FlowSeparator)
-    observed = model._new_data(X) if flow else as_observed(X, names)
+    if sharded := is_sharded(X) and not flow:
+        observed = sharded_observed(X)
+    else:
+        observed = model._new_data(X) if flow else as_observed(X, names)
     data: Any = observed.usable_values()
     rows, channels = data.shape
     check_auditable(rows, channels)
@@ -172,6 +187,9 @@ def single_view(model: Any, X: Any, u: Any, rng: np.random.Generator) -> Subject
         splits = min(max(10**7 // (rows * channels**2), 8), 32)
         target = None if table is None else table.squeeze(axis=1)
         refit = partial(_linear_refit, template, data, target, compared)
+        if sharded:
+            refit = partial(_sharded_refit, template, data, target, data.lazily(picks).persist())
+            notes.append(f"Of the sharded rows, {len(picks):,} were gathered to compare refits on.")
 
     if isinstance(model, TemporalICA):
         present = having_past(rows, starts, model._lags)
@@ -190,6 +208,7 @@ def single_view(model: Any, X: Any, u: Any, rng: np.random.Generator) -> Subject
     curved = getattr(model, "mixing_kind_", "linear") != "linear"
     # Half of the labels may be too few to fit, and changed mixing shows as dependence within them.
     over_time = not curved and not isinstance(model, AuxiliaryICA)
-    return Subject(
+    subject = Subject(
         rows, sources, refit, dependence, gaussian, brief, splits, over_time, curved, doubt, notes
     )
+    return replace(subject, sharded=sharded)

@@ -1,5 +1,8 @@
 """`hw.ICA`: the linear estimator."""
 
+from collections.abc import Callable, Iterable, Iterator
+from copy import copy
+from functools import partial
 from typing import Any, ClassVar, Self, final
 
 from sklearn.exceptions import ConvergenceWarning
@@ -9,6 +12,7 @@ from headwater.core import eeg
 from headwater.core.arrays import Array, project
 from headwater.core.errors import HeadwaterWarning, InputError, warn
 from headwater.core.parallel import serial_blas
+from headwater.core.shards import is_sharded
 from headwater.core.validation import (
     check_count,
     check_positive,
@@ -17,10 +21,16 @@ from headwater.core.validation import (
 )
 from headwater.core.whitening import whiten
 from headwater.separate._base import Separator, component_count, warn_of_glitch
+from headwater.separate._sharded import row_by_row, sharded_observed
 
 
 class NotConvergedWarning(HeadwaterWarning, ConvergenceWarning):
     """Caught by filters for Headwater's warnings and by those for scikit-learn's."""
+
+
+def _sources_of(model: Separator, X: Any) -> Array:
+    """`transform` without scikit-learn's choice of container."""
+    return model._unmix(model._new_data(X).values)
 
 
 @final
@@ -32,7 +42,8 @@ class ICA(Separator):
     2018). Sources have unit variance, come in order of explained variance, and are signed so that
     each one's largest weight in `mixing_` is positive.
 
-    `X` is (samples, channels): an array, a DataFrame, or an MNE `Raw` or `Epochs`.
+    `X` is (samples, channels): an array, a DataFrame, or an MNE `Raw` or `Epochs`. A Dask array
+    stays sharded on its workers, and `transform` and `remove` then give Dask arrays.
 
     Parameters
     ----------
@@ -99,14 +110,18 @@ class ICA(Separator):
 
         tol, max_iter = check_positive("tol", self.tol), check_count("max_iter", self.max_iter)
         rng = generator(self.random_state)
-        observed = self._training_data(X)
-        data = observed.usable_values()
+        sharded = is_sharded(X)
+        observed = sharded_observed(X) if sharded else self._training_data(X)
+        data: Any = observed.usable_values()
         with serial_blas():
-            white = whiten(data)
-            warn_of_glitch(data, white, observed.labels())
+            if sharded:
+                data.warn_of_glitch(white := data.whiten(), observed.labels())
+            else:
+                warn_of_glitch(data, white := whiten(data), observed.labels())
             count = component_count(self.n_components, white, observed.labels())
             warn_if_short(len(data), count)
-            found = fit_linear(data, white, count, tol, max_iter, rng)
+            passes = data.passes(white.mean, white.forward[:count]) if sharded else None
+            found = fit_linear(data, white, count, tol, max_iter, rng, passes)
 
         self._remember_channels(X, observed)
         self.components_, self.mixing_ = found.unmixing, found.mixing
@@ -128,6 +143,25 @@ class ICA(Separator):
                 NotConvergedWarning,
             )
         return self
+
+    def _applied(self, method: Callable[..., Any], X: Any, **options: Any) -> Any:
+        """A Dask array gives one that is computed later, from the model as it is now."""
+        if is_sharded(X):
+            return row_by_row(partial(method, copy(self), **options), X)
+        return method(self, X, **options)
+
+    def transform(self, X: Any) -> Array:
+        """The sources, (samples, n_components_), in float64. Epochs follow one another."""
+        return self._applied(_sources_of, X)
+
+    def inverse_transform(self, X: Any) -> Array:
+        """The channels that the sources `X` make."""
+        return self._applied(Separator.inverse_transform, X)
+
+    def remove(self, X: Any, components: int | Iterable[int]) -> Any:
+        """`X` less these components' part, in an array or object like `X`."""
+        chosen = list(components) if isinstance(components, Iterator) else copy(components)
+        return self._applied(Separator.remove, X, components=chosen)
 
     @property
     def patterns_(self) -> Array:

@@ -8,7 +8,7 @@ from headwater.core.arrays import Array, project, row_blocks
 from headwater.core.progress import progress
 from headwater.core.whitening import Whitening
 from headwater.kernels.ica import TILE, Sums, fill_tiles, ica_sums, make_tiles
-from headwater.separate._quasi_newton import Solution, solve
+from headwater.separate._quasi_newton import Evaluate, Solution, solve
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,13 @@ class _Passes:
 
 
 def fit_linear(
-    data: Array, white: Whitening, count: int, tol: float, max_iter: int, rng: np.random.Generator
+    data: Array,
+    white: Whitening,
+    count: int,
+    tol: float,
+    max_iter: int,
+    rng: np.random.Generator,
+    passes: Evaluate | None = None,  # for data that are held elsewhere
 ) -> LinearFit:
     """Find `count` sources in the leading whitened directions, from a random rotation.
 
@@ -46,7 +52,7 @@ def fit_linear(
     forward, backward = white.forward[:count], white.backward[:, :count]
     start = np.linalg.qr(rng.normal(size=(count, count)))[0]
     with progress("Separating") as advance:
-        passes = _Passes(data, white.mean, forward)
+        passes = passes or _Passes(data, white.mean, forward)
         solution = solve(passes, start, len(data), tol, max_iter, advance)
     rotation = solution.unmixing / np.linalg.norm(solution.unmixing, axis=1, keepdims=True)
     mixing = backward @ np.linalg.inv(rotation)

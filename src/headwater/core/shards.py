@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any
+from uuid import uuid4
 
 import numpy as np
 
@@ -64,9 +65,11 @@ def _in_rows(start: int, work: Callable[..., Any], block: Any, *others: Any) -> 
 
 
 def _task(function: Callable[..., Any], *args: Any) -> Any:
+    """Dask times tasks by name. Under one name, quick ones would seem worth moving a shard for."""
     import dask
 
-    return dask.delayed(partial(serially, function), pure=False)(*args)
+    key = f"{dask.utils.funcname(function).strip('<_>')}-{uuid4().hex}"
+    return dask.delayed(partial(serially, function), pure=False)(*args, dask_key_name=key)
 
 
 def on_worker(function: Callable[..., Any], *args: Any) -> Any:

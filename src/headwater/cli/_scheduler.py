@@ -24,7 +24,6 @@ def _connect(address: str) -> Any:
         import distributed
     except ImportError:
         raise InputError('--scheduler needs Dask: pip install "headwater[dask]".') from None
-    logging.getLogger("distributed").setLevel(logging.CRITICAL + 1)
     try:
         return distributed.Client(address, timeout=_CONNECT_SECONDS)
     except (OSError, RuntimeError, TypeError, ValueError) as error:
@@ -52,11 +51,7 @@ def _check_workers(client: Any, address: str) -> None:
 
 
 @contextmanager
-def on_cluster(address: str | None) -> Iterator[None]:
-    """Within the block, independent fits go to this scheduler's workers."""
-    if address is None:
-        yield
-        return
+def _connected(address: str) -> Iterator[None]:
     client = _connect(address)
     from distributed import KilledWorker
     from distributed.comm import CommClosedError
@@ -77,3 +72,17 @@ def on_cluster(address: str | None) -> Iterator[None]:
         ) from None
     finally:
         client.close()
+
+
+@contextmanager
+def on_cluster(address: str | None) -> Iterator[None]:
+    """Within the block, independent fits go to this scheduler's workers."""
+    if address is None:
+        yield
+        return
+    logging.disable()  # Dask, Tornado and asyncio each log tracebacks of a lost connection
+    try:
+        with _connected(address):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

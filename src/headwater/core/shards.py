@@ -105,7 +105,11 @@ class Shards:
         return np.cumsum([0, *self.lengths])
 
     def map(self, function: Callable[..., Any], *each: Sequence[Any]) -> "Shards":
-        """`function` of every shard, to be run when it is needed."""
+        """`function` of every shard, to be run when it is needed.
+
+        Bind what all shards need into `function`. As a task of its own, it would draw shards to
+        the worker that held it.
+        """
         calls = zip(self.pieces, *each, strict=True)
         return Shards([_task(function, *args) for args in calls], self.lengths)
 
@@ -151,10 +155,3 @@ class Shards:
         shapes = ((rows, columns) for rows in self.lengths)
         blocks = map(partial(dask.array.from_delayed, dtype=dtype), self.pieces, shapes)
         return dask.array.concatenate(list(blocks))
-
-
-def once(value: Any) -> Any:
-    """An argument for many shards, which goes into the graph a single time."""
-    import dask
-
-    return dask.delayed(value, pure=False, traverse=False)

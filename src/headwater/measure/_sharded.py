@@ -14,7 +14,7 @@ import numpy as np
 
 from headwater.core.arrays import Array, row_blocks
 from headwater.core.progress import progress
-from headwater.core.shards import Shards, once
+from headwater.core.shards import Shards
 from headwater.measure._components import Components, R
 
 
@@ -22,10 +22,7 @@ def _rows_of(parts: Components, rows: Array, total: float = 1.0) -> Components:
     return Components(parts.mean[rows], parts.root[rows], parts.weights[rows] / total)
 
 
-def _partial_sum(
-    parts: Components, asked: tuple[Array, Array | None], start: int, **options: Any
-) -> Array:
-    points, own = asked
+def _partial_sum(parts: Components, start: int, points: Array, own: Any, **options: Any) -> Array:
     if own is not None:
         own = np.where((start <= own) & (own < start + len(parts.mean)), own - start, -1)
     return parts.log_sum(points, own, **options)
@@ -96,8 +93,8 @@ class ShardedComponents:
         blocks = list(row_blocks(len(points), self.dim + 1))
         with progress("Measuring", len(blocks)) as advance:
             for rows in blocks:
-                asked = once((points[rows], None if own is None else own[rows]))
-                out[rows] = shards.map(work, [asked] * len(live), starts).reduce(np.logaddexp)
+                asked = partial(work, points=points[rows], own=None if own is None else own[rows])
+                out[rows] = shards.map(asked, starts).reduce(np.logaddexp)
                 advance()
         return out
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, silenced, warn
-from headwater.core.shards import Shards, from_row, once, with_known_shape
+from headwater.core.shards import Shards, from_row, with_known_shape
 from headwater.core.validation import Observed, as_observed, check_shape
 from headwater.core.whitening import _GRID_SAMPLE, Whitening, _triangle, whitening_from
 from headwater.separate._base import warn_of_glitch
@@ -99,11 +99,11 @@ class ShardedTable:
         """What the solver calls: an unmixing goes out, and two matrices and two vectors return."""
         from headwater.kernels.ica import Sums
 
-        count, d = len(self.shards.lengths), len(forward)
-        held = self.shards.map(_ShardPasses, [once(mean)] * count, [once(forward)] * count).kept()
+        d = len(forward)
+        held = self.shards.map(partial(_ShardPasses, mean=mean, forward=forward)).kept()
 
         def evaluate(unmixing: Array, precise: bool) -> Sums:
-            parts = held.map(partial(_ShardPasses.sums, precise=precise), [once(unmixing)] * count)
+            parts = held.map(partial(_ShardPasses.sums, unmixing=unmixing, precise=precise))
             means = parts.reduce(np.add) / len(self)
             return Sums(means[0], means[1], means[2 : 2 + d], means[2 + d :])
 

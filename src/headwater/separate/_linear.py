@@ -9,7 +9,7 @@ from headwater.core.parallel import run_ranges
 from headwater.core.progress import progress
 from headwater.core.whitening import Whitening
 from headwater.kernels.ica import TILE, Sums, fill_tiles, ica_sums, make_tiles
-from headwater.separate._quasi_newton import Solution, solve
+from headwater.separate._quasi_newton import Evaluate, Solution, solve
 
 # The whitened data are made in stretches of this many cells.
 _STRETCH_CELLS = 2**24
@@ -70,7 +70,13 @@ class _Passes:
 
 
 def fit_linear(
-    data: Array, white: Whitening, count: int, tol: float, max_iter: int, rng: np.random.Generator
+    data: Array,
+    white: Whitening,
+    count: int,
+    tol: float,
+    max_iter: int,
+    rng: np.random.Generator,
+    passes: Evaluate | None = None,  # for data that are held elsewhere
 ) -> LinearFit:
     """Find `count` sources in the leading whitened directions, from a random rotation.
 
@@ -80,7 +86,7 @@ def fit_linear(
     forward, backward = white.forward[:count], white.backward[:, :count]
     start = np.linalg.qr(rng.normal(size=(count, count)))[0]
     with progress("Separating") as advance:
-        passes = _Passes(data, white.mean, forward)
+        passes = passes or _Passes(data, white.mean, forward)
         solution = solve(passes, start, len(data), tol, max_iter, advance)
     rotation = solution.unmixing / np.linalg.norm(solution.unmixing, axis=1, keepdims=True)
     mixing = backward @ np.linalg.inv(rotation)

@@ -40,5 +40,11 @@ if __name__ == "__main__":
             result, d = hw.audit(model, x, u), truth.shape[1]
             accuracy = matched(model.transform(x)[:, :d], truth, rank=True)
             counts += tally(accuracy, result.verdicts[:d])
-            print(" ", accuracy.round(3), result.verdicts, result.stability.round(3), result.notes[0][:90])
+            print(
+                " ",
+                accuracy.round(3),
+                result.verdicts,
+                result.stability.round(3),
+                result.notes[0][:90],
+            )
         show(name, counts)

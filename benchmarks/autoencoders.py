@@ -22,12 +22,15 @@ def main():
         draw, prior = PROBLEMS[name]
         for seed in seeds(5):
             sources, X, u = draw(seed)
-            model, began = hw.VAE(sources.shape[1], prior=prior, random_state=seed), time.process_time()
+            model, began = (
+                hw.VAE(sources.shape[1], prior=prior, random_state=seed),
+                time.process_time(),
+            )
             seconds = timed(model.fit, X, u)[0]
             processor = time.process_time() - began
             print(
                 f"{name}, seed {seed}: MCC {hw.measure.mcc(sources, model.transform(X)):.4f} in "
-                f"{seconds:.0f} s ({processor:.0f} s of processor); contrast {model.contrast_:.3f}, "
+                f"{seconds:.0f} s ({processor:.0f} s of CPU); contrast {model.contrast_:.3f}, "
                 f"error {model.error_:.2g}, KL {np.round(model.kl_, 1)}",
                 flush=True,
             )

@@ -28,7 +28,10 @@ def scores(model, test, seed):
     error = -model.score(test) / test.var(axis=0).mean()
     low, high = divergence(model.posterior(test), random_state=seed).interval
     both = np.vstack([test, model.sample(len(test), random_state=seed).clip(0, 16)])
-    distances, real = cdist(both, both) + np.diag([np.inf] * len(both)), np.arange(len(both)) < len(test)
+    distances, real = (
+        cdist(both, both) + np.diag([np.inf] * len(both)),
+        np.arange(len(both)) < len(test),
+    )
     return error, low, high, (real[distances.argmin(axis=1)] == real).mean()
 
 

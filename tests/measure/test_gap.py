@@ -35,7 +35,9 @@ def test_a_curved_orthogonal_decoder_into_more_channels_leaves_no_gap(rng):
     found = hw.measure.elbo_gap(cylinder, x, precision=1e4, prior="uniform", sources=0 * sources)
     assert found.gap.value == pytest.approx(0, abs=0.003)
     # Uniform over a surface of area 12 * 2, times the noise's density across it.
-    assert found.log_likelihood.value == pytest.approx(np.log(100 / 24 / np.sqrt(2 * np.pi)), abs=0.005)
+    assert found.log_likelihood.value == pytest.approx(
+        np.log(100 / 24 / np.sqrt(2 * np.pi)), abs=0.005
+    )
 
 
 def test_what_has_no_elbo_is_refused():

@@ -29,9 +29,13 @@ def two_fits(counter, x=X):
     return train(Wells(), first.params, rows, Plan(400, 0.02), rng).params, rng.random()
 
 
-@pytest.fixture
-def interrupted(tmp_path, monkeypatch):
+@pytest.fixture(autouse=True)
+def _saving_always(monkeypatch):
     monkeypatch.setattr(checkpoints, "INTERVAL_SECONDS", 0)
+
+
+@pytest.fixture
+def interrupted(tmp_path):
     with pytest.raises(KeyboardInterrupt), hw.checkpoints(tmp_path / "saved"):
         two_fits(Counter(limit=10))
     return tmp_path / "saved"
@@ -51,7 +55,8 @@ def test_other_data_and_damaged_files_start_afresh(interrupted):
     expected = two_fits(counters[0], changed)
     with hw.checkpoints(interrupted):
         assert two_fits(counters[1], changed) == expected
-    assert len(files := list(interrupted.iterdir())) == 2
+    files = list(interrupted.iterdir())
+    assert len(files) == 2
     for file in files:
         file.write_bytes(file.read_bytes()[:100])
     with hw.checkpoints(interrupted):
@@ -61,5 +66,8 @@ def test_other_data_and_damaged_files_start_afresh(interrupted):
 
 def test_a_folder_that_cannot_be_written_only_warns(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.warns(hw.HeadwaterWarning, match="cannot resume"), hw.checkpoints(tmp_path / "file"):
+    with (
+        pytest.warns(hw.HeadwaterWarning, match="cannot resume"),
+        hw.checkpoints(tmp_path / "file"),
+    ):
         assert two_fits(Counter())[0]["a"] == pytest.approx(2, abs=0.3)

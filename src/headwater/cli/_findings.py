@@ -1,13 +1,14 @@
-"""Printing what `discover` and `coarsen` find."""
+"""Printing a result that is made of sections."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from headwater.cli._console import say, say_fields, say_json, say_wrapped
+from headwater.core.errors import listing
 from headwater.core.text import printable
 
 if TYPE_CHECKING:
-    from headwater.report.discovery import Findings, Section
+    from headwater.report.findings import Findings, Section
 
 
 def _say_table(section: "Section") -> None:
@@ -34,5 +35,5 @@ def say_findings(findings: "Findings", json: bool, *written: Path | None) -> Non
         if len(section.table) > 1:
             say()
             _say_table(section)
-    for path in filter(None, written):
-        say(f"\nWrote {path}")
+    if any(written):
+        say(f"\nWrote {listing(filter(None, written))}")

@@ -17,7 +17,8 @@ Files = Annotated[
     list[Path],
     Argument(
         metavar="FILE...",
-        help="Text tables, .xlsx, .npy, .npz, .mat, .wav, .flac, .edf, .bdf, .fif or .set.",
+        help="Text tables, .xlsx, .npy, .npz, .mat, .wav, .flac, .edf, .bdf, .fif or .set. For "
+        "an autoencoder, also pictures or a folder of them.",
         show_default=False,
     ),
 ]

@@ -8,6 +8,7 @@ from typer import Option
 
 from headwater.cli import _options as shared
 from headwater.cli._console import say, say_fields, say_json, say_table, say_wrapped
+from headwater.cli._findings import say_findings
 from headwater.cli._scheduler import on_cluster
 from headwater.core.errors import listing
 
@@ -23,6 +24,21 @@ class Method(StrEnum):
     auxiliary = "auxiliary"
     temporal = "temporal"
     nonlinear = "nonlinear"
+    vae = "vae"
+    wae = "wae"
+
+
+class Prior(StrEnum):
+    normal = "normal"
+    laplace = "laplace"
+    uniform = "uniform"
+    learned = "learned"
+
+
+class Penalty(StrEnum):
+    mmd = "mmd"
+    adversarial = "adversarial"
+    ram_mc = "ram-mc"
 
 
 class Objective(StrEnum):
@@ -66,7 +82,12 @@ def separate(
         ),
     ] = Method.auto,
     components: Annotated[
-        int | None, Option(min=1, metavar="N", help="How many sources; by default the data's rank.")
+        int | None,
+        Option(
+            min=1,
+            metavar="N",
+            help="How many sources; by default the data's rank, or for vae and wae up to 10.",
+        ),
     ] = None,
     highpass: Annotated[
         float | None,
@@ -87,12 +108,24 @@ def separate(
     ] = None,
     strength: Annotated[
         float | None,
-        Option(min=0, metavar="X", help="For ima: the contrast's weight, by default 1."),
+        Option(min=0, metavar="X", help="For ima and wae: the weight of the penalty."),
     ] = None,
     mixing: Annotated[Mixing | None, Option(help="For ima: the family of maps.")] = None,
     lags: Annotated[
         int | None, Option(min=1, metavar="N", help="For temporal: the rows of past, by default 1.")
     ] = None,
+    prior: Annotated[Prior | None, Option(help="For vae and wae; by default normal.")] = None,
+    precision: Annotated[
+        float | None,
+        Option(metavar="X", help="For vae: one over the noise's variance; by default learned."),
+    ] = None,
+    beta: Annotated[
+        float | None, Option(metavar="X", help="For vae: the KL term's weight, by default 1.")
+    ] = None,
+    total_correlation: Annotated[
+        float | None, Option(metavar="X", help="For vae: the weight of a penalty on it.")
+    ] = None,
+    penalty: Annotated[Penalty | None, Option(help="For wae; by default mmd.")] = None,
     rate: shared.Rate = None,
     join: shared.Join = None,
     columns: shared.Columns = None,
@@ -108,7 +141,10 @@ def separate(
     force: shared.Force = False,
     json: shared.Json = False,
 ) -> None:
-    """Find the sources of a recording, audit them and write a report."""
+    """Find the sources of a recording or of images, audit them and write a report.
+
+    An interrupted fit resumes when the same command is run again.
+    """
     from headwater.files.recording import ReadOptions
     from headwater.jobs.options import FitOptions
     from headwater.jobs.separating import separate_files
@@ -127,7 +163,19 @@ def separate(
         lags,
         max_iter,
         seed,
+        prior and prior.value,
+        precision,
+        beta,
+        total_correlation,
+        penalty and penalty.value,
     )
+    if method in (Method.vae, Method.wae):
+        from headwater.jobs.encoding import encode_files
+
+        with on_cluster(scheduler):
+            findings, written = encode_files(files, out, reading, options, force)
+        say_findings(findings, json, *written)
+        return
     job = separate_views if join == shared.Joining.views else separate_files
     with on_cluster(scheduler):
         result = job(files, out, reading, options, force)

@@ -22,7 +22,7 @@ from headwater.core.arrays import Array
 from headwater.core.errors import warn
 from headwater.core.version import __version__
 
-INTERVAL_SECONDS = 5.0
+INTERVAL_SECONDS = 10.0
 _OURS = re.compile(r"[0-9a-f]{32}\.checkpoint")
 
 
@@ -30,6 +30,7 @@ _OURS = re.compile(r"[0-9a-f]{32}\.checkpoint")
 class _Store:
     folder: Path
     used: set[Path] = field(default_factory=set)
+    began: float = field(default_factory=time.monotonic)
     failed: bool = False
 
 
@@ -49,7 +50,7 @@ def checkpoints(folder: str | os.PathLike[str]) -> Iterator[None]:
     >>> with hw.checkpoints("progress"):  # doctest: +SKIP
     ...     model = hw.VAE(4, random_state=0).fit(X)
     """
-    store = _Store(Path(folder))
+    store = _Store(Path(folder).absolute())
     _stores.append(store)
     try:
         yield
@@ -88,8 +89,10 @@ class Checkpoint:
         return None
 
     def due(self, last: bool) -> bool:
-        waited = time.monotonic() - self._last >= INTERVAL_SECONDS
-        return self._store is not None and not self._store.failed and (last or waited)
+        """Now and then, and at a run's end; but a quick job writes nothing."""
+        if self._store is None or self._store.failed:
+            return False
+        return time.monotonic() - (self._store.began if last else self._last) >= INTERVAL_SECONDS
 
     def write(self, document: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
         if self._store is None:

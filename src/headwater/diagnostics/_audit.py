@@ -13,11 +13,13 @@ from headwater.core.parallel import serial_blas, tasks_send_themselves
 from headwater.core.shards import gathered
 from headwater.core.validation import check_count, generator
 from headwater.diagnostics._across_views import several_views
+from headwater.diagnostics._encoded import autoencoder, with_collapsed
 from headwater.diagnostics._result import Audit
 from headwater.diagnostics._stability import persistence, run_refits
 from headwater.diagnostics._subjects import Subject, single_view
 from headwater.diagnostics._verdicts import Evidence, dependence_links
 from headwater.separate import MultiViewICA
+from headwater.separate._autoencoders.base import Autoencoder
 from headwater.separate._nonlinear import FlowSeparator
 
 _MISFIT = (
@@ -31,7 +33,9 @@ def _innermost(model: Any, X: Any) -> tuple[Any, Any]:
     """The model that a search chose; or a pipeline's last step if it needs refits of its own."""
     if isinstance(model, Pipeline):
         for k, (name, step) in enumerate(model.steps):
-            if not isinstance(step, FlowSeparator) and not hasattr(step, "best_estimator_"):
+            if not isinstance(step, FlowSeparator | Autoencoder) and not hasattr(
+                step, "best_estimator_"
+            ):
                 continue
             if k < len(model) - 1:
                 raise InputError(
@@ -57,6 +61,8 @@ def subject_of(model: Any, X: Any, u: Any, rng: np.random.Generator) -> Subject:
     with serial_blas():
         if isinstance(model, MultiViewICA):
             return several_views(model, X, rng)
+        if isinstance(model, Autoencoder):
+            return autoencoder(model, X, u, rng)
         return single_view(model, X, u, rng)
 
 
@@ -123,4 +129,4 @@ def audit(
     rng = generator(random_state)
     splits = None if n_splits is None else check_count("n_splits", n_splits, least=2)
     subject = subject_of(model, X, u, rng)
-    return judge(subject, splits or subject.splits, rng)
+    return with_collapsed(judge(subject, splits or subject.splits, rng), subject.collapsed)

@@ -66,7 +66,9 @@ def autoencoder(model: Autoencoder, X: Any, u: Any, rng: np.random.Generator) ->
     if not conditional and not doubt:
         # On Gaussian data a VAE finds principal components, which recur and are independent. Few
         # rows are used so that the faint departures which training leaves do not hide that.
-        gaussian = looks_gaussian(_travelled(model, codes)[sampled(len(codes), _ROWS_FOR_SHAPE, rng)])
+        gaussian = looks_gaussian(
+            _travelled(model, codes)[sampled(len(codes), _ROWS_FOR_SHAPE, rng)]
+        )
         notes.append(
             "The verdicts assume that the true sources act at right angles. A fit at right "
             "angles makes that likely, and does not prove it."
@@ -92,25 +94,23 @@ def autoencoder(model: Autoencoder, X: Any, u: Any, rng: np.random.Generator) ->
         curved=True,
         doubt=doubt,
         notes=notes,
+        collapsed=range(model.n_active_, model.n_components_),
     )
 
 
-def with_collapsed(audit: Audit, model: Autoencoder) -> Audit:
+def with_collapsed(audit: Audit, units: range) -> Audit:
     """Add the units that encode nothing. Their means are faint echoes of the others."""
-    active, count = model.n_active_, model.n_components_
-    if active == count:
+    if not units:
         return audit
     words = (
         "It has collapsed to the prior, and encodes nothing.",
         "Ignore collapsed units. If reconstructions lack what you need, raise the precision.",
     )
-    collapsed = [
-        Finding(k, "ambiguous", 0.0, 0.0, 0.0, 0.0, False, (), *words) for k in range(active, count)
-    ]
+    collapsed = [Finding(k, "ambiguous", 0.0, 0.0, 0.0, 0.0, False, (), *words) for k in units]
     return replace(
         audit,
-        findings=(*audit.findings[:active], *collapsed),
-        dependence=np.pad(audit.dependence, (0, count - len(audit.findings))),
-        leakage=np.pad(audit.leakage, (0, count - len(audit.findings))),
-        notes=(f"Collapsed, and so not tested: {listing(range(active, count), 16)}.", *audit.notes),
+        findings=(*audit.findings[: units.start], *collapsed),
+        dependence=np.pad(audit.dependence, (0, units.stop - len(audit.findings))),
+        leakage=np.pad(audit.leakage, (0, units.stop - len(audit.findings))),
+        notes=(f"Collapsed, and so not tested: {listing(units, 16)}.", *audit.notes),
     )

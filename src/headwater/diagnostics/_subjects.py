@@ -48,6 +48,7 @@ class Subject:
     conditions: dict[str, float] = field(default_factory=dict)
     blocks: int = BLOCKS
     least_sharing: Array | float = 0.0
+    collapsed: range = range(0)  # an autoencoder's units that encode nothing
     sharded: bool = False  # each refit sends itself to the workers that hold the rows
 
 

@@ -43,7 +43,7 @@ def _from_array(array: Array, what: str, path: Path, options: ReadOptions) -> Re
     if array.ndim > 2 or array.size == 0:
         raise InputError(
             f"{what} has shape {array.shape}, where (samples, channels) is needed. "
-            "Reshape it, with trials one after another."
+            "Reshape it, with trials one after another; or for images, use --method vae."
         )
     if 1 in array.shape or array.ndim < 2:
         array = array.reshape(-1, 1) if len(array.shape) < 2 or array.shape[0] == 1 else array
@@ -133,7 +133,7 @@ def _from_variables(
     return replace(recording, notes=(*recording.notes, *notes))
 
 
-def read_npy(path: Path, options: ReadOptions) -> Recording:
+def mapped_npy(path: Path) -> Array:
     with path.open("rb") as handle:
         shape, dtype = npy_header(handle)
         needed, held = math.prod(shape) * dtype.itemsize, path.stat().st_size - handle.tell()
@@ -142,7 +142,11 @@ def read_npy(path: Path, options: ReadOptions) -> Recording:
             f"{path} claims the shape {shape}, which needs {in_bytes(needed)}, and it holds "
             f"{in_bytes(held)}. It is cut off or damaged: copy or save it again."
         )
-    return _from_array(np.lib.format.open_memmap(path, mode="r"), str(path), path, options)
+    return np.lib.format.open_memmap(path, mode="r")
+
+
+def read_npy(path: Path, options: ReadOptions) -> Recording:
+    return _from_array(mapped_npy(path), str(path), path, options)
 
 
 def npz_arrays(path: Path) -> dict[str, Array | None]:

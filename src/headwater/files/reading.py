@@ -21,12 +21,14 @@ _READERS = {
     **dict.fromkeys((".wav", ".flac"), ("_audio", "read_audio")),
     **dict.fromkeys((".edf", ".bdf", ".fif", ".fif.gz", ".set"), ("_eeg", "read_eeg")),
 }
+PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp")
 _REFUSED = {
     ".xls": "Save it as .xlsx or .csv.",
     ".ods": "Save it as .xlsx or .csv.",
     ".fdt": "Pass the .set file beside it.",
     ".hw": "It is a model: use headwater apply MODEL FILE.",
     **dict.fromkeys((".pkl", ".pickle", ".pt", ".pth"), "Pickles can run code. Save it as .npz."),
+    **dict.fromkeys(PICTURES, "Pictures take --method vae or wae, and no other files beside them."),
     **dict.fromkeys((".gz", ".zip"), "Unpack it first."),
 }
 

@@ -16,6 +16,7 @@ from headwater.core.validation import check_components
 from headwater.files import load
 from headwater.files._columns import TRANSPOSE_HINT, with_signals
 from headwater.files._joining import with_gaps
+from headwater.files.images import read_stack
 from headwater.files.reading import check_readable, read_recording, read_views
 from headwater.files.recording import ReadOptions, Recording
 from headwater.files.writing import (
@@ -26,6 +27,7 @@ from headwater.files.writing import (
     write_recording,
 )
 from headwater.jobs.describing import describe_input
+from headwater.jobs.images import apply_to_images, describe_stack
 from headwater.jobs.outputs import check_outputs
 from headwater.jobs.viewing import describe_views, view_values
 from headwater.separate import MultiViewICA
@@ -154,6 +156,9 @@ def _apply(
     if view is not None and len(paths) > 1:
         raise InputError(f"--view is for one file, and there are {len(paths)}. Apply it to each.")
     picks = None if remove is None else check_components(remove, model.n_components_)
+    if len(getattr(model, "_shape", ())) > 1 and (stack := read_stack(paths, reading)):
+        apply_to_images(model, stack, out, picks)
+        return Applied(describe_stack(stack), picks)
     recording = read_recording(paths, reading if view is None else replace(reading, join="views"))
     check_writable(out, recording)
     if view is None:

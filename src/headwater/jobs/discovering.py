@@ -20,7 +20,7 @@ from headwater.files.recording import ReadOptions
 from headwater.jobs.describing import left_out
 from headwater.jobs.findings import Outcome, Outputs, warn_of_guesses
 from headwater.plot import _discovery as figures
-from headwater.report.discovery import Findings, Section
+from headwater.report.findings import Findings, Section
 
 _MOST_MODELS_SHOWN = 6
 _SEE_WARNINGS = " Read the warnings before relying on this."

@@ -8,7 +8,7 @@ from headwater.causal import SEM, Transformation, write
 from headwater.causal._measurements import quoted
 from headwater.core.errors import InputError, warn
 from headwater.jobs.outputs import check_report, noting_warnings, write_report
-from headwater.report.discovery import Findings, findings_report
+from headwater.report.findings import Findings, findings_report
 
 # The findings, and how to get the model that --out writes.
 Outcome = tuple[Findings, Callable[[], SEM | Transformation]]

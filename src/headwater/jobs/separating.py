@@ -1,7 +1,8 @@
 """`headwater separate`: read, fit, audit, and write the sources, the model and the report."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 
 from headwater.core.arrays import Array, cross_correlation
 from headwater.core.atomic import staged_folder
+from headwater.core.checkpoints import checkpoints, discard
 from headwater.core.errors import InputError, counted, listing
 from headwater.core.scratch import by_rows, scratch_near
 from headwater.core.validation import check_shape
@@ -32,6 +34,7 @@ from headwater.plot._curved import draw_sensors
 from headwater.plot._sources import Scene
 from headwater.report.separation import Exhibit, separation_report
 
+_CHECKPOINTS = ".checkpoints"
 _OUTPUT = re.compile(
     r"model\.hw|report\.html"
     r"|sources(?:\.shared|\.view\d+)?(?:\.csv|\.npy|(?:-\d+)?\.fif|\.\d+\.wav)"
@@ -206,10 +209,18 @@ def separate_recording(
     return Separation(choice, facts, references, remarks.highlights, settings, noted, written)
 
 
+@contextmanager
+def separating_into(out: Path, inputs: Sequence[Path], force: bool) -> Iterator[list[str]]:
+    """Check `out`, and keep working files and checkpoints there. Yields the warnings so far."""
+    check_outputs(out, earlier_output(out), inputs, force)
+    with noting_warnings() as noted, scratch_near(out), checkpoints(out / _CHECKPOINTS):
+        yield noted
+    discard(out / _CHECKPOINTS)  # those of runs with other options too
+
+
 def separate_files(
     paths: Sequence[Path], out: Path, reading: ReadOptions, options: FitOptions, force: bool
 ) -> Separation:
     options.check(as_views=False)
-    check_outputs(out, earlier_output(out), paths, force)
-    with noting_warnings() as noted, scratch_near(out):
+    with separating_into(out, paths, force) as noted:
         return separate_recording(read_recording(paths, reading), out, options, noted)

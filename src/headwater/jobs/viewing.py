@@ -18,13 +18,12 @@ from headwater.files.writing import write_sources
 from headwater.jobs.describing import Remarks, describe_input, left_out
 from headwater.jobs.fitting import ONLY_LINEAR, named, prepared
 from headwater.jobs.options import FitOptions
-from headwater.jobs.outputs import check_outputs, noting_warnings
 from headwater.jobs.separating import (
     Separation,
     channel_names,
     check_size,
-    earlier_output,
     fit_settings,
+    separating_into,
     write_output,
 )
 from headwater.plot._sources import Scene
@@ -130,8 +129,7 @@ def separate_views(
     paths: Sequence[Path], out: Path, reading: ReadOptions, options: FitOptions, force: bool
 ) -> Separation:
     options.check(as_views=True)
-    check_outputs(out, earlier_output(out), paths, force)
-    with noting_warnings() as noted:
+    with separating_into(out, paths, force) as noted:
         parts = read_views(paths, reading)
         for part in parts:
             check_size(part, fewest=1)

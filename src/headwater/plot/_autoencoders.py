@@ -21,7 +21,9 @@ def _sheet(model: Autoencoder, rows: Array, like: Array, names: Sequence[str], f
     (height, width, colours), first = image_layout(tuple(model._shape))
     low, high = np.quantile(like, [0.0005, 0.9995])
     shades = np.clip((rows - low) / ((high - low) or 1), 0, 1)
-    tiles = shades.reshape(*rows.shape[:2], *((colours, height, width) if first else (height, width, colours)))
+    tiles = shades.reshape(
+        *rows.shape[:2], *((colours, height, width) if first else (height, width, colours))
+    )
     tiles = np.moveaxis(tiles, 2, 4) if first else tiles
     tiles = tiles[..., {1: [0, 0, 0], 2: [0, 1, 1]}.get(colours, [0, 1, 2])]
     gap = max(height // 16, 1)
@@ -66,7 +68,9 @@ def draw_traversals(
     values, count = _some(values, 1024), int(np.clip(model.n_active_, 1, MOST_UNITS))
     codes = model._unmix(values)
     levels = np.quantile(codes, np.linspace(0.02, 0.98, _STEPS), axis=0)
-    points = np.where(np.eye(count, codes.shape[1], dtype=bool)[:, None], levels, levels[_STEPS // 2])
+    points = np.where(
+        np.eye(count, codes.shape[1], dtype=bool)[:, None], levels, levels[_STEPS // 2]
+    )
     paths = model._mix(points.reshape(-1, codes.shape[1])).reshape(count, _STEPS, -1)
     if len(model._shape) > 1:
         return _sheet(model, paths, values, [f"unit {k}" for k in range(count)], figure)

@@ -1,20 +1,10 @@
 """The report of `headwater check`."""
 
-from collections.abc import Callable, Mapping
-
-from matplotlib.figure import Figure
+from collections.abc import Mapping
 
 from headwater import plot
 from headwater.causal import Check, Transformation
-from headwater.core.errors import InputError
 from headwater.report import page
-
-
-def _drawn(draw: Callable[[Figure], object]) -> str | None:
-    try:
-        return page.image(draw)
-    except InputError:  # too large to draw; the page says so
-        return None
 
 
 def check_report(
@@ -29,6 +19,8 @@ def check_report(
         tau=problem.tau,
         warnings=(),
         settings=settings,
-        graphs=_drawn(lambda figure: plot.graph(problem, figure=figure)),
-        orders=_drawn(lambda figure: plot.interventions(problem, result, figure=figure)),
+        graphs=page.image_if_small(lambda figure: plot.graph(problem, figure=figure)),
+        orders=page.image_if_small(
+            lambda figure: plot.interventions(problem, result, figure=figure)
+        ),
     )

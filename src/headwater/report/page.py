@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from headwater.core.arrays import Array
+from headwater.core.errors import InputError
 from headwater.core.text import printable
 from headwater.core.version import __version__
 from headwater.plot._style import VERDICT_COLOURS
@@ -35,6 +36,13 @@ def image(draw: Callable[[Figure], object]) -> str:
     content = io.BytesIO()
     picture.quantize(128, Image.Quantize.MAXCOVERAGE).save(content, "PNG")
     return _uri("image/png", content.getvalue())
+
+
+def image_if_small(draw: Callable[[Figure], object]) -> str | None:
+    try:
+        return image(draw)
+    except InputError:  # too large to draw; the page says so
+        return None
 
 
 def sound(samples: Array, rate: float) -> str:

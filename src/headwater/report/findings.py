@@ -1,4 +1,4 @@
-"""The reports of `headwater discover` and `headwater coarsen`."""
+"""A report made of sections: that of `discover`, `coarsen`, or an autoencoder."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from matplotlib.figure import Figure
 
 from headwater.report import page
-from headwater.report.checking import _drawn
 
 MOST_ROWS = 500
 
@@ -35,14 +34,16 @@ class Findings:
         return {"summary": self.summary, **self.details, "warnings": self.warnings}
 
 
-def findings_report(findings: Findings) -> str:
+def findings_report(findings: Findings, library: str = "networkx") -> str:
     return page.render(
         "findings.html",
-        ("networkx", "matplotlib"),
+        (library, "matplotlib"),
         title=findings.title,
         lead=findings.summary,
         warnings=findings.warnings,
         settings=findings.settings,
-        sections=[(part, part.draw and _drawn(part.draw)) for part in findings.sections],
+        sections=[
+            (part, part.draw and page.image_if_small(part.draw)) for part in findings.sections
+        ],
         most=MOST_ROWS,
     )

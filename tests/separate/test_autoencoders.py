@@ -29,6 +29,7 @@ def test_a_vae_separates_a_conformal_mixture_and_the_audit_agrees(vae):
     assert hw.audit(vae, X).verdicts == ["supported"] * 3
 
 
+@pytest.mark.filterwarnings("ignore:.*rely on the interval")
 def test_its_posterior_prior_and_samples_agree(vae):
     q = vae.posterior(X[:3000])
     np.testing.assert_allclose(q.mean, vae.transform(X[:3000]))

@@ -105,7 +105,8 @@ def _elbo(model: VAE, values: Array, u: Any, seed: int) -> tuple[list[Section], 
         _estimates(
             "The ELBO's gap",
             f"How far the ELBO falls short of the likelihood, on {len(rows)} rows. With a good "
-            "encoder and little noise, the gap is the decoder's IMA contrast.",
+            "encoder and little noise, the gap is the decoder's IMA contrast. Collapsed units add "
+            "to it, unless the prior is Gaussian.",
             [gap.gap, gap.contrast],
         ),
     ]
@@ -137,7 +138,7 @@ def _findings(model: Any, given: _Input, options: FitOptions) -> Findings:
         _units(model, result, model.kl_),
         Section(
             "Reconstructions",
-            f"On held-out rows they miss {model.error_:.2%} of the variance.",
+            "Some of the data, beside what the decoder makes of their posterior means.",
             draw=partial(draw_reconstructions, model, some, given.names),
         ),
         Section(
@@ -162,6 +163,7 @@ def _findings(model: Any, given: _Input, options: FitOptions) -> Findings:
     settings = given.settings | {
         "Method": f"{kind}, {model.prior} prior, {counted(model.n_components_, 'unit')} of which "
         f"{model.n_active_} active, seed {options.seed}",
+        "Error": f"reconstruction misses {model.error_:.2%} of the held-out rows' variance",
         "Audit": f"{result.n_splits} splits into disjoint halves",
     }
     facts |= given.facts | result.to_dict()
@@ -193,4 +195,6 @@ def encode_files(
         page = findings_report(findings, "jax")
         written = write_output(out, partial(given.write, model), model, page)
     facts = {"files": list(map(str, paths)), "rows": len(given.data), **findings.details}
-    return replace(findings, details=facts | {"written": list(map(str, written))}), written
+    facts["written"] = list(map(str, written))
+    tables = [section for section in findings.sections if not section.draw]
+    return replace(findings, sections=tables, details=facts), written

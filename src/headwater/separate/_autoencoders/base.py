@@ -53,7 +53,7 @@ class Autoencoder(Separator):
 
     n_components: int | None
     network: str
-    width: int
+    width: int | None
     n_init: int
     max_iter: int
     random_state: Any
@@ -128,8 +128,9 @@ class Autoencoder(Separator):
                 f"{count} components were asked for, and {counted(features, 'feature')} can give "
                 f"an autoencoder at most {most}. Ask for fewer."
             )
-        if check_count("width", self.width, 2) > MAX_WIDTH:
-            raise InputError(f"width is {self.width}; it can be at most {MAX_WIDTH}.")
+        width = (32 if features <= 16 else 64) if self.width is None else self.width
+        if check_count("width", width, 2) > MAX_WIDTH:
+            raise InputError(f"width is {width}; it can be at most {MAX_WIDTH}.")
         if rows < 3:
             raise InputError(
                 f"Too few rows: {counted(rows, 'sample')}, where 3 or more are needed."
@@ -150,7 +151,7 @@ class Autoencoder(Separator):
             )
         self.scale_, self._unit = span * spread, span * float(np.sqrt((spread**2).mean()))
         self._network_kind = "image" if kind != "dense" and len(shape) > 1 else "dense"
-        self._shape, self._width = shape, int(self.width)
+        self._shape, self._width = shape, int(width)
         self.n_features_in_, self.n_components_ = features, int(count)
 
     def _arrange(self, seen: Array, held_out: Array) -> None:

@@ -91,7 +91,8 @@ def fit(task: Task, effort: Effort, rng: np.random.Generator) -> tuple[Trained, 
     if isinstance(coder, Dense):
         starts += guides.simple_guides(x, d, rng)
     results = fan_out(heat, list(zip(starts, rng.spawn(len(starts)), strict=True)), "Starting")
-    best = [r.params for r in sorted(results, key=lambda r: r.objective)[:_FINALISTS]]
+    results.sort(key=lambda result: result.objective)
+    best = [result.params for result in results[: 1 if effort.rung else _FINALISTS]]
     finals = heats(objective, best, rows, [plan("main")] * len(best), rng)
     winner = min(finals, key=lambda result: result.objective)
     polished = train(objective, winner.params, rows, plan("polish"), rng)

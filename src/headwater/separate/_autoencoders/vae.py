@@ -70,8 +70,8 @@ class VAE(Autoencoder):
     beta, total_correlation : float
         The weight of the KL term, and of a further penalty on the codes' total correlation.
     network : {"auto", "dense", "image"}
-    width : int
-        Of the hidden layers.
+    width : int, optional
+        Of the hidden layers: by default 32 for up to 16 features, and otherwise 64.
     n_init, max_iter : int
         How many starts are from random weights, and how many steps the best two starts take.
     random_state : int, Generator, RandomState or None
@@ -121,7 +121,7 @@ class VAE(Autoencoder):
         beta: float = 1.0,
         total_correlation: float = 0.0,
         network: str = "auto",
-        width: int = 64,
+        width: int | None = None,
         n_init: int = 2,
         max_iter: int = 4000,
         random_state: Any = None,

@@ -57,7 +57,7 @@ class WAE(Autoencoder):
         strength: float | None = None,
         prior: str = "normal",
         network: str = "auto",
-        width: int = 64,
+        width: int | None = None,
         n_init: int = 2,
         max_iter: int = 4000,
         random_state: Any = None,

@@ -29,7 +29,7 @@ from benchmarks.common import chosen, timed
 from headwater.core.errors import silenced
 
 COMPONENTS, DIMENSIONS, POINTS = 1_000_000, 16, 10_000
-ROWS, CHANNELS = 1_000_000, 32
+ROWS, CHANNELS = 2_000_000, 32
 WORKERS, SHARDS = 2, 4
 _BYTES_RECEIVED = 128  # the offset of tcpi_bytes_received in Linux's struct tcp_info
 

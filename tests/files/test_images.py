@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from PIL import Image
+
+import headwater as hw
+from headwater.files.images import read_stack
+from headwater.files.recording import ReadOptions
+
+GREY = np.random.default_rng(0).integers(256, size=(12, 5, 7), dtype=np.uint8)
+
+
+def read(*paths, **options):
+    return read_stack(paths, ReadOptions(**options))
+
+
+@settings(max_examples=15)
+@given(arrays(np.uint8, (3, 4, 5, 3)), st.sampled_from(["png", "bmp", "TIF"]))
+def test_pictures_come_back_as_saved(tmp_path_factory, images, ending):
+    images[0, 0, 0] = 1, 2, 3  # so that they are not all grey
+    folder = tmp_path_factory.mktemp("pictures")
+    for k, image in enumerate(images):
+        Image.fromarray(image).save(folder / f"{k}.{ending}")
+    np.testing.assert_array_equal(read(folder).images, images)
+
+
+def test_grey_is_grey_however_each_picture_is_saved(tmp_path):
+    for k, image in enumerate(GREY):
+        Image.fromarray(image).convert(["L", "RGB", "RGBA", "P"][k % 4]).save(
+            tmp_path / f"a{k}.png"
+        )
+    (tmp_path / "notes.txt").touch()
+    stack = read(tmp_path)
+    np.testing.assert_array_equal(stack.images, GREY)
+    assert stack.names[9:11] == ["a9.png", "a10.png"]
+    assert "notes.txt" in stack.notes[0]
+
+
+def test_a_tiff_of_many_deep_pages_keeps_its_digits(tmp_path):
+    first, *rest = (Image.fromarray(image * np.uint16(257)) for image in GREY)
+    first.save(tmp_path / "s.tif", save_all=True, append_images=rest)
+    np.testing.assert_array_equal(read(tmp_path / "s.tif").images, GREY * 257.0)
+
+
+def test_arrays_are_images_only_with_three_dimensions(tmp_path):
+    np.savez(tmp_path / "a.npz", images=GREY, labels=np.arange(12))
+    np.save(tmp_path / "b.npy", GREY)
+    np.save(tmp_path / "table.npy", GREY[:, :1])
+    stack = read(tmp_path / "a.npz", tmp_path / "b.npy")
+    np.testing.assert_array_equal(stack.images, np.vstack([GREY, GREY]))
+    assert "not 'labels'" in stack.notes[0]
+    assert read(tmp_path / "table.npy") is None
+
+
+def test_ambiguous_and_broken_stacks_are_named(tmp_path):
+    np.savez(tmp_path / "a.npz", train=GREY, test=GREY)
+    with pytest.raises(hw.InputError, match="--variable"):
+        read(tmp_path / "a.npz")
+    with pytest.raises(hw.InputError, match="--transpose cannot apply"):
+        read(tmp_path / "a.npz", variable="test", transpose=True)
+    with pytest.raises(hw.InputError, match="no pictures"):
+        read(tmp_path)
+    Image.fromarray(GREY[0]).save(tmp_path / "0.png")
+    Image.fromarray(GREY[0].T).save(tmp_path / "1.png")
+    with pytest.raises(hw.InputError, match="1.png is 5 x 7"):
+        read(tmp_path)
+    (tmp_path / "1.png").write_bytes((tmp_path / "0.png").read_bytes()[:60])
+    with pytest.raises(hw.InputError, match="1.png cannot be read"):
+        read(tmp_path)

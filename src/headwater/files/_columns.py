@@ -146,8 +146,8 @@ def _looks_like_labels(first: Array, below: Array) -> bool:
     if np.mean(np.maximum(low - first, first - high) > high - low) > 0.5:
         return True
     gaps = np.diff(np.vstack([first, below]), axis=1)
-    even = np.less(np.ptp(gaps, axis=1), 1e-3 * np.abs(gaps).max(axis=1))
-    in_order = (gaps * steps > 0).all(axis=1)
+    even = np.ptp(gaps, axis=1) < 1e-3 * np.abs(gaps).max(axis=1)
+    in_order = (gaps * steps).min(axis=1) > 0
     # By chance, eight values are in order once in 20,000 rows.
     return bool(
         (len(first) >= 3 and even[0] and even[1:].mean() < 0.01)

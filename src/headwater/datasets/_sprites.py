@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from headwater.core.arrays import row_blocks
+from headwater.core.arrays import Array, row_blocks
 from headwater.core.errors import InputError
 from headwater.core.validation import check_count, generator
 from headwater.datasets._mixtures import Mixed
@@ -26,10 +26,11 @@ def sprites(n: int = 20_000, *, size: int = 32, random_state: Any = None) -> Mix
     images, edges = np.empty((n, size, size, 3), np.float32), np.arange(size + 1)
     for rows in row_blocks(n, 3 * size**2):
         x, y, side, hue = sources[rows].T[:, :, None]
-        across, down = (
+        shares: list[Array] = [
             np.diff(np.clip(edges, size * (centre - side / 2), size * (centre + side / 2)))
             for centre in (x, y)
-        )
+        ]
+        across, down = shares
         colour = np.clip(2 - np.abs(6 * hue - [0, 2, 4]), 0, 1)
         images[rows] = down[:, :, None, None] * across[:, None, :, None] * colour[:, None, None]
     return Mixed(sources, images)

@@ -103,9 +103,10 @@ class _Position:
     def resumed(self, checkpoint: Checkpoint, rng: np.random.Generator) -> "_Position":
         if (saved := checkpoint.read()) is None:
             return self
-        (document, arrays), tree = saved, jax.tree.structure(self.state)
+        document, arrays = saved
+        leaves, tree = jax.tree.flatten(self.state)
         rng.bit_generator.state = json.loads(document["draws"])
-        state = tree.unflatten([arrays[str(k)] for k in range(tree.num_leaves)])
+        state = jax.tree.unflatten(tree, [arrays[str(k)] for k in range(len(leaves))])
         return _Position(state, arrays["best"], *document["counts"])
 
 

@@ -104,8 +104,8 @@ class Autoencoder(Separator):
             draft.kl_ = np.maximum(kl.mean(axis=0), 0.0)[draft._order]
             draft._summarise(standard(seen), given(seen), float(error.mean()))
         draft._remember_channels(X, observed)
-        vars(self).pop("feature_names_in_", None)
-        vars(self).update(vars(draft))
+        self.__dict__.pop("feature_names_in_", None)
+        self.__dict__.update(vars(draft))
         if not self.n_active_:
             warn(
                 "Every latent unit has collapsed to the prior, so the model ignores its input. "
@@ -186,7 +186,7 @@ class Autoencoder(Separator):
 
     def _encode(self, values: Array) -> tuple[Array, Array]:
         network = self._network()
-        blocks = row_blocks(*values.shape, multiple=2 * network.coder.batch)
+        blocks = row_blocks(len(values), values.shape[1], 2 * network.coder.batch)
         both = np.concatenate([network.encode(self._inward(values[r])) for r in blocks], axis=1)
         return both[0][:, self._order], both[1][:, self._order]
 

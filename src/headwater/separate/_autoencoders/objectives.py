@@ -127,8 +127,10 @@ class Wasserstein:
         if self.generator.name == "total variation":  # whose f' is a step
             return (jnp.tanh(raw) - jnp.tanh(raw_reference)) / 2
 
-        def f(x: Tensor) -> Tensor:
-            return self.f(x) if callable(self.f) else self.generator.term(jnp.log(x), 0 * x)
+        log: Any = jnp.log
+
+        def f(x: Any) -> Tensor:
+            return self.f(x) if callable(self.f) else self.generator.term(log(x), 0 * x)
 
         x, y = (jnp.exp(_CRITIC_RANGE * jnp.tanh(r / _CRITIC_RANGE)) for r in (raw, raw_reference))
         slope = jax.grad(lambda ratio: f(ratio).sum())

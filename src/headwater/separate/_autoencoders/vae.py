@@ -232,7 +232,7 @@ class VAE(Autoencoder):
         observed, rng = self._new_data(X), np.random.default_rng(0)
         values, given = observed.usable_values(), self._conditions(observed, y if u is None else u)
         network, features, total = self._network(), self.n_features_in_, 0.0
-        for rows in row_blocks(*values.shape, multiple=2 * network.coder.batch):
+        for rows in row_blocks(len(values), features, 2 * network.coder.batch):
             error, kl = network.terms(self._inward(values[rows]), given(rows), rng)
             total += gaussian_misfit(error, self._level, features, np).sum() + kl.sum()
         return float(-total / len(values) - features * np.log(self._unit))

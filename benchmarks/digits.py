@@ -18,14 +18,16 @@ from benchmarks.common import FIGURES, PLAIN_AXES, chosen, seeds
 from headwater.measure import Mixture, divergence
 
 DIGITS = load_digits().data
-STRENGTHS = {"mmd": (1, 10), "adversarial": (0.1, 1), "ram-mc": (0.03, 0.3)}
+STRENGTHS = {"mmd": (10, 100), "adversarial": (0.3, 3), "ram-mc": (0.03, 0.1)}
 TRIALS = 20
 
 
 def scores(model, test, seed):
     """On unseen digits: the error; the codes' KL to the prior, low and high; and how often the
     nearest neighbour of a sample or a real digit is of its own kind, where 0.5 is perfect."""
-    error = -model.score(test) / test.var(axis=0).mean()
+    error = ((model.inverse_transform(model.transform(test)) - test) ** 2).mean() / test.var(
+        0
+    ).mean()
     low, high = divergence(model.posterior(test), random_state=seed).interval
     both = np.vstack([test, model.sample(len(test), random_state=seed).clip(0, 16)])
     distances, real = (
@@ -46,7 +48,7 @@ def penalties():
         for seed in seeds(3):
             train, test = train_test_split(DIGITS, test_size=500, random_state=seed)
             began = time.process_time()
-            model.set_params(random_state=seed).fit(train)
+            model.set_params(n_init=1, max_iter=2000, random_state=seed).fit(train)
             seconds = time.process_time() - began
             rows.append([*scores(model, test, seed), seconds])
         text = "{:28} error {:.3f}, KL {:.2f} to {:.1f}, told apart {:.2f}, {:.0f} s of processor"

@@ -9,7 +9,7 @@ from headwater.measure._losses import checked_generator
 from headwater.separate._autoencoders.base import FIXED_PRIORS, Autoencoder, no_conditions
 
 # Each penalty's usual weight and f-divergence.
-_PENALTIES = {"mmd": (10.0, None), "adversarial": (0.3, "js"), "ram-mc": (0.1, "kl")}
+_PENALTIES = {"mmd": (10.0, None), "adversarial": (0.3, "js"), "ram-mc": (0.03, "kl")}
 
 
 @final
@@ -28,7 +28,7 @@ class WAE(Autoencoder):
         As for `hw.measure.divergence`; a function must be written with `jax.numpy`, and is not
         saved. By default "js" for the critic and "kl" for RAM-MC.
     strength : float, optional
-        By default 10, 0.3 and 0.1 for the three penalties.
+        By default 10, 0.3 and 0.03 for the three penalties.
     prior : {"normal", "laplace", "uniform"}
     n_components, network, width, n_init, max_iter, random_state
         As for `VAE`.

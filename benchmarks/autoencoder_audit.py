@@ -19,11 +19,21 @@ def noisy(random_state):
     return datasets.Mixed(sources, x + 0.05 * x.std() * rng.normal(size=x.shape))
 
 
+def shifted(random_state):
+    """Gaussian sources whose means, and nothing else, follow a label."""
+    rng = np.random.default_rng(random_state)
+    label = rng.integers(8, size=10_000)
+    sources = rng.normal(size=(10_000, 3)) + rng.normal(size=(8, 3))[label]
+    return datasets.Mixed(sources, sources @ rng.normal(size=(3, 3)), label)
+
+
 CASES = {
     "moebius": (partial(datasets.moebius, 3), 3, "uniform"),
     "noise, spare units": (noisy, 5, "uniform"),
     "segments": (partial(datasets.segments, layers=3, d=3, length=500), 3, "conditional"),
     "wrong: Gaussian": (partial(datasets.linear, 3, 10_000, gaussians=3), 3, "normal"),
+    "wrong: shifted means": (shifted, 3, "conditional"),
+    "wrong: too few units": (partial(datasets.linear, 3, 10_000), 1, "normal"),
     "wrong: oblique": (partial(datasets.linear, 3, 10_000), 3, "learned"),
     "wrong: network, Laplace": (partial(network, 3, "laplace"), 3, "normal"),
     "wrong: network, uniform": (partial(network, 3, "uniform"), 3, "uniform"),
@@ -34,7 +44,7 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore", hw.HeadwaterWarning)
     for name in chosen(CASES):
         (problem, units, prior), counts = CASES[name], np.zeros(4, int)
-        for seed in seeds(2):
+        for seed in seeds(1):
             truth, x, u = problem(random_state=seed)
             model = hw.VAE(units, prior=prior, random_state=seed).fit(x, u)
             result, d = hw.audit(model, x, u), truth.shape[1]

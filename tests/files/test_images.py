@@ -1,3 +1,6 @@
+import struct
+import zlib
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -42,6 +45,29 @@ def test_a_tiff_of_many_deep_pages_keeps_its_digits(tmp_path):
     first, *rest = (Image.fromarray(image * np.uint16(257)) for image in GREY)
     first.save(tmp_path / "s.tif", save_all=True, append_images=rest)
     np.testing.assert_array_equal(read(tmp_path / "s.tif").images, GREY * 257.0)
+
+
+def test_colours_follow_the_model_and_hidden_ones_do_not_count(tmp_path):
+    Image.fromarray(GREY[0]).save(tmp_path / "0.png")
+    assert read_stack([tmp_path], ReadOptions(), colours=3).images.shape == (1, 5, 7, 3)
+    Image.new("RGBA", (7, 5), (200, 9, 9, 0)).save(tmp_path / "1.png")
+    assert not read(tmp_path).images[1].any()
+
+
+def test_deep_colour_is_refused_rather_than_cut(tmp_path):
+    def chunk(kind, content):
+        return (
+            struct.pack(">I", len(content))
+            + kind
+            + content
+            + struct.pack(">I", zlib.crc32(kind + content))
+        )
+
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0))
+    body = chunk(b"IDAT", zlib.compress(bytes(7))) + chunk(b"IEND", b"")
+    (tmp_path / "0.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + body)
+    with pytest.raises(hw.InputError, match="16 bits"):
+        read(tmp_path)
 
 
 def test_arrays_are_images_only_with_three_dimensions(tmp_path):

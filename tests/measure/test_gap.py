@@ -40,6 +40,12 @@ def test_a_curved_orthogonal_decoder_into_more_channels_leaves_no_gap(rng):
     )
 
 
+def test_rows_that_the_search_misses_are_warned_of():
+    with pytest.warns(hw.HeadwaterWarning) as said:
+        hw.measure.elbo_gap(lambda s: s**3, [[1.0, 8.0]], precision=1e4, sources=[[0.0, 0.0]])
+    assert "sources=" in str(said[0].message)
+
+
 def test_what_has_no_elbo_is_refused():
     with pytest.raises(hw.InputError, match="Only a fitted hw.VAE"):
         hw.measure.elbo_gap(hw.WAE(), [[0.0, 1.0]])

@@ -54,6 +54,15 @@ def test_identical_posteriors_have_no_total_correlation():
     assert total_correlation_loss(same, -same, noise=noise) == pytest.approx(0, abs=1e-5)
 
 
+def test_a_function_keeps_up_with_ratios_beyond_float32():
+    mean, logvar, noise = batch(3, d=32)
+    named, own = (
+        divergence_loss(mean, logvar - 8, f, noise=noise) for f in ("kl", lambda x: x * jnp.log(x))
+    )
+    assert named > 100
+    assert float(own) == pytest.approx(float(named), rel=1e-4)
+
+
 def test_the_gradient_matches_finite_differences():
     mean, logvar, noise = batch(1)
     with jax.enable_x64(True):
@@ -96,6 +105,7 @@ def test_bad_input_is_named():
         (r"logvar \(6, 2\)", (mean, logvar[:, :2]), {"noise": noise}),
         ("prior must", (mean, logvar), {"noise": noise, "prior": "uniform"}),
         ("must be 0", (mean, logvar, lambda x: x * x), {"noise": noise}),
+        ("finite f", (mean, logvar, lambda x: -jnp.log(x)), {"noise": noise}),
         ("minibatch", (np.zeros((30_000, 1)),) * 2, {"noise": np.zeros((30_000, 1))}),
     ]:
         with pytest.raises(hw.InputError, match=message):

@@ -47,7 +47,7 @@ def test_a_fit_resumes_and_gives_the_unbroken_result(interrupted):
     with hw.checkpoints(interrupted):
         assert two_fits(rest) == expected
     assert whole.runs - rest.runs == 9
-    assert not interrupted.exists()
+    assert not any(interrupted.iterdir())
 
 
 def test_other_data_and_damaged_files_start_afresh(interrupted):

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import kstest, ortho_group
+from sklearn.base import clone
 from sklearn.utils import estimator_checks
 
 import headwater as hw
@@ -75,10 +76,12 @@ def test_noise_is_measured_and_spare_units_collapse(rng):
 def test_principal_components_of_gaussian_data_are_not_supported():
     x = hw.datasets.linear(3, 4000, gaussians=3, random_state=0).observed
     model = hw.VAE(3, **QUICK).fit(x)
-    assert hw.audit(model, x).verdicts.count("supported") <= 1
+    result = hw.audit(model.set_params(max_iter=8), x)
+    assert "supported" not in result.verdicts
+    assert "thin out gradually" in result.notes[0]
 
 
-def test_a_conditional_prior_follows_its_labels(tmp_path):
+def test_a_conditional_prior_follows_its_labels(tmp_path, rng):
     truth, x, u = hw.datasets.segments(layers=2, d=3, length=300, random_state=0)
     model = hw.VAE(3, **SMALL | {"prior": "conditional"}).fit(x, u)
     assert hw.measure.mcc(truth, model.transform(x)) > 0.97
@@ -87,6 +90,9 @@ def test_a_conditional_prior_follows_its_labels(tmp_path):
     loaded = hw.load(tmp_path / "m.hw")
     assert loaded.score(x, u=u) == model.score(x, u)
     np.testing.assert_array_equal(loaded.sample(3, random_state=0), model.sample(3, random_state=0))
+    assert model._doubt() is None
+    shifted = (rng.normal(size=x.shape) + rng.normal(size=(20, 3))[u]) @ rng.normal(size=(3, 3))
+    assert "scales in" in clone(model).set_params(max_iter=300).fit(shifted, u)._doubt()[0]
     with pytest.raises(hw.InputError, match="needs its auxiliary"):
         hw.audit(model, x)
 
@@ -174,6 +180,8 @@ def test_patches_join_to_the_image_they_were_cut_from(height, width, colours, fi
         (hw.VAE(), np.zeros((3, 300, 300)), "at most 65,536"),
         (hw.VAE(), np.full((3, 8, 8), np.nan), "image 0"),
         (hw.VAE(), [np.zeros((8, 8)), np.zeros((9, 8))], "differ in size"),
+        (hw.VAE(), np.zeros((0, 8, 8)), "no images"),
+        (hw.WAE(penalty="adversarial", f=lambda x: abs(x - 1)), X, "no gradient"),
         (hw.WAE(f="kl"), X, "MMD is no f-divergence"),
         (hw.WAE(penalty="ram-mc", f=lambda x: 1 - x * x), X, "convex"),
     ],

@@ -51,22 +51,26 @@ def checkpoints(folder: str | os.PathLike[str]) -> Iterator[None]:
     ...     model = hw.VAE(4, random_state=0).fit(X)
     """
     store = _Store(Path(folder).absolute())
+    existed = store.folder.exists()
     _stores.append(store)
     try:
         yield
     finally:
         _stores[:] = [other for other in _stores if other is not store]
-    discard(store.folder, store.used)
-
-
-def discard(folder: Path, files: Iterable[Path] | None = None) -> None:
-    """Delete these checkpoints, or all in the folder; and the folder if that empties it."""
     with suppress(OSError):
-        found = [p for p in folder.iterdir() if _OURS.fullmatch(p.name)]
-        for file in found if files is None else set(files) & set(found):
-            file.unlink()
-        if found:
-            folder.rmdir()
+        for file in store.used:
+            file.unlink(missing_ok=True)
+        if not existed:
+            store.folder.rmdir()
+
+
+def discard(folder: Path) -> None:
+    """Delete every checkpoint in the folder, and then the folder if that has emptied it."""
+    with suppress(OSError):
+        for file in folder.iterdir():
+            if _OURS.fullmatch(file.name):
+                file.unlink()
+        folder.rmdir()
 
 
 class Checkpoint:

@@ -12,7 +12,7 @@ from headwater.core.ranks import ranked
 from headwater.diagnostics._dependence import measure_dependence
 from headwater.diagnostics._given import given_conditions
 from headwater.diagnostics._result import Audit, Finding
-from headwater.diagnostics._shape import looks_gaussian, seen_briefly
+from headwater.diagnostics._shape import seen_briefly
 from headwater.diagnostics._stability import BLOCKS, Found
 from headwater.diagnostics._subjects import (
     FLOW_SPLITS,
@@ -24,10 +24,9 @@ from headwater.diagnostics._subjects import (
 from headwater.separate._autoencoders.base import Autoencoder
 from headwater.separate._auxiliary import usable_table
 from headwater.separate._conditions import Coding
-from headwater.separate._orthogonality import axis_steps
 
 _MOST_CELLS_COMPARED = 2**24
-_ROWS_FOR_SHAPE = 1000
+_NOTABLE_ERROR = 0.02
 
 
 def _refit(
@@ -40,14 +39,6 @@ def _refit(
     return Found(ranked(fitted._unmix(data[compared])[:, : max(fitted.n_active_, 1)]))
 
 
-def _travelled(model: Autoencoder, sources: Array) -> Array:
-    """Each source as the distance that it moves the channels: its shape, whatever the prior."""
-    levels = np.quantile(sources, (1 + np.sin(np.linspace(-1, 1, 65) * np.pi / 2)) / 2, axis=0)
-    lengths = np.cumsum(axis_steps(sources, levels, model._mix_active), axis=1)
-    pairs = zip(sources.T, levels.T, lengths, strict=True)
-    return standardise(np.column_stack([np.interp(s, at, [0, *far]) for s, at, far in pairs]))
-
-
 def autoencoder(model: Autoencoder, X: Any, u: Any, rng: np.random.Generator) -> Subject:
     observed, count = model._new_data(X), max(model.n_active_, 1)
     data, conditional = observed.usable_values(), model._prior_kind == "conditional"
@@ -57,18 +48,13 @@ def autoencoder(model: Autoencoder, X: Any, u: Any, rng: np.random.Generator) ->
     table = None if u is None else usable_table(u, observed)
     picks = sampled(len(data), min(MOST_ROWS_COMPARED, _MOST_CELLS_COMPARED // data.shape[1]), rng)
     codes, doubt = model._unmix(data[picks])[:, :count], model._doubt()
-    values, gaussian = standardise(codes), np.zeros(count, bool)
+    values = standardise(codes)
     notes = ["Refits started from blends of the simpler solutions, and were compared by rank."]
     dependence = partial(measure_dependence, values)
     if table is not None:
         dependence = partial(given_conditions, values, Coding.of(table).read(table).take(picks))
         notes.append("Dependence was judged given the auxiliary variable.")
     if not conditional and not doubt:
-        # On Gaussian data a VAE finds principal components, which recur and are independent. Few
-        # rows are used so that the faint departures which training leaves do not hide that.
-        gaussian = looks_gaussian(
-            _travelled(model, codes)[sampled(len(codes), _ROWS_FOR_SHAPE, rng)]
-        )
         notes.append(
             "The verdicts assume that the true sources act at right angles. A fit at right "
             "angles makes that likely, and does not prove it."
@@ -77,17 +63,17 @@ def autoencoder(model: Autoencoder, X: Any, u: Any, rng: np.random.Generator) ->
             from headwater.diagnostics._misfit import misfit  # JAX
 
             doubt = misfit(values, rng)
-    if model.n_active_ == model.n_components_ < model.n_features_in_:
+    if count < model.n_features_in_ and model.error_ > _NOTABLE_ERROR:
         notes.append(
-            f"No unit is spare, and reconstruction misses {model.error_:.1%} of the variance. If "
-            "that is more than noise, sources are missing: fit more components."
+            f"Reconstruction misses {model.error_:.0%} of the variance. If that is more than "
+            "noise, sources are missing: fit more units, or keep them from collapsing."
         )
     return Subject(
         len(data),
         ranked(values),
         partial(_refit, model, data, table, picks),
         dependence,
-        gaussian,
+        np.zeros(count, bool),  # shape is judged by the model's own check for edges
         seen_briefly(values, BLOCKS),
         FLOW_SPLITS,
         over_time=False,

@@ -43,16 +43,21 @@ def _in_folder(folder: Path) -> tuple[list[Path], list[str]]:
     return pictures, [f"Not pictures, and so not read: {listing(others, 4)}."] * bool(others)
 
 
-def _pixels(frame: Image.Image) -> Array:
+def _pixels(frame: Image.Image, name: str) -> Array:
     """(height, width, 4) bytes; or for grey of more than 8 bits, (height, width, 1) numbers."""
     check_features(frame.width * frame.height)
+    if ";16" in str(getattr(frame, "tile", "")) and not frame.mode.startswith(_DEEP_MODES):
+        raise InputError(
+            f"{name} has 16 bits for each colour, of which only 8 can be read from a picture. "
+            "Save the images as one .npy array, or with 8 bits."
+        )
     upright = ImageOps.exif_transpose(frame)
     if frame.mode.startswith(_DEEP_MODES):
         return np.asarray(upright, np.float32)[..., None]
-    return np.asarray(upright.convert("RGBA"))
+    return np.asarray(upright.convert("RGBA").convert("RGBa"))  # what is transparent is black
 
 
-def _pictures(paths: Sequence[Path]) -> Stack:
+def _pictures(paths: Sequence[Path], colours: int) -> Stack:
     files, notes = [], []
     for path in paths:
         found, note = _in_folder(path) if path.is_dir() else ([path], [])
@@ -60,13 +65,15 @@ def _pictures(paths: Sequence[Path]) -> Stack:
         notes += note
     frames: list[Array] = []
     names: list[str] = []
+    one_folder = len({file.parent for file in files}) == 1
     for file in files:
         check_readable(file)
+        name = file.name if one_folder else str(file)
         with unreadable(file), Image.open(file) as picture:
             several = getattr(picture, "n_frames", 1) > 1
             for k, frame in enumerate(ImageSequence.Iterator(picture)):
-                frames.append(_pixels(frame))
-                names.append(f"{file.name} frame {k}" if several else file.name)
+                names.append(f"{name} frame {k}" if several else name)
+                frames.append(_pixels(frame, names[-1]))
                 check_unpacked(file, len(frames) * frames[0].nbytes, "Use fewer pictures.")
                 if frames[-1].shape != frames[0].shape:
                     last, first = (
@@ -78,8 +85,8 @@ def _pictures(paths: Sequence[Path]) -> Stack:
                         "one size and depth."
                     )
     images = np.stack(frames)
-    if images.shape[3] == 4 and (images[..., 3] == 255).all():
-        grey = (images[..., :1] == images[..., 1:3]).all()
+    if images.shape[3] == 4 > colours and (images[..., 3] == 255).all():
+        grey = colours == 1 and (images[..., :1] == images[..., 1:3]).all()
         images = np.ascontiguousarray(images[..., : 1 if grey else 3])
     images = images[..., 0] if images.shape[3] == 1 else images
     return Stack(
@@ -114,10 +121,13 @@ def _array(path: Path, variable: str | None) -> tuple[Array, list[str]] | None:
     )
 
 
-def read_stack(paths: Sequence[Path], options: ReadOptions) -> Stack | None:
-    """The images in these files and folders, one after another; None if they hold tables."""
+def read_stack(paths: Sequence[Path], options: ReadOptions, colours: int = 1) -> Stack | None:
+    """The images in these files and folders, one after another; None if they hold tables.
+
+    Pictures get as few colours as their content needs, but at least `colours`.
+    """
     if all(path.is_dir() or ending(path) in PICTURES for path in paths):
-        stack, unused = _pictures(paths), vars(options)
+        stack, unused = _pictures(paths, colours), vars(options)
     elif all(ending(path) in (".npy", ".npz") for path in paths):
         parts = []
         for path in paths:

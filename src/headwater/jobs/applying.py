@@ -31,6 +31,7 @@ from headwater.jobs.images import apply_to_images, describe_stack
 from headwater.jobs.outputs import check_outputs
 from headwater.jobs.viewing import describe_views, view_values
 from headwater.separate import MultiViewICA
+from headwater.separate._autoencoders.inputs import image_layout
 
 _SCALE_RATIO = 100
 _CELLS_FOR_SCALE = 2_000_000
@@ -156,7 +157,8 @@ def _apply(
     if view is not None and len(paths) > 1:
         raise InputError(f"--view is for one file, and there are {len(paths)}. Apply it to each.")
     picks = None if remove is None else check_components(remove, model.n_components_)
-    if len(getattr(model, "_shape", ())) > 1 and (stack := read_stack(paths, reading)):
+    shape = getattr(model, "_shape", ())
+    if len(shape) > 1 and (stack := read_stack(paths, reading, image_layout(shape)[0][2])):
         apply_to_images(model, stack, out, picks)
         return Applied(describe_stack(stack), picks)
     recording = read_recording(paths, reading if view is None else replace(reading, join="views"))

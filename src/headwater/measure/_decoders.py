@@ -6,13 +6,14 @@ import numpy as np
 from scipy.optimize import minimize
 
 from headwater.core.arrays import Array
-from headwater.core.errors import InputError
+from headwater.core.errors import InputError, warn
 from headwater.core.validation import as_table, check_choice, check_positive
 from headwater.measure._components import LOG_2PI
 from headwater.measure._mechanisms import differentiated
 
 _STEP = 1e-4
 _PAIRS = 16
+_SETTLED = 0.2  # a gradient that leaves about 0.02 nats to gain
 
 
 class Decoder(Protocol):
@@ -89,7 +90,9 @@ class Function:
 
         self.x, self.precision = as_table("X", X, 1), check_positive("precision", precision)
         self._prior, self._rng = FIXED[check_choice("prior", prior, list(FIXED))], rng
-        self._start = np.zeros_like(self.x) if start is None else as_table("sources", start, 1)
+        # Not exactly 0, where many decoders are flat.
+        start = 0.1 * rng.normal(size=self.x.shape) if start is None else start
+        self._start = as_table("sources", start, 1)
         self.active = np.ones(self._start.shape[1], bool)
         shape = len(self._start), differentiated(f, self._start[:1]).shape[1]
         if shape != self.x.shape:
@@ -138,7 +141,15 @@ class Function:
             value = log_joint(self, self.x, z, rows).mean(axis=1).sum() + np.log(std).sum()
             return -value, -np.ravel(gradient)
 
-        limits = {"maxiter": 60, "ftol": 1e-12}
-        return moved(
-            minimize(loss, np.zeros(2 * n * d), jac=True, method="L-BFGS-B", options=limits).x
-        )
+        limits = {"maxiter": 100, "ftol": 1e-12}
+        found = minimize(loss, np.zeros(2 * n * d), jac=True, method="L-BFGS-B", options=limits)
+        misfit = self.precision * ((self.x - self.decode(mode)) ** 2).sum(axis=1)
+        lost = ~(misfit < 2 * self.x.shape[1] + 50)
+        lost |= ~(np.abs(found.jac).reshape(2, n, d).max(axis=(0, 2)) < _SETTLED)
+        if lost.any():
+            warn(
+                f"No good posterior was found for {lost.sum():,} of {n:,} rows, the first being "
+                f"row {lost.argmax()}, so the ELBO and its gap are wrong there. Pass sources= "
+                "nearer to the true ones, and check that the decoder can make these rows."
+            )
+        return moved(found.x)

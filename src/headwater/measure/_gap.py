@@ -124,7 +124,7 @@ def elbo_gap(
         The rows, of which a few hundred are plenty; and a conditional prior's auxiliary variable.
     precision, prior, sources
         For a function: γ², the prior's name ("normal" by default), and for each row a point near
-        its sources to search from (0 by default, with as many sources as channels).
+        its sources to search from (near 0 by default, with as many sources as channels).
     n_draws : int
         For each row.
 

@@ -48,13 +48,25 @@ def divergence_terms(generator: Generator, log_ratio: Any, f: Any = None) -> Any
     if generator is NAMED["kl"]:
         return log_ratio
     xp = namespace(log_ratio)
-    r = xp.clip(log_ratio, _LOWEST_LOG_RATIO, _HIGHEST_FOR_A_FUNCTION if f else None)
+    r = xp.clip(log_ratio, _LOWEST_LOG_RATIO, None)
     if not f:
         return generator.term(0 * r, -r) - generator.at_zero * xp.expm1(-r)
-    plain = f(xp.exp(r)) * xp.exp(-r)
+
+    def term(r: Any) -> Any:
+        return f(xp.exp(r)) * xp.exp(-r) - f(0 * r + 1e-30) * xp.expm1(-r)
+
+    # Further on the ratio overflows. A straight line is exact for KL and bounded divergences.
+    top = 0 * r + _HIGHEST_FOR_A_FUNCTION
+    return term(xp.minimum(r, top)) + xp.clip(r - top, 0, None) * (term(top) - term(top - 1))
+
+
+def check_finite_at_zero(generator: Generator) -> None:
     if math.isinf(generator.at_zero):
-        return plain
-    return plain - f(0 * r + 1e-30) * xp.expm1(-r)
+        raise InputError(
+            "f grows without limit towards 0, so the divergence lies where the posteriors have no "
+            "draws, and RAM-MC's loss would miss it. Use an f with a finite f(0), such as "
+            '"kl" or "js".'
+        )
 
 
 def checked_generator(f: Any, alpha: Any, beta: Any, torch: Any = None) -> Generator:
@@ -135,7 +147,8 @@ def divergence_loss(
     ----------
     mean, logvar : (batch, d) PyTorch tensors or JAX arrays
     f, alpha, beta
-        As for `divergence`. A function of your own must be written for the same library.
+        As for `divergence`. A function of your own must suit the same library, and have a finite
+        f(0).
     prior : optional
         A function or an object with `log_prob`, such as a PyTorch distribution, that is finite
         everywhere. By default N(0, I).
@@ -151,6 +164,7 @@ def divergence_loss(
     z, mean, logvar = _drawn(mean, logvar, noise)
     xp = namespace(z)
     generator = checked_generator(f, alpha, beta, xp if xp.__name__ == "torch" else None)
+    check_finite_at_zero(generator)
     log_ratio = log_aggregate(z, mean, logvar) - _log_prior(prior, z)
     return divergence_terms(generator, log_ratio, f if callable(f) else None).mean()
 

@@ -12,7 +12,7 @@ from headwater.measure._mechanisms import pointwise_contrast
 from headwater.separate._frames import principal_frame
 from headwater.separate._ladder import Effort
 from headwater.separate._nonlinear import FlowSeparator, check_flow_size
-from headwater.separate._orthogonality import contrast_doubt, edge_doubt, has_edges
+from headwater.separate._orthogonality import contrast_doubt, edge_doubt, edged
 
 _UNITS_RATIO = 10
 
@@ -111,7 +111,9 @@ class IMA(FlowSeparator):
             self._remember_channels(X, observed)
             self.contrast_ = self._contrast(data[rng.permutation(len(data))[:2048]])
         self._penalised = strength > 0
-        self._edged = count != 2 or fit.rung != "flow" or has_edges(self._unmix(data), self._mix)
+        self._edged = (
+            count != 2 or fit.rung != "flow" or bool(edged(self._unmix(data), self._mix).all())
+        )
         if self._penalised and (doubt := self._doubt()):
             warn(" ".join(doubt))
         return self

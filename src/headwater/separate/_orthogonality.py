@@ -12,19 +12,20 @@ _CONTRAST_A_PAIR = 0.01
 _EDGE_RATIO = 0.3
 
 
-def axis_steps(sources: Array, levels: Array, mix: Callable[[Array], Array]) -> Array:
-    """(d, levels - 1): how far the channels move as each source goes from one of its `levels`,
-    (levels, d), to the next, with the others at their medians."""
+def edged(sources: Array, mix: Callable[[Array], Array]) -> Array:
+    """For each source, whether the rows end abruptly along it, rather than thinning out."""
     d = sources.shape[1]
-    points = np.where(np.eye(d, dtype=bool)[:, None], levels, np.median(sources, axis=0))
-    path = mix(points.reshape(-1, d)).reshape(d, len(levels), -1)
-    return np.linalg.norm(np.diff(path, axis=1), axis=2)
+    levels = np.quantile(sources, [0.5, 0.002, 0.02, 0.2, 0.998, 0.98, 0.8], axis=0)
+    points = np.where(np.eye(d, dtype=bool)[:, None], levels[1:], levels[0]).reshape(-1, d)
+    outer, inner = np.linalg.norm(np.diff(mix(points).reshape(2 * d, 3, -1), axis=1), axis=2).T
+    return (outer < _EDGE_RATIO * inner).reshape(d, 2).all(axis=1)
 
 
-def has_edges(sources: Array, mix: Callable[[Array], Array]) -> bool:
-    """Whether the rows end abruptly along every source, rather than thinning out."""
-    steps = axis_steps(sources, np.quantile(sources, [0.002, 0.02, 0.2, 0.8, 0.98, 0.998], 0), mix)
-    return bool((steps[:, [0, 4]] < _EDGE_RATIO * steps[:, [1, 3]]).all())
+def worst_pair(jacobians: Array) -> float:
+    """The highest mean contrast of two sources, from Jacobians (rows, channels, sources)."""
+    unit = jacobians / (np.linalg.norm(jacobians, axis=1, keepdims=True) + 1e-300)
+    cosines = np.triu(unit.swapaxes(1, 2) @ unit, 1).clip(-0.999999, 0.999999)
+    return float((-np.log1p(-(cosines**2)) / 2).mean(axis=0).max(initial=0))
 
 
 def edge_doubt() -> tuple[str, str]:

@@ -8,7 +8,7 @@ from headwater.core.errors import counted
 from headwater.core.ranks import ranked
 from headwater.separate._conditions import Conditions
 
-_MOST_ROWS = 100_000
+_MOST_ROWS, _FAINT_ROWS = 100_000, 200
 
 
 def _cells(given: Conditions, count: int) -> Array:
@@ -20,11 +20,12 @@ def _cells(given: Conditions, count: int) -> Array:
     return given.label * count + near
 
 
-def variation_rank(sources: Array, given: Conditions) -> int:
+def variation_rank(sources: Array, given: Conditions, only_scales: bool = False) -> int:
     """In how many independent ways the sources' locations and spreads differ between cells.
 
     Identifying d sources takes at least d (Hyvärinen and Morioka, 2016). Each statistic is in
     standard errors, so what chance gives is the edge of a random matrix's spectrum.
+    With `only_scales`, faint differences do not count either, as a fit's own warping makes those.
     """
     rows = np.random.default_rng(0).permutation(len(sources))[:_MOST_ROWS]
     sources, given, d = sources[rows], given.take(rows), sources.shape[1]
@@ -37,17 +38,18 @@ def variation_rank(sources: Array, given: Conditions) -> int:
     centres = means(sources)
     centred = sources - centres[cells]
     spreads = np.log(means(np.abs(centred)) + 1e-12)
-    precise = np.sqrt(sizes)[:, None]
+    precise = np.sqrt(np.minimum(sizes, _FAINT_ROWS) if only_scales else sizes)[:, None]
     scores = [centres / (centred.std(axis=0) + 1e-12), spreads]
     scores[1] = spreads / (np.abs(centred / np.exp(spreads)[cells]).std(axis=0) + 1e-12)
+    scores = scores[only_scales:]
     table = np.hstack([precise * (s - np.average(s, axis=0, weights=sizes)) for s in scores])
     chance = 1.5 * (np.sqrt(len(sizes)) + np.sqrt(2 * d))
     return min(int((np.linalg.svd(table, compute_uv=False) > chance).sum()), d)
 
 
-def shortfall(rank: int, d: int) -> tuple[str, str]:
+def shortfall(rank: int, d: int, what: str = "sources") -> tuple[str, str]:
     return (
-        f"The auxiliary variable varies too little: it changes the sources in "
+        f"The auxiliary variable varies too little: it changes the {what} in "
         f"{counted(rank, 'independent way')}, and identifying "
         f"{counted(d, 'source')} under curved mixing takes {d}.",
         f"Use more conditions (at least {d + 1}, and better {2 * d + 1}) that affect the "

@@ -234,7 +234,8 @@ class Autoencoder(Separator):
 
     def remove(self, X: Any, components: int | Iterable[int]) -> Any:
         """`X` with these components held at their mean. What the model misses stays in."""
-        if (images := as_images(X)) is None or len(self._shape) == 1:
+        check_is_fitted(self)
+        if len(self._shape) == 1 or (images := as_images(X)) is None:
             return super().remove(X, components)
         return super().remove(images, components).reshape(images.shape)
 

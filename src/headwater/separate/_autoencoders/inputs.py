@@ -13,11 +13,17 @@ MAX_FEATURES = 128 * 128 * 4
 _MOST_COLOURS = 4
 
 
+def _has_rows(item: Any) -> bool:
+    if isinstance(item, list | tuple):
+        return len(item) > 0 and not np.isscalar(item[0]) and item[0] is not None
+    return getattr(item, "ndim", 0) > 1
+
+
 def as_images(X: Any) -> Array | None:
     """`X` as an array if it is a stack of images, and otherwise None."""
     if eeg.is_mne(X) or hasattr(X, "columns"):
         return None
-    nested = isinstance(X, list | tuple) and len(X) > 0 and np.ndim(X[0]) > 1
+    nested = isinstance(X, list | tuple) and len(X) > 0 and _has_rows(X[0])
     if not nested and getattr(X, "ndim", 0) < 3:
         return None
     try:
@@ -25,9 +31,9 @@ def as_images(X: Any) -> Array | None:
     except ValueError:
         raise InputError("The images differ in size. Crop or scale them to one size.") from None
     image_layout(images.shape[1:])
-    if len(images):
-        size = images[0].size
-        check_finite(images.reshape(-1, size), lambda k, pixel: f"image {k}, value {pixel}")
+    if not len(images):
+        raise InputError(f"X has shape {images.shape}, so it holds no images.")
+    check_finite(images.reshape(len(images), -1), lambda k, pixel: f"image {k}, value {pixel}")
     return images
 
 

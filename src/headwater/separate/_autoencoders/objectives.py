@@ -14,7 +14,7 @@ import numpy as np
 from jax.lax import stop_gradient
 
 from headwater.measure._components import LOG_2PI
-from headwater.measure._generators import Generator
+from headwater.measure._generators import TV, Generator
 from headwater.measure._losses import (
     checked_generator,
     correlation_terms,
@@ -114,6 +114,12 @@ class Wasserstein:
     def generator(self) -> Generator:
         return checked_generator(self.f, self.alpha, self.beta)
 
+    def __repr__(self) -> str:
+        """Checkpoints are found by this, so a function is described by its values."""
+        grid = np.linspace(-5, 5, 41)
+        f = self.generator.term(grid, 0 * grid).tolist() if callable(self.f) else self.f
+        return repr((self.coder, self.prior, self.penalty, f, self.alpha, self.beta))
+
     def init(self, rng: np.random.Generator) -> Params:
         critic = Critic().init(self.coder.latent, rng) if self.penalty == "adversarial" else {}
         return self.coder.init(rng) | {"prior": {}, "critic": critic}
@@ -124,7 +130,7 @@ class Wasserstein:
         The critic guesses the density ratio x, and T = f'(x), so that f*(T) = x f'(x) - f(x).
         """
         raw, raw_reference = (Critic().score(critic, points) for points in (z, reference))
-        if self.generator.name == "total variation":  # whose f' is a step
+        if self.generator.term is TV.term:  # whose f' is a step
             return (jnp.tanh(raw) - jnp.tanh(raw_reference)) / 2
 
         log: Any = jnp.log

@@ -6,14 +6,15 @@ from typing import Any, ClassVar, Self, final
 import numpy as np
 
 from headwater.core.arrays import Array, row_blocks
-from headwater.core.errors import InputError
+from headwater.core.errors import InputError, counted
 from headwater.core.validation import Observed, check_choice, check_positive
+from headwater.measure._mechanisms import pointwise_contrast
 from headwater.measure._mixture import Mixture
 from headwater.separate._autoencoders.base import FIXED_PRIORS, Autoencoder, no_conditions
 from headwater.separate._autoencoders.decoding import Fitted
 from headwater.separate._auxiliary import usable_table
 from headwater.separate._conditions import MAX_COLUMNS, MAX_LABELS, Coding, Conditions
-from headwater.separate._orthogonality import contrast_doubt, edge_doubt, has_edges
+from headwater.separate._orthogonality import contrast_doubt, edged, worst_pair
 from headwater.separate._variation import shortfall, variation_rank
 
 _PRIORS = (*FIXED_PRIORS, "learned", "conditional")
@@ -31,6 +32,7 @@ _SHARPNESS = {
     "polish": (1000, np.inf),
 }
 _PRIOR_COMPONENTS = 256
+_JACOBIAN_CELLS = 2**22
 
 
 def _precisions(precision: Any, unit: float) -> Array | None:
@@ -104,7 +106,8 @@ class VAE(Autoencoder):
         "elbo_": float,
         "contrast_": float,
         "_level": float,
-        "_edged": bool,
+        "_skew": float,
+        "_blurred": int,
         "_variation": int,
         "_labelled": list,
         "_labels": list,
@@ -196,13 +199,19 @@ class VAE(Autoencoder):
         self.elbo_ = float(-misfit - self.kl_.sum() - features * np.log(self._unit))
 
         sources, count = network.encode(x)[0][:, self._order], self.n_active_
-        self.contrast_ = float(self._pointwise_contrast(sources[: 2**20 // features]).mean())
-        self._edged = count != 2 or has_edges(sources[:, :count], self._mix_active)
+        step = -(-len(x) // max(_JACOBIAN_CELLS // (features * self.n_components_), 8))
+        jacobians = self._mixing_jacobian(sources[::step])[..., :count]
+        self.contrast_, self._skew = (
+            float(pointwise_contrast(jacobians).mean()),
+            worst_pair(jacobians),
+        )
+        self._blurred = int((~edged(sources[:, : max(count, 1)], self._mix_active)).sum())
         self._variation, self._modulations = count, np.empty((0, self.n_components_))
         if given:
             covariates = given.get("covariates", np.empty((0, len(x)))).T
             conditions = Conditions(given["label"], covariates)
-            self._variation = variation_rank(sources[:, : max(count, 1)], conditions)
+            # Shifts alone leave Gaussian sources free to rotate, so only scales are counted.
+            self._variation = variation_rank(sources[:, : max(count, 1)], conditions, True)
             some = conditions.batch(np.linspace(0, len(x) - 1, _PRIOR_COMPONENTS).astype(int))
             self._modulations = network.modulations(some)[:, self._order]
 
@@ -250,8 +259,15 @@ class VAE(Autoencoder):
     def _doubt(self) -> tuple[str, str] | None:
         count = self.n_active_
         if self._prior_kind == "conditional":
-            return shortfall(self._variation, count) if self._variation < count else None
-        return contrast_doubt(self.contrast_, count) if self._edged else edge_doubt()
+            return shortfall(self._variation, count, "scales") if self._variation < count else None
+        if self._blurred >= min(count, 2):
+            return (
+                f"The data thin out gradually along {counted(self._blurred, 'unit')}. Without hard "
+                "edges, blends can be independent and at right angles too, as the principal "
+                "components of Gaussian data are.",
+                "Use linear ICA or IMA, or an auxiliary variable, time or a second view.",
+            )
+        return contrast_doubt(self.contrast_, count) or contrast_doubt(self._skew, 3)
 
     def _saved_arrays(self) -> dict[str, tuple[int, ...]]:
         if len(self._labels) > MAX_LABELS or len(self._labelled) > MAX_COLUMNS:

@@ -3,13 +3,26 @@
 from dataclasses import replace
 from typing import Any, Self, final
 
+import numpy as np
+
 from headwater.core.errors import InputError
 from headwater.core.validation import Observed, check_choice, check_positive
-from headwater.measure._losses import checked_generator
+from headwater.measure._generators import Generator
+from headwater.measure._losses import check_finite_at_zero, checked_generator
 from headwater.separate._autoencoders.base import FIXED_PRIORS, Autoencoder, no_conditions
 
 # Each penalty's usual weight and f-divergence.
 _PENALTIES = {"mmd": (10.0, None), "adversarial": (0.3, "js"), "ram-mc": (0.03, "kl")}
+
+
+def _check_trainable(penalty: str, generator: Generator) -> None:
+    if penalty == "ram-mc":
+        check_finite_at_zero(generator)
+    elif generator.custom and np.diff(generator.slope(np.array([0.1, 0.5]))) < 1e-6:
+        raise InputError(
+            "f is straight just above 1, which leaves the critic no gradient. Use a curved f, or "
+            'for total variation f="tv".'
+        )
 
 
 @final
@@ -86,7 +99,9 @@ class WAE(Autoencoder):
         """Train on `X`: a table, or images as for `VAE`."""
         kind = check_choice("prior", self.prior, FIXED_PRIORS)
         if check_choice("penalty", self.penalty, list(_PENALTIES)) != "mmd":
-            checked_generator(self._divergence(), self.alpha, self.beta)
+            _check_trainable(
+                self.penalty, checked_generator(self._divergence(), self.alpha, self.beta)
+            )
         elif any(value is not None for value in (self.f, self.alpha, self.beta)):
             raise InputError(
                 'MMD is no f-divergence, so it takes no f, alpha or beta. Set penalty="ram-mc" or '

@@ -21,6 +21,7 @@ import headwater as hw
 from headwater.core import arrays, scratch
 from headwater.core.filtering import drift_share, highpass
 from headwater.diagnostics import _choosing
+from headwater.diagnostics._subjects import single_view
 from headwater.files import _audio
 from headwater.jobs import fitting, separating
 from headwater.plot import _panels
@@ -146,16 +147,28 @@ def test_long_data_are_not_copied(run, long, shrink):
         assert peak_of(run, *command) < 1.5 * long.nbytes  # mostly for the first 100,000 rows
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_pages_of_a_map_are_handed_back(long):
-    def resident():
-        maps = Path("/proc/self/smaps").read_text()
-        return 1024 * int(re.search(r"Rss: +(\d+)", maps.partition(str(long.filename))[2])[1])
+def resident(mapped):
+    if sys.platform != "linux":
+        pytest.skip("reads /proc")
+    maps = Path("/proc/self/smaps").read_text()
+    return 1024 * int(re.search(r"Rss: +(\d+)", maps.partition(str(mapped.filename))[2])[1])
 
+
+def test_pages_of_a_map_are_handed_back(long):
     mean = long.mean(axis=0, dtype=np.float64)
-    assert resident() >= long.nbytes
+    assert resident(long) >= long.nbytes
     np.testing.assert_allclose(arrays.column_means(long), mean, atol=1e-12)
-    assert resident() == 0
+    assert resident(long) == 0
+
+
+def test_the_audit_samples_a_map_without_holding_it(long, shrink):
+    shrink(20_000)
+    model, held = hw.ICA(tol=0.1, random_state=0).fit(np.array(long[:5000])), np.array(long)
+    rows = np.r_[0, 2499, 2500, 2500, 2501:199_999:97, 199_999]  # blocks have 2,500 rows
+    found, known = (single_view(model, x, None, np.random.default_rng(0)) for x in (long, held))
+    np.testing.assert_array_equal(found.sources, known.sources)
+    np.testing.assert_array_equal(found.refit(rows, 0).sources, known.refit(rows, 0).sources)
+    assert resident(long) == 0
 
 
 def test_changes_to_a_private_map_survive(long):

@@ -77,6 +77,17 @@ def every(data: Array, step: int) -> Array:
     return np.concatenate([data[rows][-rows.start % step :: step].copy() for rows in walk(data)])
 
 
+def take(data: Any, rows: Array) -> Array:
+    """`data[rows]` for ascending rows, holding only a block of a memory map at a time."""
+    if mapping_of(data) is None:
+        return data[rows]
+    taken = np.empty((len(rows), *data.shape[1:]), data.dtype)
+    for block in walk(data):
+        first, last = np.searchsorted(rows, (block.start, block.stop))
+        taken[first:last] = data[rows[first:last]]
+    return taken
+
+
 def project(data: Array, mean: Array, matrix: Array) -> Array:
     """`(data - mean) @ matrix.T` in float64, without a centred copy of all the data."""
     out = np.empty((len(data), len(matrix)))

@@ -10,7 +10,7 @@ import pandas as pd
 from sklearn.base import clone
 
 from headwater.core import eeg
-from headwater.core.arrays import Array, standardise
+from headwater.core.arrays import Array, standardise, take
 from headwater.core.errors import InputError, counted, silenced
 from headwater.core.ranks import ranked
 from headwater.core.shards import is_sharded, on_worker
@@ -70,7 +70,10 @@ def sampled(rows: int, most: int, rng: np.random.Generator) -> Array:
 
 
 def _take(data: Any, rows: Array) -> Any:
-    return data.iloc[rows] if isinstance(data, pd.DataFrame | pd.Series) else data[rows]
+    """These ascending rows, or this slice, of a table of any kind."""
+    if isinstance(data, pd.DataFrame | pd.Series):
+        return data.iloc[rows]
+    return data[rows] if isinstance(rows, slice) else take(data, rows)
 
 
 def _linear_refit(template: Any, data: Any, u: Any, compared: Any, rows: Any, seed: int) -> Found:
@@ -124,13 +127,13 @@ def _flow_refit(
     rows: Array,
     seed: int,
 ) -> Found:
-    half: Any = data[rows]
+    half: Any = take(data, rows)
     if isinstance(model, TemporalICA):
         cuts = np.flatnonzero((np.diff(rows) != 1) | np.isin(rows[1:], starts)) + 1
         half = np.split(half, cuts)
     with silenced():
         fitted = model._for_refit(seed).fit(half, None if u is None else _take(u, rows))
-    return Found(ranked(fitted._unmix(data[compared])))
+    return Found(ranked(fitted._unmix(take(data, compared))))
 
 
 def _flow_notes(model: FlowSeparator) -> list[str]:
@@ -166,7 +169,7 @@ def single_view(model: Any, X: Any, u: Any, rng: np.random.Generator) -> Subject
 
     if flow:
         starts = breaks(observed, starts)
-        values = standardise(model._unmix(data[picks]))
+        values = standardise(model._unmix(take(data, picks)))
         sources, splits = ranked(values), FLOW_SPLITS
         refit: Refit = partial(_flow_refit, model, data, table, starts, picks)
         doubt, notes = model._doubt(), notes + _flow_notes(model)

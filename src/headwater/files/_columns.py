@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, blocks_of
 from headwater.core.errors import InputError, listing, suggestion, warn
 from headwater.core.validation import MAX_CHANNELS, check_shape
 from headwater.files._numbers import MISSING
@@ -177,7 +177,8 @@ def from_columns(
         role = _text_role(data[:, k], text[k]) if k in text else None
         role = role or _number_role(name, head[:, k].astype(np.float64), varied >= 2)
         if role in ("trigger", "empty") and rows > len(head):  # it may come alive later
-            role = _number_role(name, data[:, k].astype(np.float64), varied >= 2)
+            column = np.concatenate([block[:, k].astype(np.float64) for block in blocks_of(data)])
+            role = _number_role(name, column, varied >= 2)
         roles.append(role)
     signals = [k for k, role in enumerate(roles) if role == "signal"]
     if (

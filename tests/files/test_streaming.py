@@ -1,5 +1,6 @@
 """Long recordings, in miniature: blocks and thresholds are shrunk until small data need them."""
 
+import errno
 import json
 import os
 import re
@@ -23,7 +24,7 @@ from headwater.core.filtering import drift_share, highpass
 from headwater.diagnostics import _choosing
 from headwater.diagnostics._subjects import single_view
 from headwater.files import _audio
-from headwater.jobs import fitting, separating
+from headwater.jobs import fitting, separating, viewing
 from headwater.plot import _panels
 from headwater.separate import _linear
 from headwater.separate._recordings import having_past
@@ -187,6 +188,22 @@ def test_a_full_disk_is_named_and_nothing_is_lost(run, mixed, shrink, monkeypatc
     result = run("apply", "m.hw", "x.npy", "--out", "y.npy", "--force", status=2)
     assert re.search("needs 70.3 KiB.*2.0 KiB free.*--out", result.stderr)
     assert Path("y.npy").read_text() == "earlier"
+
+
+def test_checkpoints_of_views_outlive_a_failed_write(run, mixed, rng, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    for name in ("a.npy", "b.npy"):
+        np.save(name, mixed.observed[:500, :2] + 0.1 * rng.normal(size=(500, 2)))
+    (saved := Path("out", ".checkpoints", "0" * 32 + ".checkpoint")).parent.mkdir(parents=True)
+    saved.touch()
+    monkeypatch.setattr(viewing, "audit", partial(hw.audit, n_splits=2))
+    monkeypatch.setattr(viewing, "_report", lambda *_: ("", []))
+    monkeypatch.setattr(viewing, "write_sources", full)
+    command = ["separate", "a.npy", "b.npy", "--as", "views", "--method", "linear", "--out", "out"]
+    assert "disk is full" in run(*command, status=2).stderr
+    assert saved.exists()
 
 
 @pytest.mark.parametrize("cutoff", [0.01, 5])

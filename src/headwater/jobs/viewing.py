@@ -125,18 +125,15 @@ def _report(
     return page, remarks.highlights
 
 
-def separate_views(
-    paths: Sequence[Path], out: Path, reading: ReadOptions, options: FitOptions, force: bool
+def _separate(
+    parts: Sequence[Recording], out: Path, options: FitOptions, noted: list[str]
 ) -> Separation:
-    options.check(as_views=True)
-    with separating_into(out, paths, force) as noted:
-        parts = read_views(paths, reading)
-        for part in parts:
-            check_size(part, fewest=1)
-        tables = _tables(parts, options.highpass)
-        choice = _fit(tables, parts, options)
-        settings = describe_views(parts) | fit_settings(choice, options)
-        page, highlights = _report(parts, tables, choice, settings, noted)
+    for part in parts:
+        check_size(part, fewest=1)
+    tables = _tables(parts, options.highpass)
+    choice = _fit(tables, parts, options)
+    settings = describe_views(parts) | fit_settings(choice, options)
+    page, highlights = _report(parts, tables, choice, settings, noted)
     model = choice.model
     if options.highpass is not None:
         tables = _tables(parts, None)
@@ -151,7 +148,7 @@ def separate_views(
             write_sources(folder, part, sources, f"sources.view{k}")
 
     facts = {
-        "files": [str(path) for path in paths],
+        "files": [str(part.paths[0]) for part in parts],
         "rows": len(parts[0].data),
         "rate": parts[0].rate,
         "channels": [[part.names[k] for k in part.having("signal")] for part in parts],
@@ -162,3 +159,11 @@ def separate_views(
     return Separation(
         choice, facts, {}, highlights, settings, noted, write_output(out, write, model, page)
     )
+
+
+def separate_views(
+    paths: Sequence[Path], out: Path, reading: ReadOptions, options: FitOptions, force: bool
+) -> Separation:
+    options.check(as_views=True)
+    with separating_into(out, paths, force) as noted:
+        return _separate(read_views(paths, reading), out, options, noted)

@@ -3,6 +3,7 @@
 import gzip
 import io
 import struct
+import tomllib
 import tracemalloc
 import zipfile
 import zlib
@@ -93,7 +94,10 @@ def test_models_and_posteriors_have_the_same_limit(tmp_path, mixed, small_machin
 
 @pytest.mark.parametrize(
     ("document", "message"),
-    [("[" * 100_000, "nested deeper"), (" " * 17 * 2**20, "17.0 MiB, over the limit of 16 MiB")],
+    [
+        ("[" * 100_000, "nested 100,000 deep, and the limit is 100"),
+        (" " * 17 * 2**20, "17.0 MiB, over the limit of 16 MiB"),
+    ],
     ids=["deep", "long"],
 )
 def test_a_models_document(tmp_path, document, message):
@@ -145,7 +149,18 @@ def test_nesting(tmp_path, mixed):
     scipy.io.savemat(path, {"s": nested})
     refused("within 8 levels of structs.*Save", read, path)
     (tmp_path / "x.toml").write_text("x = " + "[" * 5000)
-    refused("nested too deeply.*Remove", hw.causal.read_model, tmp_path / "x.toml")
+    refused("5,000 deep, and the limit is 100. Remove", hw.causal.read_model, tmp_path / "x.toml")
+
+
+@pytest.mark.parametrize(
+    "line", ['a = "\\"[["', "a = '[[\\'", 'a = """\n"[[""""', "a = '''\n'[[''''", "# it's [["]
+)
+def test_brackets_in_strings_and_comments_are_no_nesting(line):
+    text = f"{line}\nb = {'[' * 100}{']' * 100}"
+    assert "b" in tomllib.loads(text)
+    limits.check_brackets("x", text)
+    with pytest.raises(hw.InputError, match="101 deep"):
+        limits.check_brackets("x", text.replace("b = ", "b = ["))
 
 
 @pytest.mark.parametrize("compressed", [False, True])

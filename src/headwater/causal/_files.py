@@ -19,6 +19,7 @@ from headwater.causal._tables import Table
 from headwater.causal._transformation import Transformation
 from headwater.core.atomic import staged_file
 from headwater.core.errors import InputError, listing, suggestion
+from headwater.core.limits import check_brackets
 from headwater.core.text import decode
 
 VERSION = 1
@@ -69,6 +70,7 @@ def _section(
 
 def _document(path: Path) -> dict[str, Any]:
     text = read_source(path).replace("\u00a0", " ")  # as pasted from a web page
+    check_brackets(path, text)
     try:
         document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
@@ -76,10 +78,8 @@ def _document(path: Path) -> dict[str, Any]:
         line = text.split("\n")[int(at[1]) - 1].strip()[:80] if at else ""
         twice = "overwrite" in str(error) or "twice" in str(error)
         hint = "It is given twice: remove one." if twice else 'Expressions need straight "quotes".'
-        deep = "it is nested too deeply, by hundreds of levels. Remove the extra brackets"
-        cause = deep if isinstance(error, RecursionError) else error
         raise InputError(
-            f"{path} is not valid TOML: {cause}" + (f", in {line!r}. {hint}" if at else ".")
+            f"{path} is not valid TOML: {error}" + (f", in {line!r}. {hint}" if at else ".")
         ) from None
     if (version := document.pop("version", 1)) != VERSION or isinstance(version, bool):
         raise InputError(

@@ -13,7 +13,7 @@ import numpy as np
 from headwater.core.arrays import Array
 from headwater.core.atomic import staged_file
 from headwater.core.errors import InputError
-from headwater.core.limits import in_bytes, memory
+from headwater.core.limits import check_brackets, in_bytes, memory
 
 DOCUMENT = "model.json"
 MAX_UNPACKED_BYTES = 8 * 2**30
@@ -79,7 +79,5 @@ def read_document(archive: zipfile.ZipFile) -> Any:
         raise InputError(
             f"{DOCUMENT} has {in_bytes(size)}, over the limit of {_MAX_DOCUMENT_BYTES // 2**20} MiB"
         )
-    try:
-        return json.loads(archive.read(DOCUMENT))
-    except RecursionError:
-        raise InputError(f"{DOCUMENT} is nested deeper than Python can read") from None
+    check_brackets(DOCUMENT, text := archive.read(DOCUMENT).decode("utf-8-sig"))
+    return json.loads(text)

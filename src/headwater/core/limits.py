@@ -1,6 +1,8 @@
-"""Refuse a file that would not fit in memory once unpacked, before any of it is."""
+"""Refuse a file that is too large once unpacked, or too deeply nested, before it is parsed."""
 
 import os
+import re
+from itertools import accumulate
 from pathlib import Path
 
 from headwater.core.errors import InputError
@@ -9,6 +11,15 @@ from headwater.core.errors import InputError
 MAX_STREAMED_RATIO = 20
 # Where the system does not say.
 _ASSUMED_MEMORY = 64 * 2**30
+# Python's parsers of TOML and JSON recurse, and give out at a few hundred levels.
+MAX_BRACKETS = 100
+_STRING_OR_COMMENT = re.compile(
+    r'"""(?:[^"\\]|\\.|"(?!""))*+"{0,5}'
+    r"|'''(?:[^']|'(?!''))*+'{0,5}"
+    r'|"(?:[^"\\\n]|\\.)*+"?'
+    r"|'[^'\n]*+'?|#[^\n]*+",
+    re.DOTALL,
+)
 
 
 def memory() -> int:
@@ -37,4 +48,15 @@ def check_unpacked(path: Path, size: int, fix: str, streamed: bool = False) -> N
         raise InputError(
             f"{path} unpacks to {in_bytes(size)} or more, and the limit is {in_bytes(limit)}, "
             f"{why}. {fix}"
+        )
+
+
+def check_brackets(name: object, text: str) -> None:
+    """Refuse TOML or JSON whose arrays and tables are nested too deeply."""
+    brackets = re.findall(r"[][{}]", _STRING_OR_COMMENT.sub("", text))
+    depth = max(accumulate(1 if bracket in "[{" else -1 for bracket in brackets), default=0)
+    if depth > MAX_BRACKETS:
+        raise InputError(
+            f"{name} has brackets nested {depth:,} deep, and the limit is {MAX_BRACKETS}. "
+            "Remove the extra ones, or close those left open."
         )

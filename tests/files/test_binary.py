@@ -1,3 +1,5 @@
+import sys
+
 import h5py
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import soundfile
 import headwater as hw
 from headwater.files.reading import read_recording
 from headwater.files.recording import ReadOptions
+from headwater.files.writing import write_recording
 from tests.support import data_file
 
 
@@ -126,3 +129,20 @@ def test_channels_must_be_simultaneous(tmp_path):
         (tmp_path / name).write_text(f"time,{name}\n{rows}")
     with pytest.raises(hw.InputError, match="not simultaneous"):
         read(tmp_path / "a", tmp_path / "b", join="channels")
+
+
+@pytest.mark.parametrize("kind", ["Edf", "Bdf"])
+def test_mixed_rates_are_named_without_edfio(tmp_path, rng, monkeypatch, kind):
+    pytest.importorskip("mne")
+    edfio, path = pytest.importorskip("edfio", "0.4.10"), tmp_path / f"x.{kind.lower()}"
+    signals = [
+        getattr(edfio, f"{kind}Signal")(rng.normal(size=4 * rate), rate, label=f"C{k}")
+        for k, rate in enumerate((100, 25, 100))
+    ]
+    notes = [edfio.EdfAnnotation(1, None, "tone")]
+    getattr(edfio, kind)(signals, data_record_duration=2, annotations=notes).write(path)
+    monkeypatch.setitem(sys.modules, "edfio", None)
+    with pytest.warns(hw.HeadwaterWarning, match=r"\(25 and 100 Hz\)"):
+        recording = read(path)
+    with pytest.raises(hw.InputError, match="needs edfio. Run pip install edfio"):
+        write_recording(tmp_path / "y.edf", recording)

@@ -71,9 +71,12 @@ def with_rows(data: Any, names: Sequence[str], rows: Array) -> Any:
     picks = _indices(copy.info, names)
 
     def replace(old: Array) -> Array:
-        return np.swapaxes(rows.reshape(*old.shape[:-2], -1, len(names)), -1, -2)
+        old[..., picks, :] = np.swapaxes(rows.reshape(*old.shape[:-2], -1, len(names)), -1, -2)
+        return old
 
-    return copy.apply_function(replace, picks=picks, channel_wise=False, verbose="error")
+    # Of epochs, MNE 1.9 passes every channel whatever `picks` says.
+    everything = np.arange(len(copy.ch_names))
+    return copy.apply_function(replace, picks=everything, channel_wise=False, verbose="error")
 
 
 def mne_ica(info: Any, mean: Array, scale: Array, unmixing: Array, iterations: int) -> Any:

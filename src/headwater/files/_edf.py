@@ -13,6 +13,7 @@ import numpy as np
 from headwater.core import eeg
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, warn
+from headwater.files._eeg import optional
 
 _CODES = 2**16
 _VOLTS = {"eeg", "eog", "ecg", "emg", "seeg", "ecog", "dbs", "bio", "resp"}
@@ -40,8 +41,7 @@ def _signal(values: Array, name: str, kind: str, rate: float) -> Any:
 
 
 def write_edf(path: Path, raw: Any) -> None:
-    import edfio
-
+    edfio = optional("edfio", f"Writing {path.name}")
     kinds, rate = raw.get_channel_types(), raw.info["sfreq"]
     if eeg.is_epochs(raw) or {"mag", "grad"} & set(kinds):
         raise InputError("EDF cannot hold epochs or MEG. Write .fif instead.")

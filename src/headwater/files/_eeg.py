@@ -4,6 +4,7 @@ import gzip
 import re
 import warnings
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -28,15 +29,15 @@ _MOST_GZIP_RATIO = 1032
 _SHORTEN = "Crop it in MNE, and save the parts."
 
 
-def _mne(path: Path) -> Any:
+def optional(library: str, purpose: str) -> Any:
+    """Import one of the libraries of the mne extra."""
     try:
-        import mne
+        return import_module(library)
     except ImportError:
         raise InputError(
-            f"Reading {path} needs MNE. Install Headwater with its mne extra: "
-            'pip install ".[mne]" in the checkout.'
+            f"{purpose} needs {library}. Run pip install {library}, or "
+            'pip install ".[mne]" in Headwater\'s checkout.'
         ) from None
-    return mne
 
 
 def _roles(info: Any) -> tuple[Role, ...]:
@@ -77,16 +78,22 @@ def from_mne(native: Any, paths: Sequence[Path], notes: Sequence[str] = ()) -> R
     )
 
 
-def _warn_of_mixed_rates(path: Path) -> None:
-    import edfio
+def _edf_rates(path: Path) -> list[float]:
+    """The signals' distinct rates, from the fixed-width header that EDF and BDF share."""
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        try:
-            file = (edfio.read_bdf if path.suffix.lower() == ".bdf" else edfio.read_edf)(path)
-        except ValueError:  # a header that MNE forgives and edfio does not
-            return
-        rates = sorted({signal.sampling_frequency for signal in file.signals})
+    def number(field: bytes) -> float:
+        return float(field.partition(b"\0")[0])
+
+    with path.open("rb") as handle:
+        general = handle.read(256)
+        seconds, count = number(general[244:252]) or 1.0, int(number(general[252:256]))
+        labels, lengths = handle.read(16 * count), handle.read(208 * count)[200 * count :]
+    signals = (k for k in range(count) if b"DF Annotations" not in labels[16 * k : 16 * k + 16])
+    return sorted({number(lengths[8 * k : 8 * k + 8]) / seconds for k in signals})
+
+
+def _warn_of_mixed_rates(path: Path) -> None:
+    rates = _edf_rates(path)
     if len(rates) > 1:
         warn(
             f"The channels of {path.name} have different sampling rates "
@@ -103,7 +110,11 @@ def _check_gzip(path: Path) -> None:
 
 
 def read_eeg(path: Path, options: ReadOptions) -> Recording:
-    mne, suffix = _mne(path), path.suffix.lower()
+    import h5py
+
+    mne, suffix = optional("mne", f"Reading {path}"), path.suffix.lower()
+    if suffix == ".set" and h5py.is_hdf5(path):
+        optional("pymatreader", f"Reading {path}, which is in MATLAB's v7.3 format,")
     if suffix in (".gz", ".set"):
         (_check_gzip if suffix == ".gz" else check_mat)(path)
     with warnings.catch_warnings(record=True) as caught, mne.use_log_level("warning"):

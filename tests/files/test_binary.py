@@ -72,11 +72,21 @@ def test_damaged_files_are_refused(tmp_path, suffix):
         read(tmp_path / f"x.{suffix}")
 
 
-def test_a_cut_off_wav_warns(tmp_path, mixed):
+@pytest.mark.parametrize("container", ["WAV", "RF64", "W64"])
+def test_a_cut_off_wav_warns(tmp_path, mixed, container):
     path = tmp_path / "x.wav"
-    soundfile.write(path, mixed.observed / 20, 8000)
+    soundfile.write(path, mixed.observed / 20, 8000, format=container)
+    assert len(read(path).data) == 3000
     path.write_bytes(path.read_bytes()[:-600])
     with pytest.warns(hw.HeadwaterWarning, match="2,900 samples"):
+        read(path)
+
+
+def test_a_flac_of_unstated_length(tmp_path):
+    soundfile.write(path := tmp_path / "x.flac", np.zeros((100, 2)), 8000)
+    whole = path.read_bytes()
+    path.write_bytes(whole[:22] + bytes(4) + whole[26:])  # the count of samples
+    with pytest.raises(hw.InputError, match="does not state its length"):
         read(path)
 
 

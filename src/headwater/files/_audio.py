@@ -17,9 +17,17 @@ _EXACT_IN_FLOAT32 = ("PCM_S8", "PCM_U8", "PCM_16", "PCM_24", "FLOAT", "ULAW", "A
 _SAMPLE_BYTES = {"PCM_16": 2, "PCM_24": 3, "PCM_32": 4, "FLOAT": 4, "DOUBLE": 8}
 # Its header counts bytes in 32 bits. RF64 is the same format with longer counts.
 _MOST_IN_A_WAV = 2**32 - 2**16
+_UNKNOWN_LENGTH = 2**63 - 1
+# How libsndfile's log says that the samples stop short in a WAV, and in RF64 or Wave64.
+_CUT_OFF = r"^data *: \d+ \(should be \d+\)|does not match value from 'ds64'|^riff : \d+ \(should"
 
 
 def _samples(sound: soundfile.SoundFile, path: Path) -> Array:
+    if sound.frames == _UNKNOWN_LENGTH:
+        raise InputError(
+            f"{path} does not state its length, as when it was encoded through a pipe. "
+            "Encode it again, straight to a file."
+        )
     shape = (sound.frames, sound.channels)
     stored = np.float32 if sound.subtype in _EXACT_IN_FLOAT32 else np.float64
     dtype = np.dtype(working_type(shape, stored))
@@ -32,7 +40,7 @@ def _samples(sound: soundfile.SoundFile, path: Path) -> Array:
 def read_audio(path: Path, options: ReadOptions) -> Recording:
     with path.open("rb") as handle, soundfile.SoundFile(handle) as sound:
         data = _samples(sound, path)
-        cut_off = re.search(r"^data *: \d+ \(should be \d+\)", sound.extra_info, re.MULTILINE)
+        cut_off = re.search(_CUT_OFF, sound.extra_info, re.MULTILINE)
         rate, subtype = float(sound.samplerate), sound.subtype
     if cut_off:
         warn(f"{path} is not as long as its header says; its {len(data):,} samples were read.")

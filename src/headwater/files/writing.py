@@ -24,7 +24,7 @@ _ARRAYS = (".npy", ".npz", ".mat")
 _AUDIO = (".wav", ".flac")
 _EEG = (".fif", ".fif.gz", ".edf")
 _EXCEL_ROWS = 1_048_575
-_MOST_IN_A_MAT = 2**32 - 2**12
+_MOST_IN_A_MAT = 2**31 - 2**12  # SciPy would write twice as much, which is past MATLAB's limit
 
 
 def is_audio(path: Path) -> bool:

@@ -21,6 +21,13 @@ def mat73(path, x):
     with h5py.File(path, "w", userblock_size=512) as file:
         file["rec/x"], file["rec/Fs"], file["name"] = x.T, [[250.0]], np.uint16([[72], [105]])
         file["name"].attrs["MATLAB_class"] = np.bytes_("char")
+        file["subject"] = np.uint32([[0xDD000000, 2], [1, 1], [1, 1]])
+        file["subject"].attrs["MATLAB_object_decode"] = 3
+
+
+def hdf5(path, x):
+    with h5py.File(path, "w") as file:
+        file["rec/x"], file["rec/fs"], file["name"] = x, 250, "Hi"
 
 
 @pytest.mark.parametrize(
@@ -30,6 +37,7 @@ def mat73(path, x):
         ("x.npz", lambda path, x: np.savez(path, a=x[:, 0], b=x[:, 1], c=x[:, 2], rate=250)),
         ("x.mat", lambda path, x: scipy.io.savemat(path, {"s": {"x": x, "srate": 250}, "n": "a"})),
         ("x.mat", mat73),
+        ("x.h5", hdf5),
         ("x.WAV", lambda path, x: soundfile.write(path, x, 250, "DOUBLE")),
     ],
 )

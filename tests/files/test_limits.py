@@ -179,7 +179,7 @@ def test_a_cell_far_down_a_sheet(tmp_path, monkeypatch):
     refused("1,001 or more blank rows, and the limit is 1,000. Copy", read, tmp_path / "x.xlsx")
 
 
-@pytest.mark.parametrize(("name", "message"), [("x.h5", "convert it"), ("x.gz", "Unpack it")])
+@pytest.mark.parametrize(("name", "message"), [("x.nc", "convert it"), ("x.gz", "Unpack it")])
 def test_other_binary_files_are_not_read_through(tmp_path, name, message):
     with h5py.File(tmp_path / name, "w") as file:
         file["x"] = ZEROS

@@ -56,6 +56,9 @@ def write(name, x):
     elif name.endswith(".mat"):
         with h5py.File(name, "w") as file:
             file.create_dataset("x", data=x if "wide" in name else x.T, compression="gzip")
+    elif name.endswith(".hdf5"):
+        with h5py.File(name, "w") as file:
+            file.create_dataset("x", data=x, chunks=(70, 2))
     elif name.endswith(".csv"):
         late = np.where(np.arange(len(x)) < 2000, 1, 1.5)  # whole numbers in the first blocks only
         columns = {"time": np.arange(len(x)) / 100, "marker": late, "note": "=1"}
@@ -109,7 +112,8 @@ def test_streaming_changes_no_result(run, mixed, shrink, monkeypatch, request, w
 
 
 @pytest.mark.parametrize(
-    ("name", "out"), [("x.npy", "npy"), ("x.mat", "npz"), ("x.wav", "wav"), ("x.csv", "csv")]
+    ("name", "out"),
+    [("x.npy", "npy"), ("x.mat", "npz"), ("x.hdf5", "npy"), ("x.wav", "wav"), ("x.csv", "csv")],
 )
 @pytest.mark.parametrize("remove", [(), ("--remove", "1")])
 def test_streaming_changes_nothing_applied(run, mixed, shrink, name, out, remove):

@@ -1,4 +1,4 @@
-"""NumPy and MATLAB files: finding the recording among their variables."""
+"""NumPy, MATLAB and HDF5 files: finding the recording among their variables."""
 
 import math
 import re
@@ -161,13 +161,19 @@ def read_npz(path: Path, options: ReadOptions) -> Recording:
     return _from_variables(npz_arrays(path), path, options)
 
 
+def read_hdf5(path: Path, options: ReadOptions) -> Recording:
+    import h5py
+
+    with h5py.File(path, "r") as file:
+        return _from_variables(dict(variables_of(file, path, {file["/"].id})), path, options)
+
+
 def read_mat(path: Path, options: ReadOptions) -> Recording:
     import h5py
     import scipy.io
 
     if h5py.is_hdf5(path):
-        with h5py.File(path, "r") as file:
-            return _from_variables(dict(variables_of(file, path, {file["/"].id})), path, options)
+        return read_hdf5(path, options)
     check_mat(path)
     variables = scipy.io.loadmat(path, appendmat=False, simplify_cells=True)
     return _from_variables(dict(variables_of(variables, path, set())), path, options)

@@ -1,4 +1,4 @@
-"""The variables of a MAT file, looked over before anything large is unpacked."""
+"""The variables of a MAT or HDF5 file, looked over before anything large is unpacked."""
 
 import math
 import struct
@@ -19,6 +19,8 @@ from headwater.core.scratch import Spool, goes_to_disk
 # Structs are searched to the first depth. Far beyond the second, SciPy overflows its stack.
 MAX_SEARCHED, MAX_NESTING = 8, 200
 _NOT_NUMBERS = (b"char", b"cell")
+# Integers that stand for an empty array's shape, or for an object such as a string or a table.
+_PLACEHOLDERS = ("MATLAB_empty", "MATLAB_object_decode")
 _MATRIX, _COMPRESSED = 14, 15
 _CELL, _STRUCT, _OBJECT, _FUNCTION, _OPAQUE = 1, 2, 3, 16, 17
 _PIECE = 2**20
@@ -26,14 +28,18 @@ _PIECE = 2**20
 
 @dataclass(frozen=True)
 class Stored:
-    """An array in a v7.3 file. MATLAB stores columns first, so HDF5 sees it transposed."""
+    """An array in an HDF5 file. MATLAB stores columns first, so HDF5 sees its own transposed."""
 
     dataset: Any
     path: Path
 
     @property
+    def flipped(self) -> bool:
+        return self.path.suffix.lower() == ".mat" or "MATLAB_class" in self.dataset.attrs
+
+    @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.dataset.shape[::-1])
+        return tuple(self.dataset.shape[:: -1 if self.flipped else 1])
 
     @property
     def size(self) -> int:
@@ -44,12 +50,15 @@ class Stored:
         return self.dataset.dtype
 
     def read(self) -> Array:
+        return self._transposed() if self.flipped else self._transposed().T
+
+    def _transposed(self) -> Array:
         fix, width = "Save a shorter stretch of it.", self.dtype.itemsize
         if len(self.shape) != 2 or not goes_to_disk(self.shape, self.dtype):
             check_unpacked(self.path, self.size * width, fix)
             return np.asarray(self.dataset[()]).T
         # Along the longer side, in whole chunks, so that each is unpacked once.
-        upright = self.shape[0] >= self.shape[1]
+        upright = self.dataset.shape[1] >= self.dataset.shape[0]
         shape = max(self.shape), min(self.shape)
         chunk = (self.dataset.chunks or (1, 1))[upright]
         check_unpacked(self.path, self.size * width, fix, streamed=True)
@@ -83,7 +92,8 @@ def variables_of(
                 seen.add(value.id)
             yield from variables_of(value, path, seen, f"{name}.")
         elif isinstance(value, h5py.Dataset):
-            skip = value.attrs.get("MATLAB_class") in _NOT_NUMBERS or "MATLAB_empty" in value.attrs
+            skip = value.attrs.get("MATLAB_class") in _NOT_NUMBERS
+            skip |= any(mark in value.attrs for mark in _PLACEHOLDERS)
             if skip or value.dtype.kind not in "biuf" or value.shape is None:
                 yield name, None
             else:

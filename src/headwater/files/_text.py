@@ -116,7 +116,7 @@ def read_text(path: Path, options: ReadOptions) -> Recording:
     if (text := _text_of(path)) is None:
         raise InputError(
             f"{path} is not a text table, and its name does not end in another format that "
-            "Headwater reads (.xlsx, .npy, .npz, .mat, .wav, .flac, .edf, .bdf, .fif, .set). "
+            "Headwater reads (.xlsx, .npy, .npz, .mat, .h5, .wav, .flac, .edf, .bdf, .fif, .set). "
             "Rename or convert it."
         )
     declared = re.match(r'"?sep=(.)"?[^\w\n]*\n', text)  # as Excel writes and reads

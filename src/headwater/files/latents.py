@@ -11,7 +11,13 @@ from headwater.core.arrays import Array
 from headwater.core.errors import InputError, listing, suggestion
 from headwater.files._arrays import npz_arrays
 from headwater.files._columns import choose_columns, plain_name
-from headwater.files.reading import check_readable, ending, read_recording, unreadable
+from headwater.files.reading import (
+    WITH_VARIABLES,
+    check_readable,
+    ending,
+    read_recording,
+    unreadable,
+)
 from headwater.files.recording import ReadOptions, Recording
 
 SPREADS = ("logvar", "logstd", "std", "var", "cov")
@@ -177,7 +183,7 @@ def _is_bookkeeping(table: Recording, k: int, factors: bool) -> bool:
 
 
 def _table_codes(path: Path, pick: str | None, decimal: str | None, factors: bool) -> Codes:
-    variable = pick if ending(path) == ".mat" else None
+    variable = pick if ending(path) in WITH_VARIABLES else None
     table = read_recording([path], ReadOptions(decimal=decimal, variable=variable))
     means = [k for k, name in enumerate(table.names) if _meaning(re.sub(r"\d", "", name)) == "mean"]
     spreads = any(_is_spread(re.sub(r"\d", "", name)) for name in table.names)

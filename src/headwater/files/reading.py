@@ -18,9 +18,11 @@ _READERS = {
     ".npy": ("_arrays", "read_npy"),
     ".npz": ("_arrays", "read_npz"),
     ".mat": ("_arrays", "read_mat"),
+    **dict.fromkeys((".h5", ".hdf5"), ("_arrays", "read_hdf5")),
     **dict.fromkeys((".wav", ".flac"), ("_audio", "read_audio")),
     **dict.fromkeys((".edf", ".bdf", ".fif", ".fif.gz", ".set"), ("_eeg", "read_eeg")),
 }
+WITH_VARIABLES = (".npz", ".mat", ".h5", ".hdf5")
 PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp")
 _REFUSED = {
     ".xls": "Save it as .xlsx or .csv.",
@@ -66,8 +68,10 @@ def _read_file(path: Path, options: ReadOptions) -> Recording:
     if suffix in _REFUSED:
         raise InputError(f"{path} cannot be read. {_REFUSED[suffix]}")
     module, function = _READERS.get(suffix, ("_text", "read_text"))
-    if options.variable is not None and suffix not in (".xlsx", ".xlsm", ".npz", ".mat"):
-        raise InputError(f"--variable chooses within .npz, .mat and .xlsx files, not {path.name}.")
+    if options.variable is not None and suffix not in (".xlsx", ".xlsm", *WITH_VARIABLES):
+        raise InputError(
+            f"--variable chooses within .npz, .mat, .h5 and .xlsx files, not {path.name}."
+        )
     if options.transpose and module in ("_audio", "_eeg"):
         raise InputError(
             f"--transpose is for tables and arrays; {path.name} states its own layout."

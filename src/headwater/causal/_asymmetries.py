@@ -3,12 +3,13 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special, stats
+from scipy import special
 
 from headwater.causal._independence import dithered, entropy, hsic, negentropy
 from headwater.causal._measurements import PILE
 from headwater.causal._noise_models import Smoother, additive, location_scale, post_nonlinear
 from headwater.core.arrays import Array, standardise
+from headwater.core.ranks import normal_scores
 
 MODELS = {"additive": additive, "location-scale": location_scale, "post-nonlinear": post_nonlinear}
 
@@ -41,10 +42,6 @@ class OneWay(NamedTuple):
     unexplained: float  # the deviation of the additive noise, as a share of the effect's
 
 
-def _normal_scores(values: Array) -> Array:
-    return special.ndtri((stats.rankdata(values) - 0.5) / len(values))
-
-
 def one_way(cause: Variable, effect: Variable, seed: int) -> OneWay:
     x, y, rows = cause.values, effect.spread, len(cause.values)
     smoother, own = Smoother(x), entropy(cause.spread)
@@ -58,7 +55,8 @@ def one_way(cause: Variable, effect: Variable, seed: int) -> OneWay:
     error, reach = noises[0].values, np.ptp(np.quantile(y, [0.002, 0.998]))
     costs["igci"] = np.log(np.ptp(cause.spread)) - own
     costs["regression error"] = np.log(error.std() / reach + 1e-3)
-    scaled, ranked = noises[1], location_scale(Smoother(_normal_scores(x)), _normal_scores(y))
+    scaled = noises[1]
+    ranked = location_scale(Smoother(normal_scores(x, 0.5)), normal_scores(y, 0.5))
     costs["local error"] = np.log(np.abs(scaled.values).mean() + 1e-3) + scaled.log_stretch
     costs["noise shape"] = -negentropy(standardise(scaled.values[:, None])[:, 0])
     costs["rank likelihood"] = entropy(ranked.values) + ranked.log_stretch

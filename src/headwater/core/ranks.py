@@ -11,6 +11,6 @@ def ranked(values: Array) -> Array:
     return standardise(rankdata(values, axis=0))
 
 
-def normal_scores(values: Array) -> Array:
-    """Each column's ranks as quantiles of the standard normal."""
-    return ndtri(rankdata(values, axis=0) / (len(values) + 1))
+def normal_scores(values: Array, offset: float = 0.0) -> Array:
+    """Each column's ranks as quantiles of the standard normal; `offset` ½ takes the midpoints."""
+    return ndtri((rankdata(values, axis=0) - offset) / (len(values) + 1 - 2 * offset))

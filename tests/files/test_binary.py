@@ -152,7 +152,9 @@ def test_channels_must_be_simultaneous(tmp_path):
 @pytest.mark.parametrize("kind", ["Edf", "Bdf"])
 def test_mixed_rates_are_named_without_edfio(tmp_path, rng, monkeypatch, kind):
     pytest.importorskip("mne")
-    edfio, path = pytest.importorskip("edfio", "0.4.10"), tmp_path / f"x.{kind.lower()}"
+    edfio, path = pytest.importorskip("edfio"), tmp_path / f"x.{kind.lower()}"
+    if not hasattr(edfio, kind):
+        pytest.skip("this edfio cannot write BDF")
     signals = [
         getattr(edfio, f"{kind}Signal")(rng.normal(size=4 * rate), rate, label=f"C{k}")
         for k, rate in enumerate((100, 25, 100))

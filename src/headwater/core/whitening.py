@@ -11,7 +11,7 @@ from headwater.core.arrays import Array, column_means, every, extremes, walk
 _FLOOR = 1e-6
 # Subtracting a large common signal in float32 leaves more than that, but in a known direction.
 _REFERENCE_FLOOR = 1e-3
-_GRID_SAMPLE = 4096
+GRID_SAMPLE = 4096
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Whitening:
         return len(self.forward)
 
 
-def _triangle(data: Array, mean: Array) -> Array:
+def centred_triangle(data: Array, mean: Array) -> Array:
     """R of the centred data's QR. A covariance matrix would square away half of the digits."""
     columns = data.shape[1]
     triangle = np.zeros((columns, columns))
@@ -46,7 +46,7 @@ def _triangle(data: Array, mean: Array) -> Array:
 def _rounding(data: Array, mean: Array, scale: Array) -> Array:
     """A bound on each channel's rounding noise, as a fraction of its standard deviation."""
     eps = float(np.finfo(data.dtype if data.dtype.kind == "f" else np.float64).eps)
-    sample = np.sort(every(data, max(len(data) // _GRID_SAMPLE, 1)).astype(np.float64), axis=0)
+    sample = np.sort(every(data, max(len(data) // GRID_SAMPLE, 1)).astype(np.float64), axis=0)
     gaps = np.diff(sample, axis=0)
     step = np.where(gaps > 0, gaps, np.inf).min(axis=0) / scale
     # Rounding to a grid (integers, fixed decimals) adds noise of step / √12. A coarse grid is
@@ -62,7 +62,7 @@ def whiten(data: Array) -> Whitening:
     A direction counts if it varies by more than the rounding of the channels that make it up.
     """
     mean, (low, high) = column_means(data), extremes(data)
-    return whitening_from(data, len(data), mean, low, high, _triangle(data, mean))
+    return whitening_from(data, len(data), mean, low, high, centred_triangle(data, mean))
 
 
 def whitening_from(

@@ -24,7 +24,7 @@ class LinearFit:
     solution: Solution
 
 
-class _Passes:
+class Passes:
     """Passes over the whitened data, which are held in one precision at a time.
 
     Long data get the room of one float32 copy, which serves the many float32 passes. Stretches
@@ -86,7 +86,7 @@ def fit_linear(
     forward, backward = white.forward[:count], white.backward[:, :count]
     start = np.linalg.qr(rng.normal(size=(count, count)))[0]
     with progress("Separating") as advance:
-        passes = passes or _Passes(data, white.mean, forward)
+        passes = passes or Passes(data, white.mean, forward)
         solution = solve(passes, start, len(data), tol, max_iter, advance)
     rotation = solution.unmixing / np.linalg.norm(solution.unmixing, axis=1, keepdims=True)
     mixing = backward @ np.linalg.inv(rotation)

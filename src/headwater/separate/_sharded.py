@@ -11,7 +11,7 @@ from headwater.core.arrays import Array
 from headwater.core.errors import InputError, silenced, warn
 from headwater.core.shards import Shards, from_row, with_known_shape
 from headwater.core.validation import Observed, as_observed, check_shape
-from headwater.core.whitening import _GRID_SAMPLE, Whitening, _triangle, whitening_from
+from headwater.core.whitening import GRID_SAMPLE, Whitening, centred_triangle, whitening_from
 from headwater.separate._base import warn_of_glitch
 
 
@@ -31,7 +31,7 @@ def _limits(block: Array) -> Array:
 
 
 def _joined_triangle(first: Array, second: Array) -> Array:
-    return _triangle(np.vstack([first, second]), np.zeros(len(first)))
+    return centred_triangle(np.vstack([first, second]), np.zeros(len(first)))
 
 
 def _glitches(block: Array, rows: int, white: Whitening, labels: list[str]) -> list[str]:
@@ -44,9 +44,9 @@ class _ShardPasses:
     """One shard's part of a pass. Its whitened tiles stay with it, and never travel."""
 
     def __init__(self, block: Array, mean: Array, forward: Array) -> None:
-        from headwater.separate._linear import _Passes  # Numba
+        from headwater.separate._linear import Passes  # Numba
 
-        self.recipe, self.passes = (block, mean, forward), _Passes(block, mean, forward)
+        self.recipe, self.passes = (block, mean, forward), Passes(block, mean, forward)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _ShardPasses, self.recipe
@@ -83,8 +83,8 @@ class ShardedTable:
         """Besides each shard's triangle, it takes under 8,192 rows, to see how they are rounded."""
         rows, (sums, lows, highs) = len(self), self.limits.swapaxes(0, 1)
         mean = sums.sum(axis=0) / rows
-        triangle = self.shards.map(partial(_triangle, mean=mean)).reduce(_joined_triangle)
-        sample = self[np.arange(0, rows, max(rows // _GRID_SAMPLE, 1))]
+        triangle = self.shards.map(partial(centred_triangle, mean=mean)).reduce(_joined_triangle)
+        sample = self[np.arange(0, rows, max(rows // GRID_SAMPLE, 1))]
         return whitening_from(sample, rows, mean, lows.min(axis=0), highs.max(axis=0), triangle)
 
     def warn_of_glitch(self, white: Whitening, labels: list[str]) -> None:

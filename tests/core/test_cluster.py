@@ -16,8 +16,10 @@ import pytest
 import headwater as hw
 from headwater.cli import _scheduler
 from headwater.core import parallel
+from headwater.core.cluster import share
 from headwater.core.errors import silenced
 from headwater.core.parallel import fan_out
+from headwater.diagnostics import _subjects
 from headwater.separate import _quasi_newton
 
 distributed = pytest.importorskip("distributed")
@@ -144,6 +146,26 @@ def test_sharded_ica_and_its_audit_equal_local_ones(client, mixed):
         assert audit.verdicts == local.verdicts
         np.testing.assert_allclose(audit.stability, local.stability, atol=1e-5)
     assert "3,000 were gathered" in verdicts.notes[-1]
+
+
+def test_a_long_memory_map_is_never_sent_whole(client, mixed, monkeypatch, tmp_path):
+    np.save(tmp_path / "x.npy", mixed.observed)
+    X, sizes = np.load(tmp_path / "x.npy", mmap_mode="r"), []
+    model = hw.ICA(random_state=0).fit(X)
+    monkeypatch.setattr(_subjects, "_MOST_ROWS_SENT_WHOLE", 1000)
+    monkeypatch.setattr(_subjects, "MOST_ROWS_COMPARED", 500)
+
+    def measured(client, value):
+        sizes.append(len(distributed.protocol.pickle.dumps(value)))
+        return share(client, value)
+
+    for module in (_subjects, parallel):
+        monkeypatch.setattr(module, "share", measured)
+    with locally():
+        local = hw.audit(model, X, n_splits=2)
+    assert not sizes
+    np.testing.assert_allclose(hw.audit(model, X, n_splits=2).stability, local.stability, atol=1e-5)
+    assert 0 < max(sizes) < X.nbytes
 
 
 def test_bad_shards_are_named_and_gathering_is_announced(client, mixed):

@@ -186,19 +186,27 @@ def _numbered(shared: tuple[Callable[[T], R], Sequence[T]], number: int) -> R:
     return serially(task, items[number])
 
 
+def cluster_in_use() -> Any:
+    """The Dask client that a fan-out from this thread would go to, or None."""
+    if _has_one_core():
+        return None
+    backend = get_active_backend(prefer="threads")[0]
+    is_chosen = type(backend) is type(get_active_backend()[0])  # the hint made no difference
+    client = getattr(backend, "client", None) if is_chosen else default_client()
+    return client if hasattr(client, "scheduler_info") else None
+
+
 def _results(task: Callable[[T], R], items: Sequence[T]) -> Generator[R, None, None]:
     if _has_one_core():
         yield from (serially(task, item) for item in items)
         return
     backend, jobs = get_active_backend(prefer="threads")
-    is_chosen = type(backend) is type(get_active_backend()[0])  # the hint made no difference
-    client = getattr(backend, "client", None) if is_chosen else default_client()
     run = partial(joblib.Parallel, return_as="generator", prefer="threads")
     if _sending.get():
         cluster = default_client()
         width = min(sum(cluster.nthreads().values()), len(items)) if cluster else thread_count()
         yield from run(max(width, 1), "threading")(joblib.delayed(task)(item) for item in items)
-    elif hasattr(client, "scheduler_info"):
+    elif (client := cluster_in_use()) is not None:
         shared = share(client, (task, items))
         calls = (joblib.delayed(_numbered)(shared, k) for k in range(len(items)))
         yield from run(max(len(items), 1), ClusterBackend(client), batch_size=1)(calls)

@@ -10,8 +10,10 @@ import pandas as pd
 from sklearn.base import clone
 
 from headwater.core import eeg
-from headwater.core.arrays import Array, standardise, take
+from headwater.core.arrays import Array, mapping_of, standardise, take
+from headwater.core.cluster import share
 from headwater.core.errors import InputError, counted, silenced
+from headwater.core.parallel import cluster_in_use, serially
 from headwater.core.ranks import ranked
 from headwater.core.shards import is_sharded, on_worker
 from headwater.core.validation import as_observed
@@ -30,6 +32,8 @@ MOST_ROWS_COMPARED = 50_000
 FLOW_SPLITS = 2
 # Far below the sampling error of any refit, and reached in half the steps of the default.
 _REFIT_TOLERANCE = 1e-4
+# Of a longer memory map, a cluster gets only each refit's half, which then moves fewer bytes.
+_MOST_ROWS_SENT_WHOLE = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,7 @@ class Subject:
     blocks: int = BLOCKS
     least_sharing: Array | float = 0.0
     collapsed: range = range(0)  # an autoencoder's units that encode nothing
-    sharded: bool = False  # each refit sends itself to the workers that hold the rows
+    sharded: bool = False  # each refit sends itself to a worker
 
 
 def check_auditable(rows: int, channels: int) -> None:
@@ -99,6 +103,15 @@ def _sharded_refit(
     own = None if u is None else _take(u, rows)
     refit = partial(_linear_refit, template, u=own, rows=slice(None), seed=seed)
     return on_worker(lambda half, at: refit(half, compared=at), data.lazily(rows), compared)
+
+
+def _mapped_refit(
+    client: Any, template: Any, data: Array, u: Any, compared: Array, rows: Array, seed: int
+) -> Found:
+    """The half is read here, and fitted on a worker."""
+    own = None if u is None else _take(u, rows)
+    refit = partial(_linear_refit, template, take(data, rows), own, compared, slice(None), seed)
+    return client.submit(serially, share(client, refit), pure=False).result()
 
 
 def _linear_notes(model: Any) -> list[str]:
@@ -194,6 +207,10 @@ def single_view(model: Any, X: Any, u: Any, rng: np.random.Generator) -> Subject
         if sharded:
             refit = partial(_sharded_refit, template, data, target, data.lazily(picks).persist())
             notes.append(f"Of the sharded rows, {len(picks):,} were gathered to compare refits on.")
+        elif rows > _MOST_ROWS_SENT_WHOLE and mapping_of(data) is not None:
+            sharded = (client := cluster_in_use()) is not None
+            if sharded:
+                refit = partial(_mapped_refit, client, template, data, target, compared)
 
     if isinstance(model, TemporalICA):
         present = having_past(rows, starts, model._lags)

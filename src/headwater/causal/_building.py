@@ -106,7 +106,7 @@ def compose(first: Transformation, second: Transformation) -> Transformation:
     return Transformation(first.micro, second.macro, tau, rules)  # type: ignore[arg-type]
 
 
-def _direct_effects(
+def direct_effects(
     model: SEM, system: LinearSystem, names: Sequence[str], weights: Array | None = None
 ) -> tuple[Array, Array, Array, list[str]]:
     """The equations of `names`, or weighted sums of them, in terms of `names` and noise alone."""
@@ -188,7 +188,7 @@ def marginalise(model: SEM, keep: Iterable[str]) -> Transformation:
             )
     source: dict[str, dict[str, Node]]
     if system := LinearSystem.of(structure, kept, ignore_noise=True):
-        source = _linear_source(model, kept, *_direct_effects(model, system, kept))
+        source = _linear_source(model, kept, *direct_effects(model, system, kept))
     else:
         inner = model._source["definitions"] | model._equations
         source = {
@@ -200,7 +200,7 @@ def marginalise(model: SEM, keep: Iterable[str]) -> Transformation:
     return _assemble(model, source, {key: syntax.name(key) for key in kept}, images)
 
 
-def _linear_system(model: SEM, what: str) -> LinearSystem:
+def linear_system(model: SEM, what: str) -> LinearSystem:
     if system := LinearSystem.of(model._structure, model.variables, ignore_noise=True):
         return system
     curved = [
@@ -217,7 +217,7 @@ def average(model: SEM, groups: Mapping[str, Sequence[str]]) -> Transformation:
     The model must be linear, every member of a group must have the same total effect on each
     group, and interventions must set whole groups. There may be any number of layers, or cycles.
     """
-    system, titles = _linear_system(model, "Averaging"), list(groups)
+    system, titles = linear_system(model, "Averaging"), list(groups)
     members = [_known(model, groups[title]) for title in titles]
     names = [key for group in members for key in group]
     if not all(members) or sorted(names) != sorted(model.variables):
@@ -228,7 +228,7 @@ def average(model: SEM, groups: Mapping[str, Sequence[str]]) -> Transformation:
         )
     owner = np.repeat(np.arange(len(titles)), list(map(len, members)))
     weights = (owner == np.arange(len(titles))[:, None]) / np.bincount(owner)[:, None]
-    effects, loadings, shift, inputs = _direct_effects(model, system, names, weights)
+    effects, loadings, shift, inputs = direct_effects(model, system, names, weights)
     for (h, target), (g, title) in ((a, b) for a in enumerate(titles) for b in enumerate(titles)):
         sums = effects[h, owner == g] * len(members[h])
         if np.ptp(sums) > TOLERANCE * np.abs(sums).max():
@@ -272,8 +272,8 @@ def equilibrium(dynamics: SEM) -> Transformation:
             f"There are {len(names):,} variables; stability is checked for at most "
             f"{_MOST_DYNAMICS:,}. Marginalise first."
         )
-    effects, loadings, shift, inputs = _direct_effects(
-        dynamics, _linear_system(dynamics, "An equilibrium"), names
+    effects, loadings, shift, inputs = direct_effects(
+        dynamics, linear_system(dynamics, "An equilibrium"), names
     )
     for family in {family.targets: family for family in dynamics._allowed}.values():
         free = ~np.isin(names, family.targets)

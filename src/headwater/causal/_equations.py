@@ -6,7 +6,7 @@ import numpy as np
 from scipy import stats
 
 from headwater.causal import _syntax as syntax
-from headwater.causal._laws import Law, _frozen, law_node, moments
+from headwater.causal._laws import Law, law_node, moments, scipy_law
 from headwater.causal._measurements import fresh, identifiers, unit_scale
 from headwater.causal._sem import SEM
 from headwater.causal._syntax import Node, spell
@@ -41,7 +41,7 @@ def _named_law(noise: Array) -> tuple[Law, float] | None:
 
     def distance(entry: tuple[Law, float]) -> float:
         mean, variance = moments(entry[0])
-        below = _frozen(entry[0]).cdf(mean + entry[1] * np.sqrt(variance) * ordered)
+        below = scipy_law(entry[0]).cdf(mean + entry[1] * np.sqrt(variance) * ordered)
         return float(np.abs((below if entry[1] > 0 else 1 - below) - shares).max())
 
     chance, normal = 1.3 / np.sqrt(len(ordered)), (Law("normal"), 1.0)

@@ -12,7 +12,7 @@ from itertools import combinations
 
 import numpy as np
 
-from headwater.causal._building import _direct_effects, _linear_system, average
+from headwater.causal._building import average, direct_effects, linear_system
 from headwater.causal._check import check
 from headwater.causal._geometry import TOLERANCE
 from headwater.causal._measurements import fresh
@@ -140,7 +140,7 @@ def exact_groupings(model: SEM, *, limit: int = 10) -> tuple[Grouping, ...]:
             f"There are {len(names):,} variables and the limit is {MAX_VARIABLES}. Marginalise "
             "first, or give the groups yourself to hw.causal.average."
         )
-    effects = _direct_effects(model, _linear_system(model, "Grouping"), names)[0]
+    effects = direct_effects(model, linear_system(model, "Grouping"), names)[0]
     targets = [set(family.targets) for family in model._allowed if family.targets]
     lattice = _Lattice(_numbered([tuple(n in t for t in targets) for n in names]), effects)
     found: list[Grouping] = []

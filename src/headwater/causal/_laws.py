@@ -57,26 +57,26 @@ class Law(NamedTuple):
     def draw(self, count: int, rng: np.random.Generator) -> Array:
         if self.family == "categorical":
             return rng.choice(len(self.shape), count, p=self.shape).astype(np.float64)
-        return np.asarray(_frozen(self).rvs(size=count, random_state=rng), dtype=np.float64)
+        return np.asarray(scipy_law(self).rvs(size=count, random_state=rng), dtype=np.float64)
 
     def support(self) -> tuple[Array, Array] | None:
         """The values and their probabilities, if there are finitely many."""
         if self.family not in ("binomial", "categorical"):
             return None
         values = np.arange(len(self.shape) if self.family == "categorical" else self.shape[0] + 1.0)
-        chance = _frozen(self).pmf(values)
+        chance = scipy_law(self).pmf(values)
         return values[chance > 0].astype(np.float64), chance[chance > 0]
 
 
 @cache
-def _frozen(law: Law) -> Any:
+def scipy_law(law: Law) -> Any:
     return _FAMILIES[law.family](*law.shape)
 
 
 @cache
 def moments(law: Law) -> tuple[float, float]:
     """The mean and variance. Without a mean it gives the centre, 0, and an infinite variance."""
-    mean, variance = (float(x) for x in _frozen(law).stats(moments="mv"))
+    mean, variance = (float(x) for x in scipy_law(law).stats(moments="mv"))
     return mean if math.isfinite(mean) else 0.0, variance if math.isfinite(variance) else math.inf
 
 
@@ -99,7 +99,7 @@ def cumulants(law: Law) -> Array:
         }[law.family]
         central = (orders % 2 == 0) * np.asarray(even, dtype=np.float64)
     else:
-        variance, skew, kurtosis = (float(x) for x in _frozen(law).stats(moments="vsk"))
+        variance, skew, kurtosis = (float(x) for x in scipy_law(law).stats(moments="vsk"))
         known = np.array([0, 0, variance, skew * variance**1.5, kurtosis * variance**2])
         return np.pad(np.where(np.isfinite(known), known, np.nan), (0, 4), constant_values=np.nan)
     found = np.zeros(len(orders))

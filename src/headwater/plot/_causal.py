@@ -37,7 +37,7 @@ def _layers(graph: Any) -> list[list[Any]]:
     return layers
 
 
-class _Sheet:
+class Sheet:
     """Labelled boxes and the arrows between them."""
 
     def __init__(self, figure: Figure | None, graphs: Sequence[Any], titles: Sequence[str]) -> None:
@@ -95,8 +95,8 @@ class _Sheet:
 def graph(model: SEM | Transformation, *, figure: Figure | None = None) -> Figure:
     """A model's graph, with dashed links for shared noise; or both graphs, joined by τ in blue."""
     if isinstance(model, SEM):
-        return _Sheet(figure, [model.graph()], [""]).figure
-    sheet = _Sheet(figure, [model.micro.graph(), model.macro.graph()], ["Micro", "Macro"])
+        return Sheet(figure, [model.graph()], [""]).figure
+    sheet = Sheet(figure, [model.micro.graph(), model.macro.graph()], ["Micro", "Macro"])
     for key, node in model._readout.items():
         for source in names_in(node):
             sheet.arrow((0, source), (1, key), _MAP, -0.12, linestyle=":")
@@ -129,7 +129,7 @@ def interventions(
         sides.append(
             _order_graph(dict(zip(shown, (Family.of(s, {}) for s in parsed), strict=True)))
         )
-    sheet = _Sheet(figure, sides, ["Micro interventions", "Macro interventions"])
+    sheet = Sheet(figure, sides, ["Micro interventions", "Macro interventions"])
     for micro, macro in omega.items():
         sheet.arrow(
             (0, micro), (1, macro), _BROKEN if micro in witness[0] else _MAP, -0.12, linestyle=":"

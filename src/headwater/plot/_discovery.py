@@ -12,7 +12,7 @@ from matplotlib.lines import Line2D
 from headwater.causal._effects import EffectCheck
 from headwater.causal._learning import MacroFit
 from headwater.core.arrays import Array
-from headwater.plot._causal import _Sheet
+from headwater.plot._causal import Sheet
 from headwater.plot._style import FAINT, INK, VERDICT_COLOURS, blank, label, tidy
 
 _STYLES: dict[str, Any] = {"supported": "-", "required": "-", "ambiguous": "--", "dependent": ":"}
@@ -26,7 +26,7 @@ def judged_graph(edges: Sequence[tuple[str, str, str]], figure: Figure) -> None:
     for cause, effect, verdict in edges:
         style = {"colour": VERDICT_COLOURS.get(verdict, INK), "dashes": _STYLES.get(verdict, "-")}
         graph.add_edge(cause, effect, **style)
-    _Sheet(figure, [graph], [""])
+    Sheet(figure, [graph], [""])
     keys = [
         Line2D([], [], color=VERDICT_COLOURS.get(verdict, INK), linestyle=dashes, label=verdict)
         for verdict, dashes in _STYLES.items()

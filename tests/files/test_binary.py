@@ -1,3 +1,5 @@
+import sys
+
 import h5py
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import soundfile
 import headwater as hw
 from headwater.files.reading import read_recording
 from headwater.files.recording import ReadOptions
+from headwater.files.writing import write_recording
 from tests.support import data_file
 
 
@@ -18,6 +21,13 @@ def mat73(path, x):
     with h5py.File(path, "w", userblock_size=512) as file:
         file["rec/x"], file["rec/Fs"], file["name"] = x.T, [[250.0]], np.uint16([[72], [105]])
         file["name"].attrs["MATLAB_class"] = np.bytes_("char")
+        file["subject"] = np.uint32([[0xDD000000, 2], [1, 1], [1, 1]])
+        file["subject"].attrs["MATLAB_object_decode"] = 3
+
+
+def hdf5(path, x):
+    with h5py.File(path, "w") as file:
+        file["rec/x"], file["rec/fs"], file["name"] = x, 250, "Hi"
 
 
 @pytest.mark.parametrize(
@@ -27,6 +37,7 @@ def mat73(path, x):
         ("x.npz", lambda path, x: np.savez(path, a=x[:, 0], b=x[:, 1], c=x[:, 2], rate=250)),
         ("x.mat", lambda path, x: scipy.io.savemat(path, {"s": {"x": x, "srate": 250}, "n": "a"})),
         ("x.mat", mat73),
+        ("x.h5", hdf5),
         ("x.WAV", lambda path, x: soundfile.write(path, x, 250, "DOUBLE")),
     ],
 )
@@ -69,11 +80,21 @@ def test_damaged_files_are_refused(tmp_path, suffix):
         read(tmp_path / f"x.{suffix}")
 
 
-def test_a_cut_off_wav_warns(tmp_path, mixed):
+@pytest.mark.parametrize("container", ["WAV", "RF64", "W64"])
+def test_a_cut_off_wav_warns(tmp_path, mixed, container):
     path = tmp_path / "x.wav"
-    soundfile.write(path, mixed.observed / 20, 8000)
+    soundfile.write(path, mixed.observed / 20, 8000, format=container)
+    assert len(read(path).data) == 3000
     path.write_bytes(path.read_bytes()[:-600])
     with pytest.warns(hw.HeadwaterWarning, match="2,900 samples"):
+        read(path)
+
+
+def test_a_flac_of_unstated_length(tmp_path):
+    soundfile.write(path := tmp_path / "x.flac", np.zeros((100, 2)), 8000)
+    whole = path.read_bytes()
+    path.write_bytes(whole[:22] + bytes(4) + whole[26:])  # the count of samples
+    with pytest.raises(hw.InputError, match="does not state its length"):
         read(path)
 
 
@@ -126,3 +147,22 @@ def test_channels_must_be_simultaneous(tmp_path):
         (tmp_path / name).write_text(f"time,{name}\n{rows}")
     with pytest.raises(hw.InputError, match="not simultaneous"):
         read(tmp_path / "a", tmp_path / "b", join="channels")
+
+
+@pytest.mark.parametrize("kind", ["Edf", "Bdf"])
+def test_mixed_rates_are_named_without_edfio(tmp_path, rng, monkeypatch, kind):
+    pytest.importorskip("mne")
+    edfio, path = pytest.importorskip("edfio"), tmp_path / f"x.{kind.lower()}"
+    if not hasattr(edfio, kind):
+        pytest.skip("this edfio cannot write BDF")
+    signals = [
+        getattr(edfio, f"{kind}Signal")(rng.normal(size=4 * rate), rate, label=f"C{k}")
+        for k, rate in enumerate((100, 25, 100))
+    ]
+    notes = [edfio.EdfAnnotation(1, None, "tone")]
+    getattr(edfio, kind)(signals, data_record_duration=2, annotations=notes).write(path)
+    monkeypatch.setitem(sys.modules, "edfio", None)
+    with pytest.warns(hw.HeadwaterWarning, match=r"\(25 and 100 Hz\)"):
+        recording = read(path)
+    with pytest.raises(hw.InputError, match="needs edfio. Run pip install edfio"):
+        write_recording(tmp_path / "y.edf", recording)

@@ -1,5 +1,6 @@
 """Long recordings, in miniature: blocks and thresholds are shrunk until small data need them."""
 
+import errno
 import json
 import os
 import re
@@ -21,8 +22,9 @@ import headwater as hw
 from headwater.core import arrays, scratch
 from headwater.core.filtering import drift_share, highpass
 from headwater.diagnostics import _choosing
+from headwater.diagnostics._subjects import single_view
 from headwater.files import _audio
-from headwater.jobs import fitting, separating
+from headwater.jobs import fitting, separating, viewing
 from headwater.plot import _panels
 from headwater.separate import _linear
 from headwater.separate._recordings import having_past
@@ -54,6 +56,9 @@ def write(name, x):
     elif name.endswith(".mat"):
         with h5py.File(name, "w") as file:
             file.create_dataset("x", data=x if "wide" in name else x.T, compression="gzip")
+    elif name.endswith(".hdf5"):
+        with h5py.File(name, "w") as file:
+            file.create_dataset("x", data=x, chunks=(70, 2))
     elif name.endswith(".csv"):
         late = np.where(np.arange(len(x)) < 2000, 1, 1.5)  # whole numbers in the first blocks only
         columns = {"time": np.arange(len(x)) / 100, "marker": late, "note": "=1"}
@@ -107,7 +112,8 @@ def test_streaming_changes_no_result(run, mixed, shrink, monkeypatch, request, w
 
 
 @pytest.mark.parametrize(
-    ("name", "out"), [("x.npy", "npy"), ("x.mat", "npz"), ("x.wav", "wav"), ("x.csv", "csv")]
+    ("name", "out"),
+    [("x.npy", "npy"), ("x.mat", "npz"), ("x.hdf5", "npy"), ("x.wav", "wav"), ("x.csv", "csv")],
 )
 @pytest.mark.parametrize("remove", [(), ("--remove", "1")])
 def test_streaming_changes_nothing_applied(run, mixed, shrink, name, out, remove):
@@ -146,16 +152,28 @@ def test_long_data_are_not_copied(run, long, shrink):
         assert peak_of(run, *command) < 1.5 * long.nbytes  # mostly for the first 100,000 rows
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_pages_of_a_map_are_handed_back(long):
-    def resident():
-        maps = Path("/proc/self/smaps").read_text()
-        return 1024 * int(re.search(r"Rss: +(\d+)", maps.partition(str(long.filename))[2])[1])
+def resident(mapped):
+    if sys.platform != "linux":
+        pytest.skip("reads /proc")
+    maps = Path("/proc/self/smaps").read_text()
+    return 1024 * int(re.search(r"Rss: +(\d+)", maps.partition(str(mapped.filename))[2])[1])
 
+
+def test_pages_of_a_map_are_handed_back(long):
     mean = long.mean(axis=0, dtype=np.float64)
-    assert resident() >= long.nbytes
+    assert resident(long) >= long.nbytes
     np.testing.assert_allclose(arrays.column_means(long), mean, atol=1e-12)
-    assert resident() == 0
+    assert resident(long) == 0
+
+
+def test_the_audit_samples_a_map_without_holding_it(long, shrink):
+    shrink(20_000)
+    model, held = hw.ICA(tol=0.1, random_state=0).fit(np.array(long[:5000])), np.array(long)
+    rows = np.r_[0, 2499, 2500, 2500, 2501:199_999:97, 199_999]  # blocks have 2,500 rows
+    found, known = (single_view(model, x, None, np.random.default_rng(0)) for x in (long, held))
+    np.testing.assert_array_equal(found.sources, known.sources)
+    np.testing.assert_array_equal(found.refit(rows, 0).sources, known.refit(rows, 0).sources)
+    assert resident(long) == 0
 
 
 def test_changes_to_a_private_map_survive(long):
@@ -174,6 +192,22 @@ def test_a_full_disk_is_named_and_nothing_is_lost(run, mixed, shrink, monkeypatc
     result = run("apply", "m.hw", "x.npy", "--out", "y.npy", "--force", status=2)
     assert re.search("needs 70.3 KiB.*2.0 KiB free.*--out", result.stderr)
     assert Path("y.npy").read_text() == "earlier"
+
+
+def test_checkpoints_of_views_outlive_a_failed_write(run, mixed, rng, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    for name in ("a.npy", "b.npy"):
+        np.save(name, mixed.observed[:500, :2] + 0.1 * rng.normal(size=(500, 2)))
+    (saved := Path("out", ".checkpoints", "0" * 32 + ".checkpoint")).parent.mkdir(parents=True)
+    saved.touch()
+    monkeypatch.setattr(viewing, "audit", partial(hw.audit, n_splits=2))
+    monkeypatch.setattr(viewing, "_report", lambda *_: ("", []))
+    monkeypatch.setattr(viewing, "write_sources", full)
+    command = ["separate", "a.npy", "b.npy", "--as", "views", "--method", "linear", "--out", "out"]
+    assert "disk is full" in run(*command, status=2).stderr
+    assert saved.exists()
 
 
 @pytest.mark.parametrize("cutoff", [0.01, 5])

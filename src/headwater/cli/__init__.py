@@ -6,6 +6,7 @@ import typer
 
 from headwater.cli import _apply, _check, _coarsen, _compare, _demo, _discover, _measure, _separate
 from headwater.cli._console import guarded
+from headwater.cli._help import Command
 from headwater.cli._interrupt import exit_on_interrupt
 from headwater.core.version import __version__
 
@@ -17,17 +18,26 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (
-    _demo.demo,
-    _separate.separate,
-    _apply.apply,
-    _measure.measure,
-    _compare.compare,
-    _check.check,
-    _discover.discover,
-    _coarsen.coarsen,
+for _command, _summary, _example in (
+    (_demo.demo, "Try Headwater on two problems with known answers.", "--out demo"),
+    (_separate.separate, "Find a recording's sources, each with a verdict.", "x.csv --out out"),
+    (
+        _apply.apply,
+        "Write a model's sources, or remove some of them.",
+        "out/model.hw x.csv --remove 0,3 --out cleaned.csv",
+    ),
+    (_measure.measure, "Measure a latent space against its prior.", "posterior.npz"),
+    (_compare.compare, "Say whether two representations agree.", "first.npz second.npz"),
+    (_check.check, "Check a coarse causal model against a detailed one.", "problem.toml"),
+    (_discover.discover, "Find what causes what in a table.", "data.csv --out model.toml"),
+    (
+        _coarsen.coarsen,
+        "Test or learn macro variables.",
+        "diet_*.csv --target risk --tau total=LDL+HDL",
+    ),
 ):
-    app.command()(guarded(_command))
+    _epilog = f"\b\nExample: headwater {_command.__name__} {_example}"
+    app.command(cls=Command, short_help=_summary, epilog=_epilog)(guarded(_command))
 
 
 def _show_version(asked: bool) -> None:

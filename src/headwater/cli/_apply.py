@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from headwater.cli import _options as shared
-from headwater.cli._console import say, say_fields
+from headwater.cli._console import say, say_fields, say_json
 from headwater.core.errors import InputError, listing
 
 
@@ -36,6 +36,7 @@ def apply(
     transpose: shared.Transpose = False,
     decimal: shared.Decimal = None,
     force: shared.Force = False,
+    json: shared.Json = False,
 ) -> None:
     """Write a recording's sources, or with --remove the cleaned recording."""
     from headwater.files.recording import ReadOptions
@@ -44,7 +45,11 @@ def apply(
     reading = ReadOptions(join, columns, rate, variable, transpose, decimal)
     picks = None if remove is None else _numbers(remove)
     result = apply_model(model, files, out, picks, view, reading, force)
+    if json:
+        say_json({"settings": result.settings, "removed": result.removed}, out)
+        return
     say_fields(result.settings)
+    say()
     if result.removed is None:
         say(
             f"Wrote the {'shared response' if join == shared.Joining.views else 'sources'} to {out}"

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from headwater.cli import _options as shared
-from headwater.cli._console import say, say_json
+from headwater.cli._console import say, say_json, say_written
 
 _STATUS = {"exact": 0, "not exact": 1, "undecided": 3}
 
@@ -16,7 +16,12 @@ def check(
         Path, Argument(metavar="FILE.toml", help="The two models, tau and perhaps omega.")
     ],
     samples: Annotated[
-        int, Option(min=500, metavar="N", help="Draws an intervention, where there is no proof.")
+        int,
+        Option(
+            min=500,
+            metavar="N",
+            help="How many points to draw for each intervention, where there is no proof.",
+        ),
     ] = 20_000,
     report: shared.Report = None,
     seed: shared.Seed = 0,
@@ -31,7 +36,8 @@ def check(
 
     result = check_file(file, samples, seed, report, force)
     if json:
-        say_json(result.to_dict())
+        say_json(result.to_dict(), report)
     else:
-        say(str(result) + ("" if report is None else f"\n\nWrote {report}"))
+        say(str(result))
+        say_written(report)
     raise Exit(_STATUS[result.verdict])

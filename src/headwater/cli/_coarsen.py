@@ -22,11 +22,15 @@ def coarsen(
     target: Annotated[str | None, Option(metavar="COLUMN", help="The effect.")] = None,
     tau: Annotated[
         list[str] | None,
-        Option(metavar="NAME=EXPRESSION", help="A macro cause to test, as total=a+b. Repeatable."),
+        Option(
+            metavar="NAME=EXPRESSION", help="A macro cause to test, as total=a+b. Can be repeated."
+        ),
     ] = None,
     group: Annotated[
         list[str] | None,
-        Option(metavar="NAME=LIST", help="Columns to learn one sum of; causes first. Repeatable."),
+        Option(
+            metavar="NAME=LIST", help="Columns to learn one sum of; causes first. Can be repeated."
+        ),
     ] = None,
     columns: Annotated[
         str | None, Option(metavar="LIST", help="The causes to learn one sum of; by default all.")
@@ -40,20 +44,28 @@ def coarsen(
     ] = None,
     acts_on: Annotated[
         list[str] | None,
-        Option(metavar="NAME=GROUPS", help="An intervention that acts directly on later groups."),
+        Option(
+            metavar="NAME=GROUPS",
+            help="An intervention that acts directly on later groups. Can be repeated.",
+        ),
     ] = None,
     tolerance: Annotated[
         float | None,
-        Option(metavar="X", help="The gap that counts, in deviations of the effect (0.2)."),
+        Option(
+            metavar="X",
+            help="The gap that counts, in the effect's standard deviations; by default 0.2.",
+        ),
     ] = None,
     limit: Annotated[
-        int | None, Option(min=1, metavar="N", help="The most groupings of a model to give (10).")
+        int | None,
+        Option(min=1, metavar="N", help="The most groupings of a model to give; by default 10."),
     ] = None,
     out: Annotated[
         Path | None,
-        Option(metavar="FILE.toml", help="Write the learned model, or the coarsest grouping."),
+        Option(metavar="FILE.toml", help="Also write the learned model, or the coarsest grouping."),
     ] = None,
     variable: shared.Variable = None,
+    transpose: shared.Transpose = False,
     decimal: shared.Decimal = None,
     report: shared.Report = None,
     seed: shared.Seed = 0,
@@ -62,7 +74,8 @@ def coarsen(
 ) -> None:
     """Test or learn macro variables from interventions, or find them in a model.
 
-    With --tau the exit status is 0 for consistent, 1 for inconsistent and 3 for undecided.
+    With --tau the exit status is 0 for consistent, 1 for inconsistent, 3 for undecided and 2 for
+    bad input.
     """
     from headwater.files.recording import ReadOptions
     from headwater.jobs.coarsening import CoarsenOptions, coarsen_files
@@ -71,7 +84,7 @@ def coarsen(
     options = CoarsenOptions(
         target, tau or [], group or [], by, hold_out or [], acts_on or [], tolerance, limit, seed
     )
-    reading = ReadOptions(columns=columns, variable=variable, decimal=decimal)
+    reading = ReadOptions(columns=columns, variable=variable, transpose=transpose, decimal=decimal)
     findings = coarsen_files(files, reading, options, Outputs(out, report, force))
     say_findings(findings, json, out, report)
     raise Exit(_STATUS.get(str(findings.details.get("verdict")), 0))

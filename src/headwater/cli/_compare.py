@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from headwater.cli import _options as shared
-from headwater.cli._console import say, say_fields, say_json, say_wrapped
+from headwater.cli._console import say, say_fields, say_json, say_wrapped, say_written
 
 _FILE = "A table, array, .npz or .safetensors; of a posterior, the active means are used."
 _PICK = "Which array, or which columns, of the {} file."
@@ -15,8 +15,8 @@ _PICK = "Which array, or which columns, of the {} file."
 def compare(
     first_file: Annotated[Path, Argument(metavar="FIRST", help=_FILE)],
     second_file: Annotated[Path, Argument(metavar="SECOND", help="The same rows, in that order.")],
-    first: Annotated[str | None, Option(metavar="NAMES", help=_PICK.format("first"))] = None,
-    second: Annotated[str | None, Option(metavar="NAMES", help=_PICK.format("second"))] = None,
+    first: Annotated[str | None, Option(metavar="LIST", help=_PICK.format("first"))] = None,
+    second: Annotated[str | None, Option(metavar="LIST", help=_PICK.format("second"))] = None,
     factors: Annotated[
         bool, Option("--factors", help="The second file holds true factors: add MIG and DCI.")
     ] = False,
@@ -29,13 +29,13 @@ def compare(
     force: shared.Force = False,
     json: shared.Json = False,
 ) -> None:
-    """Say up to what two representations of the same rows agree."""
+    """Say whether two representations of the same rows agree, and up to what kind of map."""
     from headwater.jobs.comparing import compare_files
 
     files, picks = (first_file, second_file), (first, second)
     result = compare_files(files, picks, decimal, factors, threshold, seed, report, force)
     if json:
-        say_json(result.to_dict())
+        say_json(result.to_dict(), report)
         return
     say_fields(result.settings)
     for text in (result.comparison.meaning, *result.comparison.notes):
@@ -43,5 +43,4 @@ def compare(
         say_wrapped(text)
     say()
     say_fields(result.scores())
-    if report is not None:
-        say(f"\nWrote {report}")
+    say_written(report)

@@ -6,11 +6,12 @@ import sys
 import textwrap
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import typer
 
-from headwater.core.errors import HeadwaterWarning, InputError
+from headwater.core.errors import HeadwaterWarning, InputError, listing
 from headwater.core.text import printable
 
 
@@ -37,8 +38,15 @@ def say_table(rows: Sequence[Sequence[str]]) -> None:
         say("  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]))
 
 
-def say_json(result: Mapping[str, Any]) -> None:
-    say(json.dumps(result, indent=2, allow_nan=False))
+def say_json(result: Mapping[str, Any], *written: Path | None) -> None:
+    """Every command's JSON lists the files that it wrote."""
+    paths = [str(path) for path in written if path]
+    say(json.dumps({**result, "written": paths}, indent=2, allow_nan=False))
+
+
+def say_written(*written: Path | None) -> None:
+    if any(written):
+        say(f"\nWrote {listing(filter(None, written))}")
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

@@ -1,12 +1,12 @@
 """`headwater demo`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from headwater.cli import _options as shared
-from headwater.cli._console import say, say_wrapped
+from headwater.cli._console import say, say_json, say_wrapped
 from headwater.cli._separate import show
 
 if TYPE_CHECKING:
@@ -22,17 +22,33 @@ def _show(result: "Demo") -> None:
             say(f"{k:>9}  {verdict:<9}  correlation {correlation:.3f} with {truth}")
 
 
+def _as_dict(result: "Demo") -> dict[str, Any]:
+    keys = ("verdict", "source", "correlation")
+    scores = {
+        title: [dict(zip(keys, row, strict=True)) for row in score]
+        for title, score in result.scores.items()
+    }
+    return result.separation.to_dict() | {"truth": scores}
+
+
 def demo(
     out: Annotated[
-        Path | None, Option(metavar="DIR", help="By default a new folder, headwater-demo.")
+        Path | None,
+        Option(metavar="DIR", help="Where to write; by default a new folder, headwater-demo."),
     ] = None,
     seed: shared.Seed = 0,
     force: shared.Force = False,
+    json: shared.Json = False,
 ) -> None:
     """Separate, audit and report a linear and a curved mixture whose answers are known."""
     from headwater.jobs.demo import curved_demo, demo_folder, linear_demo
 
     folder = demo_folder(out, force)
+    if json:
+        linear, curved = linear_demo(folder, seed), curved_demo(folder, seed)
+        written = *linear.separation.written, *curved.separation.written
+        say_json({"linear": _as_dict(linear), "curved": _as_dict(curved)}, *written)
+        return
     say_wrapped(
         "1. Six sensors hear a pulse, a hum, a sawtooth, bursts and two Gaussian noises. No method "
         "can tell the two noises apart, and the audit should say so."

@@ -25,7 +25,11 @@ def discover(
     ],
     method: Annotated[
         Method,
-        Option(help="Acyclic with non-Gaussian noise, acyclic with equal noise, or with feedback."),
+        Option(
+            metavar="NAME",
+            help="The causal model: lingam (non-Gaussian noise), equal-variance (noise of one "
+            "size) or cyclic (with feedback).",
+        ),
     ] = Method.lingam,
     require: Annotated[
         list[str] | None, Option(metavar="CAUSE:EFFECT", help=_EDGE.format(""))
@@ -38,7 +42,11 @@ def discover(
     ] = 0.01,
     bootstrap: Annotated[
         int | None,
-        Option(min=0, metavar="N", help="Refits for confidence: 100, or down to 20 on large data."),
+        Option(
+            min=0,
+            metavar="N",
+            help="Refits for confidence; by default 100, or down to 20 on large data.",
+        ),
     ] = None,
     out: Annotated[
         Path | None, Option(metavar="FILE.toml", help="Also write the model, with its noise.")

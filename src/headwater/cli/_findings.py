@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from headwater.cli._console import say, say_fields, say_json, say_wrapped
-from headwater.core.errors import listing
+from headwater.cli._console import say, say_fields, say_json, say_wrapped, say_written
 from headwater.core.text import printable
 
 if TYPE_CHECKING:
@@ -24,7 +23,7 @@ def _say_table(section: "Section") -> None:
 
 def say_findings(findings: "Findings", json: bool, *written: Path | None) -> None:
     if json:
-        say_json(findings.to_dict())
+        say_json(findings.to_dict(), *written)
         return
     say_fields(findings.settings)
     say()
@@ -35,5 +34,4 @@ def say_findings(findings: "Findings", json: bool, *written: Path | None) -> Non
         if len(section.table) > 1:
             say()
             _say_table(section)
-    if any(written):
-        say(f"\nWrote {listing(filter(None, written))}")
+    say_written(*written)

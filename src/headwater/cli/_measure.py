@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from headwater.cli import _options as shared
-from headwater.cli._console import say, say_fields, say_json, say_table, say_wrapped
+from headwater.cli._console import say, say_fields, say_json, say_table, say_wrapped, say_written
 
 
 def measure(
@@ -20,6 +20,7 @@ def measure(
         list[str] | None,
         Option(
             "--f",
+            "--divergence",
             metavar="NAME",
             help="A divergence to report beside KL: hellinger (the default), tv, js, chi2, "
             "alpha=A or beta=B. Can be repeated.",
@@ -28,7 +29,9 @@ def measure(
     prior: Annotated[
         Path | None, Option(metavar="FILE", help="A Gaussian or mixture; by default N(0, I).")
     ] = None,
-    mean: Annotated[str | None, Option(metavar="NAME", help="What holds the means.")] = None,
+    mean: Annotated[
+        str | None, Option(metavar="NAME", help="The array or columns that hold the means.")
+    ] = None,
     spread: Annotated[
         str | None,
         Option(
@@ -36,7 +39,7 @@ def measure(
             help="Whether the spreads are logvar, logstd, std, var or cov, and what holds them.",
         ),
     ] = None,
-    samples: Annotated[int, Option(min=16, metavar="N", help="Points to draw.")] = 10_000,
+    samples: Annotated[int, Option(min=16, metavar="N", help="How many points to draw.")] = 10_000,
     target_stderr: Annotated[
         float | None, Option(metavar="X", help="Draw until KL's standard error is below this.")
     ] = None,
@@ -55,7 +58,7 @@ def measure(
     options = MeasureOptions(f or ["hellinger"], prior, samples, target_stderr, population, seed)
     result = measure_file(file, mean, spread, decimal, options, report, force)
     if json:
-        say_json(result.to_dict())
+        say_json(result.to_dict(), report)
         return
     say_fields(result.settings)
     say()
@@ -64,5 +67,4 @@ def measure(
     for note in result.notes():
         say()
         say_wrapped(note)
-    if report is not None:
-        say(f"\nWrote {report}")
+    say_written(report)

@@ -45,7 +45,9 @@ Rate = Annotated[
 Variable = Annotated[
     str | None, Option(metavar="NAME", help="Which array of a .npz or .mat file, or which sheet.")
 ]
-Transpose = Annotated[bool, Option("--transpose", help="The file has one channel a row.")]
+Transpose = Annotated[
+    bool, Option("--transpose", help="The file's rows are channels, and its columns samples.")
+]
 Decimal = Annotated[
     str | None, Option(metavar="MARK", help="The decimal mark, . or , where a table is ambiguous.")
 ]
@@ -56,4 +58,4 @@ Scheduler = Annotated[
 ]
 Force = Annotated[bool, Option("--force", help="Overwrite existing output.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-Report = Annotated[Path | None, Option(metavar="FILE", help="Also write an HTML report.")]
+Report = Annotated[Path | None, Option(metavar="FILE.html", help="Also write an HTML report.")]

@@ -23,7 +23,9 @@ def _connect(address: str) -> Any:
     try:
         import distributed
     except ImportError:
-        raise InputError('--scheduler needs Dask: pip install "headwater[dask]".') from None
+        raise InputError(
+            '--scheduler needs Dask. Run pip install ".[dask]" in the checkout.'
+        ) from None
     try:
         return distributed.Client(address, timeout=_CONNECT_SECONDS)
     except (OSError, RuntimeError, TypeError, ValueError) as error:

@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from headwater.cli import _options as shared
-from headwater.cli._console import say, say_fields, say_json, say_table, say_wrapped
+from headwater.cli._console import say, say_fields, say_json, say_table, say_wrapped, say_written
 from headwater.cli._findings import say_findings
 from headwater.cli._scheduler import on_cluster
-from headwater.core.errors import listing
 
 if TYPE_CHECKING:
     from headwater.jobs.separating import Separation
@@ -58,15 +57,17 @@ def show(result: "Separation") -> None:
         say()
     for reason in result.choice.reasons:
         say_wrapped(reason)
-    say(f"\n{result.audit}\n")
+    say(f"\n{result.audit}")
     if result.references:
         rows = enumerate(zip(*result.references.values(), strict=True))
         header = ["component", *(f"r with {name}" for name in result.references)]
+        say()
         say_table([header, *([f"{k:>9}", *(f"{r:+.2f}" for r in row)] for k, row in rows)])
+    if result.highlights:
         say()
     for sentence in result.highlights:
         say_wrapped(sentence)
-    say(f"Wrote {listing(result.written)}")
+    say_written(*result.written)
 
 
 def separate(
@@ -77,8 +78,10 @@ def separate(
     method: Annotated[
         Method,
         Option(
-            help="The mixing model; auto keeps the simplest that the audit supports. With --as "
-            "views: auto, linear or nonlinear."
+            metavar="NAME",
+            help="The mixing model: linear, post-nonlinear, ima, auxiliary, temporal, vae or wae; "
+            "with --as views, linear or nonlinear. auto keeps the simplest that the audit "
+            "supports, and tries no autoencoder.",
         ),
     ] = Method.auto,
     components: Annotated[
@@ -96,7 +99,8 @@ def separate(
     auxiliary: Annotated[
         str | None,
         Option(
-            metavar="COLUMN", help="Labels or covariates given which the sources are independent."
+            metavar="LIST",
+            help="Columns of labels or covariates given which the sources are independent.",
         ),
     ] = None,
     segments: Annotated[
@@ -110,9 +114,11 @@ def separate(
         float | None,
         Option(min=0, metavar="X", help="For ima and wae: the weight of the penalty."),
     ] = None,
-    mixing: Annotated[Mixing | None, Option(help="For ima: the family of maps.")] = None,
+    mixing: Annotated[
+        Mixing | None, Option(help="For ima: the family of maps; by default auto.")
+    ] = None,
     lags: Annotated[
-        int | None, Option(min=1, metavar="N", help="For temporal: the rows of past, by default 1.")
+        int | None, Option(min=1, metavar="N", help="For temporal: the rows of past; by default 1.")
     ] = None,
     prior: Annotated[Prior | None, Option(help="For vae and wae; by default normal.")] = None,
     precision: Annotated[
@@ -120,10 +126,11 @@ def separate(
         Option(metavar="X", help="For vae: one over the noise's variance; by default learned."),
     ] = None,
     beta: Annotated[
-        float | None, Option(metavar="X", help="For vae: the KL term's weight, by default 1.")
+        float | None, Option(metavar="X", help="For vae: the KL term's weight; by default 1.")
     ] = None,
     total_correlation: Annotated[
-        float | None, Option(metavar="X", help="For vae: the weight of a penalty on it.")
+        float | None,
+        Option(metavar="X", help="For vae: the weight of a penalty on it; by default 0."),
     ] = None,
     penalty: Annotated[Penalty | None, Option(help="For wae; by default mmd.")] = None,
     rate: shared.Rate = None,
@@ -180,6 +187,6 @@ def separate(
     with on_cluster(scheduler):
         result = job(files, out, reading, options, force)
     if json:
-        say_json(result.to_dict())
+        say_json(result.to_dict(), *result.written)
     else:
         show(result)

@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from typer.main import get_command
 
 import headwater as hw
 from headwater.cli import app
+from headwater.jobs import demo
 
 COMMANDS = get_command(app).commands
 CASES = Path(__file__).parents[1] / "causal" / "cases"
@@ -57,3 +59,14 @@ def test_coarsen_reads_transposed_arrays(run, rng):
         "coarsen", *(f"flipped/{f}" for f in files), "--target", "X1", "--transpose"
     ).stdout
     assert plain.partition("\n\n")[2] == flipped.partition("\n\n")[2]
+
+
+def test_the_demo_as_json(run, monkeypatch):
+    separation = SimpleNamespace(to_dict=lambda: {"method": "linear"}, written=[Path("model.hw")])
+    canned = demo.Demo(separation, {"linear ICA": [("supported", "hum", 0.99)]})
+    for name in ("linear_demo", "curved_demo"):
+        monkeypatch.setattr(demo, name, lambda out, seed: canned)
+    result = json.loads(run("demo", "--json").stdout)
+    row = {"verdict": "supported", "source": "hum", "correlation": 0.99}
+    assert result["curved"] == {"method": "linear", "truth": {"linear ICA": [row]}}
+    assert result["written"] == ["model.hw"] * 2

@@ -80,7 +80,7 @@ def test_coarsen_tests_a_sum_from_files_or_a_column(run, diets):
     flags = "--tau", "total=LDL+HDL", "--target", "risk", "--json"
     found = json.loads(run("coarsen", *diets, *flags, "--report", "r.html", status=1).stdout)
     assert (found["witness"]["first"], found["witness"]["second"]) == ("butter", "fish")
-    assert found == json.loads(
+    assert found | {"written": []} == json.loads(
         run("coarsen", "stacked.csv", "--by", "diet", *flags, status=1).stdout
     )
     assert Path("r.html").read_text(encoding="utf-8").count("<img") == 1

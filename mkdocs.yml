@@ -1,0 +1,63 @@
+site_name: Headwater
+site_description: Find the hidden sources behind data, and how far to trust them.
+use_directory_urls: false  # so that site/ also opens from disk
+
+theme:
+  name: material
+  font: false  # the default fonts come from another host
+  icon: {logo: material/waves}
+  palette: {primary: blue grey, accent: teal}
+  features: [navigation.sections, navigation.footer, content.code.copy]
+extra_css: [style.css]
+
+nav:
+  - Home: index.md
+  - Tutorials:
+      - Cleaning EEG: eeg.md
+      - Measuring a PyTorch VAE: pytorch.md
+      - Writing a causal problem: abstracting.md
+  - Choosing and trusting:
+      - Which method fits my data: methods.md
+      - audit.md
+      - benchmarks.md
+  - Separate:
+      - Linear ICA: separating.md
+      - nonlinear.md
+      - multi-view.md
+      - autoencoders.md
+  - Measure: [measuring.md, comparing.md]
+  - Abstract: [causal.md, discovery.md, coarsening.md]
+  - Running: [commands.md, limits.md, clusters.md]
+  - File formats: [files.md, problem-format.md, model-format.md]
+  - API: [api/headwater.md, api/measure.md, api/causal.md, api/datasets.md, api/plot.md]
+  - Contributing: [architecture.md, development.md]
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - toc: {permalink: true, toc_depth: 3}
+  - pymdownx.highlight
+  - pymdownx.superfences
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            docstring_style: numpy
+            docstring_section_style: list
+            docstring_options: {warnings: false}  # related parameters share one entry
+            heading_level: 3
+            show_root_heading: true
+            show_root_full_path: false
+            show_bases: false
+            show_source: false
+            separate_signature: true
+            merge_init_into_class: true
+            inherited_members: true
+            filters: ["!^_"]

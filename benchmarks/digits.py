@@ -10,6 +10,8 @@ import warnings
 import matplotlib.pyplot as plt
 import numpy as np
 from scipy.spatial.distance import cdist
+from scipy.special import logsumexp
+from scipy.stats import norm
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
@@ -19,7 +21,7 @@ from headwater.measure import Mixture, divergence
 
 DIGITS = load_digits().data
 STRENGTHS = {"mmd": (10, 100), "adversarial": (0.3, 3), "ram-mc": (0.03, 0.1)}
-TRIALS = 20
+TRIALS = 50
 
 
 def scores(model, test, seed):
@@ -59,20 +61,23 @@ def panel(axes, q, f, rng):
     """For Hellinger, the logarithm of what the estimate lacks of its maximum, 2."""
     sizes = 2 ** np.arange(11)
 
-    def estimate(size, draws, population=False):
+    def some(size):
         rows = rng.choice(len(q), size, replace=False)
-        part = Mixture(q.mean[rows], var=q.var[rows])
-        return divergence(part, f, n_samples=draws, population=population, random_state=rng)
+        return Mixture(q.mean[rows], var=q.var[rows])
 
-    def shown(found):
-        return found.value if f == "kl" else found.log_gap
+    def plain(part, draws):
+        """RAM-MC as published; `divergence` takes no fewer than 16 draws."""
+        z = part.sample(draws, random_state=rng)
+        ratio = part.log_prob(z) - norm.logpdf(z).sum(axis=1)
+        return ratio.mean() if f == "kl" else np.log(2 / draws) + logsumexp(-ratio / 2)
 
-    limits = np.array([estimate(size, 1000, population=True).interval for size in sizes[3:]]).T
+    found = [divergence(some(size), f, n_samples=1000, random_state=rng) for size in sizes[3:]]
+    limits = np.array([estimate.interval for estimate in found]).T
     for draws, colour in ((10, "#2e8b57"), (1000, "#b3431e")):
-        values = np.array([[shown(estimate(size, draws)) for _ in range(TRIALS)] for size in sizes])
+        values = np.array([[plain(some(size), draws) for _ in range(TRIALS)] for size in sizes])
         spread = values.mean(axis=1), values.std(axis=1)
         axes.errorbar(sizes, *spread, color=colour, capsize=2, linewidth=1, label=f"M = {draws:,}")
-    axes.axhline(shown(estimate(len(q), 10_000)), color="#1f6fb2", label=f"all {len(q):,} digits")
+    axes.axhline(plain(q, 20_000), color="#1f6fb2", label=f"all {len(q):,} digits")
     if f != "kl":
         limits = np.log(np.maximum(2 - limits, np.exp(axes.get_ylim()[0])))
     axes.fill_between(sizes[3:], *limits, color="#c9d8ea", label="95% interval, for the population")
@@ -87,7 +92,7 @@ def figure():
     }
     page, grid = plt.subplots(2, 3, figsize=(11, 6), layout="constrained")
     for (name, model), column in zip(models.items(), grid.T, strict=True):
-        q = model.set_params(random_state=0).fit(DIGITS).posterior(DIGITS)
+        q = model.set_params(n_init=1, max_iter=2000, random_state=0).fit(DIGITS).posterior(DIGITS)
         for axes, f in zip(column, ("kl", "hellinger"), strict=True):
             panel(axes, q, f, np.random.default_rng(0))
         column[0].set_title(name)

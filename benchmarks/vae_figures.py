@@ -38,7 +38,7 @@ def consistency(axes, gaps):
     axes[1].set(title="Variance against its prediction", xlabel="predicted from the Jacobian")
     offsets = [np.median(np.linalg.norm(gap.offset, axis=1)) for gap in gaps]
     axes[2].loglog(PRECISIONS, offsets, "o-", color=BLUE)
-    axes[2].set(title="Encoder's distance from the decoder's inverse", xlabel="γ²")
+    axes[2].set(title="Distance from the decoder's inverse", xlabel="γ²")
 
 
 def known_decoder(axes, title, decoder):
@@ -51,7 +51,7 @@ def known_decoder(axes, title, decoder):
     axes.axhline(exact - contrast, color=RED, linestyle="--", label="less the IMA contrast")
     axes.semilogx(PRECISIONS, [gap.elbo.value for gap in gaps], "o-", color=BLUE, label="best ELBO")
     axes.set(
-        title=f"{title}: contrast {contrast:.2f}", xlabel="γ²", ylim=(exact - 0.7, exact + 0.1)
+        title=f"{title}: contrast {contrast:.2f}", xlabel="γ²", ylim=(exact - 1, exact + 0.1)
     )
     axes.legend(fontsize=8, frameon=False, loc="lower right")
 

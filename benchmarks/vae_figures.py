@@ -50,9 +50,7 @@ def known_decoder(axes, title, decoder):
     axes.axhline(exact, color=GREY, label="likelihood")
     axes.axhline(exact - contrast, color=RED, linestyle="--", label="less the IMA contrast")
     axes.semilogx(PRECISIONS, [gap.elbo.value for gap in gaps], "o-", color=BLUE, label="best ELBO")
-    axes.set(
-        title=f"{title}: contrast {contrast:.2f}", xlabel="γ²", ylim=(exact - 1, exact + 0.1)
-    )
+    axes.set(title=f"{title}: contrast {contrast:.2f}", xlabel="γ²", ylim=(exact - 1, exact + 0.1))
     axes.legend(fontsize=8, frameon=False, loc="lower right")
 
 

@@ -95,8 +95,9 @@ class Check:
             lines.append(f"The largest error ({self.metric}) {size}, under {worst.micro}.")
         if self.verdict == "not exact":
             verb = "was not refuted" if self.method == "sampling" else "does hold"
-            held = listing(self.holds_on) if self.holds_on else "no whole entry of the micro list"
-            lines.append(f"The macro model {verb} on {held}.")
+            nowhere = "No entry of the micro list was shown to hold as a whole."
+            held = f"The macro model {verb} on {listing(self.holds_on)}." if self.holds_on else ""
+            lines.append(held or nowhere)
         return [*lines, *self.notes]
 
     def __str__(self) -> str:

@@ -84,7 +84,7 @@ def noise_difference(a: Noise, b: Noise, names: Sequence[str]) -> str | None:
     """How the two provably differ; empty if they are proven equal, and None if neither is."""
     scale = np.maximum(a.spread, b.spread)
     if (odd := np.flatnonzero((a.spread == 0) != (b.spread == 0))).size:
-        return f"{names[odd[0]]} is constant in only one"
+        return f"{names[odd[0]]} is constant in one model and varies in the other"
     scale[scale == 0] = 1.0
     pair = np.outer(scale, scale)
     gap = np.abs(a.covariance - b.covariance) / pair

@@ -17,8 +17,8 @@ Files = Annotated[
     list[Path],
     Argument(
         metavar="FILE...",
-        help="Text tables, .xlsx, .npy, .npz, .mat, .wav, .flac, .edf, .bdf, .fif or .set. For "
-        "an autoencoder, also pictures or a folder of them.",
+        help="Text tables, .xlsx, .npy, .npz, .mat, .h5, .wav, .flac, .edf, .bdf, .fif or .set. "
+        "For an autoencoder, also pictures or a folder of them.",
         show_default=False,
     ),
 ]
@@ -43,7 +43,8 @@ Rate = Annotated[
     float | None, Option(metavar="HZ", help="The sampling rate; overrides a time column.")
 ]
 Variable = Annotated[
-    str | None, Option(metavar="NAME", help="Which array of a .npz or .mat file, or which sheet.")
+    str | None,
+    Option(metavar="NAME", help="Which array of a .npz, .mat or .h5 file, or which sheet."),
 ]
 Transpose = Annotated[
     bool, Option("--transpose", help="The file's rows are channels, and its columns samples.")

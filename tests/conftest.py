@@ -1,3 +1,6 @@
+import os
+from importlib.metadata import version
+
 import matplotlib
 import numpy as np
 import pytest
@@ -7,6 +10,10 @@ from typer.testing import CliRunner
 import headwater as hw
 from headwater.cli import app
 
+# Small fits spend most of their time compiling, and XLA's older code generator takes 40% less.
+# XLA aborts on a flag that it does not know, so this is only for the release where it was tried.
+if version("jaxlib").startswith("0.10."):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 matplotlib.use("Agg")
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")

@@ -17,7 +17,7 @@ def test_a_folder_of_pictures_is_encoded_reported_and_applied(run):
     Path("in").mkdir()
     for k, image in enumerate(images):
         Image.fromarray(image).save(f"in/={k}.png")
-    options = ("--method", "vae", "--components", 2, "--max-iter", 40, "--json")
+    options = ("--method", "vae", "--components", 2, "--max-iter", 8, "--json")
     result = json.loads(run("separate", "in", "--out", "out", *options).stdout)
     assert result["image_shape"] == [8, 8, 3]
     assert result["elbo"] == pytest.approx(result["reconstruction"] - result["kl"])

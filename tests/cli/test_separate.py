@@ -66,7 +66,9 @@ def test_output_is_kept_without_force_and_after_a_failure(run, table, monkeypatc
 
     with monkeypatch.context() as patch:
         patch.setattr("headwater.jobs.separating.save", full_disk)
-        assert "No space" in run("separate", "x.csv", "--out", "out", "--force", status=2).stderr
+        assert (
+            "disk is full" in run("separate", "x.csv", "--out", "out", "--force", status=2).stderr
+        )
     assert snapshot() == before
     np.save("x.npy", table.iloc[:, 1:4].to_numpy())
     run("separate", "x.npy", "--out", "out", "--force")

@@ -59,8 +59,8 @@ def python(script, *args, **options):
 
 IN_JAX = """
 from headwater.nets import training
-compiled = training._run
-training._run = lambda *args: (os.write(1, b"now\\n"), compiled(*args))[1]
+compiled = training.take_steps
+training.take_steps = lambda *args: (os.write(1, b"now\\n"), compiled(*args))[1]
 """
 # Minutes in one call, during which Python cannot raise KeyboardInterrupt.
 IN_A_SAVE = f"""{NO_REPORT}

@@ -51,7 +51,7 @@ def known_decoder(axes, title, decoder):
     axes.axhline(exact - contrast, color=RED, linestyle="--", label="less the IMA contrast")
     axes.semilogx(PRECISIONS, [gap.elbo.value for gap in gaps], "o-", color=BLUE, label="best ELBO")
     axes.set(title=f"{title}: contrast {contrast:.2f}", xlabel="γ²", ylim=(exact - 1, exact + 0.1))
-    axes.legend(fontsize=8, frameon=False, loc="lower right")
+    axes.legend(fontsize=8, frameon=False, loc="center right")
 
 
 def polar(s):
@@ -96,15 +96,18 @@ def gap():
 
 
 def sprites():
-    sources, images, _ = hw.datasets.sprites(random_state=0)
+    sources, images, _ = hw.datasets.sprites(random_state=3)
     budgets = (125, 500, 4000)
-    models = [hw.VAE(4, prior="uniform", max_iter=n, random_state=0).fit(images) for n in budgets]
+    models = [hw.VAE(4, prior="uniform", max_iter=n, random_state=3).fit(images) for n in budgets]
     codes = [model.transform(images[:2000]) for model in models]
     figure = plt.figure(figsize=(11, 6.2), layout="constrained")
     top, bottom = figure.subfigures(2, height_ratios=(2, 3))
     first, *others = top.subplots(1, 5, width_ratios=(1.8, 1, 1, 1, 1))
     scores = [hw.measure.mcc(sources[:2000], found) for found in codes]
     with_contrast(first, budgets, scores, [model.contrast_ for model in models], "max_iter")
+    first.set_xticks(budgets, map(str, budgets))
+    first.minorticks_off()
+    print("MCC for each max_iter:", np.round(scores, 4))
     match = np.abs(spearmanr(sources[:2000], codes[-1]).statistic[:4, 4:])
     units = linear_sum_assignment(-match)[1]
     for k, (axes, name) in enumerate(zip(others, ("x", "y", "side", "hue"), strict=True)):

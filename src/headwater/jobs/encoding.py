@@ -78,7 +78,8 @@ def _units(model: Any, result: Audit, information: Array) -> Section:
     for f in result.findings:
         advice.setdefault(f"{f.meaning} {f.next_step}", []).append(f.component)
     text = [f"For {listing(members, 16)}: {words}" for words, members in advice.items()]
-    return Section("Units", " ".join([*text, *result.notes]), rows, range(2, 5))
+    text += [note for note in result.notes if not any(note in said for said in text)]
+    return Section("Units", " ".join(text), rows, range(2, 5))
 
 
 def _estimates(title: str, text: str, estimates: Sequence[measure.Estimate]) -> Section:
@@ -106,7 +107,7 @@ def _elbo(model: VAE, values: Array, u: Any, seed: int) -> tuple[list[Section], 
             "The ELBO's gap",
             f"How far the ELBO falls short of the likelihood, on {len(rows)} rows. With a good "
             "encoder and little noise, the gap is the decoder's IMA contrast. Collapsed units add "
-            "to it, unless the prior is Gaussian.",
+            "to it, unless the prior is Gaussian. A far larger gap is the encoder's own error.",
             [gap.gap, gap.contrast],
         ),
     ]

@@ -31,6 +31,7 @@ _SHARPNESS = {
     "main": (200, 1000),
     "polish": (1000, np.inf),
 }
+_PAIR_CONTRAST = 0.03
 _PRIOR_COMPONENTS = 256
 _JACOBIAN_CELLS = 2**22
 
@@ -267,7 +268,13 @@ class VAE(Autoencoder):
                 "components of Gaussian data are.",
                 "Use linear ICA or IMA, or an auxiliary variable, time or a second view.",
             )
-        return contrast_doubt(self.contrast_, count) or contrast_doubt(self._skew, 3)
+        if self._skew > _PAIR_CONTRAST:
+            return (
+                f"One pair of units has the IMA contrast {self._skew:.2g}, and the limit is "
+                f"{_PAIR_CONTRAST}. They do not act at right angles, which a VAE relies on.",
+                "Check that the channels share one unit, train longer, or use another model.",
+            )
+        return contrast_doubt(self.contrast_, count)
 
     def _saved_arrays(self) -> dict[str, tuple[int, ...]]:
         if len(self._labels) > MAX_LABELS or len(self._labelled) > MAX_COLUMNS:

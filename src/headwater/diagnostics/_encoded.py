@@ -59,10 +59,9 @@ def autoencoder(model: Autoencoder, X: Any, u: Any, rng: np.random.Generator) ->
             "The verdicts assume that the true sources act at right angles. A fit at right "
             "angles makes that likely, and does not prove it."
         )
-        if table is None:
-            from headwater.diagnostics._misfit import misfit  # JAX
+        from headwater.diagnostics._misfit import misfit  # JAX
 
-            doubt = misfit(values, rng)
+        doubt = misfit(values, rng)
     if count < model.n_features_in_ and model.error_ > _NOTABLE_ERROR:
         notes.append(
             f"Reconstruction misses {model.error_:.0%} of the variance. If that is more than "

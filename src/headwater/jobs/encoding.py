@@ -68,12 +68,12 @@ def _read(paths: Sequence[Path], reading: ReadOptions, options: FitOptions) -> _
     )
 
 
-def _units(model: Any, result: Audit, information: Array) -> Section:
+def _units(model: Any, result: Audit) -> Section:
     rows = [["unit", "verdict", "KL to prior", "stability", "dependence"]]
     for f in result.findings:
         tested = f.component < model.n_active_
         scores = [f"{f.stability:.3f}", f"{f.dependence:.3f}"] if tested else ["collapsed", ""]
-        rows.append([str(f.component), f.verdict, f"{information[f.component]:.2f}", *scores])
+        rows.append([str(f.component), f.verdict, f"{model.kl_[f.component]:.2f}", *scores])
     advice: dict[str, list[int]] = {}
     for f in result.findings:
         advice.setdefault(f"{f.meaning} {f.next_step}", []).append(f.component)
@@ -116,10 +116,8 @@ def _elbo(model: VAE, values: Array, u: Any, seed: int) -> tuple[list[Section], 
 
 
 def _findings(model: Any, given: _Input, options: FitOptions) -> Findings:
-    result, rng = (
-        audit(model, given.data, given.u, random_state=options.seed),
-        np.random.default_rng(options.seed),
-    )
+    result = audit(model, given.data, given.u, random_state=options.seed)
+    rng = np.random.default_rng(options.seed)
     values = model._new_data(given.data).values
     some = values[
         sampled(len(values), min(_ROWS_MEASURED, _CELLS_MEASURED // values.shape[1]), rng)
@@ -136,7 +134,7 @@ def _findings(model: Any, given: _Input, options: FitOptions) -> Findings:
     )
     first = f" These are the first {MOST_UNITS}." * (model.n_active_ > MOST_UNITS)
     sections = [
-        _units(model, result, model.kl_),
+        _units(model, result),
         Section(
             "Reconstructions",
             "Some of the data, beside what the decoder makes of their posterior means.",

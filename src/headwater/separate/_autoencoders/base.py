@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.base import clone
 from sklearn.utils.validation import check_is_fitted
 
-from headwater.core.arrays import Array, row_blocks
+from headwater.core.arrays import Array, blocks_of, column_means, extremes, row_blocks
 from headwater.core.errors import InputError, counted, warn
 from headwater.core.parallel import serial_blas
 from headwater.core.validation import Observed, as_observed, check_choice, check_count, generator
@@ -99,10 +99,11 @@ class Autoencoder(Separator):
             draft.n_iter_ = trained.steps
             most = min(_ROWS_SUMMARISED, _CELLS_SUMMARISED // data.shape[1])
             seen = np.sort(rng.permutation(rows.training)[:most])
-            draft._arrange(standard(seen), standard(rows.held_out[:most]))
-            error, kl = draft._network().terms(standard(seen), given(seen), rng)
+            x, conditions = standard(seen), given(seen)
+            draft._arrange(x, standard(rows.held_out[:most]))
+            error, kl = draft._network().terms(x, conditions, rng)
             draft.kl_ = np.maximum(kl.mean(axis=0), 0.0)[draft._order]
-            draft._summarise(standard(seen), given(seen), float(error.mean()))
+            draft._summarise(x, conditions, float(error.mean()))
         draft._remember_channels(X, observed)
         self.__dict__.pop("feature_names_in_", None)
         self.__dict__.update(vars(draft))
@@ -135,12 +136,10 @@ class Autoencoder(Separator):
             raise InputError(
                 f"Too few rows: {counted(rows, 'sample')}, where 3 or more are needed."
             )
-        self.mean_ = data.mean(axis=0, dtype=np.float64)
-        span = float(data.max()) - float(data.min()) or 1.0  # so that no square overflows
-        squares = sum(
-            (((data[r] - self.mean_) / span) ** 2).sum(0) for r in row_blocks(*data.shape)
-        )
-        spread = np.sqrt(squares / rows) * (data.max(axis=0) > data.min(axis=0))
+        self.mean_, (low, high) = column_means(data), extremes(data)
+        span = float(high.max() - low.min()) or 1.0  # so that no square overflows
+        squares = sum((((block - self.mean_) / span) ** 2).sum(0) for block in blocks_of(data))
+        spread = np.sqrt(squares / rows) * (high > low)
         if not spread.any():
             raise InputError("Every channel is constant, so there is nothing to encode.")
         if rows < _ROWS_A_UNIT * count:

@@ -12,33 +12,14 @@ extra_css: [style.css]
 
 nav:
   - Home: index.md
-  - Tutorials:
-      - Cleaning EEG: eeg.md
-      - Measuring a PyTorch VAE: pytorch.md
-      - The axes that two models share: shared-axes.md
-      - Writing a causal problem: abstracting.md
-      - Inside a language model: language-model.md
-  - Choosing and trusting:
-      - Which method fits my data: methods.md
-      - audit.md
-      - benchmarks.md
-      - benchmarks-latent.md
-      - benchmarks-abstraction.md
-      - benchmarks-discovery.md
   - Separate:
-      - Linear models: separating.md
-      - rooms.md
-      - studies.md
-      - embeddings.md
-      - nonlinear.md
-      - multi-view.md
-      - autoencoders.md
-  - Measure: [measuring.md, comparing.md, generators.md]
-  - Abstract: [causal.md, networks.md, discovery.md, discovery-models.md, coarsening.md]
-  - Running: [commands.md, limits.md, clusters.md]
-  - File formats: [files.md, problem-format.md, model-format.md]
+      [methods.md, separating.md, audit.md, eeg.md, rooms.md, embeddings.md, nonlinear.md,
+       multi-view.md, autoencoders.md]
+  - Measure: [measuring.md, comparing.md]
+  - Causes: [discovery.md, causal.md, coarsening.md, networks.md]
+  - Reference: [running.md, files.md, problem-format.md, model-format.md, benchmarks.md]
   - API: [api/headwater.md, api/measure.md, api/causal.md, api/datasets.md, api/plot.md]
-  - Contributing: [architecture.md, development.md]
+  - Contributing: architecture.md
 
 validation:
   omitted_files: warn

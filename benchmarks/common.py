@@ -20,7 +20,7 @@ PLAIN_AXES = {"axes.spines.top": False, "axes.spines.right": False, "axes.titles
 
 def data_file(name):
     if not (DATA / name).exists():
-        raise SystemExit(f"{DATA / name} is missing; see docs/development.md.")
+        raise SystemExit(f"{DATA / name} is missing; see docs/architecture.md.")
     return DATA / name
 
 

@@ -1,4 +1,4 @@
-"""Where does distilgpt2 keep the gender that it assumes for a name? See docs/language-model.md.
+"""Where does distilgpt2 keep the gender that it assumes for a name? See docs/networks.md.
 
 python examples/pronouns.py, with the packages torch and transformers. It writes pronouns.png.
 """

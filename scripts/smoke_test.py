@@ -19,8 +19,8 @@ from typer.testing import CliRunner
 
 import headwater as hw
 from headwater.cli import app
-from headwater.files.images import read_stack
-from headwater.files.options import ReadOptions
+from headwater.io.images import read_stack
+from headwater.io.options import ReadOptions
 
 TRUTH, X, _ = hw.datasets.linear(d=3, n=2000, random_state=0)
 X = X / np.abs(X).max()

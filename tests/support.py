@@ -12,7 +12,7 @@ DATA = Path(os.environ.get("HEADWATER_DATA", Path(__file__).parents[2] / "shared
 
 def data_file(name):
     if not (DATA / name).exists():
-        pytest.skip(f"needs the public data file {name}; see docs/development.md")
+        pytest.skip(f"needs the public data file {name}; see docs/architecture.md")
     return DATA / name
 
 

@@ -1,4 +1,4 @@
-"""The docs are true: docs/development.md says which of their blocks run."""
+"""The docs are true: docs/architecture.md says which of their blocks run."""
 
 import re
 import shlex
@@ -19,8 +19,8 @@ PAGES = {
 }
 # A block that holds this text needs that folder of the public data.
 PUBLIC = {"eeglab_data.set": "eeglab", "uniform_": "light_tunnel"}
-# Pages whose commands run too, on the files that their own blocks make.
-TUTORIALS = ("pytorch.md", "abstracting.md")
+# A command after this comment runs too, on the files that the page has made so far.
+RUN = "<!-- run -->\n```sh\n"
 
 
 def pages_with(text):
@@ -49,7 +49,7 @@ def provide(code):
 
 @pytest.mark.slow
 @pages_with("```python")
-@pytest.mark.filterwarnings("ignore:.*so rely on the interval")  # pytorch.md says so
+@pytest.mark.filterwarnings("ignore:.*so rely on the interval")  # measuring.md says so
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names, printed = {}, None
@@ -59,13 +59,14 @@ def test_examples_run(page, tmp_path, monkeypatch):
         elif language == "python":
             provide(text)
             exec(compile(text, page.name, "exec"), names)
-        elif language == "sh" and page.name in TUTORIALS:
+        elif language == "sh" and RUN + text in PAGES[page]:
             (command,) = commands(text)
             result = CliRunner().invoke(app, command, catch_exceptions=False)
             assert result.exit_code != 2, result.output
             printed = result.stdout
         elif language == "text" and printed:
             assert text in printed
+            printed = None
 
 
 @pages_with("```sh")

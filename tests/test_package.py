@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import grimp
 import pytest
 
 import headwater as hw
@@ -28,3 +29,15 @@ def test_public_names_exist():
     assert all(getattr(hw, name) is not None for name in hw.__all__)
     with pytest.raises(AttributeError):
         _ = hw.FastICA
+
+
+def test_no_package_imports_the_private_modules_of_another():
+    graph = grimp.build_graph("headwater", cache_dir=None)
+    trespasses = [
+        (importer, module)
+        for module in graph.modules
+        if "._" in module
+        for importer in graph.find_modules_that_directly_import(module)
+        if importer != "headwater" and importer.split(".")[1] != module.split(".")[1]
+    ]
+    assert not trespasses

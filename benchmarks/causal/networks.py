@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 import headwater as hw
-from headwater.causal._networks.subspaces import Subspaces
+from headwater.causal._alignment.subspaces import Subspaces
 from tests.causal import networks as known
 
 SEEDS = range(100, 103)

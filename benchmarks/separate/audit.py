@@ -12,7 +12,7 @@ from scipy.stats import spearmanr
 
 import headwater as hw
 from benchmarks.common import chosen, data_file, eeg, matched, timed
-from headwater.diagnostics.rhythm import beats
+from headwater.trust.rhythm import beats
 
 
 def real_recordings():

@@ -15,22 +15,17 @@ if TYPE_CHECKING:  # editors and the API pages cannot run what follows
     from headwater import datasets as datasets
     from headwater import measure as measure
     from headwater import plot as plot
-    from headwater.artefacts import Labels as Labels
-    from headwater.artefacts import label as label
+    from headwater.core.criteria import Criteria as Criteria
     from headwater.core.errors import HeadwaterWarning as HeadwaterWarning
     from headwater.core.errors import InputError as InputError
-    from headwater.core.stats.criteria import Criteria as Criteria
     from headwater.core.storage.checkpoints import checkpoints as checkpoints
     from headwater.core.version import __version__ as __version__
-    from headwater.diagnostics import Audit as Audit
-    from headwater.diagnostics import AutoICA as AutoICA
-    from headwater.diagnostics import audit as audit
-    from headwater.embeddings import Axes as Axes
-    from headwater.embeddings import find_axes as find_axes
-    from headwater.files import load as load
-    from headwater.files import save as save
+    from headwater.eeg import Labels as Labels
+    from headwater.eeg import label as label
     from headwater.generate._autoregressive import Autoregressive as Autoregressive
     from headwater.generate._gan import GAN as GAN
+    from headwater.io import load as load
+    from headwater.io import save as save
     from headwater.separate._autoencoders.vae import VAE as VAE
     from headwater.separate._autoencoders.wae import WAE as WAE
     from headwater.separate._convolutive.estimator import ConvolutiveICA as ConvolutiveICA
@@ -42,19 +37,23 @@ if TYPE_CHECKING:  # editors and the API pages cannot run what follows
     from headwater.separate._linear.ica import ICA as ICA
     from headwater.separate._linear.sobi import SOBI as SOBI
     from headwater.separate._multiview.estimator import MultiViewICA as MultiViewICA
+    from headwater.trust import Audit as Audit
+    from headwater.trust import AutoICA as AutoICA
+    from headwater.trust import Axes as Axes
+    from headwater.trust import audit as audit
+    from headwater.trust import find_axes as find_axes
 
 __getattr__, __dir__, __all__ = lazy_loader.attach(
     __name__,
     submodules=["causal", "datasets", "measure", "plot"],
     submod_attrs={
-        "artefacts": ["Labels", "label"],
+        "eeg": ["Labels", "label"],
         "core.errors": ["HeadwaterWarning", "InputError"],
-        "core.stats.criteria": ["Criteria"],
+        "core.criteria": ["Criteria"],
         "core.storage.checkpoints": ["checkpoints"],
         "core.version": ["__version__"],
-        "diagnostics": ["Audit", "AutoICA", "audit"],
-        "embeddings": ["Axes", "find_axes"],
-        "files": ["load", "save"],
+        "trust": ["Audit", "AutoICA", "Axes", "audit", "find_axes"],
+        "io": ["load", "save"],
         "generate": ["GAN", "Autoregressive"],
         "separate": _separate.__all__,
     },

@@ -6,7 +6,7 @@ import pytest
 
 import headwater as hw
 from headwater.causal import SEM, Transformation, check, read_problem, write
-from headwater.causal._model.laws import SIGNATURES
+from headwater.causal._scm.laws import SIGNATURES
 from tests.causal.random_problems import nonlinear_pair, random_problem
 
 CASES = Path(__file__).parent / "cases"

@@ -8,7 +8,7 @@ from scipy import optimize, stats
 import headwater as hw
 from benchmarks.causal.pairs import draw_pair
 from headwater.causal import direction
-from headwater.causal._data.independence import entropy, hsic, negentropy, negentropy_gradient
+from headwater.measure.independence import entropy, hsic, negentropy, negentropy_gradient
 
 METHODS = ("auto", "additive", "location-scale", "post-nonlinear", "igci")
 

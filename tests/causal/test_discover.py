@@ -12,10 +12,10 @@ from scipy import signal, special, stats
 import headwater as hw
 from benchmarks.causal.graphs import draw_graph, draw_system, draw_variation, pairs_of
 from headwater.causal import SEM, LiNGAM
-from headwater.causal._data.independence import twice_ranks
 from headwater.causal._discovery.general.lags import lagged_dependence, with_lags
 from headwater.causal._discovery.general.study import read_study
 from headwater.kernels.graphs import ALLOWED, BARRED, FREE, stepwise
+from headwater.measure.independence import twice_ranks
 
 NOISE = "normal(0, 1)"
 seeds = st.integers(0, 10**6)

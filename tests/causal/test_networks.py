@@ -8,7 +8,7 @@ import pytest
 
 import headwater as hw
 from headwater.causal import align
-from headwater.plot._networks import alignment
+from headwater.plot.networks import alignment
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -152,7 +152,7 @@ def test_mistakes_are_explained(change, message):
 def test_the_tutorials_model_is_patched_as_a_plain_hook_would():
     pytest.importorskip("transformers")
     from examples.pronouns import task
-    from headwater.causal._networks.patching import Site
+    from headwater.causal._alignment.patching import Site
 
     try:
         network, inputs, _, _, pronouns = task()

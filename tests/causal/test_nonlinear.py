@@ -9,8 +9,8 @@ import pytest
 import headwater as hw
 from headwater import causal
 from headwater.causal import SEM, Table, Transformation, check
-from headwater.causal._model.algebra import evaluate
-from headwater.causal._model.syntax import parse
+from headwater.causal._scm.algebra import evaluate
+from headwater.causal._scm.syntax import parse
 from headwater.causal._symbolic import polynomials as pl
 from headwater.causal._symbolic.terms import Terms
 from headwater.causal._symbolic.translation import Expressions

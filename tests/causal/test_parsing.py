@@ -9,8 +9,8 @@ import pytest
 
 import headwater as hw
 from headwater import causal
-from headwater.causal._model.algebra import affine, evaluate
-from headwater.causal._model.syntax import parse, show
+from headwater.causal._scm.algebra import affine, evaluate
+from headwater.causal._scm.syntax import parse, show
 from tests.support import data_file
 
 PROBLEM = (Path(__file__).parent / "cases" / "cholesterol_ldl_only.toml").read_text()

@@ -1,4 +1,4 @@
-"""The limits of docs/limits.md on causal models, discovery and coarsening."""
+"""The limits of docs/running.md on causal models, discovery and coarsening."""
 
 import networkx as nx
 import numpy as np

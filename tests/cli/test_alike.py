@@ -11,7 +11,7 @@ from typer.main import get_command
 
 import headwater as hw
 from headwater.cli import app
-from headwater.jobs.separate import demo
+from headwater.cli.separate import demo
 
 COMMANDS = get_command(app).commands
 CASES = Path(__file__).parents[1] / "causal" / "cases"

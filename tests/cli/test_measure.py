@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
 import headwater as hw
-from headwater.files.latents import read_codes, read_posterior
-from headwater.files.options import ReadOptions
+from headwater.io.latents import read_codes, read_posterior
+from headwater.io.options import ReadOptions
 
 CODE = hw.datasets.linear_encoder(d=3, random_state=0)
 MEAN, LOGVAR = CODE.mean, CODE.logvar + np.array([0, 0.1, -0.2])

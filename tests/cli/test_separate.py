@@ -71,7 +71,7 @@ def test_output_is_kept_without_force_and_after_a_failure(run, table, monkeypatc
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr("headwater.jobs.separate.separating.save", full_disk)
+        patch.setattr("headwater.cli.separate.separating.save", full_disk)
         assert (
             "disk is full" in run("separate", "x.csv", "--out", "out", "--force", status=2).stderr
         )

@@ -14,13 +14,13 @@ import numpy as np
 import pytest
 
 import headwater as hw
-from headwater.cli import _scheduler
+from headwater.cli import scheduler as _scheduler
+from headwater.core import parallel
+from headwater.core.cluster import share
 from headwater.core.errors import silenced
-from headwater.core.execution import parallel
-from headwater.core.execution.cluster import share
-from headwater.core.execution.parallel import fan_out
-from headwater.diagnostics import _refits, _subject
+from headwater.core.parallel import fan_out
 from headwater.separate._linear import quasi_newton as _quasi_newton
+from headwater.trust import _refits, _subject
 
 pytestmark = pytest.mark.slow
 

@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 
 import headwater as hw
-from headwater.core.execution import parallel
-from headwater.core.execution.progress import progress
+from headwater.core import parallel
+from headwater.core.progress import progress
 from headwater.core.storage.atomic import staged_file
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's signals and devices")
@@ -32,7 +32,7 @@ def doom():
     resource.setrlimit(resource.RLIMIT_FSIZE, (300, 300))
 """
 NO_REPORT = """
-from headwater.jobs.separate import separating
+from headwater.cli.separate import separating
 separating.separation_report = lambda *_, **__: "page"
 """
 

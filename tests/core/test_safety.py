@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headwater.core.execution import progress
+from headwater.core import progress
 from headwater.core.stats.filtering import highpass
 from headwater.core.storage.atomic import staged_folder
 from headwater.core.text import guard_cell, printable, unguard_cell

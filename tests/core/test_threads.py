@@ -12,7 +12,7 @@ from joblib.externals.loky import get_reusable_executor
 from threadpoolctl import threadpool_info
 
 import headwater as hw
-from headwater.core.execution import parallel
+from headwater.core import parallel
 
 
 def blas_threads():

@@ -7,9 +7,9 @@ import soundfile
 
 import headwater as hw
 from headwater.core import arrays
-from headwater.diagnostics import _subject
-from headwater.diagnostics._checks.sound import _moved
 from headwater.separate._convolutive import microphones
+from headwater.trust import _subject
+from headwater.trust._checks.sound import _moved
 from tests.support import data_file, matched
 
 pytestmark = pytest.mark.slow

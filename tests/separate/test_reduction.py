@@ -6,16 +6,16 @@ from scipy.stats import multivariate_normal, rankdata
 
 import headwater as hw
 from headwater.core.stats.whitening import whiten
-from headwater.diagnostics._checks.reduction import losses_of
-from headwater.diagnostics._measuring import measure
-from headwater.diagnostics._stability import Refits
-from headwater.diagnostics._subject import Subject
-from headwater.diagnostics._verdicts import judge
 from headwater.nets import dimension
 from headwater.separate._flows.reduction import is_flat
 from headwater.separate._multiview.sharing import distinct_components, local_rank
 from headwater.separate.contract import right_count
 from headwater.separate.views import ViewStack
+from headwater.trust._checks.reduction import losses_of
+from headwater.trust._measuring import measure
+from headwater.trust._stability import Refits
+from headwater.trust._subject import Subject
+from headwater.trust._verdicts import judge
 from tests.support import matched
 
 TRUTH, X, U = hw.datasets.sensors(2, 8, 10, 300, random_state=1)

@@ -4,8 +4,8 @@ import pytest
 from scipy.stats import rankdata
 
 import headwater as hw
-from headwater.diagnostics._checks.views import twins
 from headwater.separate.views import ViewStack
+from headwater.trust._checks.views import twins
 from tests.support import matched
 
 QUICK = {"max_iter": 1200, "random_state": 0}

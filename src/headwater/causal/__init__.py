@@ -10,6 +10,7 @@ from headwater.causal._abstraction.building import (
 from headwater.causal._abstraction.check import check
 from headwater.causal._abstraction.groupings import exact_groupings
 from headwater.causal._abstraction.result import Check
+from headwater.causal._alignment.align import align
 from headwater.causal._discovery.cyclic import cyclic_models
 from headwater.causal._discovery.direction import direction
 from headwater.causal._discovery.discover import discover
@@ -18,10 +19,9 @@ from headwater.causal._discovery.lingam import LiNGAM
 from headwater.causal._formats.toml import read_model, read_problem, write
 from headwater.causal._macro.effects import check_effects
 from headwater.causal._macro.learning import learn_macro
-from headwater.causal._model.sem import SEM
-from headwater.causal._model.tables import Table
-from headwater.causal._model.transformation import Transformation
-from headwater.causal._networks.align import align
+from headwater.causal._scm.sem import SEM
+from headwater.causal._scm.tables import Table
+from headwater.causal._scm.transformation import Transformation
 
 __all__ = [
     "SEM",

@@ -5,16 +5,16 @@ from typing import Any
 
 import networkx as nx
 
-from headwater.causal._data.experiments import as_frame, columns_of, macro_inputs
+from headwater.causal._alignment.result import Alignment
 from headwater.causal._formats.toml import inside
 from headwater.causal._macro.effects import EffectCheck, macro_data
+from headwater.causal._macro.experiments import as_frame, columns_of, macro_inputs
 from headwater.causal._macro.results import MacroFit, NonlinearMacroFit
-from headwater.causal._model.geometry import order_pairs
-from headwater.causal._model.interventions import Family, read_settings
-from headwater.causal._model.sem import SEM
-from headwater.causal._model.syntax import name, names_in
-from headwater.causal._model.transformation import Transformation
-from headwater.causal._networks.result import Alignment
+from headwater.causal._scm.geometry import order_pairs
+from headwater.causal._scm.interventions import Family, read_settings
+from headwater.causal._scm.sem import SEM
+from headwater.causal._scm.syntax import name, names_in
+from headwater.causal._scm.transformation import Transformation
 from headwater.core.errors import silenced
 
 __all__ = [

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from headwater.causal._model import syntax
+from headwater.causal._scm import syntax
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, counted, listing, suggestion
 from headwater.core.validation import as_observed, check_positive

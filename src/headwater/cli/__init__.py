@@ -6,21 +6,12 @@ from typing import Annotated
 
 import typer
 
-from headwater.cli import (
-    _apply,
-    _check,
-    _clean,
-    _coarsen,
-    _compare,
-    _demo,
-    _discover,
-    _measure,
-    _separate,
-)
-from headwater.cli._compiled import keep_compiled_code
-from headwater.cli._console import guarded
-from headwater.cli._help import Command
-from headwater.cli._interrupt import exit_on_interrupt
+from headwater.cli import apply, check, coarsen, compare, demo, discover, measure
+from headwater.cli.clean import command as clean_command
+from headwater.cli.console import guarded
+from headwater.cli.help import Command
+from headwater.cli.process import exit_on_interrupt, keep_compiled_code
+from headwater.cli.separate import command as separate_command
 from headwater.core.version import __version__
 
 app = typer.Typer(
@@ -32,20 +23,28 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _command, _summary, _example in (
-    (_demo.demo, "Try Headwater on three problems with known answers.", "--out demo"),
-    (_separate.separate, "Find a recording's sources, each with a verdict.", "x.csv --out out"),
+    (demo.demo, "Try Headwater on three problems with known answers.", "--out demo"),
     (
-        _apply.apply,
+        separate_command.separate,
+        "Find a recording's sources, each with a verdict.",
+        "x.csv --out out",
+    ),
+    (
+        apply.apply,
         "Write a model's sources, or remove some of them.",
         "out/model.hw x.csv --remove 0,3 --out cleaned.csv",
     ),
-    (_clean.clean, "Remove the artefacts from a study's EEG or MEG.", "raw/*.vhdr --out clean"),
-    (_measure.measure, "Measure a latent space against its prior.", "posterior.npz"),
-    (_compare.compare, "Say whether two representations agree.", "first.npz second.npz"),
-    (_check.check, "Check a coarse causal model against a detailed one.", "problem.toml"),
-    (_discover.discover, "Find what causes what in a table.", "data.csv --out model.toml"),
     (
-        _coarsen.coarsen,
+        clean_command.clean,
+        "Remove the artefacts from a study's EEG or MEG.",
+        "raw/*.vhdr --out clean",
+    ),
+    (measure.measure, "Measure a latent space against its prior.", "posterior.npz"),
+    (compare.compare, "Say whether two representations agree.", "first.npz second.npz"),
+    (check.check, "Check a coarse causal model against a detailed one.", "problem.toml"),
+    (discover.discover, "Find what causes what in a table.", "data.csv --out model.toml"),
+    (
+        coarsen.coarsen,
         "Test or learn macro variables.",
         "diet_*.csv --target risk --tau total=LDL+HDL",
     ),

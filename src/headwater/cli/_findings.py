@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from headwater.cli._console import say, say_fields, say_json, say_wrapped, say_written
+from headwater.cli.console import say, say_fields, say_json, say_wrapped, say_written
 from headwater.core.text import printable
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from sklearn.utils import check_array
 from headwater.core import eeg
 from headwater.core.arrays import Array, take, walk
 from headwater.core.errors import InputError, counted, listing, warn
-from headwater.core.execution.shards import gathered
+from headwater.core.shards import gathered
 from headwater.core.storage.scratch import Spool
 
 MAX_CHANNELS = 2048

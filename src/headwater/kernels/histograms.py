@@ -3,7 +3,7 @@
 import numpy as np
 
 from headwater.core.arrays import Array
-from headwater.core.execution.parallel import run_ranges
+from headwater.core.parallel import run_ranges
 from headwater.kernels.jit import kernel
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headwater.core.arrays import Array
-from headwater.core.execution.parallel import run_ranges
+from headwater.core.parallel import run_ranges
 from headwater.kernels import simd
 from headwater.kernels.jit import helper, kernel
 from headwater.kernels.simd import add_products, fma, lane_sum, lanes, load, splat, store

@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft
 
 from headwater.core.arrays import Array
-from headwater.core.execution.parallel import run_ranges
+from headwater.core.parallel import run_ranges
 from headwater.kernels.bins import FRAMES
 from headwater.kernels.jit import kernel
 

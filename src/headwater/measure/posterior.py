@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from headwater.core.errors import InputError
-from headwater.core.execution.parallel import serial_blas
+from headwater.core.parallel import serial_blas
 from headwater.measure._divergence import information
 from headwater.measure._divergence.divergence import measure_divergence
 from headwater.measure._divergence.generators import KL, make_generator

@@ -12,7 +12,7 @@ import numpy as np
 from sklearn.utils.extmath import randomized_svd
 
 from headwater.core.arrays import Array, every, standardise
-from headwater.core.stats.shape import looks_gaussian
+from headwater.core.stats.marginals import looks_gaussian
 from headwater.nets.algebra import Params, Tensor
 from headwater.nets.coders import Dense
 from headwater.nets.densities import Batch

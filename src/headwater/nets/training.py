@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 from headwater.core.arrays import Array
-from headwater.core.execution.parallel import fan_out
-from headwater.core.execution.progress import progress
+from headwater.core.parallel import fan_out
+from headwater.core.progress import progress
 from headwater.core.storage.checkpoints import Checkpoint
 from headwater.nets.algebra import Params
 from headwater.nets.densities import Batch

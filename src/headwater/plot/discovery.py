@@ -9,8 +9,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from headwater.core.arrays import Array
-from headwater.plot._causal import Sheet
-from headwater.plot.style import FAINT, INK, VERDICT_COLOURS, blank, label, thinned, tidy
+from headwater.core.result import VERDICT_COLOURS
+from headwater.plot.causal import Sheet
+from headwater.plot.style import FAINT, INK, blank, label, thinned, tidy
 
 _STYLES: dict[str, Any] = {"supported": "-", "required": "-", "ambiguous": "--", "dependent": ":"}
 _MOST_DRAWN = 40

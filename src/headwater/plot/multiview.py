@@ -8,11 +8,11 @@ from matplotlib.figure import Figure
 
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError
-from headwater.diagnostics import Audit
 from headwater.plot import panels
 from headwater.plot.scene import Scene
 from headwater.plot.style import FAINT, blank, label, tidy
 from headwater.separate.contract import ViewSeparator
+from headwater.trust import Audit
 
 _MOST_VIEWS, _MOST_COMPONENTS, _ROWS = 5, 12, 120
 _WHOLE, _WHOLE_IF_SMOOTH = 512, 5000

@@ -9,8 +9,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator
 
 from headwater.core.arrays import Array
+from headwater.core.result import VERDICT_COLOURS
 from headwater.plot import panels
-from headwater.plot.style import INK, VERDICT_COLOURS, blank, tidy
+from headwater.plot.style import INK, blank, tidy
 
 CLOSE_UP_ROWS = 1500
 

@@ -9,8 +9,6 @@ from headwater.core.arrays import Array
 from headwater.core.text import printable
 
 INK, FAINT = "#27364a", "#a9b2bd"
-# Told apart with any colour vision, and always shown beside the word itself.
-VERDICT_COLOURS = {"supported": "#00795c", "ambiguous": "#b36b00", "dependent": "#6a4c9c"}
 
 
 def blank(figure: Figure | None, width: float, height: float) -> Figure:

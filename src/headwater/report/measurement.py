@@ -6,7 +6,7 @@ from typing import Any
 from headwater import plot
 from headwater.core.arrays import Array
 from headwater.measure import Comparison, Curve, Estimate, SampleComparison
-from headwater.plot.samples import draw_samples
+from headwater.plot.latent import draw_samples
 from headwater.report import page
 
 _LIBRARIES = ("scikit-learn", "matplotlib")

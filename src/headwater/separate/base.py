@@ -14,9 +14,9 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from headwater.core import eeg
 from headwater.core.arrays import Array
+from headwater.core.criteria import Criteria
 from headwater.core.errors import HeadwaterWarning, InputError, counted, warn
-from headwater.core.execution.shards import Shards, with_known_shape
-from headwater.core.stats.criteria import Criteria
+from headwater.core.shards import Shards, with_known_shape
 from headwater.core.validation import Observed, as_observed, check_components, check_shape
 from headwater.separate import preparation
 from headwater.separate.contract import Assumptions, State, cleaned, sources_of, unmet

@@ -10,8 +10,9 @@ from typing import Any, Literal, NamedTuple, Protocol, Self, runtime_checkable
 import numpy as np
 
 from headwater.core.arrays import Array, release, row_blocks
+from headwater.core.criteria import Criteria
 from headwater.core.errors import InputError, counted
-from headwater.core.stats.criteria import AuditCheck, Criteria
+from headwater.core.result import LimitCheck
 from headwater.core.storage.scratch import Spool
 from headwater.core.validation import Observed
 from headwater.separate.views import ViewStack
@@ -22,7 +23,7 @@ Cue = Literal["shape", "time", "auxiliary", "views", "geometry", "position"]
 class Premise(NamedTuple):
     """A condition of the theorem behind a model, and what to say if the fit does not meet it."""
 
-    check: AuditCheck
+    check: LimitCheck
     meaning: str
     remedy: str
     cause: Literal["model", "noise", "reduction", "unshared"] = "model"
@@ -49,7 +50,7 @@ class Assumptions:
 
 def right_count(found: int, fitted: int, verb: Literal["hold", "share"] = "hold") -> Premise:
     """A nonlinear model of too few sources blends them, and one of too many splits them."""
-    check = AuditCheck.at_most("miscounted sources", abs(found - fitted), 0)
+    check = LimitCheck.at_most("miscounted sources", abs(found - fitted), 0)
     seen = f"The {'views' if verb == 'share' else 'data'} seem to {verb} {counted(found, 'source')}"
     if found > fitted:
         meaning = f"{seen}, so the reduction to {fitted} loses some, or blends them into the rest."

@@ -11,9 +11,9 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from headwater.core.arrays import Array, cross_correlation, take
+from headwater.core.criteria import Criteria
 from headwater.core.errors import InputError, silenced
-from headwater.core.execution.shards import gathered, is_sharded
-from headwater.core.stats.criteria import Criteria
+from headwater.core.shards import gathered, is_sharded
 from headwater.core.validation import Observed
 from headwater.separate._linear.ica import ICA, refit_tolerance
 from headwater.separate._linear.sharded import sharded_observed

@@ -8,7 +8,7 @@ import numpy as np
 from headwater.core import eeg
 from headwater.core.arrays import Array, blocks_of
 from headwater.core.errors import InputError, listing
-from headwater.core.stats.ranks import ranked
+from headwater.core.stats.marginals import ranked
 from headwater.core.storage.scratch import Spool
 from headwater.core.validation import Observed, as_observed
 

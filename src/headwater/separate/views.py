@@ -12,7 +12,7 @@ from headwater.core import eeg
 from headwater.core.arrays import Array, autocorrelation
 from headwater.core.errors import InputError, counted, listing
 from headwater.core.labels import check_same_rows, index_of
-from headwater.core.stats.shape import autocorrelation_time
+from headwater.core.stats.marginals import autocorrelation_time
 from headwater.core.validation import Observed, as_observed, unwrapped
 from headwater.separate.images import check_features, image_layout
 

@@ -8,15 +8,15 @@ import scipy.linalg
 from scipy import sparse
 
 from headwater.causal._abstraction.contraction import check_contraction
-from headwater.causal._model import syntax
-from headwater.causal._model.geometry import TOLERANCE
-from headwater.causal._model.interventions import Family, NonlinearFamily
-from headwater.causal._model.laws import law_node
-from headwater.causal._model.linear import LinearSystem
-from headwater.causal._model.sem import SEM, renamed
-from headwater.causal._model.structure import CONSTANTS
-from headwater.causal._model.syntax import Node
-from headwater.causal._model.transformation import Transformation, rules_of
+from headwater.causal._scm import syntax
+from headwater.causal._scm.geometry import TOLERANCE
+from headwater.causal._scm.interventions import Family, NonlinearFamily
+from headwater.causal._scm.laws import law_node
+from headwater.causal._scm.linear import LinearSystem
+from headwater.causal._scm.sem import SEM, renamed
+from headwater.causal._scm.structure import CONSTANTS
+from headwater.causal._scm.syntax import Node
+from headwater.causal._scm.transformation import Transformation, rules_of
 from headwater.causal.measurements import fresh
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, listing, suggestion

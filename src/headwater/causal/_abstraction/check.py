@@ -11,15 +11,15 @@ from headwater.causal._abstraction.comparing import (
 from headwater.causal._abstraction.decision import TUNED, Decision
 from headwater.causal._abstraction.result import Check
 from headwater.causal._abstraction.symbolic import Symbolic
-from headwater.causal._model import syntax
-from headwater.causal._model.finite import IntractableError
-from headwater.causal._model.geometry import probes
-from headwater.causal._model.interventions import Family
-from headwater.causal._model.linear import LinearSystem
-from headwater.causal._model.transformation import Transformation
+from headwater.causal._scm import syntax
+from headwater.causal._scm.finite import IntractableError
+from headwater.causal._scm.geometry import probes
+from headwater.causal._scm.interventions import Family
+from headwater.causal._scm.linear import LinearSystem
+from headwater.causal._scm.transformation import Transformation
 from headwater.causal._symbolic.terms import time_limited
 from headwater.core.errors import InputError, warn
-from headwater.core.execution.parallel import serial_blas
+from headwater.core.parallel import serial_blas
 from headwater.core.validation import check_count, check_positive, generator
 
 _MOST_DRAWS = 5_000_000

@@ -13,17 +13,17 @@ from typing import Any
 
 import numpy as np
 
-from headwater.causal._data.independence import twice_ranks
-from headwater.causal._model import syntax
-from headwater.causal._model.algebra import affine, evaluate
-from headwater.causal._model.finite import Outcomes, aligned, finite_outcomes
-from headwater.causal._model.geometry import FINE, TOLERANCE, far_members, find_point
-from headwater.causal._model.interventions import Family, NonlinearFamily
-from headwater.causal._model.linear import LinearSystem, Response
-from headwater.causal._model.solving import check_defined, solve
-from headwater.causal._model.sums import Noise, contrast, noise_difference, wasserstein
-from headwater.causal._model.transformation import Transformation
+from headwater.causal._scm import syntax
+from headwater.causal._scm.algebra import affine, evaluate
+from headwater.causal._scm.finite import Outcomes, aligned, finite_outcomes
+from headwater.causal._scm.geometry import FINE, TOLERANCE, far_members, find_point
+from headwater.causal._scm.interventions import Family, NonlinearFamily
+from headwater.causal._scm.linear import LinearSystem, Response
+from headwater.causal._scm.solving import check_defined, solve
+from headwater.causal._scm.sums import Noise, contrast, noise_difference, wasserstein
+from headwater.causal._scm.transformation import Transformation
 from headwater.core.arrays import Array
+from headwater.measure.independence import twice_ranks
 
 MICRO, MACRO = 0, 1
 FALSE_ALARM = 0.005

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import networkx as nx
 import numpy as np
 
-from headwater.causal._model.algebra import FUNCTIONS, affine
-from headwater.causal._model.geometry import TOLERANCE
-from headwater.causal._model.laws import scipy_law
-from headwater.causal._model.sem import SEM
-from headwater.causal._model.syntax import Node
+from headwater.causal._scm.algebra import FUNCTIONS, affine
+from headwater.causal._scm.geometry import TOLERANCE
+from headwater.causal._scm.laws import scipy_law
+from headwater.causal._scm.sem import SEM
+from headwater.causal._scm.syntax import Node
 from headwater.core.errors import InputError, listing
 
 Interval = tuple[float, float]

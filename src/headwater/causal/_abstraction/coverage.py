@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from headwater.causal._model import geometry
-from headwater.causal._model.interventions import Family, NonlinearFamily
+from headwater.causal._scm import geometry
+from headwater.causal._scm.interventions import Family, NonlinearFamily
 from headwater.causal._symbolic.solver import Answer, Scope, solve
 from headwater.causal._symbolic.terms import Terms, time_limited
 from headwater.causal._symbolic.translation import Expressions

@@ -23,11 +23,11 @@ from headwater.causal._abstraction.notions import is_uniform, stronger_notions
 from headwater.causal._abstraction.result import Check, Deviation, Witness
 from headwater.causal._abstraction.search import OmegaSearch, SearchLimitError
 from headwater.causal._abstraction.symbolic import Symbolic
-from headwater.causal._model.geometry import TOLERANCE, far_members, probes
-from headwater.causal._model.interventions import Family, do_text
-from headwater.causal._model.transformation import Transformation
+from headwater.causal._scm.geometry import TOLERANCE, far_members, probes
+from headwater.causal._scm.interventions import Family, do_text
+from headwater.causal._scm.transformation import Transformation
 from headwater.core.errors import counted, listing
-from headwater.core.execution.progress import progress
+from headwater.core.progress import progress
 
 Refutation = tuple[Witness, str]
 

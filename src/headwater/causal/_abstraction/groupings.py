@@ -15,9 +15,9 @@ import numpy as np
 from headwater.causal._abstraction.building import average, direct_effects, linear_system
 from headwater.causal._abstraction.check import check
 from headwater.causal._abstraction.result import Check
-from headwater.causal._model.geometry import TOLERANCE
-from headwater.causal._model.sem import SEM
-from headwater.causal._model.transformation import Transformation
+from headwater.causal._scm.geometry import TOLERANCE
+from headwater.causal._scm.sem import SEM
+from headwater.causal._scm.transformation import Transformation
 from headwater.causal.measurements import fresh
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, counted, silenced, warn

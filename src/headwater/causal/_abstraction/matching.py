@@ -8,9 +8,9 @@ import numpy as np
 
 from headwater.causal._abstraction.comparing import MICRO, Algebra, Comparator, Sampling
 from headwater.causal._abstraction.coverage import covered, gap, may_include
-from headwater.causal._model.geometry import FINE, close, locate
-from headwater.causal._model.interventions import Family
-from headwater.causal._model.transformation import Transformation
+from headwater.causal._scm.geometry import FINE, close, locate
+from headwater.causal._scm.interventions import Family
+from headwater.causal._scm.transformation import Transformation
 from headwater.core.arrays import Array
 
 _FEW = 64

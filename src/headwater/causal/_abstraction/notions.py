@@ -21,16 +21,16 @@ from typing import NamedTuple
 import numpy as np
 
 from headwater.causal._abstraction.comparing import MACRO, MICRO, Algebra, Comparator
-from headwater.causal._model import syntax
-from headwater.causal._model.algebra import evaluate
-from headwater.causal._model.finite import IntractableError, distinct, finite_distribution
-from headwater.causal._model.geometry import close
-from headwater.causal._model.interventions import Family, NonlinearFamily
-from headwater.causal._model.linear import LinearSystem, Response
-from headwater.causal._model.sem import SEM
-from headwater.causal._model.solving import solve
-from headwater.causal._model.syntax import Node
-from headwater.causal._model.transformation import Transformation
+from headwater.causal._scm import syntax
+from headwater.causal._scm.algebra import evaluate
+from headwater.causal._scm.finite import IntractableError, distinct, finite_distribution
+from headwater.causal._scm.geometry import close
+from headwater.causal._scm.interventions import Family, NonlinearFamily
+from headwater.causal._scm.linear import LinearSystem, Response
+from headwater.causal._scm.sem import SEM
+from headwater.causal._scm.solving import solve
+from headwater.causal._scm.syntax import Node
+from headwater.causal._scm.transformation import Transformation
 from headwater.causal._symbolic.profiles import Profiles, symbolic_profiles
 from headwater.causal._symbolic.terms import time_limited
 from headwater.core.arrays import Array

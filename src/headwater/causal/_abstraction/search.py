@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from headwater.causal._abstraction.coverage import covered, keeps_order
-from headwater.causal._model.geometry import order_pairs
-from headwater.causal._model.interventions import Family
+from headwater.causal._scm.geometry import order_pairs
+from headwater.causal._scm.interventions import Family
 
 _MOST_STEPS = 50_000
 

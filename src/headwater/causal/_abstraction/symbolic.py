@@ -6,8 +6,8 @@ import numpy as np
 
 from headwater.causal._abstraction import coverage
 from headwater.causal._abstraction.comparing import MACRO, MICRO, Comparator, Outcome, Summary
-from headwater.causal._model.interventions import Family, NonlinearFamily
-from headwater.causal._model.transformation import Transformation
+from headwater.causal._scm.interventions import Family, NonlinearFamily
+from headwater.causal._scm.transformation import Transformation
 from headwater.causal._symbolic import noise
 from headwater.causal._symbolic import polynomials as pl
 from headwater.causal._symbolic.coupling import MicroSide, Pairing

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from headwater.causal._data.independence import dithered, entropy, hsic, negentropy
 from headwater.causal._discovery.noise_models import (
     Smoother,
     additive,
@@ -14,7 +13,8 @@ from headwater.causal._discovery.noise_models import (
 )
 from headwater.causal.measurements import POINT_MASS
 from headwater.core.arrays import Array, standardise
-from headwater.core.stats.ranks import normal_scores
+from headwater.core.stats.marginals import normal_scores
+from headwater.measure.independence import dithered, entropy, hsic, negentropy
 
 MODELS = {"additive": additive, "location-scale": location_scale, "post-nonlinear": post_nonlinear}
 

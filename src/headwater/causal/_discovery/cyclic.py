@@ -11,10 +11,10 @@ from scipy import sparse, stats
 from scipy.optimize import linear_sum_assignment
 from scipy.sparse.csgraph import maximum_bipartite_matching
 
-from headwater.causal._data.equations import linear_model
 from headwater.causal._discovery.edges import dependent_noise
 from headwater.causal._discovery.roots import unmixing_rows
-from headwater.causal._model.sem import SEM
+from headwater.causal._scm.sem import SEM
+from headwater.causal.equations import linear_model
 from headwater.causal.measurements import (
     Measurements,
     check_probability,
@@ -24,10 +24,10 @@ from headwater.causal.measurements import (
 )
 from headwater.core.arrays import Array, standardise
 from headwater.core.errors import InputError, silenced, warn
-from headwater.core.execution.parallel import fan_out, serial_blas
+from headwater.core.parallel import fan_out, serial_blas
 from headwater.core.validation import generator
-from headwater.diagnostics import audit
 from headwater.separate import ICA
+from headwater.trust import audit
 
 MAX_VARIABLES, MOST_MODELS = 40, 1000
 _RESAMPLES = 100

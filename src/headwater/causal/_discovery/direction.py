@@ -6,7 +6,6 @@ from typing import Any, Literal
 import numpy as np
 from scipy import stats
 
-from headwater.causal._data.independence import hsic, memory
 from headwater.causal._discovery.asymmetries import MODELS, OneWay, Variable, evidence, one_way
 from headwater.causal.measurements import (
     FEWEST_PAIRED_ROWS,
@@ -20,8 +19,9 @@ from headwater.causal.measurements import (
 )
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, suggestion
-from headwater.core.execution.parallel import serial_blas
+from headwater.core.parallel import serial_blas
 from headwater.core.validation import as_real, generator
+from headwater.measure.independence import hsic, memory
 
 METHODS = ("auto", *MODELS, "igci")
 MOST_ROWS = 5000

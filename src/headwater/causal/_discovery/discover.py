@@ -9,10 +9,10 @@ import numpy as np
 
 from headwater.causal._discovery.edges import CONFIDENCE_LIMIT
 from headwater.causal._discovery.knowledge import read_knowledge
-from headwater.causal.discovered import Discovery
+from headwater.causal._discovery.result import Discovery
 from headwater.causal.measurements import Measurements, left_out_note, quoted
 from headwater.core.errors import InputError, suggestion, warn
-from headwater.core.execution.parallel import fan_out, serial_blas
+from headwater.core.parallel import fan_out, serial_blas
 from headwater.core.validation import check_count, generator
 
 METHODS = ("auto", "cyclic", "pc", "fci")

@@ -6,12 +6,12 @@ from typing import Literal
 import numpy as np
 from scipy import stats
 
-from headwater.causal._data.independence import RankFeatures, dithered
 from headwater.causal._discovery.linear import LinearSearch
 from headwater.causal._discovery.orders import Graph
 from headwater.causal.measurements import is_coarse
 from headwater.core.arrays import Array, standardise
-from headwater.core.stats.shape import looks_gaussian
+from headwater.core.stats.marginals import looks_gaussian
+from headwater.measure.independence import RankFeatures, dithered
 
 CONFIDENCE_LIMIT = 0.8
 _DEPENDENCE_LEVEL, _DEPENDENCE_LIMIT, _SIZE_LIMIT = 0.005, 0.001, 0.04

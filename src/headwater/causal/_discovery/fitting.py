@@ -9,12 +9,12 @@ import networkx as nx
 import numpy as np
 import pandas as pd
 
-from headwater.causal._data.equations import linear_part, model_of, variable_names
 from headwater.causal._discovery.edges import dependent_noise
 from headwater.causal._discovery.lingam import MAX_VARIABLES, LiNGAM
-from headwater.causal._model import syntax
-from headwater.causal._model.sem import SEM
-from headwater.causal._model.syntax import Node
+from headwater.causal._scm import syntax
+from headwater.causal._scm.sem import SEM
+from headwater.causal._scm.syntax import Node
+from headwater.causal.equations import linear_part, model_of, variable_names
 from headwater.causal.measurements import (
     Measurements,
     check_independent,

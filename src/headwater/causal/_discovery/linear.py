@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import stats
 
-from headwater.causal._data.independence import negentropy
 from headwater.causal._discovery.orders import MARGIN, Graph, OrderSearch, Parents
 from headwater.causal._discovery.roots import ByStraightness, ByUnmixing, ByVariance, Roots
 from headwater.core.arrays import Array
 from headwater.core.errors import silenced
+from headwater.measure.independence import negentropy
 from headwater.separate import ICA
 
 # With more variables than this, only the better start is improved.

@@ -8,11 +8,11 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from headwater.causal._data.equations import linear_model
 from headwater.causal._discovery.edges import CONFIDENCE_LIMIT, Doubts, Edge, doubt, estimate
 from headwater.causal._discovery.knowledge import Knowledge, read_knowledge
 from headwater.causal._discovery.linear import LinearSearch, Rules
-from headwater.causal._model.sem import SEM
+from headwater.causal._scm.sem import SEM
+from headwater.causal.equations import linear_model
 from headwater.causal.measurements import (
     Measurements,
     links,
@@ -22,7 +22,7 @@ from headwater.causal.measurements import (
 )
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, warn
-from headwater.core.execution.parallel import fan_out, serial_blas
+from headwater.core.parallel import fan_out, serial_blas
 from headwater.core.validation import check_count, generator
 
 MAX_VARIABLES = 200

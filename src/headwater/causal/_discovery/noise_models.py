@@ -6,8 +6,8 @@ import numpy as np
 from scipy import optimize, stats
 from scipy.interpolate import BSpline
 
-from headwater.causal._data.independence import negentropy, negentropy_gradient
 from headwater.core.arrays import Array
+from headwater.measure.independence import negentropy, negentropy_gradient
 
 _PENALTIES = 10.0 ** np.arange(-3.0, 6.5, 0.5)
 _WARP_KNOTS = 10

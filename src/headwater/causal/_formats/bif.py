@@ -7,10 +7,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from headwater.causal._model.finite import MAX_STATES
-from headwater.causal._model.sem import SEM
-from headwater.causal._model.syntax import KEYWORDS
-from headwater.causal._model.tables import Table
+from headwater.causal._scm.finite import MAX_STATES
+from headwater.causal._scm.sem import SEM
+from headwater.causal._scm.syntax import KEYWORDS
+from headwater.causal._scm.tables import Table
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, listing, suggestion, warn
 

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import tomli_w
 
-from headwater.causal._model import syntax
-from headwater.causal._model.interventions import do_text
-from headwater.causal._model.sem import SEM
-from headwater.causal._model.syntax import Node
-from headwater.causal._model.tables import Table
-from headwater.causal._model.transformation import Transformation
+from headwater.causal._scm import syntax
+from headwater.causal._scm.interventions import do_text
+from headwater.causal._scm.sem import SEM
+from headwater.causal._scm.syntax import Node
+from headwater.causal._scm.tables import Table
+from headwater.causal._scm.transformation import Transformation
 from headwater.core.errors import InputError, listing, suggestion
 from headwater.core.storage.atomic import staged_file
 from headwater.core.text import read_as_text

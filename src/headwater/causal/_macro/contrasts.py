@@ -7,7 +7,7 @@ import numpy as np
 from scipy import stats
 from scipy.spatial import KDTree
 
-from headwater.causal._data.experiments import FEWEST_ROWS
+from headwater.causal._macro.experiments import FEWEST_ROWS
 from headwater.core.arrays import Array
 
 _CALIPER = 0.25

@@ -8,7 +8,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from headwater.causal._data.experiments import (
+from headwater.causal._formats.toml import inside
+from headwater.causal._macro.contrasts import alike, at_equal_causes
+from headwater.causal._macro.experiments import (
     critical,
     fit_line,
     macro_inputs,
@@ -16,15 +18,13 @@ from headwater.causal._data.experiments import (
     read_experiments,
     usual_deviation,
 )
-from headwater.causal._data.independence import memory
-from headwater.causal._formats.toml import inside
-from headwater.causal._macro.contrasts import alike, at_equal_causes
 from headwater.causal.measurements import quoted, rounded, varies
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, listing
-from headwater.core.execution.parallel import serial_blas
-from headwater.core.execution.progress import progress
+from headwater.core.parallel import serial_blas
+from headwater.core.progress import progress
 from headwater.core.validation import check_positive, generator
+from headwater.measure.independence import memory
 
 MOST_CAUSES = 10
 _LINE = "mean, off the line"

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from headwater.causal._data.experiments import (
+from headwater.causal._formats.toml import inside
+from headwater.causal._macro.experiments import (
     columns_of,
     image_columns,
     read_experiments,
 )
-from headwater.causal._formats.toml import inside
 from headwater.causal._macro.linear import GroupLayout, learn_linear
 from headwater.causal._macro.nonlinear import learn_nonlinear
 from headwater.causal._macro.results import MacroFit, NonlinearMacroFit
@@ -18,7 +18,7 @@ from headwater.causal.measurements import (
     quoted,
 )
 from headwater.core.errors import InputError, suggestion, warn
-from headwater.core.execution.parallel import serial_blas
+from headwater.core.parallel import serial_blas
 from headwater.core.validation import as_sequence, generator
 
 MOST_COLUMNS = {"linear": 500, "nonlinear": 20_000, "discrete": 20_000}

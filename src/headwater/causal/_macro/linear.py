@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headwater.causal._data.experiments import (
+from headwater.causal._macro.experiments import (
     critical,
     fit_line,
     usual_deviation,
@@ -21,7 +21,7 @@ from headwater.causal.measurements import (
 )
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, counted
-from headwater.core.execution.parallel import serial_blas
+from headwater.core.parallel import serial_blas
 
 Parts = Mapping[str, Sequence[Array]]  # for each intervention, each group's columns
 

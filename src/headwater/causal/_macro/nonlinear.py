@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from headwater.causal._data.experiments import usual_deviation
 from headwater.causal._macro import coarsest
+from headwater.causal._macro.experiments import usual_deviation
 from headwater.causal._macro.results import MISSED, NonlinearMacroFit, Prediction
 from headwater.causal.measurements import quoted, varies
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError
-from headwater.core.execution.progress import progress
+from headwater.core.progress import progress
 from headwater.core.validation import check_count
 
 FEWEST_ROWS, _FOLDS, _MOST_CELLS = 200, 5, 4096

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from headwater.causal._model import syntax
-from headwater.causal._model.interventions import Family
-from headwater.causal._model.transformation import Transformation
+from headwater.causal._scm import syntax
+from headwater.causal._scm.interventions import Family
+from headwater.causal._scm.transformation import Transformation
 from headwater.causal._symbolic import noise
 from headwater.causal._symbolic import polynomials as pl
 from headwater.causal._symbolic.points import nonzero

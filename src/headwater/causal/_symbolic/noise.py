@@ -6,10 +6,10 @@ from itertools import product
 
 import numpy as np
 
-from headwater.causal._model.finite import Outcomes, aligned
-from headwater.causal._model.geometry import FINE, TOLERANCE
-from headwater.causal._model.laws import Law, moments
-from headwater.causal._model.sums import Noise, contrast, noise_difference
+from headwater.causal._scm.finite import Outcomes, aligned
+from headwater.causal._scm.geometry import FINE, TOLERANCE
+from headwater.causal._scm.laws import Law, moments
+from headwater.causal._scm.sums import Noise, contrast, noise_difference
 from headwater.causal._symbolic import polynomials as pl
 from headwater.causal._symbolic.polynomials import Poly
 from headwater.causal._symbolic.terms import Terms

@@ -5,7 +5,7 @@ from itertools import product
 
 import numpy as np
 
-from headwater.causal._model.laws import scipy_law
+from headwater.causal._scm.laws import scipy_law
 from headwater.causal._symbolic import polynomials as pl
 from headwater.causal._symbolic.polynomials import Poly
 from headwater.causal._symbolic.solver import Answer, Bounds, Scope, solve

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from headwater.causal._model.interventions import Family
-from headwater.causal._model.transformation import Transformation
+from headwater.causal._scm.interventions import Family
+from headwater.causal._scm.transformation import Transformation
 from headwater.causal._symbolic import polynomials as pl
 from headwater.causal._symbolic.coupling import MicroSide, Pairing
 from headwater.causal._symbolic.points import nonzero, scattered

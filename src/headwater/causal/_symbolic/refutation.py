@@ -13,7 +13,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from headwater.causal._model.geometry import TOLERANCE
+from headwater.causal._scm.geometry import TOLERANCE
 from headwater.causal._symbolic import noise
 from headwater.causal._symbolic import polynomials as pl
 from headwater.causal._symbolic.coupling import Pairing

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from headwater.causal._model.laws import scipy_law
+from headwater.causal._scm.laws import scipy_law
 from headwater.causal._symbolic.polynomials import Ball, Poly
 from headwater.causal._symbolic.terms import INDICATORS, Terms, seconds_left
 

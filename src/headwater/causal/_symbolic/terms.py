@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headwater.causal._model.algebra import FUNCTIONS
-from headwater.causal._model.finite import IntractableError
-from headwater.causal._model.laws import Law
+from headwater.causal._scm.algebra import FUNCTIONS
+from headwater.causal._scm.finite import IntractableError
+from headwater.causal._scm.laws import Law
 from headwater.causal._symbolic import polynomials as pl
 from headwater.causal._symbolic.polynomials import ONE, Ball, Monomial, Poly
 from headwater.core.arrays import Array

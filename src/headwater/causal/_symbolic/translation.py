@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from headwater.causal._model import syntax
-from headwater.causal._model.algebra import FUNCTIONS, evaluate
-from headwater.causal._model.finite import IntractableError
-from headwater.causal._model.interventions import Family
-from headwater.causal._model.laws import Law
-from headwater.causal._model.structure import MAX_EXPONENT, Structure
-from headwater.causal._model.syntax import Node
+from headwater.causal._scm import syntax
+from headwater.causal._scm.algebra import FUNCTIONS, evaluate
+from headwater.causal._scm.finite import IntractableError
+from headwater.causal._scm.interventions import Family
+from headwater.causal._scm.laws import Law
+from headwater.causal._scm.structure import MAX_EXPONENT, Structure
+from headwater.causal._scm.syntax import Node
 from headwater.causal._symbolic import polynomials as pl
 from headwater.causal._symbolic.polynomials import ONE, Poly
 from headwater.causal._symbolic.terms import Terms

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from headwater.causal import Check, check, read_problem
+from headwater.cli.outputs import check_report, write_report
 from headwater.core.errors import silenced
-from headwater.files.reading import check_readable
-from headwater.jobs.outputs import check_report, write_report
+from headwater.io.reading import check_readable
 
 
 def check_file(

@@ -20,14 +20,14 @@ from headwater.causal.inspection import (
     macro_inputs,
 )
 from headwater.causal.measurements import fresh, picked, quoted, rounded, varies
+from headwater.cli.separate.describing import left_out
 from headwater.core.errors import InputError, counted, listing, suggestion, warn
-from headwater.files.columns import column_positions
-from headwater.files.options import ReadOptions
-from headwater.files.reading import check_readable, read_recording
-from headwater.files.recording import Recording
+from headwater.io.columns import column_positions
+from headwater.io.options import ReadOptions
+from headwater.io.reading import check_readable, read_recording
+from headwater.io.recording import Recording
 from headwater.jobs.causal.findings import Outcome, Outputs, warn_of_guesses
 from headwater.jobs.causal.tables import with_names
-from headwater.jobs.describing import left_out
 from headwater.plot import macro as figures
 from headwater.report.findings import Findings, Section
 

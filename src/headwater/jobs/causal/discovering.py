@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 
 from headwater.causal import direction, discover
-from headwater.causal.discovered import CausalEdge, Discovery
+from headwater.causal._discovery.result import CausalEdge, Discovery
 from headwater.causal.measurements import FEWEST_PAIRED_ROWS, left_out_note, rounded
 from headwater.core.errors import InputError, counted, listing, silenced, warn
-from headwater.files.options import ReadOptions
+from headwater.io.options import ReadOptions
 from headwater.jobs.causal.findings import Outcome, Outputs
 from headwater.jobs.causal.linear_models import (
     DiscoverOptions,

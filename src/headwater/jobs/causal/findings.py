@@ -6,8 +6,8 @@ from pathlib import Path
 
 from headwater.causal import SEM, Transformation, write
 from headwater.causal.measurements import quoted
+from headwater.cli.outputs import check_report, noting_warnings, write_report
 from headwater.core.errors import InputError, warn
-from headwater.jobs.outputs import check_report, noting_warnings, write_report
 from headwater.report.findings import Findings, findings_report
 
 # The findings, and how to get the model that --out writes.

@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 
 from headwater.causal.measurements import quoted, varies
+from headwater.cli.separate.describing import left_out
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, counted, listing, suggestion, warn
 from headwater.core.text import MISSING
-from headwater.files.options import ReadOptions
-from headwater.files.reading import read_recording
-from headwater.files.recording import Recording
-from headwater.jobs.describing import left_out
+from headwater.io.options import ReadOptions
+from headwater.io.reading import read_recording
+from headwater.io.recording import Recording
 
 # Among words these are states, such as a treatment of "none", and not gaps.
 _STATES = {"none", "-"}

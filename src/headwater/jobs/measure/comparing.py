@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from headwater.cli.outputs import check_report, write_report
 from headwater.core.errors import InputError, counted, listing
 from headwater.core.labels import aligned, is_counter
 from headwater.core.validation import as_table
-from headwater.files.latents import Codes, Content, read_codes
-from headwater.files.options import ReadOptions
-from headwater.jobs.outputs import check_report, write_report
+from headwater.io.latents import Codes, Content, read_codes
+from headwater.io.options import ReadOptions
 from headwater.measure import Comparison, compare, dci, mutual_information_gap
 from headwater.measure.posterior import ACTIVE_VARIANCE
 from headwater.measure.tables import outlying_rows, paired

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from headwater.cli.outputs import check_report, write_report
 from headwater.core.errors import InputError, counted, listing
-from headwater.files.latents import Posterior, read_posterior
-from headwater.files.options import ReadOptions
-from headwater.jobs.outputs import check_report, write_report
+from headwater.io.latents import Posterior, read_posterior
+from headwater.io.options import ReadOptions
 from headwater.measure import Estimate, Mixture, Rates, curve
 from headwater.measure.posterior import measure_posterior, posterior_rates
 

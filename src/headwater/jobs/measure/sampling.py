@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from headwater.cli.outputs import check_report, write_report
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, counted, listing
 from headwater.core.validation import as_table
-from headwater.files.images import read_stack
-from headwater.files.latents import Codes, read_codes
-from headwater.files.options import ReadOptions
-from headwater.jobs.outputs import check_report, write_report
+from headwater.io.images import read_stack
+from headwater.io.latents import Codes, read_codes
+from headwater.io.options import ReadOptions
 from headwater.measure import SampleComparison, compare_samples
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError
-from headwater.core.stats.ranks import normal_scores
+from headwater.core.stats.marginals import normal_scores
 from headwater.core.validation import as_table, generator
 from headwater.measure._decoders.interaction import interaction_rank
 from headwater.measure.tables import outlying_rows

@@ -11,7 +11,7 @@ from scipy import special
 
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, listing, warn
-from headwater.core.execution.parallel import serial_blas
+from headwater.core.parallel import serial_blas
 from headwater.core.validation import check_positive, generator
 from headwater.measure._divergence.gaussians import component_kl
 from headwater.measure._divergence.tails import kl_diverges

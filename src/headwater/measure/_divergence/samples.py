@@ -11,7 +11,7 @@ from scipy.spatial.distance import cdist, pdist
 
 from headwater.core.arrays import Array, row_blocks
 from headwater.core.errors import InputError, listing, warn
-from headwater.core.execution.progress import progress
+from headwater.core.progress import progress
 from headwater.core.validation import as_real, as_table, check_count, check_positive, generator
 from headwater.measure._divergence.generators import Generator, make_generator
 from headwater.measure._estimate import Estimate, with_warnings

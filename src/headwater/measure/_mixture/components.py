@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from headwater.core.arrays import Array, row_blocks
-from headwater.core.execution.parallel import run_ranges, thread_count
-from headwater.core.execution.progress import progress
+from headwater.core.parallel import run_ranges, thread_count
+from headwater.core.progress import progress
 
 R = TypeVar("R")
 

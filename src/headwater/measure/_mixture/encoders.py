@@ -10,7 +10,7 @@ from scipy.special import gammaln
 
 from headwater.core.arrays import Array, row_blocks
 from headwater.core.errors import InputError, warn
-from headwater.core.execution.progress import progress
+from headwater.core.progress import progress
 from headwater.core.validation import as_real, unwrapped
 from headwater.measure._mixture.components import Components
 

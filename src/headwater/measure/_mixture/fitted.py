@@ -11,7 +11,7 @@ from scipy.special import softmax
 from sklearn.cluster import kmeans_plusplus
 
 from headwater.core.arrays import Array, row_blocks
-from headwater.core.execution.parallel import run_ranges
+from headwater.core.parallel import run_ranges
 from headwater.measure._mixture.components import Components, joint_log_sum, marginal_log_sums
 from headwater.measure._mixture.sharded import AnyComponents
 

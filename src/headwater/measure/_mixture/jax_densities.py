@@ -10,7 +10,7 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 
 from headwater.core.arrays import Array
-from headwater.core.execution.devices import device_for
+from headwater.core.parallel import device_for
 
 _LOG_ROOT_2PI = math.log(2 * math.pi) / 2
 _CELLS_A_BATCH = 1 << 22

@@ -9,8 +9,8 @@ import numpy as np
 
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, listing
-from headwater.core.execution.devices import BACKENDS, device_for
-from headwater.core.execution.shards import Shards, is_sharded, with_known_shape
+from headwater.core.parallel import BACKENDS, device_for
+from headwater.core.shards import Shards, is_sharded, with_known_shape
 from headwater.core.validation import as_real, check_choice, check_count, generator
 from headwater.measure._mixture.components import Components
 from headwater.measure._mixture.distributions import (

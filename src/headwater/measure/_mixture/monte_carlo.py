@@ -15,7 +15,7 @@ import numpy as np
 
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, counted
-from headwater.core.execution.parallel import serial_blas
+from headwater.core.parallel import serial_blas
 from headwater.core.validation import check_count, check_positive, generator
 from headwater.measure._estimate import Estimate
 from headwater.measure._mixture.draws import Average, Draws, effective_count

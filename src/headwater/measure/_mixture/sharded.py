@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from headwater.core.arrays import Array, row_blocks
-from headwater.core.execution.progress import progress
-from headwater.core.execution.shards import Shards
+from headwater.core.progress import progress
+from headwater.core.shards import Shards
 from headwater.measure._mixture.components import Components, R
 
 

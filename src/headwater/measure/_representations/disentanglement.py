@@ -14,7 +14,7 @@ from sklearn.metrics import mutual_info_score
 
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, warn
-from headwater.core.execution.parallel import fan_out
+from headwater.core.parallel import fan_out
 from headwater.core.validation import check_count, generator, unwrapped
 from headwater.measure.tables import R, outlying_rows, paired, without_outliers
 

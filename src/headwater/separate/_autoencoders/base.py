@@ -8,7 +8,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from headwater.core.arrays import Array, blocks_of, column_means, extremes, row_blocks
 from headwater.core.errors import InputError, counted, warn
-from headwater.core.execution.parallel import serial_blas
+from headwater.core.parallel import serial_blas
 from headwater.core.validation import Observed, as_observed, check_choice, check_count, generator
 from headwater.measure import Mixture
 from headwater.measure.terms import pointwise_contrast

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from headwater.core.arrays import Array
-from headwater.core.execution.parallel import fan_out
+from headwater.core.parallel import fan_out
 from headwater.nets.algebra import Params
 from headwater.nets.coders import Dense
 from headwater.nets.densities import Batch

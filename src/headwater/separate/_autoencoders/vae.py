@@ -6,8 +6,9 @@ from typing import Any, ClassVar, Self, final
 import numpy as np
 
 from headwater.core.arrays import Array, row_blocks
+from headwater.core.criteria import Criteria
 from headwater.core.errors import InputError, counted
-from headwater.core.stats.criteria import AuditCheck, Criteria
+from headwater.core.result import LimitCheck
 from headwater.core.validation import Observed, check_choice, check_positive
 from headwater.measure import Mixture
 from headwater.measure.terms import pointwise_contrast
@@ -290,7 +291,7 @@ class VAE(Autoencoder):
         count = self.n_active_
         # No other unit is there to depend on a lone one, so no other check can expose a blend.
         complete = Premise(
-            AuditCheck.at_most("reconstruction", self.error_, criteria.reconstruction),
+            LimitCheck.at_most("reconstruction", self.error_, criteria.reconstruction),
             f"The one active unit misses {self.error_:.0%} of the variance, and the limit is "
             f"{criteria.reconstruction:.0%}. It may be a blend of several sources.",
             "Fit more units, or raise the precision to keep them from collapsing.",
@@ -300,14 +301,14 @@ class VAE(Autoencoder):
             varied = enough_variation(self._variation, count, "scales")
             return self._assuming("auxiliary", varied, *lone)
         edges = Premise(
-            AuditCheck.at_most("units without hard edges", self._blurred, min(count, 2) - 1),
+            LimitCheck.at_most("units without hard edges", self._blurred, min(count, 2) - 1),
             f"The data thin out gradually along {counted(self._blurred, 'unit')}. Without hard "
             "edges, blends can be independent and orthogonal too, as the principal components of "
             "Gaussian data are.",
             "Use linear ICA or IMA, or an auxiliary variable, time or a second view.",
         )
         pairs = Premise(
-            AuditCheck.at_most("IMA contrast of a pair", self._skew, criteria.pair_contrast),
+            LimitCheck.at_most("IMA contrast of a pair", self._skew, criteria.pair_contrast),
             f"One pair of units has the IMA contrast {self._skew:.2g}, and the limit is "
             f"{criteria.pair_contrast}. Their columns are not orthogonal, which a VAE relies on.",
             "Check that the channels share one unit, train longer, or use another model.",

@@ -5,8 +5,9 @@ from typing import Any, Self, final
 
 import numpy as np
 
+from headwater.core.criteria import Criteria
 from headwater.core.errors import InputError
-from headwater.core.stats.criteria import AuditCheck, Criteria
+from headwater.core.result import LimitCheck
 from headwater.core.validation import Observed, check_choice, check_positive
 from headwater.measure.terms import Generator, check_finite_at_zero, checked_generator
 from headwater.separate._autoencoders.base import FIXED_PRIORS, Autoencoder, no_conditions
@@ -154,7 +155,7 @@ class WAE(Autoencoder):
 
     def assumptions(self, criteria: Criteria = DEFAULT_CRITERIA) -> Assumptions:
         never = Premise(
-            AuditCheck.at_least("identifiable model", 0, 1),
+            LimitCheck.at_least("identifiable model", 0, 1),
             "A WAE is equally content with every code that reconstructs the data and follows the "
             "prior, so its units say nothing of the true sources.",
             "To separate sources, use a VAE.",

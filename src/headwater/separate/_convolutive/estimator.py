@@ -6,9 +6,10 @@ import numpy as np
 
 from headwater.core import eeg
 from headwater.core.arrays import Array, column_means, column_variances
+from headwater.core.criteria import Criteria
 from headwater.core.errors import InputError, counted
-from headwater.core.execution.parallel import serial_blas
-from headwater.core.stats.criteria import AuditCheck, Criteria
+from headwater.core.parallel import serial_blas
+from headwater.core.result import LimitCheck
 from headwater.core.validation import check_count, check_positive
 from headwater.kernels import bins
 from headwater.kernels.stft import istft, stft
@@ -191,7 +192,7 @@ class ConvolutiveICA(BaseSeparator):
 
     def assumptions(self, criteria: Criteria = DEFAULT_CRITERIA) -> Assumptions:
         long_enough = Premise(
-            AuditCheck.at_least("seconds", self._seconds, _FEWEST_SECONDS),
+            LimitCheck.at_least("seconds", self._seconds, _FEWEST_SECONDS),
             f"The recording has {self._seconds:.2g} s of sound at {self.rate_:g} Hz, which is too "
             "short to learn a room from.",
             f"Record at least {_FEWEST_SECONDS:g} s, and if possible 10, or correct the rate.",

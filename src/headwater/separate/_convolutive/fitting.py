@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from headwater.core.arrays import Array
-from headwater.core.execution.progress import progress
+from headwater.core.progress import progress
 from headwater.separate._convolutive.clustering import Clusters
 from headwater.separate._convolutive.filters import convolved, separating
 from headwater.separate._convolutive.spectra import Sound

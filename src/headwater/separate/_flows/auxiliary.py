@@ -7,9 +7,9 @@ import numpy as np
 from sklearn.utils.metaestimators import available_if
 
 from headwater.core.arrays import Array
+from headwater.core.criteria import Criteria
 from headwater.core.errors import warn
-from headwater.core.execution.parallel import serial_blas
-from headwater.core.stats.criteria import Criteria
+from headwater.core.parallel import serial_blas
 from headwater.core.validation import check_choice, generator
 from headwater.separate._flows.base import (
     OBJECTIVES,

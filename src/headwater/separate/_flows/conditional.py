@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from headwater.core.arrays import Array
-from headwater.core.execution.parallel import fan_out
+from headwater.core.parallel import fan_out
 from headwater.nets import flows
 from headwater.nets.algebra import Params
 from headwater.nets.densities import Autoregressive, Batch, Conditioned, Density, Normal, Plateaus

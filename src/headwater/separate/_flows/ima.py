@@ -5,9 +5,10 @@ from typing import Any, ClassVar, Self, final
 import numpy as np
 
 from headwater.core.arrays import Array
+from headwater.core.criteria import Criteria
 from headwater.core.errors import InputError, warn
-from headwater.core.execution.parallel import serial_blas
-from headwater.core.stats.criteria import AuditCheck, Criteria
+from headwater.core.parallel import serial_blas
+from headwater.core.result import LimitCheck
 from headwater.core.validation import check_choice, check_positive, generator
 from headwater.measure.terms import pointwise_contrast
 from headwater.separate._flows.base import FlowSeparator, check_flow_size
@@ -188,14 +189,14 @@ class IMA(FlowSeparator):
         if not free_form:
             return self._assuming("shape", restricted=True, premises=(contrast,))
         penalised = Premise(
-            AuditCheck.at_least("IMA penalty", self._penalised, self.n_components_ > 1),
+            LimitCheck.at_least("IMA penalty", self._penalised, self.n_components_ > 1),
             "Without the IMA penalty, endlessly many flows make independent components of the "
             "same data, so this one says nothing of the true sources.",
             "Set strength above 0 with the principle of orthogonality, or use an auxiliary "
             "variable, time or a second view.",
         )
         edges = Premise(
-            AuditCheck.at_least("hard edges", self._edged, 1),
+            LimitCheck.at_least("hard edges", self._edged, 1),
             "Almost any two channels can be written as two independent sources with orthogonal "
             "columns, in many ways, unless hard edges to the data fix them. These have none.",
             "Use IMA's conformal mixing, an auxiliary variable, time or a second view.",

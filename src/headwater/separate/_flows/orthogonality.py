@@ -5,7 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from headwater.core.arrays import Array
-from headwater.core.stats.criteria import AuditCheck, Criteria
+from headwater.core.criteria import Criteria
+from headwater.core.result import LimitCheck
 from headwater.separate.contract import Premise
 
 ASSUMED_ORTHOGONAL = (
@@ -36,7 +37,7 @@ def low_contrast(contrast: float, d: int, criteria: Criteria, free_form: bool = 
     """A flow makes any two sources nearly orthogonal, so there "nearly" counts for little."""
     limit = criteria.contrast * (0.5 if free_form and d == 2 else max(d * (d - 1) / 2, 2))
     return Premise(
-        AuditCheck.at_most("IMA contrast", contrast, limit),
+        LimitCheck.at_most("IMA contrast", contrast, limit),
         f"The fitted IMA contrast is {contrast:.2g}, and the limit is {limit:.2g}: "
         "the fit found no mixing with orthogonal columns, which IMA relies on.",
         "Check that the channels share one unit, or use another model.",

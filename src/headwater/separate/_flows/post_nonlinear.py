@@ -3,8 +3,8 @@
 from typing import Any, Self, final
 
 from headwater.core.arrays import Array
-from headwater.core.execution.parallel import serial_blas
-from headwater.core.stats.criteria import Criteria
+from headwater.core.criteria import Criteria
+from headwater.core.parallel import serial_blas
 from headwater.core.validation import generator
 from headwater.separate._flows.base import FlowSeparator, check_flow_size
 from headwater.separate._flows.frames import channel_frame

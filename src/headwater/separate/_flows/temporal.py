@@ -7,9 +7,10 @@ import numpy as np
 from sklearn.utils.metaestimators import available_if
 
 from headwater.core.arrays import Array
+from headwater.core.criteria import Criteria
 from headwater.core.errors import InputError, counted, listing, warn
-from headwater.core.execution.parallel import serial_blas
-from headwater.core.stats.criteria import AuditCheck, Criteria
+from headwater.core.parallel import serial_blas
+from headwater.core.result import LimitCheck
 from headwater.core.validation import Observed, check_choice, check_count, generator
 from headwater.separate._flows.base import (
     OBJECTIVES,
@@ -180,7 +181,7 @@ class TemporalICA(FlowSeparator):
 
     def _memory(self) -> Premise:
         return Premise(
-            AuditCheck.at_most("sources without memory", len(self._memoryless), 1),
+            LimitCheck.at_most("sources without memory", len(self._memoryless), 1),
             f"Components {listing(self._memoryless)} hardly depend on their past, and under "
             "nonlinear mixing time can identify the sources only if at most one is like that.",
             "Check that the rows are in time order, raise lags, or use another model.",

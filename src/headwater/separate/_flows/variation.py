@@ -5,7 +5,7 @@ from sklearn.cluster import KMeans
 
 from headwater.core.arrays import Array
 from headwater.core.errors import counted
-from headwater.core.stats.criteria import AuditCheck
+from headwater.core.result import LimitCheck
 from headwater.separate.conditions import Conditions
 from headwater.separate.contract import Premise
 
@@ -50,7 +50,7 @@ def variation_rank(sources: Array, given: Conditions, only_scales: bool = False)
 
 def enough_variation(rank: int, d: int, what: str = "sources") -> Premise:
     return Premise(
-        AuditCheck.at_least("variation rank", rank, d),
+        LimitCheck.at_least("variation rank", rank, d),
         f"The auxiliary variable varies too little: it changes the {what} in "
         f"{counted(rank, 'independent way')}, and identifying "
         f"{counted(d, 'source')} under nonlinear mixing takes {d}.",

@@ -5,10 +5,10 @@ from typing import Any, ClassVar, Self, final
 import numpy as np
 
 from headwater.core.arrays import project, take
+from headwater.core.criteria import Criteria
 from headwater.core.errors import warn
-from headwater.core.execution.parallel import serial_blas
-from headwater.core.execution.progress import progress
-from headwater.core.stats.criteria import Criteria
+from headwater.core.parallel import serial_blas
+from headwater.core.progress import progress
 from headwater.core.validation import check_count, check_positive, generator
 from headwater.separate._linear.base import LinearSeparator
 from headwater.separate.base import DEFAULT_CRITERIA, NotConvergedWarning, Saved

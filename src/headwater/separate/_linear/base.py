@@ -10,8 +10,8 @@ from sklearn.utils.validation import check_is_fitted
 from headwater.core import eeg
 from headwater.core.arrays import Array, project
 from headwater.core.errors import InputError, counted, warn
-from headwater.core.execution.shards import is_sharded
-from headwater.core.stats.criteria import AuditCheck
+from headwater.core.result import LimitCheck
+from headwater.core.shards import is_sharded
 from headwater.core.stats.whitening import Whitening, whiten
 from headwater.core.validation import Observed, warn_if_short
 from headwater.separate._linear.sharded import ShardedTable
@@ -73,7 +73,7 @@ class LinearSeparator(BaseSeparator):
 
     def _premises(self) -> tuple[Premise, ...]:
         several = Premise(
-            AuditCheck.at_least("distinct channels", self.rank_, 2),
+            LimitCheck.at_least("distinct channels", self.rank_, 2),
             "The channels hold one signal between them, as in a mono file that was saved as "
             "stereo. Nothing was separated, and it may be any mixture of sources.",
             "Record with two or more sensors in different places.",

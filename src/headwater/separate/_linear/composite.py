@@ -11,7 +11,7 @@ import numpy as np
 from scipy import fft, stats
 
 from headwater.core.arrays import Array
-from headwater.core.execution.parallel import run_ranges
+from headwater.core.parallel import run_ranges
 from headwater.kernels.scores import BLOCK, KNOTS, ROUNDING, scores
 from headwater.separate._linear.descent import Point
 

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from headwater.core.arrays import Array, mapping_of, project, row_blocks, take
-from headwater.core.execution.devices import device_for
-from headwater.core.execution.parallel import run_ranges
-from headwater.core.execution.progress import progress
+from headwater.core.parallel import device_for, run_ranges
+from headwater.core.progress import progress
 from headwater.core.stats.whitening import Whitening
 from headwater.kernels.ica import TILE, Sums, fill_tiles, ica_sums, make_tiles
 from headwater.separate._linear import wide

@@ -2,11 +2,10 @@
 
 from typing import Any, ClassVar, Self, final
 
+from headwater.core.criteria import Criteria
 from headwater.core.errors import InputError, warn
-from headwater.core.execution.devices import BACKENDS
-from headwater.core.execution.parallel import serial_blas
-from headwater.core.execution.shards import is_sharded
-from headwater.core.stats.criteria import Criteria
+from headwater.core.parallel import BACKENDS, serial_blas
+from headwater.core.shards import is_sharded
 from headwater.core.validation import Observed, check_choice, check_count, check_positive, generator
 from headwater.separate._linear.base import LinearSeparator
 from headwater.separate._linear.sharded import sharded_observed

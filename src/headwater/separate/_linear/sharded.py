@@ -9,7 +9,7 @@ import numpy as np
 
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, silenced, warn
-from headwater.core.execution.shards import Shards, from_row, with_known_shape
+from headwater.core.shards import Shards, from_row, with_known_shape
 from headwater.core.stats.whitening import GRID_SAMPLE, Whitening, centred_triangle, whitening_from
 from headwater.core.validation import Observed, as_observed, check_shape
 from headwater.separate.survey import warn_of_glitch

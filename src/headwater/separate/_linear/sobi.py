@@ -5,10 +5,10 @@ from typing import Any, ClassVar, Self, final
 import numpy as np
 
 from headwater.core.arrays import Array, project, release, row_blocks
+from headwater.core.criteria import Criteria
 from headwater.core.errors import InputError, warn
-from headwater.core.execution.parallel import serial_blas
-from headwater.core.execution.progress import progress
-from headwater.core.stats.criteria import Criteria
+from headwater.core.parallel import serial_blas
+from headwater.core.progress import progress
 from headwater.core.stats.whitening import Whitening
 from headwater.core.validation import Observed, check_count, check_positive
 from headwater.separate._linear.base import LinearSeparator

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from headwater.core.arrays import Array, cross_correlation
-from headwater.core.execution.parallel import run_ranges
+from headwater.core.parallel import run_ranges
 from headwater.separate._linear.descent import solve_pairs
 from headwater.separate._linear.quasi_newton import FLAT, SPARSE
 

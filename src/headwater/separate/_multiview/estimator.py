@@ -9,9 +9,10 @@ from sklearn.base import TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from headwater.core.arrays import Array, covariances
+from headwater.core.criteria import Criteria
 from headwater.core.errors import InputError, counted, listing, warn
-from headwater.core.execution.parallel import serial_blas
-from headwater.core.stats.criteria import AuditCheck, Criteria
+from headwater.core.parallel import serial_blas
+from headwater.core.result import LimitCheck
 from headwater.core.validation import (
     Observed,
     check_choice,
@@ -446,14 +447,14 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
     def assumptions(self, criteria: Criteria = DEFAULT_CRITERIA) -> Assumptions:
         if self.mixing_kind_ == "linear":
             short = Premise(
-                AuditCheck.at_most("canonical axes", self._canonical, 0),
+                LimitCheck.at_most("canonical axes", self._canonical, 0),
                 "These views are too short to tell sources apart, so the components are the "
                 "directions on which they agree most, and each may blend several sources.",
                 "Read them as a summary of what is shared, and go by their held-out `sharing_`.",
             )
             return Assumptions(frozenset({"views", "shape"}), premises=(short,) * self._canonical)
         noisy = Premise(
-            AuditCheck.at_most("views without noise", self._noiseless, 0),
+            LimitCheck.at_most("views without noise", self._noiseless, 0),
             f"Several components correlate above {_NOISELESS[self._maps.encoded]} between the "
             "views. Without noise of their own, views fix only the block of shared sources, and "
             "not each source in it.",

@@ -17,7 +17,7 @@ from scipy.optimize import isotonic_regression
 from scipy.sparse.linalg import lobpcg
 
 from headwater.core.arrays import Array
-from headwater.core.execution.progress import progress
+from headwater.core.progress import progress
 from headwater.separate._multiview.evoked import Trials
 from headwater.separate.views import View, ViewStack
 

@@ -12,7 +12,7 @@ from scipy.optimize import minimize
 from scipy.special import softmax
 
 from headwater.core.arrays import Array, row_blocks
-from headwater.core.execution.progress import progress
+from headwater.core.progress import progress
 from headwater.nets import NOISE_FLOOR
 from headwater.separate.views import PooledViews, ViewStack
 

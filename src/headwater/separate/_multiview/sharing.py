@@ -5,7 +5,7 @@ from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
 from headwater.core.arrays import Array, standardise
-from headwater.core.stats.ranks import normal_scores
+from headwater.core.stats.marginals import normal_scores
 from headwater.separate.views import CHANCE, ViewStack
 
 LEAST_SHARING = 0.1

@@ -7,7 +7,6 @@ from itertools import combinations
 import numpy as np
 from scipy import stats
 
-from headwater.causal._data.independence import GAUSSIAN_ENTROPY, entropy
 from headwater.causal._discovery.general.fitted import FittedGraph
 from headwater.causal._discovery.general.review import LEAST_GAIN, Review
 from headwater.causal._discovery.general.search import MechanismSearch
@@ -23,6 +22,7 @@ from headwater.causal._discovery.knowledge import Knowledge
 from headwater.causal._discovery.orders import MARGIN, Graph
 from headwater.causal._discovery.roots import ByStraightness
 from headwater.core.arrays import Array, standardise
+from headwater.measure.independence import GAUSSIAN_ENTROPY, entropy
 
 _LEVEL = 0.01
 _SMALL, _MEDIUM = 12, 40  # numbers of variables up to which more starts are tried

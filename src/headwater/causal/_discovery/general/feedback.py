@@ -12,12 +12,12 @@ import networkx as nx
 import numpy as np
 from scipy import stats
 
-from headwater.causal._data.equations import linear_model
 from headwater.causal._discovery.general.mechanisms import penalty
 from headwater.causal._discovery.general.reporting import linear_view, named_edges
 from headwater.causal._discovery.general.review import Judgement, Link, Review, certainty
 from headwater.causal._discovery.general.study import Study
-from headwater.causal.discovered import AssumptionCheck, Discovery, Verdict
+from headwater.causal._discovery.result import AssumptionCheck, Discovery, Verdict
+from headwater.causal.equations import linear_model
 from headwater.causal.measurements import picked, quoted, unit_scale
 from headwater.core.arrays import Array, standardise
 from headwater.core.errors import InputError

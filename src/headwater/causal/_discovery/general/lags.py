@@ -9,12 +9,12 @@ from dataclasses import replace
 import numpy as np
 from scipy import special, stats
 
-from headwater.causal._data.independence import twice_ranks
 from headwater.causal._discovery.general.study import Study
-from headwater.causal.discovered import AssumptionCheck
+from headwater.causal._discovery.result import AssumptionCheck
 from headwater.core.arrays import Array, standardise
 from headwater.core.errors import InputError, counted
 from headwater.kernels.graphs import ALLOWED, FREE, stepwise
+from headwater.measure.independence import twice_ranks
 
 MOST_LAGS, _MOST_NODES = 10, 600
 _LEVEL = 1e-3

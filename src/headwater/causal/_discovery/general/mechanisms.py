@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special, stats
 
-from headwater.causal._data.independence import negentropy
 from headwater.causal._discovery.general.terms import Kind, Model, Regressors, spread_features
 from headwater.core.arrays import Array
 from headwater.kernels.graphs import FREE, stepwise
+from headwater.measure.independence import negentropy
 
 Rows = Array | slice
 

@@ -10,7 +10,7 @@ from headwater.causal._discovery.general.export import fitted_model
 from headwater.causal._discovery.general.fitted import FittedGraph
 from headwater.causal._discovery.general.review import Judgement, Link, Review
 from headwater.causal._discovery.general.study import Study
-from headwater.causal.discovered import AssumptionCheck, CausalEdge, Discovery
+from headwater.causal._discovery.result import AssumptionCheck, CausalEdge, Discovery
 from headwater.causal.measurements import links, picked, quoted, unit_scale
 from headwater.core.arrays import Array
 from headwater.core.errors import counted, listing

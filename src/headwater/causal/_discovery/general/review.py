@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headwater.causal._data.independence import memory
 from headwater.causal._discovery.edges import dependent_noise, reversible
 from headwater.causal._discovery.general.fitted import FittedGraph
 from headwater.causal._discovery.general.hidden import Suspicion, suspicion
@@ -15,9 +14,10 @@ from headwater.causal._discovery.general.lags import sorted_by
 from headwater.causal._discovery.general.search import MechanismSearch
 from headwater.causal._discovery.general.terms import Kind
 from headwater.causal._discovery.orders import Graph
-from headwater.causal.discovered import Verdict
+from headwater.causal._discovery.result import Verdict
 from headwater.causal.measurements import is_coarse
 from headwater.core.arrays import Array
+from headwater.measure.independence import memory
 
 Link = tuple[int, int]  # (effect, cause)
 

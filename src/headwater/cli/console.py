@@ -1,0 +1,125 @@
+"""Results go to standard output, warnings and errors to standard error, all as plain text."""
+
+import functools
+import json
+import logging
+import sys
+import textwrap
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from headwater.core import render
+from headwater.core.errors import HeadwaterWarning, InputError, listing
+from headwater.core.result import Result
+from headwater.core.storage.atomic import staged_file
+from headwater.core.text import printable
+
+# The running command's warnings, which its report and its JSON repeat.
+warnings_so_far: list[str] = []
+
+
+def say(text: str = "", *, error: bool = False) -> None:
+    stream = sys.stderr if error else sys.stdout
+    encoding = stream.encoding or "utf-8"
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=stream)
+
+
+def say_wrapped(text: str) -> None:
+    say(textwrap.fill(text, 96))
+
+
+def say_fields(fields: Mapping[str, str]) -> None:
+    width = max(map(len, fields)) + 2
+    for name, value in fields.items():
+        say(f"{name:<{width}}{value}")
+
+
+def say_table(rows: Sequence[Sequence[str]]) -> None:
+    """The first column aligned left, and the others right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for first, *rest in rows:
+        say("  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]))
+
+
+def say_json(result: Mapping[str, Any], *written: Path | None) -> None:
+    """Every command's JSON lists the files that it wrote."""
+    paths = [str(path) for path in written if path]
+    say(json.dumps({**result, "written": paths}, indent=2, allow_nan=False))
+
+
+def say_written(*written: Path | None) -> None:
+    if any(written):
+        say(f"\nWrote {listing(filter(None, written))}")
+
+
+def present(
+    result: Result,
+    title: str,
+    settings: Mapping[str, str],
+    *,
+    as_json: bool,
+    report: Path | None = None,
+    written: Sequence[Path] = (),
+) -> None:
+    """How every command ends: write the report if one was asked for, and print the result."""
+    if report is not None:
+        page = render.to_page(result, title, settings, warnings_so_far)
+        with staged_file(report) as stage:
+            stage.write_text(page, encoding="utf-8")
+        written = [*written, report]
+    if as_json:
+        say(render.to_json(result, warnings=warnings_so_far, written=written))
+    else:
+        say(render.to_text(result, settings))
+        say_written(*written)
+
+
+def _show_warning(message: Warning | str, category: type[Warning], *_: object) -> None:
+    if issubclass(category, HeadwaterWarning):
+        warnings_so_far.append(str(message))
+    say(f"Warning: {message}", error=True)
+
+
+@contextmanager
+def _logging() -> Iterator[None]:
+    """Show the library's lines of progress, which it writes only where there is no terminal."""
+    log, handler = logging.getLogger("headwater"), logging.StreamHandler(sys.stderr)
+    level = log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+
+
+def guarded(command: Callable[..., None]) -> Callable[..., None]:
+    """Show warnings as single lines, and turn bad input into one message and exit status 2."""
+
+    @functools.wraps(command)
+    def run(*args: Any, **kwargs: Any) -> None:
+        with warnings.catch_warnings(), _logging():
+            warnings.simplefilter("always", HeadwaterWarning)
+            warnings.showwarning = _show_warning  # type: ignore[assignment]
+            warnings_so_far.clear()
+            try:
+                return command(*args, **kwargs)
+            except InputError as error:
+                message = str(error)
+            except BrokenPipeError:
+                raise
+            except OSError as error:
+                place = f"{error.filename}: " if error.filename else ""
+                message = f"{place}{error.strerror or error}."
+            except MemoryError:
+                message = "The data do not fit in memory. Use fewer rows or columns."
+        say(f"Error: {message}", error=True)
+        raise typer.Exit(2)
+
+    return run

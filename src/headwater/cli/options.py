@@ -1,0 +1,129 @@
+"""Options that mean the same in every command."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from headwater.io.options import ReadOptions
+
+Reading = ReadOptions
+
+Handler = Callable[..., None]
+
+
+class Joining(StrEnum):
+    runs = "runs"
+    channels = "channels"
+    views = "views"
+
+
+Files = Annotated[
+    list[Path],
+    Argument(
+        metavar="FILE...",
+        help="Text tables, .xlsx, .parquet, .npy, .npz, .safetensors, .mat, .h5, .wav, .flac, and "
+        "EEG or MEG files such as .edf, .fif, .set and .vhdr. For an autoencoder, also pictures or "
+        "a folder of them.",
+        show_default=False,
+    ),
+]
+Seed = Annotated[int, Option(min=0, metavar="N", help="The same seed gives the same result.")]
+Scheduler = Annotated[
+    str | None,
+    Option(metavar="ADDRESS", help="Run restarts and refits on this Dask scheduler's workers."),
+]
+Force = Annotated[bool, Option("--force", help="Overwrite existing output.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Report = Annotated[Path | None, Option(metavar="FILE.html", help="Also write an HTML report.")]
+
+# The reading options, by their field of `ReadOptions`. Each group holds the one before it.
+TEXT: dict[str, Any] = {
+    "decimal": Annotated[
+        str | None,
+        Option(metavar="MARK", help="The decimal mark, . or , where a table is ambiguous."),
+    ],
+    "delimiter": Annotated[
+        str | None,
+        Option(metavar="MARK", help="What parts a text table's cells: a character, tab or space."),
+    ],
+    "header_row": Annotated[
+        int | None,
+        Option(
+            min=0,
+            metavar="N",
+            help="The line that names a table's columns, counted from 1; 0 if none does.",
+        ),
+    ],
+    "encoding": Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="A text table's encoding, such as shift_jis, if not UTF-8, UTF-16 or "
+            "Windows-1252.",
+        ),
+    ],
+}
+TABLE: dict[str, Any] = {
+    "columns": Annotated[
+        str | None,
+        Option(
+            metavar="LIST",
+            help="The columns to use, by name or position from 0, such as Fz,Cz or 1-8. By default "
+            "all but time, index, text and trigger columns.",
+        ),
+    ],
+    "variable": Annotated[
+        str | None,
+        Option(metavar="NAME", help="Which array of a file that holds several, or which sheet."),
+    ],
+    "transpose": Annotated[
+        bool, Option("--transpose", help="The file's rows are channels, and its columns samples.")
+    ],
+    **TEXT,
+}
+RECORDING: dict[str, Any] = {
+    "join": Annotated[
+        Joining | None,
+        Option(
+            "--as",
+            help="How several files belong together: one after another in time (runs), side by "
+            "side (channels, the default for mono audio), or as devices or subjects that share "
+            "sources (views).",
+        ),
+    ],
+    "rate": Annotated[
+        float | None, Option(metavar="HZ", help="The sampling rate; overrides a time column.")
+    ],
+    **TABLE,
+}
+
+
+def reads(options: Mapping[str, Any]) -> Callable[[Handler], Handler]:
+    """Give a command these reading options, which reach it as its one argument `reading`."""
+
+    def decorate(command: Handler) -> Handler:
+        @functools.wraps(command)
+        def run(**given: Any) -> None:
+            reading = ReadOptions(**{name: given.pop(name) for name in options})
+            command(reading=reading, **given)
+
+        own = [p for p in inspect.signature(command).parameters.values() if p.name != "reading"]
+        added = [
+            inspect.Parameter(
+                name,
+                inspect.Parameter.KEYWORD_ONLY,
+                default=False if kind.__origin__ is bool else None,
+                annotation=kind,
+            )
+            for name, kind in options.items()
+        ]
+        run.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+        run.__annotations__ = {p.name: p.annotation for p in (*own, *added)}
+        return run
+
+    return decorate

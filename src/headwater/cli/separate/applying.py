@@ -1,0 +1,263 @@
+"""`headwater apply`: a saved model's sources in new data, or the data without some of them."""
+
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from headwater.cli.outputs import check_outputs
+from headwater.cli.separate.describing import describe_input
+from headwater.cli.separate.images import apply_to_images, describe_stack
+from headwater.cli.separate.recordings import labels_in, observed_in
+from headwater.cli.separate.viewing import apply_to_image_views, describe_views, view_values
+from headwater.core.arrays import Array, peaks
+from headwater.core.errors import InputError, counted, listing, suggestion, warn
+from headwater.core.storage.atomic import staged_file
+from headwater.core.storage.scratch import by_rows, scratch_near
+from headwater.core.validation import check_components
+from headwater.eeg import SURE, Labels, checked_kinds
+from headwater.io import load
+from headwater.io.columns import TRANSPOSE_HINT, warn_of_doubts, with_signals
+from headwater.io.images import read_stack
+from headwater.io.joining import with_gaps
+from headwater.io.labels import with_labels
+from headwater.io.options import ReadOptions
+from headwater.io.reading import check_readable, read_recording, read_views
+from headwater.io.recording import Recording
+from headwater.io.writing import (
+    check_writable,
+    is_audio,
+    labelled_sources,
+    with_companions,
+    with_values,
+    write_recording,
+)
+from headwater.separate import preparation
+from headwater.separate.contract import Decoding, ViewSeparator, sources_of
+from headwater.separate.images import image_layout
+
+_SCALE_RATIO, _FLAT = 100, 2e-3
+_CELLS_FOR_SCALE = 2_000_000
+
+
+@dataclass(frozen=True)
+class Applied:
+    settings: dict[str, str]
+    removed: list[int] | None
+
+
+class _Channels(NamedTuple):
+    """What a model was fitted on."""
+
+    names: list[str]
+    size: int
+
+    @classmethod
+    def of(cls, model: Any) -> "_Channels":
+        return cls(list(getattr(model, "feature_names_in_", ())), model.n_features_in_)
+
+
+def _as_spelled(names: list[str], available: Sequence[str]) -> list[str]:
+    """The input's spelling of each name, where only its case or its form of accents differs."""
+
+    def folded(name: str) -> str:
+        return unicodedata.normalize("NFKC", name).casefold()
+
+    known = {folded(name): name for name in available}
+    if len(known) < len(available) or len(set(map(folded, names))) < len(names):
+        return names
+    return [known.get(folded(name), name) for name in names]
+
+
+def _model_columns(
+    model: _Channels, recording: Recording, chosen: bool
+) -> tuple[list[int], str | None]:
+    """The recording's columns in the model's order, and a note if they were matched by position."""
+    signals = recording.having("signal")
+    available = [recording.names[k] for k in signals] if chosen else recording.names
+    names = _as_spelled(model.names, available)
+    missing = [name for name in names if name not in available]
+    if names and recording.named and not missing:
+        return [recording.names.index(name) for name in names], None
+    by_name = names and recording.named and recording.kind != "audio"  # file names may differ
+    if by_name and (not chosen or len(missing) < len(names)):
+        raise InputError(
+            f"The model was fitted on {listing(map(repr, missing))}, which the input lacks."
+            f"{suggestion(missing[0], recording.names)} Give the columns the model's names."
+            + "".join(f" {note}" for note in recording.notes if "--encoding" in note)
+        )
+    if len(signals) != model.size:
+        flipped = len(recording.data) == model.size
+        raise InputError(
+            f"The model needs {counted(model.size, 'channel')} and the input has "
+            f"{len(signals)}. "
+            + (f"It looks transposed: {TRANSPOSE_HINT}." if flipped else "Choose with --columns.")
+        )
+    if not chosen:
+        warn_of_doubts(recording)
+    return signals, "Channels were matched to the model's by position, not by name."
+
+
+def _warn_of_mismatch(
+    scale: Array, recording: Recording, columns: list[int], values: Array
+) -> None:
+    if bad := [recording.names[k] for k in columns if recording.roles[k] == "bad"]:
+        warn(f"The model uses {listing(bad)}, marked bad here. Interpolate, or fit a new model.")
+    live, head = scale > 0, values[: min(100_000, _CELLS_FOR_SCALE // len(scale))]
+    ratio = float(np.median(ratios := np.nanstd(head[:, live], axis=0) / scale[live]))
+    dead = np.array(columns)[live][ratios < _FLAT * min(ratio, 1)]
+    names = [recording.names[k] for k in dead if recording.roles[k] != "bad"]
+    if len(values) > 20 and names:
+        warn(
+            f"The model needs {listing(names)}, which is flat here, so its output is wrong. Fit a "
+            "model to this recording."
+        )
+    if len(values) > 20 and not 1 / _SCALE_RATIO < ratio < _SCALE_RATIO:
+        warn(f"The input varies {ratio:.2g} times as much as the fitted data. Check its units.")
+
+
+def _check_rate(model: Any, rate: float | None) -> None:
+    """Filters are in samples, so they hold at one rate only."""
+    if rate and not np.isclose(fitted := getattr(model, "rate_", rate), rate, rtol=1e-3):
+        raise InputError(
+            f"The model was fitted at {fitted:g} Hz, and the input's rate is {rate:g}. Resample "
+            "the input, or fit a model at its rate."
+        )
+
+
+def _matched(
+    channels: _Channels, recording: Recording, chosen: bool
+) -> tuple[Recording, list[int]]:
+    columns, note = _model_columns(channels, recording, chosen)
+    recording = with_signals(recording, columns)
+    return replace(recording, notes=(*recording.notes, *filter(None, [note]))), columns
+
+
+def _shared(
+    model: Any, paths: Sequence[Path], reading: ReadOptions
+) -> tuple[list[Recording], Array]:
+    if len(paths) != model.n_views_:
+        raise InputError(
+            f"The model has {model.n_views_} views, and was given {counted(len(paths), 'file')}. "
+            "Pass one for each, in the fitted order, or a single one with --view N."
+        )
+    matched = [
+        _matched(_Channels.of(model.view(k)), part, reading.columns is not None)
+        for k, part in enumerate(read_views(paths, reading, guessing=False))
+    ]
+    return [part for part, _ in matched], model.shared_response([view_values(*m) for m in matched])
+
+
+def _check_fit(model: Any, view: int | None, as_views: bool, removing: bool) -> None:
+    if not isinstance(model, ViewSeparator):
+        if view is not None or as_views:
+            raise InputError("This model is of one recording, so leave out --view and --as views.")
+    elif as_views == (view is not None) or (as_views and removing):
+        raise InputError(
+            f"This model has {model.n_views_} views. Pass all their files with --as views for the "
+            "shared response, or one file with --view N for its sources or for --remove."
+        )
+
+
+def _having(labels: Labels, kinds: list[str]) -> list[int]:
+    sure = labels.having(*kinds)
+    if unsure := [k for k in labels.having(*kinds, probability=0) if k not in sure]:
+        which = listing(f"{k} ({labels[k].label}, {labels[k].probability:.2f})" for k in unsure)
+        warn(f"These stay, at a probability under {SURE}: {which}. Their numbers remove them.")
+    elif not sure:
+        warn(f"No component is labelled {' or '.join(kinds)}. {labels.method}")
+    return sure
+
+
+def _write(out: Path, recording: Recording) -> None:
+    with staged_file(out) as stage:
+        write_recording(stage, recording)
+
+
+def _write_sources(out: Path, recording: Recording, sources: Array) -> None:
+    if is_audio(out):
+        peak = np.maximum(peaks(sources), 1e-300)
+        sources = by_rows(lambda rows: 0.95 * rows / peak, sources)
+    _write(out, labelled_sources(out, recording, sources))
+
+
+def _apply(
+    model_path: Path,
+    paths: Sequence[Path],
+    out: Path,
+    remove: Sequence[int | str] | None,
+    view: int | None,
+    reading: ReadOptions,
+    labels: str | None,
+) -> Applied:
+    check_readable(model_path)
+    model = load(model_path)
+    model = getattr(model, "best_estimator_", model)
+    if not hasattr(model, "transform"):
+        raise InputError(
+            f"{model_path} holds a generator, which finds no sources. Draw from it in Python, "
+            "with hw.load(path).sample(n)."
+        )
+    _check_fit(model, view, reading.join == "views", remove is not None)
+    if isinstance(model, ViewSeparator):
+        chosen = None if remove is None else check_components(remove, model.n_components_)
+        if settings := apply_to_image_views(model, paths, reading, out, view, chosen):
+            return Applied(settings, chosen)
+    if reading.join == "views":
+        parts, response = _shared(model, paths, reading)
+        check_writable(out, parts[0])
+        _write_sources(out, parts[0], response)
+        return Applied(describe_views(parts), None)
+
+    if view is not None and len(paths) > 1:
+        raise InputError(f"--view is for one file, and there are {len(paths)}. Apply it to each.")
+    kinds = checked_kinds(word for word in remove or () if isinstance(word, str))
+    if kinds and not hasattr(model, "mixing_"):
+        raise InputError("Labels are for linear models of one recording. Give numbers instead.")
+    numbers = [word for word in remove or () if isinstance(word, int)]
+    picks = None if remove is None else check_components(numbers, model.n_components_)
+    shape = model.sample_shape if isinstance(model, Decoding) else ()
+    if len(shape) > 1 and (stack := read_stack(paths, reading, image_layout(shape)[0][2])):
+        apply_to_images(model, stack, out, picks)
+        return Applied(describe_stack(stack), picks)
+    reading = reading if view is None else replace(reading, join="views")
+    recording = with_labels(read_recording(paths, reading, guessing=False), labels)
+    check_writable(out, recording)
+    if view is not None:
+        model, recording = model.view(view), with_gaps(recording)
+    recording, columns = _matched(_Channels.of(model), recording, reading.columns is not None)
+    _check_rate(model, recording.rate)
+    data = observed_in(recording, columns)
+    _warn_of_mismatch(model.scale_, recording, columns, data.values)
+    if kinds:
+        picks = sorted({*numbers, *_having(labels_in(model, recording, columns), kinds)})
+    if picks is None:
+        preparation.check_channels(model, data, recording.native)
+        _write_sources(out, recording, sources_of(model, data))
+    else:
+        rows = preparation.without(model, data, picks, recording.native) if picks else data.values
+        _write(out, with_values(recording, columns, rows))
+    return Applied(describe_input(recording), picks)
+
+
+def apply_model(
+    model_path: Path,
+    paths: Sequence[Path],
+    out: Path,
+    remove: Sequence[int | str] | None,
+    view: int | None,
+    reading: ReadOptions,
+    force: bool,
+    labels: str | None = None,
+) -> Applied:
+    """Write the files' sources to `out`, or if `remove` is given, the files without those."""
+    check_outputs(out.parent, with_companions(out), [model_path, *paths], force)
+    if labels is not None and (remove is not None or reading.join == "views"):
+        raise InputError("--labels names the rows of one table's sources. Leave it out here.")
+    if labels is not None and out.suffix.lower() not in (".csv", ".tsv", ".txt", ".xlsx"):
+        raise InputError(f"{out.name} cannot hold the labels. End it in .csv or .xlsx.")
+    with scratch_near(out):
+        return _apply(model_path, paths, out, remove, view, reading, labels)

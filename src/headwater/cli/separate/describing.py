@@ -1,0 +1,69 @@
+"""Put into words what was read, and what stands out in the sources."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from headwater.core.arrays import Array
+from headwater.core.errors import counted, listing
+from headwater.eeg import ARTEFACTS, SURE, Labels
+from headwater.io.recording import Recording
+from headwater.trust.rhythm import beats
+
+
+def left_out(recording: Recording) -> dict[str, str]:
+    """The columns that are not fitted, each with the reason."""
+    pairs = zip(recording.names, recording.roles, strict=True)
+    return {name: role for name, role in pairs if role != "signal"}
+
+
+def describe_input(recording: Recording) -> dict[str, str]:
+    rows, rate = len(recording.data), recording.rate
+    names = [recording.names[k] for k in recording.having("signal")]
+    lines = {
+        "Input": listing(path.name for path in recording.paths),
+        "Rows": f"{rows:,}" + (f" ({rows / rate:,.1f} s)" if rate else ""),
+        "Rate": f"{rate:g} Hz, from {recording.rate_source}" if rate else "unknown; give --rate",
+        "Channels": f"{len(names)}: {listing(names, 10)}",
+    }
+    if aside := left_out(recording):
+        lines["Left out"] = ", ".join(f"{name} ({role})" for name, role in aside.items())
+    if recording.usable is not None:
+        lines["Rows"] += f"; {np.count_nonzero(~recording.usable):,} are marked BAD and not fitted"
+    if recording.notes:
+        lines["Notes"] = " ".join(recording.notes)
+    return lines
+
+
+@dataclass
+class Remarks:
+    """Sentences for each component, and those few that belong in the summary."""
+
+    strongest: list[str]  # for each component, the channel that it makes up most of
+    each: list[list[str]] = field(init=False)
+    highlights: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.each = [[f"It shows most in {name}."] for name in self.strongest]
+
+    def add_labels(self, labels: Labels) -> None:
+        for own in labels:
+            k, text = own.component, f"{own.label} (probability {own.probability:.2f})"
+            self.each[k].append(f"Its label is {text}. {own.evidence}")
+            if own.label in ARTEFACTS and own.probability >= SURE:
+                self.highlights.append(
+                    f"Component {k}, which shows most in {self.strongest[k]}, is labelled {text}."
+                )
+
+    def add_rhythms(self, sources: Array, rate: float | None) -> None:
+        alike: dict[str, list[int]] = {}
+        for k, source in enumerate(sources.T):
+            if (peaks := beats(source)) is not None:
+                text = counted(len(peaks), "regular peak")
+                if rate:
+                    text += f", about {60 * rate / np.diff(peaks).mean():.0f} a minute"
+                self.each[k].append(f"It has {text}.")
+                alike.setdefault(text, []).append(k)
+        for text, members in alike.items():
+            subject = "Components {} have" if len(members) > 1 else "Component {} has"
+            self.highlights.append(f"{subject.format(listing(members))} {text}.")

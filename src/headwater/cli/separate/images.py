@@ -1,0 +1,70 @@
+"""What `separate` and `apply` say and write of a stack of images."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from headwater.cli.separate.inputs import Input
+from headwater.cli.separate.options import FitOptions
+from headwater.core.arrays import Array
+from headwater.core.errors import InputError, warn
+from headwater.core.storage.atomic import staged_file
+from headwater.core.text import guard_cell
+from headwater.io.images import Stack
+
+# Bytes against fractions of 1 differ by 255, and most other pairs of conventions by more.
+_RANGE_RATIO = 10
+
+
+def describe_stack(stack: Stack) -> dict[str, str]:
+    count, *shape = stack.images.shape
+    lines = {"Input": stack.origin, "Images": f"{count:,} of {' x '.join(map(str, shape))}"}
+    return lines | ({"Notes": " ".join(stack.notes)} if stack.notes else {})
+
+
+def write_result(path: Path, stack: Stack, result: Array) -> None:
+    """As .npy; or, of sources, as .csv beside each picture's name."""
+    if path.suffix.lower() == ".npy":
+        with path.open("wb") as handle:
+            np.save(handle, result)
+        return
+    table = pd.DataFrame(result).add_prefix("source_")
+    if stack.names:
+        table.insert(0, "file", [guard_cell(name) for name in stack.names])
+    table.to_csv(path, index=False, errors="replace")
+
+
+class ImagesInput(Input):
+    def __init__(self, stack: Stack, paths: Sequence[Path], options: FitOptions) -> None:
+        if options.auxiliary or options.segments:
+            raise InputError("--auxiliary and --segments are for tables. For images, use hw.VAE.")
+        self.stack, self.settings, self.names = stack, describe_stack(stack), []
+        self.facts = {
+            "files": list(map(str, paths)),
+            "rows": len(stack.images),
+            "image_shape": stack.images.shape[1:],
+            "notes": stack.notes,
+        }
+
+    def data(self, linear: bool) -> Array:
+        return self.stack.images
+
+    def write(self, model: Any, folder: Path) -> None:
+        name = "sources.csv" if self.stack.names else "sources.npy"
+        write_result(folder / name, self.stack, model.transform(self.stack.images))
+
+
+def apply_to_images(model: Any, stack: Stack, out: Path, picks: list[int] | None) -> None:
+    allowed = (".npy", ".csv") if picks is None else (".npy",)
+    if out.suffix.lower() not in allowed:
+        raise InputError(f"{out.name} cannot hold the result. End it in {' or '.join(allowed)}.")
+    some = model.read(stack.images[:256]).values.astype(np.float64)
+    ratio = np.sqrt((some**2).mean() / (model.mean_**2 + model.scale_**2).mean())
+    if not 1 / _RANGE_RATIO < ratio < _RANGE_RATIO:
+        warn(f"These images are {ratio:.2g} times as bright as those fitted. Check their range.")
+    result = model.transform(stack.images) if picks is None else model.remove(stack.images, picks)
+    with staged_file(out) as stage:
+        write_result(stage, stack, result)

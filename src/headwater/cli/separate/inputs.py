@@ -1,0 +1,58 @@
+"""What `headwater separate` needs of its input, whether a recording, views or images."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from headwater.cli.separate.describing import Remarks
+from headwater.core.arrays import Array
+from headwater.eeg import Labels
+from headwater.plot.scene import Scene
+from headwater.trust import Audit, Axes
+
+
+@dataclass(frozen=True)
+class Display:
+    """What the report shows of a model's sources."""
+
+    scene: Scene
+    shares: Array  # of the variance
+    remarks: Remarks
+    references: dict[str, Array] = field(default_factory=dict)  # correlations with EOG and ECG
+    audible: bool = False
+    mixture: Array | None = None  # what one microphone heard
+    labels: Labels | None = None
+
+
+class Input(ABC):
+    settings: dict[str, str]  # what was read, in words
+    facts: dict[str, Any]  # and for JSON
+    names: list[str]  # of the channels, or of the views
+    u: pd.DataFrame | None = None
+    audited = True  # whether the audit suits it
+    only_method: str | None = None  # if there is nothing for `auto` to choose between
+
+    @abstractmethod
+    def data(self, linear: bool) -> Any:
+        """What a model learns from. For a linear one, that is filtered or has each run centred."""
+
+    def components(self, asked: int | None) -> int | None:
+        """How many to ask a linear model for."""
+        return asked
+
+    def display(self, model: Any, data: Any, verdicts: list[str] | None) -> Display | None:
+        return None
+
+    def axes(self, model: Any, audit: Audit | None) -> Axes | None:
+        """For rows in no order, what is reported in place of the display."""
+        return None
+
+    def finish(self, model: Any) -> None:  # noqa: B027
+        """Make a model that was fitted on filtered data fit the data as they were read."""
+
+    @abstractmethod
+    def write(self, model: Any, folder: Path) -> None:
+        """Write the sources."""

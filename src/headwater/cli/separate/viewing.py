@@ -1,0 +1,179 @@
+"""Several files as the views of `headwater separate --as views`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from headwater.cli.separate.describing import Remarks, describe_input, left_out
+from headwater.cli.separate.images import describe_stack, write_result
+from headwater.cli.separate.inputs import Display, Input
+from headwater.cli.separate.options import FitOptions
+from headwater.cli.separate.recordings import channel_names, check_size, observed_in, prepared
+from headwater.core.arrays import Array
+from headwater.core.errors import InputError, counted, listing
+from headwater.core.labels import check_same_rows
+from headwater.core.storage.atomic import staged_file
+from headwater.io.images import Stack, read_stack
+from headwater.io.options import ReadOptions
+from headwater.io.reading import read_views
+from headwater.io.recording import Recording
+from headwater.io.writing import write_sources
+from headwater.plot.scene import Scene
+
+
+def view_values(recording: Recording, columns: list[int], cutoff: float | None = None) -> Array:
+    """These columns, filtered if asked, and NaN in the rows that the view is missing from."""
+    present = prepared(recording, observed_in(recording, columns), cutoff).values
+    if recording.usable is None:
+        return present
+    whole = np.full((len(recording.usable), len(columns)), np.nan)
+    whole[recording.usable] = present
+    return whole
+
+
+def describe_views(parts: Sequence[Recording]) -> dict[str, str]:
+    first = describe_input(replace(parts[0], usable=None))
+    lines = {"Input": listing(part.paths[0].name for part in parts)}
+    lines |= {"Rows": first["Rows"], "Rate": first["Rate"]}
+    for k, part in enumerate(parts):
+        own = describe_input(part)
+        text = f"{own['Input']}, with channels {own['Channels']}"
+        if part.usable is not None:
+            text += f"; missing from {counted(int((~part.usable).sum()), 'row')}"
+        text += f"; left out {own['Left out']}" if "Left out" in own else ""
+        lines[f"View {k}"] = " ".join([f"{text}.", *part.notes])
+    return lines
+
+
+class ViewsInput(Input):
+    def __init__(self, parts: Sequence[Recording], options: FitOptions) -> None:
+        for part in parts:
+            check_size(part, 1, options.audit != "none")
+        self.parts, self.cutoff = parts, options.highpass
+        self.settings, self.names = describe_views(parts), [part.paths[0].stem for part in parts]
+        self.facts = {
+            "files": [str(part.paths[0]) for part in parts],
+            "rows": len(parts[0].data),
+            "rate": parts[0].rate,
+            "channels": [[part.names[k] for k in part.having("signal")] for part in parts],
+            "left_out": [left_out(part) for part in parts],
+            "notes": [note for part in parts for note in part.notes],
+        }
+
+    def data(self, linear: bool) -> list[Any]:
+        tables = []
+        for part, names in zip(self.parts, self.facts["channels"], strict=True):
+            values = view_values(part, part.having("signal"), self.cutoff if linear else None)
+            tables.append(pd.DataFrame(values, columns=names, copy=False) if part.named else values)
+        return tables
+
+    def display(self, model: Any, data: list[Any], verdicts: list[str] | None) -> Display:
+        scales = np.concatenate([np.nanstd(np.asarray(table), axis=0) for table in data])
+        patterns = np.vstack(model.patterns_) / np.where(scales > 0, scales, np.inf)[:, None]
+        pairs = zip(self.names, self.parts, strict=True)
+        channels = [f"{title}: {name}" for title, part in pairs for name in channel_names(part)]
+        first, response = self.parts[0], model.shared_response(data)
+        spread = [np.nanvar(sources, axis=0).clip(1e-12) for sources in model.transform(data)]
+        return Display(
+            Scene(response, patterns, channels, first.rate, None, verdicts),
+            (patterns**2 / np.repeat(spread, list(map(len, model.patterns_)), axis=0)).mean(axis=0),
+            Remarks([channels[k] for k in np.abs(patterns).argmax(axis=0)]),
+            audible=first.kind == "audio",
+        )
+
+    def finish(self, model: Any) -> None:
+        """Else each view would keep its offset, and their mean would jump where one is missing."""
+        if self.cutoff is not None:
+            model.centre_on([np.nanmean(np.asarray(table), axis=0) for table in self.data(False)])
+
+    def write(self, model: Any, folder: Path) -> None:
+        tables = self.data(linear=False)
+        fullest = max(self.parts, key=lambda part: sum(p.stop - p.start for p in part.pieces()))
+        write_sources(folder, fullest, model.shared_response(tables), "sources.shared")
+        for k, (part, sources) in enumerate(zip(self.parts, model.transform(tables), strict=True)):
+            write_sources(folder, part, sources, f"sources.view{k}")
+
+
+def _stacks(paths: Sequence[Path], reading: ReadOptions) -> list[Stack] | None:
+    """Each file or folder as one view's images; None if they hold tables."""
+    found = [read_stack([path], replace(reading, join=None)) for path in paths]
+    stacks = [stack for stack in found if stack is not None]
+    if stacks and len(stacks) < len(paths):
+        raise InputError(
+            f"{stacks[0].origin} holds images, and {paths[found.index(None)].name} a table. The "
+            "command takes views of one kind; hw.MultiViewICA takes both together."
+        )
+    check_same_rows([(stack.origin, stack.names) for stack in stacks])
+    return stacks or None
+
+
+def _describe_stacks(stacks: Sequence[Stack]) -> dict[str, str]:
+    each = {f"View {k}": "; ".join(describe_stack(own).values()) for k, own in enumerate(stacks)}
+    return {"Input": listing(stack.origin for stack in stacks), **each}
+
+
+class ImageViewsInput(Input):
+    only_method = "nonlinear"
+
+    def __init__(self, stacks: Sequence[Stack], paths: Sequence[Path], options: FitOptions) -> None:
+        if options.method not in ("auto", self.only_method):
+            raise InputError("Views that are images need encoders. Use --method nonlinear.")
+        self.stacks, self.settings = stacks, _describe_stacks(stacks)
+        self.names = [path.stem for path in paths]
+        self.facts = {
+            "files": list(map(str, paths)),
+            "rows": len(stacks[0].images),
+            "image_shape": [stack.images.shape[1:] for stack in stacks],
+            "notes": [note for stack in stacks for note in stack.notes],
+        }
+
+    def data(self, linear: bool) -> list[Array]:
+        return [stack.images for stack in self.stacks]
+
+    def write(self, model: Any, folder: Path) -> None:
+        results = {"shared": (self.stacks[0], model.shared_response(self.data(False)))}
+        for k, pair in enumerate(zip(self.stacks, model.transform(self.data(False)), strict=True)):
+            results[f"view{k}"] = pair
+        for name, (stack, sources) in results.items():
+            write_result(
+                folder / f"sources.{name}.{'csv' if stack.names else 'npy'}", stack, sources
+            )
+
+
+def views_input(paths: Sequence[Path], reading: ReadOptions, options: FitOptions) -> Input:
+    if stacks := _stacks(paths, reading):
+        return ImageViewsInput(stacks, paths, options)
+    return ViewsInput(read_views(paths, reading), options)
+
+
+def apply_to_image_views(
+    model: Any,
+    paths: Sequence[Path],
+    reading: ReadOptions,
+    out: Path,
+    view: int | None,
+    picks: Any,
+) -> dict[str, str] | None:
+    """Write the shared response, or one view's sources or cleaned images. None if given tables."""
+    if (stacks := _stacks(paths, reading)) is None:
+        return None
+    if out.suffix.lower() not in (allowed := (".npy", ".csv") if picks is None else (".npy",)):
+        raise InputError(f"{out.name} cannot hold the result. End it in {' or '.join(allowed)}.")
+    if view is None:
+        result = model.shared_response([stack.images for stack in stacks])
+    elif len(stacks) > 1:
+        raise InputError(f"--view is for one file, and there are {len(paths)}. Apply it to each.")
+    elif picks is None:
+        result = model.transform_view(stacks[0].images, view)
+    else:
+        only = [
+            stacks[0].images if k == model.view(view).index else None for k in range(model.n_views_)
+        ]
+        result = model.remove(only, picks)[view]
+    with staged_file(out) as stage:
+        write_result(stage, stacks[0], result)
+    return _describe_stacks(stacks)

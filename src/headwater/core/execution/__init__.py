@@ -1,1 +1,0 @@
-"""Where work runs: threads, clusters and shards, and its progress."""

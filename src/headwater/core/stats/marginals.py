@@ -1,0 +1,59 @@
+"""Columns as ranks, which no rising curve changes."""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy.special import ndtri
+from scipy.stats import rankdata
+
+from headwater.core.arrays import Array, autocorrelation, standardise
+
+
+def ranked(values: Array) -> Array:
+    """Each column's ranks, with mean 0 and variance 1."""
+    return standardise(rankdata(values, axis=0))
+
+
+def normal_scores(values: Array, offset: float = 0.0) -> Array:
+    """Each column's ranks as quantiles of the standard normal; `offset` ½ takes the midpoints."""
+    return ndtri((rankdata(values, axis=0) - offset) / (len(values) + 1 - 2 * offset))
+
+
+# Far in the tail of χ² with two degrees of freedom, because ICA seeks out non-Gaussian directions.
+_GAUSSIAN_LIMIT = 25.0
+# A pure tone has endless memory and so almost no independent rows, yet is plainly not Gaussian.
+_FEWEST_EFFECTIVE_ROWS = 500
+
+_CONTRASTS: tuple[Callable[[Array], Array], ...] = (
+    lambda y: np.exp(-(y**2) / 2),  # tails
+    lambda y: y * np.exp(-(y**2) / 2),  # skew
+)
+
+
+def autocorrelation_time(correlation: Array, lags: int | None = None) -> Array:
+    """How many rows are worth one independent row: Bartlett's sum, for each column.
+
+    `correlation` is that of the averaged quantity at lags 0, 1, 2 and so on. For a product of
+    independent series, it is the product of theirs. By default a tenth of the lags count.
+    """
+    return 1 + 2 * correlation[1 : lags or len(correlation) // 10].sum(axis=0)
+
+
+def looks_gaussian(sources: Array) -> Array:
+    """For each standardised column, whether its tails and its skew pass a χ² test as Gaussian."""
+    nodes, weights = np.polynomial.hermite_e.hermegauss(60)
+    weights = weights / weights.sum()
+    fixed = np.stack([np.ones_like(nodes), nodes, (nodes**2 - 1) / np.sqrt(2)])
+    statistic, rows = np.zeros(sources.shape[1]), len(sources)
+    for contrast in _CONTRASTS:
+        # Standardising fixes the mean and variance, so their part of the contrast cannot vary.
+        parts = fixed @ (weights * contrast(nodes))
+        variance = weights @ contrast(nodes) ** 2 - parts @ parts
+        statistic += (contrast(sources).mean(axis=0) - parts[0]) ** 2 / variance
+    # For a Gaussian process, these contrasts decorrelate at least as fast as the cube of it.
+    memory = [
+        autocorrelation_time((own := np.abs(autocorrelation(source[:, None])[:, 0])) * own * own)
+        for source in sources.T
+    ]
+    effective = np.maximum(rows / np.array(memory), min(rows, _FEWEST_EFFECTIVE_ROWS))
+    return statistic * effective < _GAUSSIAN_LIMIT

@@ -1,0 +1,121 @@
+"""What a time column says: the sampling rate, and where the recording pauses or restarts."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from headwater.core.arrays import Array
+from headwater.io._names import seconds_in
+
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
+CLOCK = re.compile(
+    r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{1,9}:\d\d"
+    rf"|\d\d?[-. ]{{1,2}}{_MONTH}[- ]\d\d|{_MONTH} \d\d?,? \d{{4}}",
+    re.IGNORECASE,
+)
+_DAY = 86400
+_ROWS_AT_ONCE = 100_000
+_SHORTEST_PIECE = 200  # rows, on average; any more gaps than that are lost samples, not pauses
+
+
+@dataclass(frozen=True)
+class Timing:
+    rate: float | None = None
+    source: str = ""
+    starts: tuple[int, ...] = (0,)
+    backwards: bool = False
+    lost: int = 0  # gaps too many and too short to split the recording at
+
+
+def clock_values(values: Array, cells: Array | None) -> Array:
+    """A time column's numbers or, for text, seconds from its first midnight.
+
+    Only dates that begin with the year are read, since others have no fixed order.
+    """
+    if cells is None or 2 * np.isnan(values).sum() < len(values):
+        return values
+    text = pd.Series(cells, dtype=object).str[:80].str.replace(",", ".").str.lower()
+    parts = text.str.extract(r"(\d{1,9}):(\d\d):(\d\d\.?\d*) ?([ap]m)?")
+    hours, minutes, seconds = parts[[0, 1, 2]].astype(float).to_numpy().T
+    hours = np.where(parts[3].isna(), hours, hours % 12 + 12 * (parts[3] == "pm").to_numpy(bool))
+    clock = 3600 * hours + 60 * minutes + seconds
+    known = np.isfinite(clock)
+    dates = pd.to_datetime(text.str[:10], format="%Y-%m-%d", errors="coerce")
+    if known.any() and dates[known].notna().all():
+        return clock + (dates - dates[known].iloc[0]).dt.total_seconds().to_numpy()
+    clock[known] = np.unwrap(clock[known], period=_DAY)
+    return clock
+
+
+def _sound_rows(values: Array) -> Array:
+    """The rows that hold a time, less single cells far outside their two neighbours."""
+    rows = np.flatnonzero(np.isfinite(values))
+    if len(rows) < 5:
+        return rows
+    known = values[rows]
+    reach = 4 * np.quantile(np.abs(np.diff(known)), 0.75) + 4 * np.ptp(known[1:4]) / len(known)
+    beside = np.r_[known[1], known[:-1]], np.r_[known[1:], known[-2]]
+    wild = (known > np.maximum(*beside) + reach) | (known < np.minimum(*beside) - reach)
+    return rows[~wild]
+
+
+def even_step(values: Array) -> float | None:
+    """The step of a column that counts evenly, up or down.
+
+    It allows for rounding, jitter, gaps, restarts and a few bad cells.
+    """
+    rows = _sound_rows(values)
+    if len(rows) < max(9, 0.8 * len(values)):
+        return None
+    known, apart = values[rows], np.diff(rows)
+    sign = 1.0 if (np.diff(known) > 0).sum() >= (np.diff(known) < 0).sum() else -1.0
+    steps = sign * np.diff(known) / apart
+    usual, large = np.quantile(steps, [0.5, 0.9])
+    regular = np.abs(steps - usual) <= 0.01 * usual
+    allowed = max(0.03 * len(steps), 2 if len(steps) >= 15 else 0)
+    if usual > 0 and np.count_nonzero(~regular & (steps != 0)) <= allowed > np.sum(steps == 0):
+        return sign * float(steps[np.abs(steps - usual) < 0.45 * usual].mean())
+    # Rounded or jittered times: each stretch between gaps must keep close to a line.
+    unbroken = (steps >= 0) & (steps <= 5 * large)
+    if np.count_nonzero(~unbroken) > allowed or not (span := (steps * apart)[unbroken].sum()):
+        return None
+    step = span / apart[unbroken].sum()
+    drift = np.cumsum(((steps - step) * apart)[unbroken])
+    return sign * float(step) if np.abs(drift).max() <= min(2 * large, 0.02 * span) else None
+
+
+def _breaks(clock: Array, step: float) -> tuple[list[int], int]:
+    """The rows that follow a pause or a restart, and how many shorter gaps were passed over."""
+    if len(rows := _sound_rows(clock)) < 2:
+        return [], 0
+    late = np.diff(clock[rows]) / step - np.diff(rows)  # in samples
+    jitter = max(3 * float(np.quantile(np.abs(late), 0.9)), 0.5)
+    gaps = (late > jitter) | (late < -1 - jitter)
+    # A mistyped time is late and then early by as much.
+    cancelled = (gaps[:-1] | gaps[1:]) & (np.abs(late[:-1] + late[1:]) < jitter)
+    gaps &= ~(np.r_[cancelled, False] | np.r_[False, cancelled])
+    most = max(len(clock) // _SHORTEST_PIECE, 3)
+    pauses = gaps if gaps.sum() <= most else gaps & ((late > 10 * jitter + 10) | (late < 0))
+    return rows[1:][pauses].tolist(), int(gaps.sum() - pauses.sum())
+
+
+def timing(name: str, values: Array, cells: Array | None) -> Timing:
+    """Nothing, unless the column counts evenly."""
+    clock = clock_values(values, cells)
+    if (step := even_step(clock[:_ROWS_AT_ONCE])) is None:
+        return Timing()
+    starts: tuple[int, ...] = (0,)
+    lost = 0
+    for at in range(0, len(clock) - 1, _ROWS_AT_ONCE):
+        rows, passed = _breaks(clock[at : at + _ROWS_AT_ONCE + 1], step)
+        starts, lost = (*starts, *(at + row for row in rows)), lost + passed
+    unit = seconds_in(name) if clock is values else 1.0
+    # Not seconds, or not surely: whole steps, a spreadsheet's days, or some other stated unit.
+    first = clock[np.isfinite(clock)][0]
+    other = not 1e-6 <= abs(step) < 1 or 20_000 < first < 80_000 or re.search(r"[(\[]\D", name)
+    if unit is None and other:
+        return Timing(None, "", starts, step < 0, lost)
+    source = f"the time column ({name})" + (", taken to be in seconds" if unit is None else "")
+    return Timing(float(f"{1 / abs(step * (unit or 1.0)):.6g}"), source, starts, step < 0, lost)

@@ -1,0 +1,291 @@
+"""EEG and MEG files, through MNE."""
+
+import gzip
+import re
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from headwater.core import eeg
+from headwater.core.arrays import Array, row_blocks
+from headwater.core.errors import InputError, counted, listing, silenced, warn
+from headwater.core.storage.limits import check_unpacked, memory
+from headwater.core.storage.scratch import Spool, goes_to_disk
+from headwater.io._binary.matlab import check_mat
+from headwater.io._eeg.edf import EdfFile, Event, read_header, volts_in
+from headwater.io.eeg import optional
+from headwater.io.options import ReadOptions
+from headwater.io.recording import Recording, Role
+
+# EDF and EEGLAB files often call every channel EEG, and say what it is only in its name. Words are
+# matched whole, so that Temporal1 is no temperature.
+_ROLE_NAMES: dict[Role, str] = {
+    "EOG": r"eog|^[lr]oc\b",
+    "ECG": r"e[ck]g",
+    "trigger": r"^(?:status|trig(?:ger)?|sti|stim(?:ulus)?|event|marker)s?(?![a-z])",
+    "other": r"emg|^(?:resp(?:iration|iratory)?|temp(?:erature)?|gsr|eda|sp[o0]2|sao2|pleth\w*|ppg"
+    r"|pulse|hr|heart ?rate|(?:acc|accel\w*|gyro\w*)[xyz]?|photic|(?:air)?flow|snore)(?![a-z])",
+}
+_ROLE_TYPES: dict[str, Role] = {"eog": "EOG", "ecg": "ECG", "stim": "trigger"}
+_KNOWN_TO_MNE = {"uV": 1e-6, "\xb5V": 1e-6, "\x83\xcaV": 1e-6, "mV": 1e-3}
+_MOST_GZIP_RATIO = 1032
+_SHORTEN = "Crop it in MNE, and save the parts."
+
+
+@dataclass(frozen=True)
+class Session:
+    """One file of a recording."""
+
+    path: Path
+    data: Array  # as it was read
+    precision: str  # "single" if float32 holds its samples
+    edf: EdfFile | None
+    evokeds: tuple[Any, ...] = ()  # the responses of a file of averages, which are read as epochs
+
+
+def _roles(info: Any) -> tuple[Role, ...]:
+    brain = set(eeg.brain_channels(info))
+    by_type: list[Role] = []
+    by_name: list[Role] = []
+    for name, kind in zip(info["ch_names"], info.get_channel_types(), strict=True):
+        fallback: Role = "signal" if name in brain else _ROLE_TYPES.get(kind, "other")
+        by_type.append("bad" if name in info["bads"] else fallback)
+        hinted = (role for role, p in _ROLE_NAMES.items() if re.search(p, name, re.IGNORECASE))
+        untyped = by_type[-1] == "signal" and kind == "eeg"
+        by_name.append(next(hinted, "signal") if untyped else by_type[-1])
+    # In a recording of nothing but ECG or EMG leads, or of no voltages, those are the signals.
+    if "signal" not in by_type:
+        return tuple("signal" if role == "other" else role for role in by_type)
+    return tuple(by_name if by_name.count("signal") >= 2 else by_type)
+
+
+def _is_long(native: Any) -> bool:
+    return eeg.is_raw(native) and goes_to_disk((native.n_times, len(native.ch_names)))
+
+
+def _samples(native: Any, factors: Array | float) -> tuple[Any, Array]:
+    """The recording times these factors, and its rows. Those of a long one are kept on disk."""
+    if not _is_long(native):
+        native = native.load_data(verbose="error") if eeg.is_raw(native) else native
+        rows = eeg.rows_of(native, native.ch_names)
+        if np.any(factors != 1):
+            native = eeg.with_rows(native, native.ch_names, rows := rows * factors)
+        return native, rows
+    from headwater.io._eeg.streaming import holding
+
+    shape = int(native.n_times), len(native.ch_names)
+    blocks = (native.get_data(None, part.start, part.stop).T for part in row_blocks(*shape))
+    rows = Spool(shape, float).fill(block * factors for block in blocks)
+    return holding(native, rows), rows
+
+
+def _from_mne(native: Any, paths: Sequence[Path], factors: Array | float = 1.0) -> Recording:
+    native, rows = _samples(native, factors)
+    return Recording(
+        "eeg",
+        tuple(paths),
+        rows,
+        tuple(native.ch_names),
+        _roles(native.info),
+        named=True,
+        rate=float(native.info["sfreq"]),
+        rate_source="the file's header",
+        starts=tuple(eeg.run_starts(native).tolist()),
+        usable=eeg.usable_rows(native),
+        native=native,
+    )
+
+
+def _unit_factors(raw: Any, file: EdfFile) -> Array:
+    """MNE takes every channel for EEG, and knows only some spellings of micro and millivolts."""
+    others, factors = {}, np.ones(len(raw.ch_names))
+    for k, (name, kind) in enumerate(zip(raw.ch_names, raw.get_channel_types(), strict=True)):
+        fields = file.signals[k]
+        if kind == "stim" or not fields["unit"]:
+            continue
+        if (volts := volts_in(fields["unit"])) is None:
+            others[name] = "misc"
+        else:
+            factors[k] = volts / _KNOWN_TO_MNE.get(fields["spelling"], 1.0)
+    raw.set_channel_types(others, on_unit_change="ignore")
+    return factors
+
+
+def _time_events(raw: Any, file: EdfFile, encoding: str | None) -> None:
+    """Put each event on its own sample, which MNE does not after a pause, and mark the pauses."""
+    import mne
+
+    onsets, events = file.timeline()
+    duration = float(file.duration)
+    begins = np.array([float(onset - onsets[0]) for onset in onsets])
+    if (np.diff(begins) < 0).any():
+        raise InputError(
+            f"The records of {file.path} are not in order of time, so its events cannot be placed. "
+            "Export it again from the program that recorded it."
+        )
+    pauses = np.flatnonzero(np.abs(np.diff(begins) - duration) > 1e-8) + 1
+
+    def recorded(times: Array) -> Array:
+        """Seconds of samples before these times; within a pause, all those before it."""
+        record = np.maximum(np.searchsorted(begins, times + 1e-9, "right") - 1, 0)
+        within = times - begins[record]
+        return record * duration + np.where(
+            record < len(begins) - 1, within.clip(None, duration), within
+        )
+
+    marks: dict[Any, tuple[Event, str, list[str]]] = {}
+    for k, event in enumerate(events):
+        try:
+            text = event.text.decode(encoding or "utf-8")
+        except (UnicodeDecodeError, LookupError):
+            raise InputError(
+                f"The annotation {event.text[:40]!r} in {file.path} is not in "
+                f"{encoding or 'UTF-8'}. Give its --encoding, such as cp1252."
+            ) from None
+        label, _, channel = text.partition("@@")  # as MNE marks one that is about some channels
+        if channel in raw.ch_names:
+            marks.setdefault((*event[:2], label), (event, label, []))[2].append(channel)
+        else:
+            marks[k] = event, text, []
+    starts = np.array([float(event.onset - onsets[0]) for event, _, _ in marks.values()])
+    lengths = np.array([float(event.duration or 0) for event, _, _ in marks.values()])
+    if len(pauses):
+        starts, lengths = recorded(starts), recorded(starts + lengths) - recorded(starts)
+        paused = begins[-1] - (len(begins) - 1) * duration
+        warn(
+            f"{file.path.name} is discontinuous (EDF+D), with {counted(len(pauses), 'pause')} of "
+            f"{paused:g} s in all. Its stretches were joined end to end with a boundary marked, "
+            "and each event stays with its samples."
+        )
+    joins = ["BAD boundary", "EDGE boundary"] * len(pauses)
+    raw.set_annotations(
+        mne.Annotations(
+            np.r_[starts, np.repeat(pauses * duration, 2)],
+            np.r_[lengths, np.zeros(len(joins))],
+            [text for _, text, _ in marks.values()] + joins,
+            ch_names=[channels for _, _, channels in marks.values()] + [[]] * len(joins),
+        )
+    )
+
+
+def _read_edf(path: Path, encoding: str | None) -> tuple[Any, EdfFile]:
+    import mne
+
+    file = read_header(path)
+    if path.suffix.lower() != (own := ".bdf" if file.width == 3 else ".edf"):
+        raise InputError(f"{path} holds {8 * file.width}-bit samples, so end its name in {own}.")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"(Omitted|Limited) \d+ annotation")  # placed below
+        rates = sorted(set(file.rates()))  # MNE resamples well only what it has loaded whole
+        raw = mne.io.read_raw(path, preload=len(rates) > 1, encoding="latin1")
+    with raw.info._unlock():  # MNE divides in floating point, and gets 500.00000000000006
+        raw.info["sfreq"] = min(rates, key=lambda rate: abs(rate - raw.info["sfreq"]))
+    if len(rates) > 1:
+        warn(
+            f"The channels of {path.name} have different sampling rates "
+            f"({listing(f'{rate:g}' for rate in rates)} Hz), and all were resampled to "
+            f"{raw.info['sfreq']:g} Hz. In .edf and .bdf output each keeps its own."
+        )
+    if file.annotation_places:
+        _time_events(raw, file, encoding)
+    return raw, file
+
+
+def _check_gzip(path: Path) -> None:
+    """Its stated size wraps round at 4 GiB, so one that could be too large is counted."""
+    if path.stat().st_size * _MOST_GZIP_RATIO > memory():
+        with gzip.open(path) as stream:
+            while stream.read(2**20):
+                check_unpacked(path, stream.tell(), _SHORTEN)
+
+
+def _as_epochs(evokeds: list[Any]) -> Any:
+    """One epoch for each of a file's responses."""
+    import mne
+
+    first = evokeds[0]
+    if any(not np.array_equal(own.times, first.times) for own in evokeds):
+        raise InputError("The file's responses differ in their times. Save each in its own file.")
+    samples = np.array([own.data for own in evokeds])
+    epochs = mne.EpochsArray(samples, first.info, tmin=first.tmin, proj=False)
+    epochs.baseline = first.baseline
+    return epochs
+
+
+def _read_native(path: Path) -> tuple[Any, tuple[Any, ...]]:
+    """The recording, and the responses that it was made of if the file holds averages."""
+    import mne
+
+    is_fif = path.name.lower().endswith((".fif", ".fif.gz"))
+    try:
+        return mne.io.read_raw(path, preload=path.suffix.lower() in (".gz", ".set")), ()
+    except (ValueError, TypeError) as not_raw:
+        with suppress(ValueError, TypeError):
+            if path.suffix.lower() == ".set":
+                return mne.read_epochs_eeglab(path), ()
+            if is_fif and mne.what(path) != "evoked":
+                return mne.read_epochs(path, proj=False), ()
+        if not (is_fif and mne.what(path) == "evoked"):
+            raise not_raw from None
+    evokeds = mne.read_evokeds(path, proj=False)
+    return _as_epochs(evokeds), tuple(evokeds)
+
+
+def _precision(native: Any, path: Path, data: Array) -> str:
+    if path.suffix.lower() == ".set":
+        head = 1e6 * data[:1000]
+        return "single" if np.allclose(head.astype(np.float32), head, 1e-13, 0, True) else "double"
+    return "single" if getattr(native, "orig_format", "") in ("single", "short") else "double"
+
+
+def read_eeg(path: Path, options: ReadOptions) -> Recording:
+    import h5py
+
+    mne, suffix = optional("mne", f"Reading {path}"), path.suffix.lower()
+    if suffix == ".set" and h5py.is_hdf5(path):
+        optional("pymatreader", f"Reading {path}, which is in MATLAB's v7.3 format,")
+    if suffix in (".gz", ".set"):
+        (_check_gzip if suffix == ".gz" else check_mat)(path)
+    with warnings.catch_warnings(record=True) as caught, mne.use_log_level("warning"):
+        warnings.simplefilter("always", RuntimeWarning)
+        with silenced() as own:
+            edf, evokeds = None, tuple[Any, ...]()
+            if suffix in (".edf", ".bdf"):
+                native, edf = _read_edf(path, options.encoding)
+            else:
+                native, evokeds = _read_native(path)
+            recording = _from_mne(native, [path], _unit_factors(native, edf) if edf else 1.0)
+    for message in dict.fromkeys(str(w.message) for w in caught if w.category is RuntimeWarning):
+        if "naming conventions" not in message:
+            warn(f"{path.name}: {message}")
+    for message in own:
+        warn(message)
+    session = Session(path, recording.data, _precision(native, path, recording.data), edf, evokeds)
+    return replace(recording, origins=(session,))
+
+
+def join_eeg(runs: Sequence[Recording]) -> Recording:
+    """Runs with the same channels, end to end; a channel that is bad in one is bad in all."""
+    import mne
+
+    bads = sorted({name for run in runs for name in run.native.info["bads"]})
+    parts = [run.native.copy().reorder_channels(list(runs[0].names)) for run in runs]
+    for part in parts:
+        part.info["bads"] = bads
+    join = mne.concatenate_epochs if eeg.is_epochs(parts[0]) else mne.concatenate_raws
+    try:
+        joined = join(parts, verbose="error")
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"The recordings cannot be joined as runs: {error}") from None
+    offsets = accumulate((len(run.data) for run in runs), initial=0)
+    return replace(
+        _from_mne(joined, [run.paths[0] for run in runs]),
+        starts=tuple(at + k for run, at in zip(runs, offsets, strict=False) for k in run.starts),
+        origins=tuple(origin for run in runs for origin in run.origins),
+    )

@@ -1,0 +1,121 @@
+"""The names of rows, as --labels gives them: a column, or a file that lists them."""
+
+import csv
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from headwater.core.errors import InputError, counted, listing, suggestion, warn
+from headwater.core.labels import by_row
+from headwater.core.text import read_as_text
+from headwater.io._label_columns import column_labels, label_column, row_labels, row_names
+from headwater.io._tables.layout import tidy
+from headwater.io.reading import check_readable, unreadable
+from headwater.io.recording import Recording
+
+__all__ = ["read_labels", "row_labels", "row_names", "with_labels"]
+
+_MOST_PADDING = 0.1  # of the rows
+# Byte-level tokenizers write the bytes that do not print as the letters from U+0100 on.
+_PRINTING = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): byte for byte in _PRINTING} | {
+    chr(256 + k): byte for k, byte in enumerate(sorted(set(range(256)) - set(_PRINTING)))
+}
+
+
+def _spelled(token: str, decoder: str) -> str:
+    """As WordPiece would: a word's start bare, and any other piece after ##."""
+    if "ByteLevel" in decoder and all(letter in _BYTES for letter in token):
+        token, space = bytes(map(_BYTES.__getitem__, token)).decode(errors="backslashreplace"), " "
+    elif "Metaspace" in decoder or "▁" in decoder:
+        space = "▁"
+    else:
+        return token
+    token = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in token)
+    return token[1:] or token if token.startswith(space) else f"##{token}"
+
+
+def _tokens(tokenizer: dict[str, Any]) -> dict[int, str]:
+    vocabulary = tokenizer["model"]["vocab"]
+    if isinstance(vocabulary, list):  # pairs of a token and its score
+        vocabulary = {token: k for k, (token, _) in enumerate(vocabulary)}
+    decoder = json.dumps(tokenizer.get("decoder"), ensure_ascii=False)
+    added = {token["id"]: token["content"] for token in tokenizer.get("added_tokens", ())}
+    return {k: _spelled(token, decoder) for token, k in vocabulary.items()} | added
+
+
+def _padded(tokens: list[str], rows: int, path: Path) -> list[str]:
+    """Models often round their vocabulary up, to a size that suits the hardware."""
+    if not 0 < rows - len(tokens) <= _MOST_PADDING * rows:
+        return tokens
+    warn(
+        f"{path.name} has {len(tokens):,} tokens for {rows:,} rows. The rest were taken for the "
+        "model's padding, and are named by their numbers. Check that it is this model's tokenizer."
+    )
+    return [*tokens, *(f"(row {k})" for k in range(len(tokens), rows))]
+
+
+def _from_json(held: Any, rows: int, path: Path) -> list[str]:
+    """A list, a map from each label to its row, or a tokenizer.json."""
+    if isinstance(held, dict) and isinstance(held.get("model"), dict):
+        tokens = _tokens(held)
+        return _padded([tokens[k] for k in range(len(tokens))], rows, path)
+    if isinstance(held, dict) and (labels := by_row(held)) is not None:
+        return _padded(labels, rows, path)
+    if isinstance(held, list) and all(isinstance(item, str | int) for item in held):
+        return [str(item) for item in held]
+    raise InputError(
+        f"{path} holds neither a list of labels nor a map from each to its row, counted from 0."
+    )
+
+
+def _from_lines(text: str, rows: int, path: Path) -> list[str]:
+    """Blank lines are labels only if the count needs them."""
+    lines = [line.strip() or line for line in text.removesuffix("\n").split("\n")]
+    if len(lines) != rows:
+        lines = [line for line in lines if line.strip()]
+    if (separator := {".csv": ",", ".tsv": "\t"}.get(path.suffix.lower())) is None:
+        return lines
+    cells = [tidy(next(csv.reader([line], delimiter=separator))) or [""] for line in lines]
+    if min(map(len, cells), default=1) > 1:
+        raise InputError(f"{path} has several columns. Save the labels alone, one a line.")
+    return [own[0] if len(own) == 1 and own[0] else s for own, s in zip(cells, lines, strict=True)]
+
+
+def read_labels(name: str, rows: int, columns: tuple[str, ...] = ()) -> list[str]:
+    """From a file of JSON, or of one label a line. `columns` are what else `name` could mean."""
+    if not (path := Path(name)).exists():
+        raise InputError(
+            f"--labels is {name!r}, which is neither a file nor a column"
+            + (f"; the columns are {listing(map(repr, columns), 6)}." if columns else ".")
+            + suggestion(name, columns)
+        )
+    check_readable(path)
+    if (decoded := read_as_text(path.read_bytes())) is None:
+        raise InputError(f"{path} is not text. Save the labels in UTF-8, one a line.")
+    if path.suffix.lower() == ".json":
+        with unreadable(path):
+            labels = _from_json(json.loads(decoded.text), rows, path)
+    else:
+        labels = _from_lines(decoded.text, rows, path)
+    if len(labels) != rows:
+        raise InputError(
+            f"{path} has {counted(len(labels), 'label')} for {counted(rows, 'row')} of data. "
+            "Give one for each row, in the same order and with no header."
+        )
+    return labels
+
+
+def with_labels(recording: Recording, name: str | None) -> Recording:
+    """With the labels of --labels. Their column, if they are one, is no signal."""
+    if name is None:
+        return recording
+    if recording.kind in ("audio", "eeg"):
+        raise InputError(f"--labels is for tables and arrays, not {recording.kind} data.")
+    if (k := label_column(recording, name)) is None:
+        known = recording.names if recording.named else ()
+        return replace(recording, labels=("label", read_labels(name, len(recording.data), known)))
+    roles = list(recording.roles)
+    roles[k] = "text"
+    return replace(recording, roles=tuple(roles), labels=(name, column_labels(recording, k)))

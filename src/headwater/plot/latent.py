@@ -1,0 +1,144 @@
+"""Figures of measured latent spaces."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from headwater.core.arrays import Array
+from headwater.measure import Comparison, Curve, Estimate, SampleComparison
+from headwater.plot.style import FAINT, INK, blank, label, tidy
+
+_BAND = "#c9d8ea"
+
+
+def _limits(estimates: Sequence[Estimate]) -> tuple[Array, Array, Array]:
+    values = np.array([(e.value, *e.interval) for e in estimates])
+    value, low, high = np.where(np.isfinite(values), values, np.nan).T
+    return value, low, high
+
+
+def curve(result: Curve, *, figure: Figure | None = None) -> Figure:
+    """An estimate and its interval against the number of components.
+
+    Parameters
+    ----------
+    result : Curve
+        From `hw.measure.curve`.
+    figure : Figure, optional
+        To draw in; by default a new one.
+
+    Returns
+    -------
+    Figure
+    """
+    figure = blank(figure, 10, 3)
+    axes, (value, low, high) = figure.subplots(), _limits(result.estimates)
+    axes.fill_between(result.sizes, low, high, color=_BAND, label="95% interval for the population")
+    axes.plot(result.sizes, value, "o-", color=INK, markersize=4, label="value for these rows")
+    axes.set_xscale("log")
+    tidy(axes, result.estimates[-1].quantity, "rows used")
+    axes.legend(fontsize=8, frameon=False, ncols=2, loc="lower right", bbox_to_anchor=(1, 1))
+    return figure
+
+
+def dimensions(estimate: Estimate, *, figure: Figure | None = None) -> Figure:
+    """Each dimension's part of an estimate, with its interval.
+
+    Parameters
+    ----------
+    estimate : Estimate
+        From `hw.measure.dimension_wise_kl` or `active_units`.
+    figure : Figure, optional
+        To draw in; by default a new one.
+
+    Returns
+    -------
+    Figure
+    """
+    figure = blank(figure, 10, 2.4)
+    axes, (value, low, high) = figure.subplots(), _limits(estimate.dimensions)
+    places = np.arange(len(value))
+    axes.bar(places, value, color=_BAND)
+    axes.vlines(places, low, high, color=INK)
+    axes.axhline(0, color=FAINT, linewidth=0.6)
+    axes.set_xticks(places[:: -(-len(places) // 32)])
+    counts = estimate.quantity == "active units"
+    title = "Variance of the posterior mean" if counts else "KL divergence from the prior"
+    tidy(axes, f"{title}, with 95% intervals", "dimension")
+    return figure
+
+
+def comparison(
+    result: Comparison,
+    *,
+    names: Sequence[Sequence[str]] | None = None,
+    figure: Figure | None = None,
+) -> Figure:
+    """How each dimension of one representation correlates with each of the other.
+
+    Parameters
+    ----------
+    result : Comparison
+        From `hw.measure.compare`.
+    names : two sequences of str, optional
+        The columns of the first and of the second; by default their numbers.
+    figure : Figure, optional
+        To draw in; by default a new one.
+
+    Returns
+    -------
+    Figure
+    """
+    names = names or [[str(k) for k in range(count)] for count in result.correlation.shape]
+    figure = blank(figure, 10, 5)
+    axes, order = figure.subplots(), []
+    for matched, count in zip(
+        zip(*result.matching, strict=True), result.correlation.shape, strict=True
+    ):
+        order.append([*matched, *(k for k in range(count) if k not in matched)])
+    shown = np.abs(result.correlation[np.ix_(*order)])
+    image = axes.imshow(shown, cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
+    figure.colorbar(image, ax=axes, shrink=0.8).ax.tick_params(labelsize=8)
+    for axis, own, columns in zip((axes.yaxis, axes.xaxis), names, order, strict=True):
+        places = range(0, len(columns), -(-len(columns) // 32))
+        axis.set_ticks(list(places), [label(own[columns[k]]) for k in places])
+    tidy(axes, "Absolute Spearman correlation; matches are on the diagonal", "second", "first")
+    axes.set_aspect("auto")
+    axes.tick_params("x", labelrotation=90 if sum(map(len, names[1])) > 80 else 0)
+    return figure
+
+
+_MARKED, _COPIED = "#c0392b", "#b36b00"
+_MOST_POINTS = 5000
+
+
+def draw_samples(result: SampleComparison, real: Array, fake: Array, figure: Figure) -> Figure:
+    """With those missed, invented or copied marked; wide rows along the real principal axes."""
+    tables, names = [real, fake], ["first column", "second column"]
+    if tables[0].shape[1] > 2:
+        from sklearn.decomposition import PCA
+
+        scale = np.vstack(tables).std(axis=0)
+        tables = [table / np.where(scale > 0, scale, 1.0) for table in tables]
+        tables = list(map(PCA(2, random_state=0).fit(tables[0]).transform, tables))
+        names = ["first principal axis", "second principal axis"]
+    elif tables[0].shape[1] == 1:
+        tables = [np.column_stack([t, np.linspace(0, 1, len(t))]) for t in tables]
+        names[1] = "place in the file"
+    marks = [
+        [("missed", result.recall, _MARKED)],
+        [("invented", result.precision, _MARKED), ("copied", result.copied, _COPIED)],
+    ]
+    figure = blank(figure, 10, 4.6)
+    panels = figure.subplots(1, 2, sharex=True, sharey=True)
+    for axes, table, own, title in zip(panels, tables, marks, ("Real", "Samples"), strict=True):
+        axes.scatter(*table[:: -(-len(table) // _MOST_POINTS)].T, 4, INK, alpha=0.3, linewidths=0)
+        for name, share, colour in own:
+            if share.flagged:
+                rows = list(share.rows[:: -(-len(share.rows) // _MOST_POINTS)])
+                axes.scatter(*table[rows].T, 6, colour, linewidths=0, label=name)
+                place = {"loc": "lower right", "bbox_to_anchor": (1, 1), "ncols": 2}
+                axes.legend(fontsize=8, frameon=False, markerscale=2, **place)
+        tidy(axes, title, *names)
+    return figure

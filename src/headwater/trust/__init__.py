@@ -1,0 +1,27 @@
+"""Whether the data determine the components that a model found."""
+
+from headwater.trust._audit import audit
+from headwater.trust._axes import LEVELS, Axes, Axis, axes_of, find_axes, sign_by_skew
+from headwater.trust._axis_evidence import recurrence
+from headwater.trust._result import Audit
+from headwater.trust._selection.auto import AutoICA
+from headwater.trust._selection.search import USUAL_SECONDS, Choice, choose
+from headwater.trust._subject import check_auditable, sampled
+
+__all__ = [
+    "LEVELS",
+    "USUAL_SECONDS",
+    "Audit",
+    "AutoICA",
+    "Axes",
+    "Axis",
+    "Choice",
+    "audit",
+    "axes_of",
+    "check_auditable",
+    "choose",
+    "find_axes",
+    "recurrence",
+    "sampled",
+    "sign_by_skew",
+]

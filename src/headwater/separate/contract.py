@@ -17,7 +17,7 @@ from headwater.core.storage.scratch import Spool
 from headwater.core.validation import Observed
 from headwater.separate.views import ViewStack
 
-Cue = Literal["shape", "time", "auxiliary", "views", "geometry", "position"]
+Cue = Literal["shape", "time", "auxiliary", "views", "geometry", "position", "mechanisms"]
 
 
 class Premise(NamedTuple):
@@ -44,6 +44,7 @@ class Assumptions:
     reduces: bool = False  # a nonlinear model with channels to spare, which `mixed` rebuilds
     collapsed: int = 0  # how many of the last components encode nothing
     pinned: tuple[int, ...] = ()  # components with hard edges, and orthogonal to all the others
+    independent: bool = True  # False if the sources may depend on each other, as causes do
     premises: tuple[Premise, ...] = ()
     notes: tuple[str, ...] = ()
 

@@ -1,9 +1,9 @@
 """Whether the data determine the components that a model found."""
 
-from headwater.trust._audit import audit
-from headwater.trust._axes import LEVELS, Axes, Axis, axes_of, find_axes, sign_by_skew
+from headwater.trust._audit import Examination, audit, examine
+from headwater.trust._axes import LEVELS, Axes, Axis, audit_axes, axes_of, find_axes, sign_by_skew
 from headwater.trust._axis_evidence import recurrence
-from headwater.trust._result import Audit
+from headwater.trust._result import Audit, Finding, purity_text
 from headwater.trust._selection.auto import AutoICA
 from headwater.trust._selection.search import USUAL_SECONDS, Choice, choose
 from headwater.trust._subject import check_auditable, sampled
@@ -16,11 +16,16 @@ __all__ = [
     "Axes",
     "Axis",
     "Choice",
+    "Examination",
+    "Finding",
     "audit",
+    "audit_axes",
     "axes_of",
     "check_auditable",
     "choose",
+    "examine",
     "find_axes",
+    "purity_text",
     "recurrence",
     "sampled",
     "sign_by_skew",

@@ -1,5 +1,6 @@
 """`hw.audit`. The data travel one way: measure the sources, refit, and judge."""
 
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -8,6 +9,7 @@ from headwater.core.criteria import Criteria
 from headwater.core.errors import InputError
 from headwater.core.parallel import serial_blas
 from headwater.core.validation import check_count, generator
+from headwater.separate.contract import unmet
 from headwater.trust._measuring import SourceEvidence, measure
 from headwater.trust._refits import refit
 from headwater.trust._result import Audit
@@ -37,11 +39,56 @@ def conclude(
     return judge(subject, found, refits, criteria)
 
 
+@dataclass(frozen=True)
+class Examination:
+    """The first, cheap step of an audit: all that shows without a refit."""
+
+    subject: Subject
+    evidence: SourceEvidence
+    criteria: Criteria
+    rng: np.random.Generator
+
+    @property
+    def hopeful(self) -> int:
+        """How many components will be supported or plausible, if refits find them again."""
+        return int(still_open(self.subject, self.evidence, self.criteria).sum())
+
+    @property
+    def objection(self) -> str | None:
+        """What the model's first unmet premise means, if one is unmet."""
+        premise = unmet(self.evidence.premises)
+        return premise.meaning if premise else None
+
+    def conclude(self, n_splits: int | Literal["full"] | None = None) -> Audit:
+        """Refit, and give the verdicts."""
+        if n_splits not in (None, "full"):
+            n_splits = check_count("n_splits", n_splits, least=2)
+        with serial_blas():
+            return conclude(self.subject, self.evidence, n_splits, self.criteria, self.rng)
+
+
+def examine(
+    model: Any,
+    X: Any,
+    u: Any = None,
+    *,
+    groups: Any = None,
+    criteria: Criteria | None = None,
+    random_state: Any = 0,
+) -> Examination:
+    """Begin an audit, with the arguments of `audit`."""
+    rng, criteria = generator(random_state), _checked(criteria)
+    with serial_blas():
+        subject = Subject.of(model, X, u, criteria, rng, groups)
+        return Examination(subject, measure(subject, criteria, rng), criteria, rng)
+
+
 def audit(
     model: Any,
     X: Any,
     u: Any = None,
     *,
+    groups: Any = None,
     n_splits: int | Literal["full"] | None = None,
     criteria: Criteria | None = None,
     random_state: Any = 0,
@@ -61,6 +108,8 @@ def audit(
         The data it was fitted on, with rows in their original order.
     u : (samples,) or (samples, columns), optional
         The auxiliary variable. With it, dependence is judged given u.
+    groups : (samples,), optional
+        Each row's trial, run, document or subject. A group's rows all go to the same half.
     n_splits : int or "full", optional
         How often to split the rows in two; each split costs two fits. By default a network gets 2,
         and a linear model as many as it takes to settle the verdicts. "full" never stops early.
@@ -80,8 +129,5 @@ def audit(
     >>> sorted(hw.audit(hw.ICA(random_state=0).fit(X), X).verdicts)
     ['ambiguous', 'ambiguous', 'supported', 'supported']
     """
-    rng, criteria = generator(random_state), _checked(criteria)
-    splits = n_splits if n_splits in (None, "full") else check_count("n_splits", n_splits, least=2)
-    with serial_blas():
-        subject = Subject.of(model, X, u, criteria, rng)
-        return conclude(subject, measure(subject, criteria, rng), splits, criteria, rng)
+    examination = examine(model, X, u, groups=groups, criteria=criteria, random_state=random_state)
+    return examination.conclude(n_splits)

@@ -1,8 +1,7 @@
 """`hw.find_axes`, and what it returns."""
 
-import textwrap
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from headwater.core.arrays import Array, blocks_of, column_means
 from headwater.core.errors import counted
 from headwater.core.labels import brief, highest, labels_of
+from headwater.core.result import Result, Section, plain
 from headwater.core.validation import generator
 from headwater.separate import ICA
 from headwater.trust._axis_evidence import recurrence, related
@@ -41,7 +41,7 @@ class Axis:
 
 
 @dataclass(frozen=True, eq=False)
-class Axes:
+class Axes(Result):
     """The result of `hw.find_axes`. Print it for the best axes; `to_dict()` is ready for JSON.
 
     Attributes
@@ -93,10 +93,9 @@ class Axes:
         -------
         dict
         """
-        axes = [asdict(axis) for axis in self.axes]
         return {
             "summary": self.summary,
-            "axes": axes,
+            "axes": plain(self.axes),
             "ranking": self.ranking,
             "groups": self.groups,
         }
@@ -104,21 +103,12 @@ class Axes:
     def __repr__(self) -> str:
         return f"<Axes: {self.summary}>"
 
-    def __str__(self) -> str:
-        table = ["axis  recurrence  top rows"]
-        for axis in (self.axes[k] for k in self.ranking[:_AXES_SHOWN]):
+    def sections(self) -> list[Section]:
+        table = [("axis", "recurrence", "top rows")]
+        for axis in (self.axes[k] for k in self.ranking):
             score = "-" if axis.recurrence is None else f"{axis.recurrence:.2f}"
-            table.append(f"{axis.component:>4}  {score:>10}  {brief(axis.top)}")
-        if (more := len(self.axes) - _AXES_SHOWN) > 0:
-            table.append(f"and {more} more")
-        groups = [
-            f"Group {number}: "
-            + "; ".join(f"{k} ({brief(self.axes[k].top[:2], 24)})" for k in group[:3])
-            + f"; and {len(group) - 3} more" * (len(group) > 3)
-            for number, group in enumerate(self.groups[:_GROUPS_SHOWN], 1)
-        ]
-        parts = (textwrap.fill(self.summary, 96), "\n".join(table), "\n".join(groups))
-        return "\n\n".join(filter(None, parts))
+            table.append((str(axis.component), score, brief(axis.top)))
+        return [Section("", table=table, anchor="ranking")]
 
 
 def _skews(sources: Array) -> Array:
@@ -161,8 +151,29 @@ def axes_of(
     return Axes(model, axes, tuple(ranking), tuple(groups))
 
 
+def audit_axes(
+    model: Any,
+    X: Any,
+    *,
+    labels: Any = None,
+    groups: Any = None,
+    refit: bool = True,
+    random_state: Any = 0,
+) -> Axes:
+    """The axes of a fitted linear model, which is turned so that their long tails point up."""
+    names, rng = labels_of(X, labels), generator(random_state)
+    sign_by_skew(model, np.asarray(model.transform(X)))
+    sources = np.asarray(model.transform(X))
+    return axes_of(model, sources, names, recurrence(sources, rng) if refit else None, rng)
+
+
 def find_axes(
-    X: Any, n_components: int | None = None, *, labels: Any = None, random_state: Any = 0
+    X: Any,
+    n_components: int | None = None,
+    *,
+    labels: Any = None,
+    groups: Any = None,
+    random_state: Any = 0,
 ) -> Axes:
     """Find readable axes in embeddings or activations by ICA, and say which of them recur.
 
@@ -176,6 +187,8 @@ def find_axes(
         How many axes; by default the rank.
     labels : sequence of str, optional
         A name for each row; by default a DataFrame's index of text, or the rows' numbers.
+    groups : (rows,), optional
+        Each row's document or other origin. A group's rows all go to the same half.
     random_state : int, Generator, RandomState or None
 
     Returns
@@ -191,8 +204,6 @@ def find_axes(
     >>> [axis.recurrence > 0.9 and axis.skew > 1 for axis in hw.find_axes(X).axes]
     [True, True, True]
     """
-    names, rng = labels_of(X, labels), generator(random_state)
+    labels = labels_of(X, labels)
     model = ICA(n_components, random_state=random_state).fit(X)
-    sign_by_skew(model, np.asarray(model.transform(X)))
-    sources = np.asarray(model.transform(X))
-    return axes_of(model, sources, names, recurrence(sources, rng), rng)
+    return audit_axes(model, X, labels=labels, groups=groups, random_state=random_state)

@@ -206,7 +206,13 @@ def refit(
             start, stop = (0, -(-count // 2), count)[half : half + 2]
             rows = start + stretches(stop - start, longest)
             return _persistence(sources, half, fit(rows, seed + half))
-        found = fit(halves(count, np.random.default_rng(seed), blocks, longest)[half], seed + half)
+        dealer = np.random.default_rng(seed)
+        if subject.groups is None:
+            rows = halves(count, dealer, blocks, longest)[half]
+        else:
+            sides = dealer.permutation(subject.groups.max() + 1) % 2
+            rows = np.flatnonzero(sides[subject.groups] == half)
+        found = fit(rows, seed + half)
         return Found(np.zeros_like(sources)) if found is None else _matched(sources, found)
 
     def run(seeds: int, over_time: bool = False) -> list[Any]:

@@ -1,19 +1,20 @@
 """What an audit returns: the evidence as data, and as text."""
 
-import textwrap
 from collections import Counter
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from headwater.core.arrays import Array
 from headwater.core.criteria import Criteria
 from headwater.core.errors import counted, listing
-from headwater.core.result import LimitCheck
+from headwater.core.result import VERDICTS, Hyperlink, LimitCheck, Result, Section, Verdict
 
-Verdict = Literal["supported", "ambiguous", "dependent"]
-VERDICTS: tuple[Verdict, ...] = ("supported", "ambiguous", "dependent")
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 Cause = Literal[
     "delays",
     "noise",
@@ -34,6 +35,18 @@ _DIAGNOSES = {
     "reduction": "what the reduction to fewer components loses",
     "blend": "that sources are blended",
 }
+_MEANINGS = (
+    "supported: the lower limit on its purity is at least {purity:g}.",
+    "plausible: independent halves of the data find it again and nothing speaks against it, but "
+    "the data cannot rule out noise or a blend.",
+    "ambiguous: the halves disagree, or there is evidence of noise, a blend or delays.",
+    "dependent: it is one facet of a larger source, or the model is wrong.",
+)
+
+
+def purity_text(purity: float, lower: float) -> str:
+    """A purity with its range, as "0.98 (at least 0.93)". The limit is rounded down."""
+    return f"{purity:.2f} (at least {int(100 * lower + 1e-9) / 100:.2f})"
 
 
 @dataclass(frozen=True)
@@ -70,6 +83,31 @@ class Finding:
     noise: float = 0.0
     estimation_error: float = 1.0
 
+    @property
+    def usable(self) -> bool:
+        """Whether it is supported or plausible: nothing in the data speaks against it."""
+        return self.verdict in ("supported", "plausible")
+
+    @property
+    def purity_text(self) -> str:
+        """Its purity with the range, which is how a purity is always shown."""
+        return purity_text(self.purity, self.purity_lower)
+
+    def card(self, remarks: Sequence[str] = ()) -> Section:
+        """Its box in a report. `dataclasses.replace` adds a figure or a sound."""
+        failed = [
+            f"{check.name} {check.value:.3g}, limit {check.limit:.3g}"
+            for check in self.checks
+            if not check.passed
+        ]
+        return Section(
+            f"Component {self.component}",
+            " ".join([self.meaning, *remarks]),
+            points=[" · ".join([f"Purity {self.purity_text}", *failed]), f"Next: {self.next_step}"],
+            verdict=self.verdict,
+            anchor=f"component-{self.component}",
+        )
+
 
 @dataclass(frozen=True)
 class Group:
@@ -82,7 +120,7 @@ class Group:
 
 
 @dataclass(frozen=True, eq=False)
-class Audit:
+class Audit(Result):
     """The result of `hw.audit`. Print it for a summary; `to_dict()` is ready for JSON.
 
     Attributes
@@ -115,7 +153,7 @@ class Audit:
 
     @property
     def verdicts(self) -> list[str]:
-        """For each component: "supported", "ambiguous" or "dependent"."""
+        """For each component: "supported", "plausible", "ambiguous" or "dependent"."""
         return [finding.verdict for finding in self.findings]
 
     @property
@@ -134,45 +172,109 @@ class Audit:
         return np.array([finding.purity_lower for finding in self.findings])
 
     @property
+    def usable(self) -> list[int]:
+        """The components that are supported or plausible."""
+        return [finding.component for finding in self.findings if finding.usable]
+
+    @property
     def ranking(self) -> list[int]:
-        """Components from most to least trustworthy: supported, in a stable group, the rest."""
+        """Components by trust: supported, plausible, in a stable group, and then the rest."""
         grouped = {k for group in self.groups if group.stable for k in group.members}
 
-        def key(finding: Finding) -> tuple[bool, bool, float]:
-            supported = finding.verdict == "supported"
-            return not supported, finding.component not in grouped, -finding.purity
+        def key(f: Finding) -> tuple[bool, bool, bool, float]:
+            return f.verdict != "supported", not f.usable, f.component not in grouped, -f.purity
 
         return [finding.component for finding in sorted(self.findings, key=key)]
 
     @property
     def summary(self) -> str:
         """The verdicts in a few sentences, with what can be used first."""
-
-        def having(verdict: Verdict) -> list[str]:
+        tallies = []
+        for verdict in VERDICTS:
             members = [f.component for f in self.findings if f.verdict == verdict]
-            verb = "is" if len(members) == 1 else "are"
-            return [f"{len(members)} {verb} {verdict} ({listing(members, 16)})"] * bool(members)
+            if members:
+                verb = "is" if len(members) == 1 else "are"
+                tallies.append(f"{len(members)} {verb} {verdict} ({listing(members, 16)})")
+        sentences = [f"Of {counted(len(self.findings), 'component')}, {listing(tallies)}."]
 
-        usable, rest = having("supported"), having("ambiguous") + having("dependent")
-        if stable := [group.members for group in self.groups if group.stable]:
+        stable = [group.members for group in self.groups if group.stable]
+        if stable:
             which = listing(f"({listing(members)})" for members in stable)
-            usable.append(
-                f"{sum(map(len, stable))} form {counted(len(stable), 'group')} that "
-                f"{'is' if len(stable) == 1 else 'are'} stable as a whole: {which}"
-            )
-        first = ", and ".join(usable) or listing(rest)
-        text = f"Of {counted(len(self.findings), 'component')}, {first}."
-        if usable and rest:
-            text += f" One by one, {listing(rest)}."
-        loose = [f for f in self.findings if not any(f.component in own for own in stable)]
-        if common := Counter(f.cause for f in loose if f.cause).most_common(1):
-            (cause, count), doubted = common[0], sum(f.cause is not None for f in loose)
-            if cause in _DIAGNOSES and 2 * count > doubted:
-                text += f" The main cause is {_DIAGNOSES[cause]}."
+            verb = "is" if len(stable) == 1 else "are"
+            sentences.append(f"{counted(len(stable), 'group')} {verb} stable as a whole: {which}.")
+        grouped = {k for members in stable for k in members}
+        causes = Counter(f.cause for f in self.findings if f.cause and f.component not in grouped)
+        for cause, count in causes.items():
+            if cause in _DIAGNOSES and 2 * count > causes.total():
+                sentences.append(f"The main cause is {_DIAGNOSES[cause]}.")
         if self.n_sources is not None:
-            least = "at least " * (self.n_sources > len(self.findings))
-            text += f" The data seem to hold {least}{counted(self.n_sources, 'source')}."
-        return text
+            least = "at least " if self.n_sources > len(self.findings) else ""
+            sentences.append(f"The data seem to hold {least}{counted(self.n_sources, 'source')}.")
+        return " ".join(sentences)
+
+    def sections(self, columns: Mapping[str, Sequence[str]] | None = None) -> list[Section]:
+        """The ranking, the groups, the advice, and the figures of purity and dependence.
+
+        Parameters
+        ----------
+        columns : dict, optional
+            Further columns for the ranking: a heading, and a cell for each component.
+
+        Returns
+        -------
+        list of Section
+        """
+        cells = {
+            "component": [
+                Hyperlink(str(k), anchor=f"component-{k}") for k in range(len(self.findings))
+            ],
+            "verdict": self.verdicts,
+            "purity": [f.purity_text for f in self.findings],
+            "stability": [f"{f.stability:.3f}" for f in self.findings],
+            "cause": [f.cause or "" for f in self.findings],
+            **(columns or {}),
+        }
+        if self.findings[0].sharing is not None:
+            cells["sharing"] = [f"{f.sharing:.2f}" for f in self.findings]
+        rows = list(zip(*cells.values(), strict=True))
+        advice: dict[str, list[int]] = {}
+        for finding in self.findings:
+            if finding.verdict != "supported":
+                advice.setdefault(finding.next_step, []).append(finding.component)
+        groups = sorted(self.groups, key=lambda group: not group.stable)
+        sections = [
+            Section("", table=[tuple(cells), *(rows[k] for k in self.ranking)], anchor="ranking"),
+            Section("Groups", points=[group.meaning for group in groups]),
+            Section("Next", points=[f"For {listing(k)}: {step}" for step, k in advice.items()]),
+            Section("Notes", points=self.notes),
+            Section(
+                "Purity",
+                "Purity is a component's estimated correlation with one true source, and "
+                "stability its correlation with what a far longer recording would give.",
+                points=[meaning.format(purity=self.criteria.purity) for meaning in _MEANINGS],
+                draw=self._draw_purity,
+                html_only=True,
+            ),
+            Section(
+                "Dependence between sources",
+                "Left: what each pair still shares, beyond what chance gives. Right: the share of "
+                f"each row's component that comes from each column's, over {2 * self.n_splits} "
+                "refits on halves of the data. Members of a group are next to each other.",
+                draw=self._draw_dependence,
+                html_only=True,
+            ),
+        ]
+        return [section for section in sections if section.table or section.points or section.draw]
+
+    def _draw_purity(self, figure: "Figure") -> None:
+        from headwater.plot.audit import draw_purity
+
+        draw_purity(self, figure)
+
+    def _draw_dependence(self, figure: "Figure") -> None:
+        from headwater.plot.audit import dependence
+
+        dependence(self, figure=figure)
 
     def to_dict(self) -> dict[str, Any]:
         """All of it as plain data.
@@ -182,44 +284,12 @@ class Audit:
         dict
         """
         return {
-            "summary": self.summary,
+            **super().to_dict(),
             "verdicts": self.verdicts,
             "purity": self.purity.tolist(),
             "purity_lower": self.purity_lower.tolist(),
-            "n_sources": self.n_sources,
-            "criteria": asdict(self.criteria),
             "ranking": self.ranking,
-            "findings": [asdict(finding) for finding in self.findings],
-            "groups": [asdict(group) for group in self.groups],
-            "dependence": self.dependence.tolist(),
-            "leakage": self.leakage.tolist(),
-            "n_splits": self.n_splits,
-            "notes": list(self.notes),
-            "conditions": self.conditions,
         }
 
     def __repr__(self) -> str:
         return f"<Audit: {self.summary}>"
-
-    def __str__(self) -> str:
-        shared = self.findings[0].sharing is not None
-        table = [
-            "component  verdict    purity  at least  stability  leakage  dependence  "
-            f"{'sharing  ' * shared}cause"
-        ]
-        advice: dict[str, list[int]] = {}
-        for f in (self.findings[k] for k in self.ranking):
-            table.append(
-                f"{f.component:>9}  {f.verdict:<9}  {f.purity:>6.3f}  {f.purity_lower:>8.2f}  "
-                f"{f.stability:>9.3f}  {f.leakage:>7.3f}  {f.dependence:>10.3f}  "
-                f"{f'{f.sharing or 0:>7.3f}  ' * shared}{f.cause or ''}".rstrip()
-            )
-            if f.cause:
-                advice.setdefault(f.next_step, []).append(f.component)
-        after = [
-            *(group.meaning for group in sorted(self.groups, key=lambda group: not group.stable)),
-            *(f"Next, for {listing(sorted(members))}: {step}" for step, members in advice.items()),
-            *self.notes,
-        ]
-        wrapped = [textwrap.fill(text, 96) for text in (self.summary, *after)]
-        return "\n\n".join([wrapped[0], "\n".join(table), *wrapped[1:]])

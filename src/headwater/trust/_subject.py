@@ -41,6 +41,26 @@ def sampled(rows: int, most: int, rng: np.random.Generator) -> Array:
     return rng.integers(edges[:-1], edges[1:])
 
 
+def group_numbers(groups: Any, observed: Observed) -> Array | None:
+    """The usable rows' groups, numbered from 0 in the order in which they first appear."""
+    if groups is None:
+        return None
+    rows = len(observed.values)
+    if np.shape(groups) != (rows,):
+        raise InputError(
+            f"groups has shape {np.shape(groups)}, and needs one label for each of the {rows:,} "
+            "rows, such as the row's trial or document."
+        )
+    labels = pd.Series(groups)
+    if observed.usable is not None:
+        labels = labels[observed.usable]
+    if labels.hasnans:
+        raise InputError(f"The group of row {labels.isna().idxmax()} is missing. Give it a label.")
+    if labels.nunique() < 2:
+        raise InputError("All the rows are in one group, and two halves need at least two groups.")
+    return pd.factorize(labels)[0]
+
+
 def pooled(stack: ViewStack, by_rank: bool) -> Array:
     """A row's views, one under another, so that a check sees each view and not just their mean."""
     values = stack.values.transpose(2, 0, 1).copy()
@@ -69,10 +89,17 @@ class Subject:
     data: Observed  # compact
     side: pd.DataFrame | None  # the auxiliary variable
     picks: Array  # the rows on which sources are compared
+    groups: Array | None = None  # each row's group, as a number
 
     @classmethod
     def of(
-        cls, model: Any, X: Any, u: Any, criteria: Criteria, rng: np.random.Generator
+        cls,
+        model: Any,
+        X: Any,
+        u: Any,
+        criteria: Criteria,
+        rng: np.random.Generator,
+        groups: Any = None,
     ) -> "Subject":
         model, observed = as_separator(model, X)
         assumed = model.assumptions(criteria)
@@ -96,7 +123,7 @@ class Subject:
             model = model.probed(data, side, stretches(rows, _ROWS_PROBED))
             assumed = model.assumptions(criteria)
         picks = stretches(rows, most) if assumed.context else sampled(rows, most, rng)
-        return cls(model, assumed, data, side, picks)
+        return cls(model, assumed, data, side, picks, group_numbers(groups, observed))
 
     @property
     def rows(self) -> int:

@@ -9,12 +9,12 @@ from scipy.special import erf, gammaln
 from headwater.core.arrays import Array
 from headwater.core.criteria import Criteria
 from headwater.core.errors import listing
-from headwater.core.result import LimitCheck
+from headwater.core.result import LimitCheck, Verdict
 from headwater.separate.contract import unmet
 from headwater.trust._checks.purity import ALL_NOISE
 from headwater.trust._grouping import find_groups
 from headwater.trust._measuring import SourceEvidence
-from headwater.trust._result import Audit, Finding, Group, Purity, Verdict
+from headwater.trust._result import Audit, Finding, Group, Purity
 from headwater.trust._stability import Refits
 from headwater.trust._subject import Subject
 from headwater.trust._wording import COLLAPSED, Wording

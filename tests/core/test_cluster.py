@@ -16,9 +16,8 @@ import pytest
 import headwater as hw
 from headwater.cli import scheduler as _scheduler
 from headwater.core import parallel
-from headwater.core.cluster import share
 from headwater.core.errors import silenced
-from headwater.core.parallel import fan_out
+from headwater.core.parallel import fan_out, share
 from headwater.separate._linear import quasi_newton as _quasi_newton
 from headwater.trust import _refits, _subject
 
@@ -217,6 +216,20 @@ def test_fan_out_sends_its_data_once_and_nests_on_one_thread(client):
 
     tasks = [client.submit(own_task, pure=False) for _ in range(2)]  # one on every thread there is
     assert all(task.result(timeout=60) for task in tasks)
+
+
+def test_fan_out_loads_each_part_here_and_few_at_a_time(client, monkeypatch):
+    table, fetched = np.arange(600.0).reshape(6, 100), received(client, monkeypatch)
+
+    def load(k):
+        assert len(fetched) >= k - 2  # one for each of the workers' threads
+        return da.from_array(table, 50)[k] if k % 2 else table[k]
+
+    sums = fan_out(lambda k, part: (k, part.sum().item()), range(6), "", load)
+    assert sums == list(enumerate(table.sum(axis=1)))
+    assert max(fetched) < table[0].nbytes
+    with locally():
+        assert fan_out(lambda k, part: (k, part.sum().item()), range(6), "", load) == sums
 
 
 def test_fan_out_reports_a_task_that_cannot_even_start(client):

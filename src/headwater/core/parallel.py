@@ -1,26 +1,36 @@
-"""Where work runs: threads for the kernels, a device for JAX, and fan-out for independent fits."""
+"""Where work runs: threads for the kernels, a device for JAX, and fan-out for independent fits.
+
+`fan_out` is the one route by which fits reach a Dask cluster; `shards` is for data that live there.
+Dask is imported only once its user has done so.
+"""
 
 import os
+import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import joblib
+from joblib.parallel import BACKENDS as JOBLIB_BACKENDS
 from joblib.parallel import get_active_backend
 from threadpoolctl import ThreadpoolController
 
-from headwater.core.cluster import ClusterBackend, default_client, in_worker, share
 from headwater.core.errors import InputError
 from headwater.core.progress import current_deadline, deadline, progress, stopping_on
+
+if TYPE_CHECKING:
+    import jax
+    from distributed import Client, Future
 
 BACKENDS = ("numba", "jax", "gpu")
 
 
-def device_for(backend: str) -> Any:
+def device_for(backend: str) -> "jax.Device | None":
     """JAX's device, or None for its default one."""
     if backend != "gpu":
         return None
@@ -39,8 +49,18 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _STOPPING_SECONDS = 1.0  # the longest that an abandoned fan-out waits for its threads
+_PIECE_BYTES = 8_000_000  # Dask warns of a submission above 10 MB
 _local = threading.local()
 _sending = ContextVar("sending", default=False)
+
+
+def _in_worker() -> bool:
+    """Whether this thread is running a task for a Dask worker."""
+    get_worker = getattr(sys.modules.get("distributed"), "get_worker", None)
+    try:
+        return get_worker is not None and get_worker() is not None
+    except ValueError:
+        return False
 
 
 @cache
@@ -55,17 +75,17 @@ def _limit() -> int:
 
 
 def _has_one_core() -> bool:
-    return getattr(_local, "serial", False) or in_worker()
+    return getattr(_local, "serial", False) or _in_worker()
 
 
-def _share(thread: int) -> int:
+def _cores_for(thread: int) -> int:
     callers = _process(os.getpid()).callers
     return max(_limit() // len(callers | {thread}), 1)
 
 
 def thread_count() -> int:
     """Threads that a kernel may use here: its part of the cores, if others are fitting."""
-    return 1 if _has_one_core() else _share(threading.get_ident())
+    return 1 if _has_one_core() else _cores_for(threading.get_ident())
 
 
 class _Process:
@@ -145,7 +165,7 @@ def run_ranges(work: Callable[[int, int], object], count: int) -> None:
         future.result()
 
 
-def serially(task: Callable[..., R], *args: Any) -> R:
+def serially(task: Callable[..., R], *args: object) -> R:
     """Run a task that has one core: its kernels and its own fan-outs stay on this thread."""
     before = getattr(_local, "serial", False)
     _local.serial = True
@@ -166,7 +186,7 @@ class _Turns:
 
     def take(self, task: Callable[[T], R], item: T) -> R:
         with self.changed:
-            while self.running >= _share(self.caller):
+            while self.running >= _cores_for(self.caller):
                 self.changed.wait(0.1)  # the share also grows when another caller leaves
             self.running += 1
         try:
@@ -197,12 +217,48 @@ def tasks_send_themselves() -> Iterator[None]:
         _sending.reset(token)
 
 
-def _numbered(shared: tuple[Callable[[T], R], Sequence[T]], number: int) -> R:
+def default_client() -> "Client | None":
+    """The Dask client that is open, if one is, and if it may be waited for."""
+    find = getattr(sys.modules.get("distributed"), "default_client", None)
+    try:
+        client = find and find()
+    except ValueError:
+        return None
+    return None if client is None or client.asynchronous else client
+
+
+def _unpickled(*pieces: bytes) -> object:
+    import cloudpickle
+
+    return cloudpickle.loads(b"".join(pieces))
+
+
+def share(client: "Client", value: object) -> "Future":
+    """Send `value` once, as a future that any number of tasks can take as an argument.
+
+    It goes as tasks, which the scheduler can run again. Scattered data die with their worker.
+    """
+    import cloudpickle
+
+    whole = cloudpickle.dumps(value)
+    pieces = [
+        client.submit(bytes, whole[at : at + _PIECE_BYTES], pure=False)
+        for at in range(0, len(whole), _PIECE_BYTES)
+    ]
+    return client.submit(_unpickled, *pieces, pure=False)
+
+
+def _numbered(shared: tuple[Callable[..., R], Sequence[object]], number: int, *loaded: object) -> R:
     task, items = shared
-    return serially(task, items[number])
+    return serially(task, items[number], *loaded)
 
 
-def cluster_in_use() -> Any:
+def is_sharded(value: object) -> bool:
+    """Whether this is a Dask array."""
+    return isinstance(value, getattr(sys.modules.get("dask.array"), "Array", ()))
+
+
+def cluster_in_use() -> "Client | None":
     """The Dask client that a fan-out from this thread would go to, or None."""
     if _has_one_core():
         return None
@@ -212,40 +268,94 @@ def cluster_in_use() -> Any:
     return client if hasattr(client, "scheduler_info") else None
 
 
-def _results(task: Callable[[T], R], items: Sequence[T]) -> Generator[R, None, None]:
-    if _has_one_core():
-        yield from (serially(task, item) for item in items)
-        return
+def _on_cluster(
+    client: "Client", task: Callable[..., R], items: Sequence[T], load: Callable[[T], object] | None
+) -> Iterator[R]:
+    """One Dask task an item.
+
+    joblib's own Dask backend never reports a task that fails outside the call itself, as when its
+    workers keep dying or cannot import it, and so would wait for ever.
+    """
+    shared = share(client, (task, items))
+    most_waiting = len(items) if load is None else sum(client.nthreads().values())
+    waiting: deque[Future] = deque()
+
+    def sent(data: object) -> "Future":
+        return client.compute(data) if is_sharded(data) else share(client, data)
+
+    try:
+        for number, item in enumerate(items):
+            loaded = [] if load is None else [sent(load(item))]
+            waiting.append(client.submit(_numbered, shared, number, *loaded, pure=False))
+            if len(waiting) > most_waiting:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+    finally:
+        for future in waiting:  # drop what has not started
+            future.release()
+
+
+def _results(
+    task: Callable[..., R], items: Sequence[T], load: Callable[[T], Any] | None
+) -> Generator[R, None, None]:
+    def arguments(item: T) -> tuple[object, ...]:
+        if load is None:
+            return (item,)
+        data = load(item)
+        return item, data.compute() if is_sharded(data) else data
+
+    def call(item: T) -> R:
+        return task(*arguments(item))
+
+    client = cluster_in_use()
     backend, jobs = get_active_backend(prefer="threads")
     run = partial(joblib.Parallel, return_as="generator", prefer="threads")
-    if _sending.get():
+    if _has_one_core():
+        yield from (serially(call, item) for item in items)
+    elif _sending.get():
         cluster = default_client()
         width = min(sum(cluster.nthreads().values()), len(items)) if cluster else thread_count()
         yield from run(max(width, 1), "threading")(joblib.delayed(task)(item) for item in items)
-    elif (client := cluster_in_use()) is not None:
-        shared = share(client, (task, items))
-        calls = (joblib.delayed(_numbered)(shared, k) for k in range(len(items)))
-        yield from run(max(len(items), 1), ClusterBackend(client), batch_size=1)(calls)
+    elif client is not None:
+        yield from _on_cluster(client, task, items, load)
     elif getattr(backend, "uses_threads", False):
         with _Turns() as turns:
-            yield from run(_limit())(joblib.delayed(turns.take)(task, item) for item in items)
+            yield from run(_limit())(joblib.delayed(turns.take)(call, item) for item in items)
     else:
-        yield from run(jobs or thread_count())(joblib.delayed(serially)(task, x) for x in items)
+        if type(backend) is JOBLIB_BACKENDS["multiprocessing"]:
+            # It cannot send closures, and its fork can hang once JAX or a thread pool has
+            # started. Loky is joblib's pool of local processes without those faults.
+            run = partial(run, backend="loky")
+        elif not backend.supports_return_generator:  # Ray's, for one
+            run = partial(run, return_as="list")
+        calls = (joblib.delayed(serially)(task, *arguments(item)) for item in items)
+        yield from run(jobs or thread_count())(calls)
 
 
-def fan_out(task: Callable[[T], R], items: Sequence[T], label: str) -> list[R]:
-    """`task` of each item through joblib.
+def fan_out(
+    task: Callable[..., R],
+    items: Sequence[T],
+    label: str,
+    load: Callable[[T], object] | None = None,
+) -> list[R]:
+    """`task(item)` of each item, or with `load`, `task(item, load(item))`.
 
-    It runs on the backend that the caller has set, or else on an open Dask client's workers, or
-    else on threads. Within a task or a Dask worker it is a loop, which cannot wait on itself.
+    It runs on the joblib backend that the caller has set, or else on an open Dask client's
+    workers, or else on threads. Within a task or a Dask worker it is a loop, which cannot wait on
+    itself.
+
+    `load` is for each task's own part of large data. It runs in this process, shortly before its
+    task, so only a few parts are in memory at once. If it returns a Dask array, the task gets its
+    values, which on a cluster go straight from worker to worker.
     """
     results = []
     with (
         serial_blas(),
         progress(label, len(items)) as advance,
-        closing(_results(task, items)) as found,
+        closing(_results(task, items, load)) as finished,
     ):
-        for result in found:
+        for result in finished:
             results.append(result)
             advance()
     return results

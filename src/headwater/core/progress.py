@@ -14,18 +14,22 @@ from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
-_DELAY_SECONDS, _LOG_SECONDS = 0.5, 10.0
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+_DELAY_SECONDS = 0.5  # quicker work shows no bar
+_LOG_SECONDS = 10.0  # between lines in the log
 LOG = logging.getLogger("headwater")
 _one_bar = threading.Lock()
-_bars: list[Any] = []  # at most one
+_bars: list["Progress"] = []  # at most one
 _stop: ContextVar[threading.Event | None] = ContextVar("stop", default=None)
 _end: ContextVar[float] = ContextVar("end", default=math.inf)
 
 
 class OutOfTimeError(Exception):
-    pass
+    """Raised at the first step after a `deadline`."""
 
 
 def current_deadline() -> float:
@@ -46,7 +50,8 @@ def deadline(end: float) -> Iterator[None]:
 def _check_stop() -> None:
     if time.monotonic() >= _end.get():
         raise OutOfTimeError
-    if (stop := _stop.get()) is not None and stop.is_set():
+    stop = _stop.get()
+    if stop is not None and stop.is_set():
         raise CancelledError
 
 
@@ -99,8 +104,10 @@ def _log_if_due() -> None:
     """Inner work calls this too, since one outer step can take minutes."""
     _check_stop()
     for task in _logs[:]:
-        if (now := time.monotonic()) - task.said >= _LOG_SECONDS:
-            task.said, whole = now, f" of {task.total}" if task.total else ""
+        now = time.monotonic()
+        if now - task.said >= _LOG_SECONDS:
+            task.said = now
+            whole = f" of {task.total}" if task.total else ""
             LOG.info(
                 "%s: %d%s steps done after %.0f s", task.label, task.done, whole, now - task.began
             )
@@ -126,7 +133,7 @@ def _bar(label: str, total: int | None) -> Iterator[Callable[[], None]]:
     from rich.console import Console
     from rich.progress import Progress, TimeElapsedColumn
 
-    columns: list[Any] = [*Progress.get_default_columns()[:3], TimeElapsedColumn()]
+    columns = (*Progress.get_default_columns()[:3], TimeElapsedColumn())
     bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
     task = bar.add_task(label, total=total)
     began = time.monotonic()

@@ -1,42 +1,111 @@
 """The one guard around every call of a user's PyTorch module."""
 
+import inspect
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+# Guards may overlap, in one thread or in several. The first to need a change makes it, and the
+# last to finish undoes it.
+_lock = threading.RLock()
+_users: Counter[int] = Counter()
+_undo: dict[int, ExitStack] = {}
+
+
+@contextmanager
+def _shared(subject: object, change: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+    key = id(subject)
+    with _lock:
+        if not _users[key]:
+            _undo[key] = ExitStack()
+            _undo[key].enter_context(change())
+        _users[key] += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users[key] -= 1
+            if not _users[key]:
+                del _users[key]
+                _undo.pop(key).close()
+
+
+@contextmanager
+def _borrowed(module: "Module") -> Iterator[None]:
+    """One module, without its children, in evaluation mode and with copies of its buffers."""
+    from torch.nn.parameter import is_lazy
+
+    training = module.training
+    gradients = [(p, p.grad) for p in module.parameters(recurse=False) if p.is_leaf]
+    buffers = {name: b for name, b in module.named_buffers(recurse=False) if not is_lazy(b)}
+    try:
+        module.training = False  # `eval()` may be overridden to change weights
+        for parameter, _ in gradients:
+            parameter.grad = None
+        for name, buffer in buffers.items():
+            setattr(module, name, buffer.clone())
+        yield
+    finally:
+        module.training = training
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+        for name, buffer in buffers.items():
+            # A buffer of a new shape is a cache that grew, and the module remembers its size.
+            if getattr(getattr(module, name), "shape", None) == buffer.shape:
+                setattr(module, name, buffer)
+
+
+def _reachable(network: object) -> list[object]:
+    """`network` and what it names: a function's variables, or an object's attributes."""
+    if isinstance(network, partial):
+        return [*_reachable(network.func), *network.args, *network.keywords.values()]
+    if inspect.isfunction(network):
+        variables = inspect.getclosurevars(network)
+        return [*variables.nonlocals.values(), *variables.globals.values()]
+    owner = getattr(network, "__self__", network)
+    return [owner, *getattr(owner, "__dict__", {}).values()]
 
 
 @contextmanager
 def evaluating(*networks: object) -> Iterator[None]:
     """Run PyTorch modules as they run at inference, and leave them as they were found.
 
-    Dropout is off, and batch normalisation uses its stored statistics and does not update them.
-    This covers `networks`, and every module that is called meanwhile, so a function that closes
-    over a module is safe too. It does nothing where PyTorch has not been imported.
+    Dropout is off, and batch normalisation uses its stored statistics. Afterwards each module has
+    its former mode, buffers and gradients, and PyTorch its former random state. So put the guard
+    around a whole loop: a module that draws noise would repeat it in each guard of its own.
+
+    This covers `networks`, which may be modules or functions, and every other module that this
+    thread calls meanwhile. Modules that only other threads use are left alone. It does nothing
+    where PyTorch has not been imported.
     """
-    torch = sys.modules.get("torch")
-    if torch is None:
+    if "torch" not in sys.modules:
         yield
         return
-    modes: dict[Any, bool] = {}
-    for network in networks:
-        module = getattr(network, "__self__", network)  # the owner of a method such as `decode`
-        if isinstance(module, torch.nn.Module):
-            _evaluate(modes, module)
-    hook = torch.nn.modules.module.register_module_forward_pre_hook(partial(_evaluate, modes))
-    try:
+    import torch
+
+    thread = threading.get_ident()
+    borrowed: set[int] = set()
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with ExitStack() as stack:
+
+        def borrow(network: object, _inputs: object = None) -> None:
+            is_new = id(network) not in borrowed and threading.get_ident() == thread
+            if is_new and isinstance(network, torch.nn.Module):
+                borrowed.add(id(network))
+                stack.enter_context(_shared(network, partial(_borrowed, network)))
+                for child in network.children():
+                    borrow(child)
+
+        stack.enter_context(_shared(torch, partial(torch.random.fork_rng, gpus)))
+        for network in networks:
+            for candidate in _reachable(network):
+                borrow(candidate)
+        stack.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(borrow))
         yield
-    finally:
-        hook.remove()
-        for module, training in modes.items():
-            module.training = training
-
-
-def _evaluate(modes: dict[Any, bool], network: Any, _inputs: object = None) -> None:
-    """Switch a module and its parts to evaluation, and note the mode that each was in."""
-    if network in modes:
-        return
-    for module in network.modules():
-        modes.setdefault(module, module.training)
-        module.training = False

@@ -3,7 +3,6 @@
 Every shard keeps its recipe, so the scheduler makes it again if its worker dies.
 """
 
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -14,14 +13,9 @@ import numpy as np
 
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, warn
-from headwater.core.parallel import serially
+from headwater.core.parallel import is_sharded, serially
 
 _FAN_IN = 8
-
-
-def is_sharded(value: Any) -> bool:
-    """Whether this is a Dask array."""
-    return isinstance(value, getattr(sys.modules.get("dask.array"), "Array", ()))
 
 
 def gathered(value: Any) -> Any:

@@ -6,7 +6,7 @@ matrices are complex128. With `lags`, the rows are the channels as they were eac
 of frames earlier. Threads share out the bins, so any number of them gives the same bits.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
@@ -20,8 +20,9 @@ FRAMES = 16
 NOW = (0,)
 
 
-def _by_bin(work: Any, *arrays: Any) -> None:
-    run_ranges(lambda first, last: work(first, last, *arrays), len(arrays[0]))
+def _by_bin(work: Callable[..., None], x: Array, *others: Array | float) -> None:
+    """Call `work(first, last, x, *others)` on ranges of the frequency bins, one a thread."""
+    run_ranges(lambda first, last: work(first, last, x, *others), len(x))
 
 
 @kernel
@@ -71,7 +72,7 @@ def _covariance(x: Array, weights: Array, scratch: Array, c: Array, lane: int) -
 
 
 @borrower
-def _combined(w: Array, count: int, x: Array, t: int) -> Any:
+def _combined(w: Array, count: int, x: Array, t: int) -> h.Complex:
     """One vector of frames of the sum of w[j] x[j], where w holds float32 pairs."""
     frames = x.shape[2]
     rr = ii = ir = ri = splat(x, 0.0)
@@ -149,12 +150,12 @@ def _regression(
     for start in range(first, last, lanes(c)):
         group = range(start, min(start + lanes(c), last))
         for f in group:
-            own, weight = _lagged(x[f], lags, rows), weights[f % len(weights)]
-            _covariance(own, weight, scratch, c, f - start)
+            lagged, weight = _lagged(x[f], lags, rows), weights[f % len(weights)]
+            _covariance(lagged, weight, scratch, c, f - start)
             for k in range(count):
                 _weighted(y[f], k, weight, scratch)
                 for j in range(d):
-                    h.put_lane(v, k * d + j, f - start, _inner(own, j, scratch, 0))
+                    h.put_lane(v, k * d + j, f - start, _inner(lagged, j, scratch, 0))
         h.factor(c, d, ridge)
         for k in range(count):
             h.solve(c, d, v[k * d :])
@@ -219,7 +220,13 @@ def _powers(w: Array, x: Array, pairs: Array, out: Array) -> None:
 
 @borrower
 def _project_group(
-    group: Any, x: Array, weights: Array, loading: float, w: Array, power: Array, room: Any
+    group: range,
+    x: Array,
+    weights: Array,
+    loading: float,
+    w: Array,
+    power: Array,
+    room: tuple[Array, ...],
 ) -> None:
     (count, d), (scratch, pairs, rows, c, gram, a, v) = w.shape[1:], room
     for lane, f in enumerate(group):

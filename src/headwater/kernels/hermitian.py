@@ -4,15 +4,14 @@ Alone, such a system is a chain of dependent scalar steps. A buffer is float64 o
 (entries, 2, lanes), real and then imaginary, and matrices lie in it row by row.
 """
 
-from typing import Any
-
 import numpy as np
 
 from headwater.core.arrays import Array
 from headwater.kernels.jit import borrower, helper
-from headwater.kernels.simd import fma, lanes, load, maximum, splat, sqrt, store
+from headwater.kernels.simd import Vector, fma, lanes, load, maximum, splat, sqrt, store
 
-TINY = 1e-30
+TINY = 1e-30  # keeps the factor of a matrix of zeros finite
+Complex = tuple[Vector, Vector]  # the real and the imaginary parts
 
 
 @helper
@@ -31,34 +30,34 @@ def get_lane(b: Array, entry: int, lane: int) -> complex:
 
 
 @borrower
-def get(b: Array, entry: int) -> Any:
+def get(b: Array, entry: int) -> Complex:
     return load(b, 2 * entry * lanes(b)), load(b, (2 * entry + 1) * lanes(b))
 
 
 @borrower
-def put(b: Array, entry: int, value: Any, scale: Any) -> None:
+def put(b: Array, entry: int, value: Complex, scale: Vector | float) -> None:
     store(b, 2 * entry * lanes(b), value[0] * scale)
     store(b, (2 * entry + 1) * lanes(b), value[1] * scale)
 
 
 @borrower
-def constant(b: Array, value: float) -> Any:
+def constant(b: Array, value: float) -> Complex:
     return splat(b, value), splat(b, 0.0)
 
 
 @borrower
-def conjugate(a: Any) -> Any:
+def conjugate(a: Complex) -> Complex:
     return a[0], 0.0 - a[1]
 
 
 @borrower
-def plus(total: Any, a: Any, b: Any) -> Any:
+def plus(total: Complex, a: Complex, b: Complex) -> Complex:
     """total + a b."""
     return fma(a[0], b[0], total[0]) - a[1] * b[1], fma(a[0], b[1], fma(a[1], b[0], total[1]))
 
 
 @borrower
-def minus(total: Any, a: Any, b: Any) -> Any:
+def minus(total: Complex, a: Complex, b: Complex) -> Complex:
     """total - a b."""
     return plus(total, (0.0 - a[0], 0.0 - a[1]), b)
 

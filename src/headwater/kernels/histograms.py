@@ -1,4 +1,4 @@
-"""The joint histogram of every pair of binned variables."""
+"""Histograms: of one variable on a fine grid, and of every pair of binned variables."""
 
 import numpy as np
 
@@ -24,3 +24,25 @@ def pair_histograms(codes: Array, bins: int, shift: int = 0) -> Array:
     out, shifted = np.zeros((len(pairs), bins, bins), np.int32), np.roll(codes, shift, axis=1)
     run_ranges(lambda start, stop: _count(codes, shifted, pairs, out, start, stop), len(pairs))
     return out
+
+
+@kernel
+def linear_bins(values: Array, step: float) -> Array:
+    """Linear binning: each value is shared between the two nearest points of a grid.
+
+    The grid starts at the least value. Each finite value has a mass of 1 / len(values).
+    """
+    low, high = np.inf, -np.inf
+    for value in values:
+        if abs(value) < np.inf:
+            low, high = min(low, value), max(high, value)
+    mass = np.zeros(int((high - low) / step) + 2 if high >= low else 2)
+    for value in values:
+        if abs(value) < np.inf:
+            place = (value - low) / step
+            cell = int(place)
+            mass[cell] += 1 - (place - cell)
+            mass[cell + 1] += place - cell
+    for cell in range(len(mass)):
+        mass[cell] /= len(values)
+    return mass

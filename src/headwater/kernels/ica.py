@@ -6,23 +6,37 @@ sums across tiles use float64. Wide tiles outgrow the cache, and go through BLAS
 """
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from headwater.core.arrays import Array
 from headwater.core.parallel import run_ranges
 from headwater.kernels import simd
 from headwater.kernels.jit import helper, kernel
-from headwater.kernels.simd import add_products, fma, lane_sum, lanes, load, splat, store
+from headwater.kernels.simd import (
+    Four,
+    add_products,
+    fma,
+    lane_sum,
+    lanes,
+    load,
+    splat,
+    sqrt,
+    store,
+)
 
 # A multiple of two vectors, but no power of two, whose rows would collide in the cache.
 TILE = 480
 # Partial sums depend on the data's size alone, so any number of threads gives the same bits.
 _MAX_PARTS = 16
 _CELLS_A_PART = 60_000
-_MOST_FUSED_CHANNELS = 320
-_TILES_A_PRODUCT, _MAX_WIDE_PARTS = 4, 8
+_MOST_FUSED_CHANNELS = 320  # beyond this, tiles outgrow the cache
+_TILES_A_PRODUCT = 4  # enough rows for BLAS to reach its speed
+_MAX_WIDE_PARTS = 8  # fewer, since each holds two large matrices
 
 
 class Sums(NamedTuple):
@@ -34,7 +48,7 @@ class Sums(NamedTuple):
     curvature: Array  # [i, j]: t'_i y_j²
 
 
-def make_tiles(rows: int, channels: int, dtype: Any) -> Array:
+def make_tiles(rows: int, channels: int, dtype: DTypeLike) -> Array:
     """Empty tiles, padded with zeros to whole tiles and to a multiple of four channels."""
     return simd.aligned_zeros((-(-rows // TILE), -(-channels // 4) * 4, TILE), dtype)
 
@@ -50,7 +64,7 @@ def fill_tiles(tiles: Array, start: int, block: Array) -> None:
 
 
 @helper
-def _four(array: Array, at: int, step: int) -> Any:
+def _four(array: Array, at: int, step: int) -> Four:
     return (
         load(array, at),
         load(array, at + step),
@@ -130,7 +144,9 @@ def _accumulate(
                 _add_gram(tanh, y, sums[2 + order * d : 2 + (order + 1) * d])
 
 
-def dense_sums(xp: Any, product: Any, columns: Any, unmixing: Any) -> Sums:
+def dense_sums(
+    xp: ModuleType, product: Callable[..., Array], columns: Array, unmixing: Array
+) -> Sums:
     """The pass over (channels, rows) as matrix products, in NumPy or JAX."""
     y = product(unmixing, columns)
     t = xp.tanh(y)
@@ -176,3 +192,42 @@ def ica_sums(tiles: Array, rows: int, unmixing: Array) -> Sums:
     sums = (_wide_sums if len(unmixing) > _MOST_FUSED_CHANNELS else _fused_sums)(tiles, unmixing)
     padding = len(tiles) * TILE - rows  # a row of zeros adds to the slope and nothing else
     return sums._replace(slope=sums.slope - padding)
+
+
+# `scores` is for sources whose density is a sum of hyperbolas, and whose variance changes from
+# one block of rows to the next. Source i has the penalty Σₖ c[i, k] √((y - KNOTS[k])² + ROUNDING).
+BLOCK = 32
+KNOTS = (0.0, -0.8, 0.8, -1.6, 1.6)
+ROUNDING = 0.2
+
+
+@kernel
+def _scores(y: Array, c: Array, gains: Array, score: Array, slope: Array, sums: Array) -> None:
+    rows = y.shape[1]
+    for i in range(len(y)):
+        for block in range(rows // BLOCK):
+            total = splat(y, 0.0)
+            for t in range(i * rows + block * BLOCK, i * rows + (block + 1) * BLOCK, lanes(y)):
+                value, second = load(y, t), splat(y, gains[i, block])
+                first = value * second
+                for k in range(c.shape[1]):
+                    offset = value - KNOTS[k]
+                    square = fma(offset, offset, splat(y, ROUNDING))
+                    weight = c[i, k] / sqrt(square)
+                    total, first = fma(weight, square, total), fma(weight, offset, first)
+                    second = fma(weight, ROUNDING / square, second)
+                store(score, t, first)
+                store(slope, t, second)
+            sums[i] += lane_sum(total)
+
+
+def scores(y: Array, c: Array, gains: Array) -> tuple[Array, Array, Array]:
+    """Each source's summed penalty, and its first and second derivatives in each row.
+
+    `y` is (sources, whole blocks of rows). The derivatives include those of `gains` y² / 2, where
+    `gains` is (sources, blocks).
+    """
+    y, c, gains = (np.ascontiguousarray(array, np.float32) for array in (y, c, gains))
+    score, slope, sums = np.empty_like(y), np.empty_like(y), np.zeros(len(y))
+    _scores(y, c, gains, score, slope, sums)
+    return sums, score, slope

@@ -1,12 +1,12 @@
 """The compiler settings that all kernels share."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numba
+from numba.core.dispatcher import Dispatcher
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Callable[..., object]) -> Dispatcher:
     """Compile without the GIL, and cache the machine code if any cache folder is writable."""
     try:
         return numba.njit(function, nogil=True, error_model="numpy", cache=True)
@@ -14,12 +14,12 @@ def kernel(function: Callable[..., Any]) -> Any:
         return numba.njit(function, nogil=True, error_model="numpy")
 
 
-def helper(function: Callable[..., Any]) -> Any:
+def helper(function: Callable[..., object]) -> Dispatcher:
     """Compile a small function that is inlined into its callers, so vectors stay in registers."""
     return numba.njit(function, error_model="numpy", forceinline=True, no_cpython_wrapper=True)
 
 
-def borrower(function: Callable[..., Any]) -> Any:
+def borrower(function: Callable[..., object]) -> Dispatcher:
     """A `helper` that makes no array. It counts no references, which can outweigh short loops."""
     options = {"error_model": "numpy", "forceinline": True, "no_cpython_wrapper": True}
     return numba.njit(function, _nrt=False, **options)

@@ -8,20 +8,22 @@ entry of `b` and its row of `A`: one number, or the lower triangle's for a full 
 """
 
 import math
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from headwater.core.arrays import Array
 from headwater.kernels import simd
 from headwater.kernels.jit import helper, kernel
-from headwater.kernels.simd import exp2, fma, lanes, load, maximum, splat, store
+from headwater.kernels.simd import Four, Vector, exp2, fma, lanes, load, maximum, splat, store
 
 # Stands for log 0, since the difference of two infinities would be NaN.
 NOTHING = {np.dtype(np.float32): -1e37, np.dtype(np.float64): -1e307}
-# In steps of a grid: a node's standard deviation, a component's least one, and its reach.
-NODE_WIDTH, FEWEST_STEPS, WINDOW = 1.15, 1.63, 48
-_MOST_ADDED = 2**15  # in float32
+# These three are in steps of `condense`'s grid, and give it its stated accuracy.
+NODE_WIDTH = 1.15  # the standard deviation of the Gaussian at each node
+FEWEST_STEPS = 1.63  # the least standard deviation of a component on that grid
+WINDOW = 48  # the nodes that one component reaches
+_MOST_ADDED = 2**15  # components summed in float32 before the sum moves to float64
 _BLOCK = 128  # points
 _ROOT = math.sqrt(simd.LOG2_E / 2)
 
@@ -42,7 +44,7 @@ def _fill(tiles: Array, height: Array, mean: Array, centre: Array, whitener: Arr
             at += 2 + i - first
 
 
-def pack(height: Array, mean: Array, centre: Array, whitener: Array, dtype: Any) -> Array:
+def pack(height: Array, mean: Array, centre: Array, whitener: Array, dtype: DTypeLike) -> Array:
     """Tiles for components whose natural log-density is `height - |whitener (z - mean)|² / 2`.
 
     `whitener` is (components, d) for diagonal ones, or (components, d, d) and lower triangular.
@@ -60,12 +62,12 @@ def pack(height: Array, mean: Array, centre: Array, whitener: Array, dtype: Any)
 
 
 @helper
-def _same(vector: Any) -> Any:
+def _same(vector: Vector) -> Four:
     return vector, vector, vector, vector
 
 
 @helper
-def _add_squares(t: Any, c: Any) -> Any:
+def _add_squares(t: Four, c: Four) -> Four:
     return (
         fma(t[0], t[0], c[0]),
         fma(t[1], t[1], c[1]),
@@ -75,7 +77,7 @@ def _add_squares(t: Any, c: Any) -> Any:
 
 
 @helper
-def _distances(tile: Array, points: Array, first: int, full: bool) -> Any:
+def _distances(tile: Array, points: Array, first: int, full: bool) -> tuple[Four, Four]:
     """|A z + b|² of four points, for the tile's two vectors of components."""
     d, half = points.shape[1], lanes(tile)
     left = right = _same(splat(tile, 0.0))
@@ -100,7 +102,7 @@ def _distances(tile: Array, points: Array, first: int, full: bool) -> Any:
 
 @helper
 def _fold(
-    tile: Array, left: Any, right: Any, skip: int, state: Array, at: int, mask: Array
+    tile: Array, left: Vector, right: Vector, skip: int, state: Array, at: int, mask: Array
 ) -> None:
     """Add the tile, less its component `skip`, to one point's running maximum and sum."""
     half = lanes(tile)
@@ -117,7 +119,7 @@ def _fold(
 
 @kernel
 def _log_sum(
-    tiles: Array, points: Array, own: Array, full: bool, mask: Array, state: Array, out: Array
+    tiles: Array, points: Array, without: Array, full: bool, mask: Array, state: Array, out: Array
 ) -> None:
     half = lanes(tiles)
     width = 2 * half
@@ -129,10 +131,10 @@ def _log_sum(
             for p in range(0, count, 4):
                 row, at = start + p, p * width
                 a, b = _distances(tile, points, row, full)
-                _fold(tile, a[0], b[0], own[row] - base, state, at, mask)
-                _fold(tile, a[1], b[1], own[row + 1] - base, state, at + width, mask)
-                _fold(tile, a[2], b[2], own[row + 2] - base, state, at + 2 * width, mask)
-                _fold(tile, a[3], b[3], own[row + 3] - base, state, at + 3 * width, mask)
+                _fold(tile, a[0], b[0], without[row] - base, state, at, mask)
+                _fold(tile, a[1], b[1], without[row + 1] - base, state, at + width, mask)
+                _fold(tile, a[2], b[2], without[row + 2] - base, state, at + 2 * width, mask)
+                _fold(tile, a[3], b[3], without[row + 3] - base, state, at + 3 * width, mask)
         for p in range(count):
             tops, sums = load(state, p * width), load(state, p * width + half)
             top = simd.lane_max(tops)
@@ -140,23 +142,23 @@ def _log_sum(
             out[start + p] = (top + math.log2(total)) / simd.LOG2_E
 
 
-def _padded(points: Array, dtype: Any) -> Array:
+def _padded(points: Array, dtype: DTypeLike) -> Array:
     padded = np.zeros((-(-len(points) // 4) * 4, *points.shape[1:]), dtype)
     with np.errstate(over="ignore"):
         padded[: len(points)] = points
     return padded
 
 
-def log_sum(tiles: Array, points: Array, full: bool, own: Array | None = None) -> Array:
-    """The log of the components' summed densities at each point, less component `own[point]`.
+def log_sum(tiles: Array, points: Array, full: bool, without: Array | None = None) -> Array:
+    """The log of the components' summed densities at each point, less component `without[point]`.
 
     Where the sum is beyond the range of the tiles' precision, it is -inf.
     """
     width, nothing = tiles.shape[2], NOTHING[tiles.dtype]
     padded = _padded(points, tiles.dtype)
     skipped = np.full(len(padded), -1, np.int64)
-    if own is not None:
-        skipped[: len(own)] = own
+    if without is not None:
+        skipped[: len(without)] = without
     mask = np.zeros(2 * width, tiles.dtype)  # any window on it leaves out one lane
     mask[width] = nothing
     state, out = simd.aligned_zeros((_BLOCK, width), tiles.dtype), np.empty(len(padded))
@@ -165,7 +167,7 @@ def log_sum(tiles: Array, points: Array, full: bool, own: Array | None = None) -
 
 
 @helper
-def _density(z: Any, height: Any, offset: Any, slope: Any) -> Any:
+def _density(z: Vector, height: Vector, offset: Vector, slope: Vector) -> Vector:
     t = fma(z, slope, offset)
     return exp2(fma(simd.negative(t), t, height))
 

@@ -55,8 +55,8 @@ def stft(signals: Array, frame: int) -> Array:
 
     def work(first: int, last: int) -> None:
         for channel, group in (divmod(k, groups) for k in range(first, last)):
-            own = frames[channel, group * FRAMES : (group + 1) * FRAMES] * _window(frame)
-            _scatter(fft.rfft(own), planes, channel, group * FRAMES)
+            windowed = frames[channel, group * FRAMES : (group + 1) * FRAMES] * _window(frame)
+            _scatter(fft.rfft(windowed), planes, channel, group * FRAMES)
 
     run_ranges(work, channels * groups)
     return planes
@@ -99,6 +99,7 @@ def impulse_responses(w: Array, lags: tuple[int, ...], reach: int) -> Array:
     taps = np.zeros((*circular.shape[::2], 2 * reach + 1))
     for k, lag in enumerate(lags):
         at = delays + lag * frame // OVERLAP
-        own = delays[kept := np.abs(at) <= reach]
-        taps[..., at[kept] + reach] += circular[:, k][..., own] * overlap[own] / overlap[0]
+        kept = np.abs(at) <= reach
+        near = delays[kept]
+        taps[..., at[kept] + reach] += circular[:, k][..., near] * overlap[near] / overlap[0]
     return taps

@@ -1,27 +1,42 @@
-"""Columns as ranks, which no rising curve changes."""
+"""One column at a time: its ranks, its autocorrelation time, and whether it looks Gaussian."""
 
 from collections.abc import Callable
 
 import numpy as np
 from scipy.special import ndtri
-from scipy.stats import rankdata
 
 from headwater.core.arrays import Array, autocorrelation, standardise
 
 
+def ranks(values: Array) -> Array:
+    """Each column's ranks from 1, with ties averaged. A column that holds NaN is all NaN.
+
+    This is SciPy's `rankdata(values, axis=0)`, several times as fast.
+    """
+    columns = np.ascontiguousarray(np.transpose(values))
+    result = np.full(columns.shape, np.nan)
+    for index in np.ndindex(columns.shape[:-1]):
+        order = np.argsort(columns[index])
+        ordered = columns[index][order]
+        if not np.isnan(ordered[-1:]).any():  # NaN sorts last
+            edges = np.flatnonzero(np.r_[True, ordered[1:] != ordered[:-1], True])
+            result[index][order] = np.repeat((edges[:-1] + edges[1:] + 1) / 2, np.diff(edges))
+    return result.T
+
+
 def ranked(values: Array) -> Array:
     """Each column's ranks, with mean 0 and variance 1."""
-    return standardise(rankdata(values, axis=0))
+    return standardise(ranks(values))
 
 
 def normal_scores(values: Array, offset: float = 0.0) -> Array:
     """Each column's ranks as quantiles of the standard normal; `offset` ½ takes the midpoints."""
-    return ndtri((rankdata(values, axis=0) - offset) / (len(values) + 1 - 2 * offset))
+    return ndtri((ranks(values) - offset) / (len(values) + 1 - 2 * offset))
 
 
 # Far in the tail of χ² with two degrees of freedom, because ICA seeks out non-Gaussian directions.
 _GAUSSIAN_LIMIT = 25.0
-# A pure tone has endless memory and so almost no independent rows, yet is plainly not Gaussian.
+# A pure tone never decorrelates, so it has almost no independent rows, yet is plainly not Gaussian.
 _FEWEST_EFFECTIVE_ROWS = 500
 
 _CONTRASTS: tuple[Callable[[Array], Array], ...] = (
@@ -51,9 +66,7 @@ def looks_gaussian(sources: Array) -> Array:
         variance = weights @ contrast(nodes) ** 2 - parts @ parts
         statistic += (contrast(sources).mean(axis=0) - parts[0]) ** 2 / variance
     # For a Gaussian process, these contrasts decorrelate at least as fast as the cube of it.
-    memory = [
-        autocorrelation_time((own := np.abs(autocorrelation(source[:, None])[:, 0])) * own * own)
-        for source in sources.T
-    ]
-    effective = np.maximum(rows / np.array(memory), min(rows, _FEWEST_EFFECTIVE_ROWS))
+    correlations = (np.abs(autocorrelation(source[:, None])[:, 0]) for source in sources.T)
+    times = [autocorrelation_time(rho * rho * rho) for rho in correlations]
+    effective = np.maximum(rows / np.array(times), min(rows, _FEWEST_EFFECTIVE_ROWS))
     return statistic * effective < _GAUSSIAN_LIMIT

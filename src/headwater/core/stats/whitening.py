@@ -11,8 +11,23 @@ from headwater.core.arrays import Array, column_means, every, extremes, walk
 _FLOOR = 1e-6
 # Subtracting a large common signal in float32 leaves more than that, but in a known direction.
 _REFERENCE_FLOOR = 1e-3
-GRID_SAMPLE = 4096
-_WIDE, _LEAST_EIGENVALUE = 100, 1e-6
+GRID_SAMPLE = 4096  # rows enough to see how the values were rounded
+_WIDE = 100  # the number of channels from which QR is slow enough to avoid
+_LEAST_EIGENVALUE = 1e-6  # of a correlation matrix whose Cholesky factor keeps ten digits
+
+
+def whitener(covariance: Array, floor: float | Array = 1e-12, *, drop: bool = False) -> Array:
+    """W such that `Wᴴ @ covariance @ W` is the identity, so that `X @ W` is white.
+
+    The columns are the principal directions, weakest first. A direction with less than `floor`
+    times the greatest variance is scaled as if it had that much, or with `drop` is left out.
+    Without `drop`, this also takes a stack of matrices, and a floor for each of shape (..., 1).
+    For a user's channels call `whiten`, which finds their rank from their rounding.
+    """
+    variances, axes = np.linalg.eigh(covariance)
+    least = np.maximum(floor * variances[..., -1:], np.finfo(variances.dtype).tiny)
+    scaled = axes / np.sqrt(np.maximum(variances, least))[..., None, :]
+    return scaled[:, variances > least] if drop else scaled
 
 
 @dataclass(frozen=True)
@@ -73,7 +88,8 @@ def _cholesky_triangle(data: Array, mean: Array) -> Array | None:
 def centred_triangle(data: Array, mean: Array) -> Array:
     """R of the centred data's QR. A covariance matrix would square away half of the digits."""
     columns = data.shape[1]
-    if _WIDE <= columns < len(data) and (quick := _cholesky_triangle(data, mean)) is not None:
+    quick = _cholesky_triangle(data, mean) if _WIDE <= columns < len(data) else None
+    if quick is not None:
         return quick
     triangle = np.zeros((columns, columns))
     for rows in walk(data):
@@ -103,7 +119,8 @@ def _rounding(data: Array, mean: Array, scale: Array) -> Array:
     eps = float(np.finfo(data.dtype if data.dtype.kind == "f" else np.float64).eps)
     sample = np.sort(every(data, max(len(data) // GRID_SAMPLE, 1)).astype(np.float64), axis=0)
     gaps = np.diff(sample, axis=0)
-    fixed, some = np.where(gaps > 0, gaps, np.inf).min(axis=0), sample[:: -(-len(sample) // 256)]
+    fixed = np.where(gaps > 0, gaps, np.inf).min(axis=0)
+    some = sample[:: -(-len(sample) // 256)]
     decimal, binary = _floating_step(some, 10, range(3, 8)), _floating_step(some, 2, range(8, 12))
     step = np.stack([fixed, decimal, binary]) / scale
     # Rounding to integers, fixed decimals, significant digits or half precision adds noise of

@@ -12,7 +12,7 @@ from scipy import fft, stats
 
 from headwater.core.arrays import Array
 from headwater.core.parallel import run_ranges
-from headwater.kernels.scores import BLOCK, KNOTS, ROUNDING, scores
+from headwater.kernels.ica import BLOCK, KNOTS, ROUNDING, scores
 from headwater.separate._linear.descent import Point
 
 # With more weight on the spectrum, EEG components recur more and look less like dipoles.

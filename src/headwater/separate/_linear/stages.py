@@ -8,7 +8,7 @@ import numpy as np
 from scipy import signal
 
 from headwater.core.arrays import Array
-from headwater.kernels.scores import KNOTS
+from headwater.kernels.ica import KNOTS
 from headwater.separate._linear.composite import Densities, Likelihood
 from headwater.separate._linear.descent import Descent, Point
 from headwater.separate._linear.innovations import innovations

@@ -218,18 +218,21 @@ def test_fan_out_sends_its_data_once_and_nests_on_one_thread(client):
     assert all(task.result(timeout=60) for task in tasks)
 
 
-def test_fan_out_loads_each_part_here_and_few_at_a_time(client, monkeypatch):
+def test_fan_out_loads_each_part_here_and_few_at_a_time(client, monkeypatch, tmp_path):
     table, fetched = np.arange(600.0).reshape(6, 100), received(client, monkeypatch)
 
     def load(k):
-        assert len(fetched) >= k - 2  # one for each of the workers' threads
+        assert len(list(tmp_path.iterdir())) >= k - 2  # one for each of the workers' threads
         return da.from_array(table, 50)[k] if k % 2 else table[k]
 
-    sums = fan_out(lambda k, part: (k, part.sum().item()), range(6), "", load)
-    assert sums == list(enumerate(table.sum(axis=1)))
-    assert max(fetched) < table[0].nbytes
+    def total(k, part):
+        (tmp_path / str(k)).touch()
+        return part.sum()
+
+    assert fan_out(total, range(6), "", load) == list(table.sum(axis=1))
+    assert not fetched
     with locally():
-        assert fan_out(lambda k, part: (k, part.sum().item()), range(6), "", load) == sums
+        assert fan_out(total, range(6), "", load) == list(table.sum(axis=1))
 
 
 def test_fan_out_reports_a_task_that_cannot_even_start(client):

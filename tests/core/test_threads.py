@@ -41,6 +41,26 @@ def test_fits_in_joblib_workers_equal_a_lone_one(mixed, backend):
     assert blas_threads() == before
 
 
+@pytest.mark.slow
+def test_the_multiprocessing_backend_runs_closures_in_other_processes():
+    def task(k, part):
+        return k + part, os.getpid()
+
+    with joblib.parallel_config("multiprocessing", n_jobs=2):
+        sums, pids = zip(*parallel.fan_out(task, range(3), "", lambda k: 10 * k), strict=True)
+    get_reusable_executor(reuse=True).shutdown()
+    assert sums == (0, 11, 22)
+    assert os.getpid() not in pids
+
+
+def test_a_backend_that_cannot_stream_results_still_works():
+    class Batch(joblib.parallel.BACKENDS["threading"]):  # like Ray's
+        supports_return_generator = uses_threads = False
+
+    with joblib.parallel_config(Batch(), n_jobs=2):
+        assert parallel.fan_out(abs, [-1, -2], "") == [1, 2]
+
+
 @pytest.mark.parametrize("spread", ["kernel", "fan-out"])
 @pytest.mark.parametrize("callers", [1, 2, 4])
 def test_callers_share_the_cores(monkeypatch, callers, spread):

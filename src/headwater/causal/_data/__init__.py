@@ -1,1 +1,0 @@
-"""What discovery and macro variables share: tables, experiments and independence tests."""

@@ -12,10 +12,16 @@ from sklearn.utils import check_array
 from headwater.core import eeg
 from headwater.core.arrays import Array, take, walk
 from headwater.core.errors import InputError, counted, listing, warn
+from headwater.core.references import spatial_filters
 from headwater.core.shards import gathered
 from headwater.core.storage.scratch import Spool
 
 MAX_CHANNELS = 2048
+
+RandomState = int | np.random.Generator | np.random.RandomState | None
+# What a user may pass as a table: an array, a DataFrame, a tensor, an MNE recording and more.
+# The libraries that define those types are optional, so `as_observed` does the checking.
+Data = Any
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,7 @@ class Observed:
     usable: Array | None = None  # a mask of the rows to learn from; None means all
     starts: Array = field(default_factory=lambda: np.zeros(1, int))  # of each run or epoch
     kinds: list[str] | None = None  # each channel's type, of an MNE recording
+    spatial_filters: list[str] | None = None  # its reference and projectors, if they are known
 
     def usable_values(self) -> Array:
         if self.usable is None:
@@ -142,6 +149,7 @@ def as_observed(data: Any, channels: Sequence[str] | None = None) -> Observed:
         return data
     data, usable, index, starts, kinds = gathered(data), None, None, np.zeros(1, int), None
     names: list[str] | None = None
+    filters = None
     if eeg.is_mne(data):
         names = eeg.brain_channels(data.info) if channels is None else list(channels)
         if not names:
@@ -150,6 +158,7 @@ def as_observed(data: Any, channels: Sequence[str] | None = None) -> Observed:
                 "Check info['bads'] and the channel types, or pass recording.get_data().T."
             )
         rows, kinds = eeg.rows_of(data, names), eeg.sub_info(data.info, names).get_channel_types()
+        filters = spatial_filters(data)
         data, usable, starts = rows, eeg.usable_rows(data), eeg.run_starts(data)
     elif hasattr(data, "columns"):
         if all(isinstance(name, str) for name in data.columns):
@@ -174,7 +183,7 @@ def as_observed(data: Any, channels: Sequence[str] | None = None) -> Observed:
         return f"row {row}, column {column if names is None else repr(names[column])}"
 
     check_finite(values, place, usable)
-    return Observed(values, names, usable, starts, kinds)
+    return Observed(values, names, usable, starts, kinds, filters)
 
 
 def check_shape(rows: int, channels: int, transpose: str = "pass X.T") -> None:

@@ -11,14 +11,33 @@ import numpy as np
 import headwater.generate as generate
 from headwater.core.errors import InputError, listing
 from headwater.core.storage.archive import DAMAGE, read_arrays, read_document, write_archive
+from headwater.core.validation import MAX_CHANNELS
 from headwater.core.version import __version__
 from headwater.separate.contract import Estimator, State
 from headwater.separate.registry import METHODS
 from headwater.trust import AutoICA
 
-FORMAT, VERSION = "headwater-model", 1
+FORMAT = "headwater-model"
+VERSION = 1
 _METHODS = {method.class_name: method for method in METHODS}
 _KINDS = (*_METHODS, "AutoICA", *generate.__all__)
+
+# The one migration. Files of version 1 may lack these keys of "fitted", which mean what they did
+# before they were saved. A model reads only the keys of its own kind.
+_DEFAULTS: dict[str, object] = {
+    "_spatial_filters": [],  # the EEG reference and projectors are unknown
+    "_rows": 0,  # linear models: the number of rows fitted is unknown
+    "_row_labels": "",  # the rows had no names, or the file does not say where they were
+    "_learned": False,  # flows: the channels are reduced linearly
+    "_window": 0,  # flows: a row is encoded without its neighbours
+    "_edged_skews": [],  # VAE
+    # Views: all share every source, have none of their own, and are tables.
+    "n_private_": None,
+    "sharing_": None,
+    "_shared": None,
+    "_canonical": False,
+    "_penalties": None,
+}
 
 
 def _estimator(kind: str) -> Any:
@@ -93,12 +112,24 @@ def _check_header(document: Any, path: Path) -> None:
         )
 
 
+def _migrated(fitted: dict[str, Any]) -> dict[str, Any]:
+    defaults = dict(_DEFAULTS)
+    if "_widths" in fitted:
+        views = range(len(fitted["_widths"]))
+        defaults["shared_by_"] = [
+            [True] * min(fitted["n_components_"], MAX_CHANNELS) for _ in views
+        ]
+        defaults["_images"] = [[] for _ in views]
+    return defaults | fitted
+
+
 def _restore(document: dict[str, Any], arrays: Mapping[str, Any]) -> Any:
     model = _estimator(document["estimator"])(**document["parameters"])
+    fitted = _migrated(document["fitted"])
     if "chosen" in document:
-        model.restore(State(document["fitted"], chosen=_restore(document["chosen"], arrays)))
+        model.restore(State(fitted, chosen=_restore(document["chosen"], arrays)))
     else:
-        model.restore(State(document["fitted"], arrays, document["channel_names"]))
+        model.restore(State(fitted, arrays, document["channel_names"]))
     return model
 
 

@@ -21,6 +21,7 @@ from headwater.core.validation import Observed, as_observed, check_components, c
 from headwater.separate import preparation
 from headwater.separate.contract import Assumptions, State, cleaned, sources_of, unmet
 from headwater.separate.runs import as_runs, is_several
+from headwater.separate.transfer import adapted
 
 DEFAULT_CRITERIA = Criteria()
 # The attributes to save: a plain value's type, or the attributes that give an array's shape.
@@ -84,12 +85,16 @@ class BaseSeparator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseModel
         "n_features_in_": int,
         "n_components_": int,
         "n_iter_": int,
+        "_spatial_filters": list,
+        "_row_labels": str,
         "mean_": ("n_features_in_",),
         "scale_": ("n_features_in_",),
     }
 
     mean_: Array
     scale_: Array
+    _spatial_filters: list[str] = []  # of the fitted data; empty if unknown  # noqa: RUF012
+    _row_labels = ""  # the --labels that the command was given, for `apply`
 
     @property
     def _n_features_out(self) -> int:
@@ -139,8 +144,7 @@ class BaseSeparator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseModel
         if self._stays_sharded(X):
             return self._by_shard(lambda model, rows: sources_of(model, model.read(rows)), X)
         observed = self.read(X)
-        preparation.check_channels(self._chosen, observed, X)
-        return sources_of(self._chosen, observed)
+        return sources_of(adapted(self._chosen, observed, X), observed)
 
     def inverse_transform(self, X: Any) -> Array:
         """Mix sources into channels.
@@ -199,6 +203,7 @@ class BaseSeparator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseModel
     def _remember_channels(self, X: Any, observed: Observed) -> None:
         """Call this once the fit has succeeded, so that a failed one changes nothing."""
         self.n_features_in_ = observed.values.shape[1]
+        self._spatial_filters = observed.spatial_filters or []
         if observed.names is not None:
             self.feature_names_in_ = np.array(observed.names, dtype=object)
         elif hasattr(self, "feature_names_in_"):

@@ -38,8 +38,9 @@ from headwater.io.writing import (
 from headwater.separate import preparation
 from headwater.separate.contract import Decoding, ViewSeparator, sources_of
 from headwater.separate.images import image_layout
+from headwater.separate.transfer import adapted, flat_channels
 
-_SCALE_RATIO, _FLAT = 100, 2e-3
+_SCALE_RATIO = 100
 _CELLS_FOR_SCALE = 2_000_000
 
 
@@ -107,14 +108,7 @@ def _warn_of_mismatch(
     if bad := [recording.names[k] for k in columns if recording.roles[k] == "bad"]:
         warn(f"The model uses {listing(bad)}, marked bad here. Interpolate, or fit a new model.")
     live, head = scale > 0, values[: min(100_000, _CELLS_FOR_SCALE // len(scale))]
-    ratio = float(np.median(ratios := np.nanstd(head[:, live], axis=0) / scale[live]))
-    dead = np.array(columns)[live][ratios < _FLAT * min(ratio, 1)]
-    names = [recording.names[k] for k in dead if recording.roles[k] != "bad"]
-    if len(values) > 20 and names:
-        warn(
-            f"The model needs {listing(names)}, which is flat here, so its output is wrong. Fit a "
-            "model to this recording."
-        )
+    ratio = float(np.median(np.nanstd(head[:, live], axis=0) / scale[live]))
     if len(values) > 20 and not 1 / _SCALE_RATIO < ratio < _SCALE_RATIO:
         warn(f"The input varies {ratio:.2g} times as much as the fitted data. Check its units.")
 
@@ -231,12 +225,16 @@ def _apply(
     recording, columns = _matched(_Channels.of(model), recording, reading.columns is not None)
     _check_rate(model, recording.rate)
     data = observed_in(recording, columns)
+    flat = [] if data.kinds or hasattr(model, "mixing_") else flat_channels(model, data)
+    if flat:
+        warn(
+            f"{listing(flat)} varied in the fitted data and is flat here. Check that it is not dead."
+        )
     _warn_of_mismatch(model.scale_, recording, columns, data.values)
     if kinds:
         picks = sorted({*numbers, *_having(labels_in(model, recording, columns), kinds)})
     if picks is None:
-        preparation.check_channels(model, data, recording.native)
-        _write_sources(out, recording, sources_of(model, data))
+        _write_sources(out, recording, sources_of(adapted(model, data, recording.native), data))
     else:
         rows = preparation.without(model, data, picks, recording.native) if picks else data.values
         _write(out, with_values(recording, columns, rows))

@@ -15,6 +15,7 @@ from headwater.cli.separate.options import FitOptions
 from headwater.core import eeg
 from headwater.core.arrays import Array, blocks_of, column_means, cross_correlation
 from headwater.core.errors import InputError, counted, listing, warn
+from headwater.core.references import spatial_filters
 from headwater.core.stats.filtering import DRIFTING, drift_share, highpass
 from headwater.core.stats.whitening import Whitening, whiten
 from headwater.core.storage.scratch import Spool, by_rows, working_type
@@ -63,6 +64,7 @@ def observed_in(recording: Recording, columns: list[int]) -> Observed:
         recording.usable,
         np.array(recording.starts),
         recording.native.get_channel_types(names) if recording.kind == "eeg" else None,
+        spatial_filters(recording.native) if recording.kind == "eeg" else None,
     )
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import stats
 
 from headwater.causal._scm import syntax
-from headwater.causal._scm.laws import Law, law_node, moments, scipy_law
+from headwater.causal._scm.distributions import Distribution
 from headwater.causal._scm.sem import SEM
 from headwater.causal._scm.syntax import Node, spell
 from headwater.causal.measurements import fresh, identifiers, unit_scale
@@ -19,32 +19,35 @@ _MOST_ROWS = 20_000
 _CLOSE = 0.015
 
 
-def _candidates(noise: Array) -> Iterator[tuple[Law, float]]:
-    """Laws with the skew or tails of the noise, each with the sign that it needs."""
+def _candidates(noise: Array) -> Iterator[tuple[Distribution, float]]:
+    """Distributions with the skew or tails of the noise, each with the sign that it needs."""
     skew, excess = stats.skew(noise), stats.kurtosis(noise)
     for family in ("uniform", "laplace", "logistic"):
-        yield Law(family), 1.0
+        yield Distribution(family), 1.0
     if excess > 0.1:
         for freedom in (3.0, 4 + 6 / excess):
-            yield Law("student_t", (round(freedom, 1),)), 1.0
+            yield Distribution("student_t", (round(freedom, 1),)), 1.0
     if abs(skew) > 0.1:
         for shape in (1.0, float(f"{4 / skew**2:.3g}")):
-            yield Law("gamma", (shape,)), np.sign(skew)
+            yield Distribution("gamma", (shape,)), np.sign(skew)
         root = 2 * np.sinh(np.arcsinh(abs(skew) / 2) / 3)
-        yield Law("lognormal", (float(f"{np.sqrt(np.log1p(root**2)):.3g}"),)), np.sign(skew)
+        yield (
+            Distribution("lognormal", (float(f"{np.sqrt(np.log1p(root**2)):.3g}"),)),
+            np.sign(skew),
+        )
 
 
-def _named_law(noise: Array) -> tuple[Law, float] | None:
+def _named_law(noise: Array) -> tuple[Distribution, float] | None:
     """For standardised noise, the normal law if that fits, or else the closest that does."""
     ordered = np.sort(noise)[:: -(-len(noise) // _MOST_ROWS)]
     shares = (np.arange(len(ordered)) + 0.5) / len(ordered)
 
-    def distance(entry: tuple[Law, float]) -> float:
-        mean, variance = moments(entry[0])
-        below = scipy_law(entry[0]).cdf(mean + entry[1] * np.sqrt(variance) * ordered)
+    def distance(entry: tuple[Distribution, float]) -> float:
+        mean, variance = entry[0].moments()
+        below = entry[0].scipy().cdf(mean + entry[1] * np.sqrt(variance) * ordered)
         return float(np.abs((below if entry[1] > 0 else 1 - below) - shares).max())
 
-    chance, normal = 1.3 / np.sqrt(len(ordered)), (Law("normal"), 1.0)
+    chance, normal = 1.3 / np.sqrt(len(ordered)), (Distribution("normal"), 1.0)
     if distance(normal) < chance:
         return normal
     best = min([normal, *_candidates(noise)], key=distance)
@@ -90,9 +93,9 @@ def noise_like(key: str, residual: Array, taken: set[str], noise: dict[str, Node
     standard, scale = unit_scale(residual[:, None])
     few = len(np.unique(residual)) <= min(_MOST_STEPS, len(residual) // 4)
     if named := None if few else _named_law(standard[:, 0]):
-        mean, variance = moments(named[0])
+        mean, variance = named[0].moments()
         weight = float(named[1] * scale[0] / np.sqrt(variance))
-        noise[own] = law_node(named[0]) if named[0].shape else f"{named[0].family}(0, 1)"
+        noise[own] = named[0].expression() if named[0].shape else f"{named[0].family}(0, 1)"
         return syntax.weighted_sum([(own, weight)], float(residual.mean() - weight * mean))
     noise[uniform := fresh(f"U_{key}", taken)] = "uniform(0, 1)"
     noise[own] = _quantile_function(residual, uniform)

@@ -18,7 +18,7 @@ _DAMPING = np.exp(-(_FREQUENCIES**2) / 32)
 
 def _blurred(values: Array, cell_size: float = _CELL) -> Array:
     """The masses of a grid from the least value up, once Gaussian noise is added."""
-    from headwater.kernels.binning import linear_bins
+    from headwater.kernels.histograms import linear_bins
 
     mass = linear_bins(np.ascontiguousarray(values, np.float64), cell_size)
     return np.maximum(np.convolve(mass, _KERNEL), 1e-300)

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from headwater.causal import direction, discover
-from headwater.causal._discovery.result import CausalEdge, Discovery
+from headwater.causal import CausalEdge, Discovery, direction, discover
 from headwater.causal.measurements import FEWEST_PAIRED_ROWS, left_out_note, rounded
 from headwater.core.errors import InputError, counted, listing, silenced, warn
 from headwater.io.options import ReadOptions

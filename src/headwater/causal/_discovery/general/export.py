@@ -9,8 +9,8 @@ from headwater.causal._discovery.general.fitted import FittedGraph
 from headwater.causal._discovery.general.mechanisms import Categorical, Numeric
 from headwater.causal._discovery.general.terms import Kind
 from headwater.causal._scm import syntax
+from headwater.causal._scm.distributions import Table
 from headwater.causal._scm.sem import SEM
-from headwater.causal._scm.tables import Table
 from headwater.causal.equations import noise_like, variable_names
 from headwater.causal.measurements import fresh, is_coarse
 from headwater.core.arrays import Array

@@ -12,6 +12,7 @@ from headwater.core.labels import brief, highest, labels_of
 from headwater.core.result import Result, Section, plain
 from headwater.core.validation import generator
 from headwater.separate import ICA
+from headwater.separate.contract import sources_of
 from headwater.trust._axis_evidence import recurrence, related
 
 RECURS, PARTLY = LEVELS = 0.9, 0.7
@@ -157,14 +158,17 @@ def audit_axes(
     *,
     labels: Any = None,
     groups: Any = None,
+    audit: Any = None,
     refit: bool = True,
     random_state: Any = 0,
 ) -> Axes:
     """The axes of a fitted linear model, which is turned so that their long tails point up."""
-    names, rng = labels_of(X, labels), generator(random_state)
-    sign_by_skew(model, np.asarray(model.transform(X)))
-    sources = np.asarray(model.transform(X))
-    return axes_of(model, sources, names, recurrence(sources, rng) if refit else None, rng)
+    names, rng = labels_of(model.read(X).values, labels), generator(random_state)
+    if hasattr(model, "mixing_"):
+        sign_by_skew(model, sources_of(model, model.read(X)))
+    sources = sources_of(model, model.read(X))
+    scores = audit.stability if audit else recurrence(sources, rng) if refit else None
+    return axes_of(model, sources, names, scores, rng)
 
 
 def find_axes(

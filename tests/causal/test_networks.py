@@ -8,11 +8,11 @@ import pytest
 
 import headwater as hw
 from headwater.causal import align
-from headwater.plot.networks import alignment
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
+from headwater.causal._alignment.patching import Runner, Site  # noqa: E402
 from tests.causal import networks as known  # noqa: E402
 
 pytestmark = pytest.mark.slow
@@ -69,7 +69,8 @@ def test_several_variables_and_a_sweep():
     swept = AT_S | {"layer": ["out", "hidden"], "dimensions": [3, 1]}
     found = align(network, x, macro, values, **swept)
     assert (found.layer, found.dimensions, len(found.sweep)) == ("hidden", (1,), 3)
-    assert alignment(found).axes[1].images
+    assert "hidden" in str(found)
+    assert hw.plot.alignment(found).axes[1].images
 
 
 def test_a_fault_in_one_rare_case_is_not_averaged_away():
@@ -149,24 +150,124 @@ def test_mistakes_are_explained(change, message):
         align(network, x, **{"macro": known.PLANTED, "values": values, **AT_S, **change})
 
 
-def test_the_tutorials_model_is_patched_as_a_plain_hook_would():
-    pytest.importorskip("transformers")
-    from examples.pronouns import task
-    from headwater.causal._alignment.patching import Site
+def tiny_transformer(name, **config):
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    kind = getattr(transformers, name)
+    return kind(kind.config_class(vocab_size=30, bos_token_id=0, eos_token_id=0, **config)).eval()
 
-    try:
-        network, inputs, _, _, pronouns = task()
-    except OSError:
-        pytest.skip("distilgpt2 cannot be had")
-    inputs = {key: x[[0, -1]] for key, x in inputs.items()}
-    site = Site(network, inputs, "transformer.h.4", -1, pronouns)
+
+def gpt2():
+    sizes = {"n_positions": 16, "n_embd": 16, "n_layer": 2, "n_head": 2}
+    return tiny_transformer("GPT2LMHeadModel", initializer_range=0.3, **sizes)
+
+
+def padded(prompts, side, prefix=""):
+    ids = nn.utils.rnn.pad_sequence(prompts, batch_first=True, padding_side=side)
+    return {f"{prefix}input_ids": ids, f"{prefix}attention_mask": (ids > 0).long()}
+
+
+def prompts_of(lengths):
+    rng = np.random.default_rng(len(lengths) + lengths[0])
+    return [torch.tensor(rng.integers(1, 30, length)) for length in lengths]
+
+
+def assert_patched_as_a_hook_would(network, inputs, alone, layer):
+    """Swapping the last token of a padded batch does what a plain hook does to each input alone."""
     with torch.no_grad():
+        site = Site(Runner(network, inputs, None), layer, -1)
+        site.check_unpatched()
         shift = site.activations.flip(0) - site.activations
-        found = site.patched(torch.arange(2), shift)
-        network.transformer.h[4].mlp.register_forward_hook(
-            lambda m, i, h: torch.cat([h[:, :-1], h[:, -1:] + shift[:, None]], dim=1)
-        )
-        torch.testing.assert_close(
-            found, network(**inputs).logits[:, -1, pronouns], atol=1e-2, rtol=0
-        )
-    assert (site.answers.tolist(), found.argmax(dim=1).tolist()) == ([0, 1], [1, 0])
+        patched = site.patched(np.arange(len(alone)), shift)
+        for row, single in enumerate(alone):
+
+            def add(_, __, output, row=row):
+                hidden = output if isinstance(output, torch.Tensor) else output[0]
+                torch.testing.assert_close(hidden[0, -1], site.activations[row], atol=1e-4, rtol=0)
+                hidden[0, -1] += shift[row]
+
+            with network.get_submodule(layer).register_forward_hook(add):
+                expected = network(**single).logits[0, -1]
+            torch.testing.assert_close(patched[row], expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_padded_prompt_is_run_as_it_would_be_alone(side):
+    prompts = prompts_of([3, 8, 5, 4])
+    alone = [{"input_ids": prompt[None]} for prompt in prompts]
+    assert_patched_as_a_hook_would(gpt2(), padded(prompts, side), alone, "transformer.h.0")
+
+
+@pytest.mark.parametrize("layer", ["encoder", "encoder.block.0", "decoder.block.0"])
+def test_an_encoder_and_a_decoder_each_have_their_own_padding(layer):
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 2, "num_heads": 2}
+    network = tiny_transformer("T5ForConditionalGeneration", **sizes)
+    questions, answers = prompts_of([3, 5, 2, 4]), prompts_of([5, 1, 3, 2])
+    inputs = padded(questions, "right") | padded(answers, "right", "decoder_")
+    alone = [
+        {"input_ids": question[None], "decoder_input_ids": answer[None]}
+        for question, answer in zip(questions, answers, strict=True)
+    ]
+    assert_patched_as_a_hook_would(network, inputs, alone, layer)
+
+
+class Wrapped(nn.Module):
+    def __init__(self, inner, call):
+        super().__init__()
+        self.inner, self.call = inner, call
+
+    def forward(self, input_ids, attention_mask=None):
+        return self.call(self.inner, input_ids, attention_mask)
+
+
+def test_left_padding_that_cannot_be_corrected_is_refused():
+    network = Wrapped(gpt2(), lambda model, ids, mask: model(ids, attention_mask=mask))
+    with pytest.raises(hw.InputError, match="Pad on the right"):
+        Runner(network, padded(prompts_of([3, 8, 5]), "left"), None)
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+@pytest.mark.filterwarnings("ignore:.*nested.tensor")
+def test_pytorchs_encoder_is_patched_with_padding_in_either_layout(batch_first):
+    torch.manual_seed(0)
+    block = nn.TransformerEncoderLayer(8, 2, 16, batch_first=batch_first)
+    parts = nn.ModuleList([nn.Embedding(30, 8), nn.TransformerEncoder(block, 2)]).eval()
+
+    def encode(parts, ids, _):
+        hidden = parts[0](ids if batch_first else ids.T)
+        hidden = parts[1](hidden, src_key_padding_mask=ids == 0)
+        return hidden[:, 0] if batch_first else hidden[0]
+
+    ids = padded(prompts_of([2, 3, 1]), "right")["input_ids"]
+    site = Site(Runner(Wrapped(parts, encode), {"": ids}, None), "inner.1.layers.1", 0)
+    site.check_unpatched()
+    swapped = site.patched(np.arange(3), site.activations.flip(0) - site.activations)
+    torch.testing.assert_close(swapped, encode(parts, ids, None).flip(0))
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_two_tokens_are_not_taken_for_two_inputs():
+    def either(hidden, x, _):
+        tokens_first = hidden(torch.stack([(x >= 2).float(), 0.1 * x], dim=2).transpose(0, 1))
+        return 8 * (tokens_first[:, :, 0].sum(dim=0) - 0.5)
+
+    x = np.indices((4, 4)).reshape(2, -1).T
+    macro = known.algorithm("AB", S="A >= 2", Y="S or B >= 2")
+    values = {"A": x[:, 0], "B": x[:, 1]}
+    result = align(Wrapped(nn.Identity(), either), x, macro, values, **AT_S | {"layer": "inner"})
+    assert result.verdict == "exact"
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda hidden, x, _: hidden(x) + torch.randn(x.shape), "does not repeat its own logits"),
+        (lambda hidden, x, _: hidden(x) - x.mean(dim=0), "does not repeat its own logits"),
+        (lambda hidden, x, _: hidden(x.flatten()).reshape(x.shape), "one axis counts the inputs"),
+        (lambda hidden, x, _: hidden(x) @ torch.ones(3, 2), "itself fails on these inputs"),
+    ],
+)
+def test_a_network_that_cannot_be_patched_faithfully_is_refused(call, message):
+    _, x, values = known.planted(0, count=100)
+    with pytest.raises(hw.InputError, match=message):
+        align(Wrapped(nn.Identity(), call), x, known.PLANTED, values, **AT_S | {"layer": "inner"})

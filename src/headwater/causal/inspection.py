@@ -5,7 +5,7 @@ from typing import Any
 
 import networkx as nx
 
-from headwater.causal._alignment.result import Alignment
+from headwater.causal._alignment.align import Alignment
 from headwater.causal._formats.toml import inside
 from headwater.causal._macro.effects import EffectCheck, macro_data
 from headwater.causal._macro.experiments import as_frame, columns_of, macro_inputs

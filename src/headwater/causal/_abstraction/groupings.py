@@ -7,8 +7,8 @@ and refining, again and again, reaches them all (Neuberger, Sieben and Swift, 20
 
 import heapq
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import combinations
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,8 @@ from headwater.causal._scm.sem import SEM
 from headwater.causal._scm.transformation import Transformation
 from headwater.causal.measurements import fresh
 from headwater.core.arrays import Array
-from headwater.core.errors import InputError, counted, silenced, warn
+from headwater.core.errors import InputError, counted, listing, silenced, warn
+from headwater.core.result import Result, Section, plain
 from headwater.core.validation import check_count
 
 MAX_VARIABLES = 300
@@ -31,13 +32,48 @@ _EVERY_SET = 4
 Labels = tuple[int, ...]  # each variable's group, numbered as they first appear
 
 
-@dataclass(frozen=True, eq=False)
-class Grouping:
+class Grouping(NamedTuple):
     """Each macro variable's members, the transformation to their means, and the check of it."""
 
     groups: dict[str, tuple[str, ...]]
     transformation: Transformation
     check: Check
+
+
+class Groupings(tuple[Grouping, ...], Result):
+    """The result of `exact_groupings`: a tuple of them, with the fewest groups first.
+
+    Each has `groups`, which lists the members of each macro variable; the `transformation` to
+    their means; and the `check` that proves it exact.
+    """
+
+    @property
+    def summary(self) -> str:
+        """How many groupings are exact."""
+        if self:
+            variables = self[0].transformation.micro.variables
+            return f"Found {counted(len(self), 'exact grouping')} of {len(variables)} variables."
+        return (
+            "No grouping is exact. A group's members need equal total effects on every group, and "
+            "each allowed intervention must set all of them or none."
+        )
+
+    def sections(self) -> list[Section]:
+        return [
+            Section(
+                f"Grouping {k}: {counted(len(groups), 'variable')}",
+                proof.summary,
+                [("variable", "is the mean of"), *((key, listing(groups[key])) for key in groups)],
+                transformation._draw,
+            )
+            for k, (groups, transformation, proof) in enumerate(self, 1)
+        ]
+
+    def to_dict(self) -> dict[str, Any]:
+        entries = [
+            {"groups": g.groups, "tau": g.transformation.tau, "check": g.check} for g in self
+        ]
+        return {"summary": self.summary, "groupings": plain(entries)}
 
 
 def _numbered(keys: Sequence[object]) -> Labels:

@@ -1,290 +1,322 @@
 """One call of `align`: split the inputs, search, test what was held out, and run the controls."""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from numpy.typing import ArrayLike
+from scipy import stats
 
-from headwater.causal._alignment import verdict
-from headwater.causal._alignment.interchanges import UNSWAPPED, Algorithm, Swaps
-from headwater.causal._alignment.patching import Site, read_inputs, untrained
-from headwater.causal._alignment.result import Alignment, Interchange
-from headwater.causal._alignment.subspaces import Split, Subspaces, orthonormal
+from headwater.causal._alignment.align import Alignment, AlignmentVerdict, Dimensions, Interchange
+from headwater.causal._alignment.interchanges import UNSWAPPED, Algorithm, Classes, Swaps
+from headwater.causal._alignment.patching import Inputs, Runner, Site, first_equal_rows
+from headwater.causal._alignment.subspaces import SearchData, Subspaces
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, listing
 from headwater.core.progress import progress
-from headwater.core.validation import as_real, as_sequence, check_count, generator
+from headwater.core.validation import as_real, as_sequence, check_count
 
-# Up to this many inputs none is held out, and every swap is tried.
-_FEW, _FEWEST = 64, 20
-# Up to this many, every swap is tried once those held out are all right.
-_MOST_COMPLETE = 256
-_MOST_SWAPS, _MOST_WORK = 300_000, 3e12
-_MOST_VARIABLES, _MOST_TESTED = 8, 2000
+_FEW_INPUTS = 64  # up to this many, none is held out and every swap is tried
+_MOST_COMPLETE = 256  # up to this many, every swap is tried once the held-out ones are all right
+_FEWEST_TO_SPLIT = 20
+_MOST_SWAPS = 300_000
+_MOST_WORK = 3e12  # parameters times tokens times swaps
+_REQUIRED = 0.95  # the accuracy that support needs
+_LOWEST = 0.9  # and its lower limit
+_TOO_EASY = 0.85  # a control that reaches this on both kinds of swap shows that anything passes
 
-
-def _distinct_rows(inputs: Mapping[Any, Tensor]) -> tuple[Array, Array]:
-    """The first row of each different input, and for each row the first that equals it."""
-    plain = (x + 0 for x in inputs.values())  # so that -0.0 is 0.0
-    flat = [
-        x.reshape(len(x), x.shape[1:].numel()).cpu().contiguous().view(torch.uint8) for x in plain
-    ]
-    seen: dict[bytes, int] = {}
-    rows = enumerate(torch.cat(flat, dim=1).numpy())
-    first = np.array([seen.setdefault(row.tobytes(), k) for k, row in rows], int)
-    return np.unique(first), first
+_PLAIN = "inputs without a swap"
 
 
+class Accuracy(NamedTuple):
+    """A share of right answers, with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, right: Array, trials: float | None) -> "Accuracy":
+        """Clopper and Pearson's interval for so many independent trials; None if all were tried."""
+        share = float(right.mean()) if len(right) else 1.0
+        if not trials:
+            return cls(share, share, share)
+        hits = share * trials
+        low = stats.beta.ppf(0.025, hits, trials - hits + 1) if share else 0.0
+        high = stats.beta.ppf(0.975, hits + 1, trials - hits) if share < 1 else 1.0
+        return cls(share, float(low), float(high))
+
+
+def _independent_trials(swaps: Swaps) -> float:
+    """Swaps that share an input fail together, so they count as those that could share none."""
+    bases = set(swaps.base)
+    sources = set(swaps.sources.flat) - {UNSWAPPED}
+    return min(len(bases), len(sources), len(bases | sources) / (1 + swaps.sources.shape[1]))
+
+
+def _failing_kind(swaps: Swaps, right: Array, kinds: Array) -> Array | None:
+    """A mask of one kind of swap that mostly fails, on too many inputs for chance."""
+    for kind in np.unique(kinds[~right]):
+        alike = kinds == kind
+        inputs = min(len(set(swaps.base[alike])), len(np.unique(swaps.sources[alike], axis=0)))
+        failing = 1 - right[alike].mean()
+        chance = stats.binom.sf(int(failing * inputs) - 1, inputs, 1 - _REQUIRED)
+        if failing >= 0.4 and chance * (kinds.max() + 1) < 0.01:
+            return alike
+    return None
+
+
+def _judge(
+    accuracies: dict[str, Accuracy], complete: bool, systematic: bool, doubts: bool, searched: bool
+) -> tuple[AlignmentVerdict, str]:
+    """With `complete`, the accuracies are of every input and swap."""
+    title, worst = min(accuracies.items(), key=lambda entry: entry[1].high)
+    subspace = "The best subspace found" if searched else "The subspace"
+    if worst.high < (1 if complete else _REQUIRED):
+        share = f"only {worst.value:.1%} of {title}."
+        if title == _PLAIN:
+            return "not exact", f"The network agrees with the macro model on {share}"
+        advice = " Another layer, size or seed may do better." if searched else ""
+        return "not exact", f"{subspace} is right on {share}{advice}"
+    if systematic:
+        return "not exact", (
+            f"{subspace} is right on most swaps, but mostly wrong on one kind, that of the witness."
+        )
+    if doubts:
+        return "ambiguous", "The swaps give the right answers, but see the warning."
+    if complete:
+        return "exact", "On these inputs, every swap gives the macro model's answer."
+    title, worst = min(accuracies.items(), key=lambda entry: entry[1].low)
+    if worst.low < _LOWEST or min(accuracies.values()).value < _REQUIRED:
+        return "ambiguous", (
+            f"The accuracy on {title} lies between {worst.low:.1%} and {worst.high:.1%}. Support "
+            f"needs {_REQUIRED:.0%}, and surely {_LOWEST:.0%}. More inputs would narrow that."
+        )
+    inputs = "inputs that the search never saw" if searched else "these inputs"
+    return "supported", (
+        f"On {inputs}, swapping the subspace does what swapping the variable does, and the "
+        "controls do not."
+    )
+
+
+@dataclass
 class Experiment:
-    def __init__(
-        self,
-        network: nn.Module,
-        inputs: Any,
-        macro: Any,
-        values: Any,
-        variable: Any,
-        output: str,
-        position: Any,
-        classes: Any,
-        steps: int,
-        random_state: Any,
+    algorithm: Algorithm
+    steps: int
+    rng: np.random.Generator
+
+    @torch.no_grad()
+    def load(
+        self, module: torch.nn.Module, inputs: Inputs, position: ArrayLike | None, classes: Classes
     ) -> None:
-        self.network, self.rng = network, generator(random_state)
-        self.steps, tensors = check_count("steps", steps), read_inputs(network, inputs)
-        count = len(next(iter(tensors.values())))
-        if len(variables := as_sequence(variable)) > _MOST_VARIABLES:
-            raise InputError(
-                f"There are {len(variables)} variables; the limit is {_MOST_VARIABLES}."
-            )
-        self.algorithm = algorithm = Algorithm(macro, values, variables, output, count)
-        self.classes = algorithm.read_classes(classes)
-        # A repeated input would be held out and trained on at once.
-        self.rows, first = _distinct_rows(tensors)
-        if len(self.rows) < 2:
+        """Keep one of each input, since a repeat would be held out and trained on at once."""
+        algorithm = self.algorithm
+        first = first_equal_rows(inputs)
+        self.rows = np.unique(first)
+        self.count = len(self.rows)
+        if self.count < 2:
             raise InputError("A swap needs two different inputs. Give more.")
         for key, column in algorithm.roots.items():
-            if (odd := np.flatnonzero(column != column[first])).size:
+            for row in np.flatnonzero(column != column[first]):
                 raise InputError(
-                    f"Rows {first[odd[0]]} and {odd[0]} of inputs are equal, and their values of "
+                    f"Rows {first[row]} and {row} of inputs are equal, and their values of "
                     f"{key} are not. Check that the two are in one order."
                 )
         algorithm.keep(self.rows)
-        self.inputs = {key: x[self.rows] for key, x in tensors.items()}
-        self.position = (
-            np.asarray(position)[self.rows] if np.shape(position) == (count,) else position
-        )
-        self.count, self.expected = len(self.rows), algorithm.classes(algorithm.natural[output])
-        self.total = self.count * ((self.count + 1) ** len(variables) - 1)
+        inputs = {key: x[self.rows] for key, x in inputs.items()}
+        self.network = Runner(module, inputs, algorithm.read_classes(classes))
+        by_input = position is not None and np.shape(position) == first.shape
+        self.position = np.asarray(position)[self.rows] if by_input else position
+        self.expected = algorithm.classes(algorithm.natural[algorithm.output])
+        self.n_swaps = self.count * ((self.count + 1) ** len(algorithm.variables) - 1)
+        self.can_try_all = self.n_swaps <= min(_MOST_SWAPS, _MOST_WORK / self.network.work)
+        self.complete = self.can_try_all and self.count <= _FEW_INPUTS
 
-    def _site(self, network: nn.Module, layer: str) -> Site:
-        return Site(network, self.inputs, layer, self.position, self.classes)
-
-    def _can_try_all(self, site: Site, most: int) -> bool:
-        return self.count <= most and self.total <= min(_MOST_SWAPS, _MOST_WORK / site.work)
-
-    def _plan(self, site: Site, searched: bool) -> None:
-        """Inputs are split, not swaps: else a search could learn each input by heart."""
-        algorithm, order = self.algorithm, self.rng.permutation(self.count)
-        small = site.work < 1e7
-        self.complete = self._can_try_all(site, _FEW)
-        if not self.complete and self.count < _FEWEST:
-            raise InputError(
-                f"{self.total:,} swaps are too many to try them all, and {self.count} inputs are "
-                f"too few to hold some out. Give at least {_FEWEST}, or fewer variables."
-            )
+    def _split(self, searching: bool) -> None:
+        """Inputs are split, not swaps: otherwise a search could learn each input by heart."""
+        algorithm = self.algorithm
+        order = self.rng.permutation(self.count)
+        small = self.network.is_small
         if self.complete:
             self.test = algorithm.all_swaps(self.count)
-            some = algorithm.drawn(order, 2000, self.rng)
-            self.split = Split(order, some, some if small else some.take(slice(128)))
+            swaps = algorithm.drawn(order, 2000, self.rng)
+            self.data = SearchData(order, swaps, swaps if small else swaps.take(slice(128)))
+        elif self.count < _FEWEST_TO_SPLIT:
+            raise InputError(
+                f"{self.n_swaps:,} swaps are too many to try them all, and {self.count} inputs are "
+                f"too few to hold some out. Give at least {_FEWEST_TO_SPLIT}, or fewer variables."
+            )
         else:
-            held, chosen, rest = np.split(
+            tested, validated, rest = np.split(
                 order, [int(0.4 * self.count), int(0.55 * self.count) + 1]
             )
             self.test = algorithm.drawn(
-                held if searched else order, _MOST_TESTED if small else 300, self.rng
+                tested if searching else order, 2000 if small else 300, self.rng
             )
-            validation = algorithm.drawn(chosen, 1000 if small else 64, self.rng)
-            self.split = Split(rest, algorithm.drawn(rest, 10_000, self.rng), validation)
-        parts = self.test, self.split.training, self.split.validation
-        alone = (self.test.sources != UNSWAPPED).sum(axis=1) == 1
-        for key, source in zip(algorithm.variables, self.test.sources.T, strict=True):
-            matters = (
-                self.test.changed & (source != UNSWAPPED) & (alone | (len(algorithm.variables) > 2))
-            )
-            if not matters.any() or not all(part.changed.any() for part in parts):
+            validation = algorithm.drawn(validated, 1000 if small else 64, self.rng)
+            self.data = SearchData(rest, algorithm.drawn(rest, 10_000, self.rng), validation)
+        parts = self.test, self.data.training, self.data.validation
+        self.highest_class = max(part.wanted.max() for part in parts)
+        swapped = self.test.sources[self.test.changed] != UNSWAPPED
+        if len(algorithm.variables) <= 2:  # with more, too few swaps are of one variable alone
+            swapped = swapped[swapped.sum(axis=1) == 1]
+        for key, matters in zip(algorithm.variables, swapped.any(axis=0), strict=True):
+            if not matters or not all(part.changed.any() for part in parts):
                 raise InputError(
                     f"Among these inputs, too few swaps of {key} change {algorithm.output}, so it "
                     "cannot be tested. Give inputs on which it matters, or name another variable."
                 )
-        if (highest := max(part.wanted.max() for part in parts)) >= site.outputs:
-            raise InputError(
-                f"{algorithm.output} can be {highest}, and the network has {site.outputs} outputs, "
-                "counted from 0. Map its values to them with classes=."
-            )
 
-    def _sizes(self, dimensions: Any, columns: int | None) -> list[list[int]]:
+    def _sizes(self, dimensions: Dimensions, basis: Array | None) -> list[list[int]]:
+        """For each step of the sweep, the size of each variable's subspace."""
         variables = self.algorithm.variables
         if isinstance(dimensions, Mapping):
             if set(dimensions) != set(variables):
                 raise InputError(f"dimensions must give a size for each of {listing(variables)}.")
             return [[check_count("dimensions", dimensions[key]) for key in variables]]
         sizes = [check_count("dimensions", size) for size in as_sequence(dimensions)]
-        if columns and sizes == [1]:
-            sizes = [max(columns // len(variables), 1)]
+        if basis is not None and sizes == [1]:
+            sizes = [max(basis.shape[1] // len(variables), 1)]
         return [[size] * len(variables) for size in dict.fromkeys(sizes)]
 
-    def _given(self, basis: Array, space: Subspaces) -> Tensor:
-        if basis.shape != (shape := (space.site.width, sum(space.sizes))):
-            raise InputError(f"basis has shape {basis.shape}, where {shape} is needed.")
-        unit = basis / np.maximum(np.linalg.norm(basis, axis=0), 1e-300)
-        if np.linalg.matrix_rank(unit, tol=1e-5) < shape[1]:
-            raise InputError("The columns of basis are linearly dependent. Drop some.")
-        owner = np.repeat(np.arange(len(space.sizes)), space.sizes)
-        if (np.abs(unit.T @ unit) * (owner[:, None] != owner)).max() > 1e-3:
-            raise InputError("In basis, different variables need orthogonal subspaces.")
-        return orthonormal(torch.from_numpy(unit).to(space.site.activations))
-
-    def run(self, layer: Any, dimensions: Any, basis: Any) -> Alignment:
-        given = None if basis is None else as_real("basis", basis)
-        given = given if given is None or given.ndim > 1 else given.reshape(-1, 1)
-        layers = list(dict.fromkeys(as_sequence(layer)))
-        sizes = self._sizes(dimensions, None if given is None else given.shape[1])
-        if not layers or not sizes or (given is not None and len(layers) * len(sizes) > 1):
-            raise InputError("Give at least one layer and size, and with basis only one of each.")
-        sweep: dict[tuple[str, int], float] = {}
-        best = None
-        with progress("Searching", len(layers) * len(sizes)) as advance:
-            for name in layers:
-                site = self._site(self.network, name)
-                if name == layers[0]:
-                    self._plan(site, given is None)
-                for own in (own for own in sizes if sum(own) <= site.width):
-                    space = Subspaces(site, own, self.rng)
-                    if given is not None:
-                        return self._tested(space, self._given(given, space), {})
-                    merit, _, found = space.search(self.algorithm, self.split, self.steps)
-                    sweep[name, max(own)] = merit
-                    # Of those that are about as good, the smallest says the most.
-                    if best is None or merit > best[0] + 0.005 * np.sign(
-                        sum(own) - sum(best[1].sizes)
-                    ):
-                        best = merit, space, found
-                    advance()
-        if best is None:
+    def _site(self, layer: str) -> Site:
+        site = Site(self.network, layer, self.position)
+        site.check_unpatched()
+        if self.highest_class >= site.n_classes:
             raise InputError(
-                f"The subspaces need {min(map(sum, sizes))} dimensions, and {layers[-1]!r} has "
+                f"{self.algorithm.output} can be {self.highest_class}, and the network has "
+                f"{site.n_classes} outputs, counted from 0. Map its values to them with classes=."
+            )
+        return site
+
+    def run(self, layers: list[str], dimensions: Dimensions, basis: ArrayLike | None) -> Alignment:
+        given = None if basis is None else np.c_[as_real("basis", basis)]
+        choices = self._sizes(dimensions, given)
+        searches = len(layers) * len(choices)
+        if not searches or (given is not None and searches > 1):
+            raise InputError("Give at least one layer and size, and with basis only one of each.")
+        self._split(searching=given is None)
+        if given is not None:
+            space = Subspaces(self._site(layers[0]), choices[0], self.rng)
+            return self._tested(space, space.given(given), {})
+        sweep = {}
+        best = None
+        with progress("Searching", searches) as advance:
+            for site in map(self._site, dict.fromkeys(layers)):
+                for sizes in choices:
+                    if sum(sizes) > site.width:
+                        continue
+                    space = Subspaces(site, sizes, self.rng)
+                    _, accuracy, columns = space.search(self.algorithm, self.data, self.steps)
+                    sweep[site.layer, max(sizes)] = accuracy
+                    # Of subspaces that are about as good, the smallest says the most.
+                    if not best or accuracy > best[0] + 0.005 * np.sign(sum(sizes) - best[1]):
+                        best = accuracy, sum(sizes), space, columns
+                    advance()
+        if not best:
+            raise InputError(
+                f"The subspaces need {min(map(sum, choices))} dimensions, and {site.layer!r} has "
                 f"{site.width}. Ask for fewer."
             )
-        return self._tested(best[1], best[2], sweep)
+        return self._tested(best[2], best[3], sweep)
 
-    def _controls(self, space: Subspaces, test: Swaps) -> tuple[dict[str, float], list[str], str]:
+    def _control(self, space: Subspaces, basis: torch.Tensor) -> list[float]:
+        """The accuracy on the test swaps that change the answer, and on those that keep it."""
+        right = space.answers(basis, self.test) == self.test.wanted
+        return [Accuracy.of(right[self.test.changed == kind], None).value for kind in (True, False)]
+
+    def _controls(self, space: Subspaces) -> tuple[dict[str, float], list[str], str]:
         """Each control's accuracy, the doubts that they raise, and a remark for the reason."""
-
-        def scores(right: Array) -> tuple[float, float]:
-            kept = right[~test.changed]
-            return float(right[test.changed].mean()), float(kept.mean()) if len(kept) else 1.0
-
-        draws = 3 if space.site.work < 1e7 else 1
-        tries = [scores(space.answers(space.random(), test) == test.wanted) for _ in range(draws)]
-        random, doubts = np.mean(tries, axis=0), []
-        controls, remark = {"random subspace": float(random[0])}, ""
-        if (
-            random.min() >= verdict.TOO_EASY
-            and sum(space.sizes) < space.site.width
-            and not self.complete
-        ):
+        draws = range(3 if self.network.is_small else 1)
+        changing, keeping = np.mean([self._control(space, space.random()) for _ in draws], axis=0)
+        controls = {"random subspace": float(changing)}
+        doubts = []
+        remark = ""
+        is_whole = sum(space.sizes) == space.site.width
+        if min(changing, keeping) >= _TOO_EASY and not (is_whole or self.complete):
             doubts.append(
                 "A random subspace of this size does nearly as well, so this one is not special."
             )
-        if (network := untrained(self.network, int(self.rng.integers(2**31)))) is not None:
-            other = Subspaces(self._site(network, space.site.layer), space.sizes, self.rng)
-            found = scores(
-                other.answers(other.search(self.algorithm, self.split, self.steps).basis, test)
-                == test.wanted
-            )
-            # If it does the task with any weights, then it is no control.
-            if (other.site.answers == self.expected).mean() < verdict.REQUIRED:
-                controls["untrained network"] = found[0]
-                if min(found) >= verdict.TOO_EASY:
-                    doubts.append(
-                        "The same search does nearly as well on an untrained network, so it may "
-                        "have built the variable and not found it. Give more inputs, or fewer "
-                        "dimensions."
-                    )
-                elif found[0] >= verdict.TOO_EASY:
-                    remark = (
-                        f" The untrained network passes {found[0]:.0%} of the swaps that change "
-                        f"the answer, but only {found[1]:.0%} of those that keep it."
-                    )
+        untrained = self.network.untrained(int(self.rng.integers(2**31)))
+        site = untrained and Site(untrained, space.site.layer, self.position)
+        # A network that does the task with any weights is no control.
+        if site and np.mean(site.answers == self.expected) < _REQUIRED:
+            space = Subspaces(site, space.sizes, self.rng)
+            basis = space.search(self.algorithm, self.data, self.steps).basis
+            changing, keeping = self._control(space, basis)
+            controls["untrained network"] = changing
+            if min(changing, keeping) >= _TOO_EASY:
+                doubts.append(
+                    "The same search does nearly as well on an untrained network, so it may have "
+                    "built the variable and not found it. Give more inputs, or fewer dimensions."
+                )
+            elif changing >= _TOO_EASY:
+                remark = (
+                    f" The untrained network passes {changing:.0%} of the swaps that change the "
+                    f"answer, but only {keeping:.0%} of those that keep it."
+                )
         return controls, doubts, remark
 
-    def _witness(
-        self, site: Site, test: Swaps, answers: Array, among: Array | None
-    ) -> Interchange | None:
+    def _witness(self, site: Site, swaps: Swaps, answers: Array) -> Interchange | None:
         """Best of all is a swap among inputs that the network gets right as they are."""
         right = site.answers == self.expected
-        failed = (
-            np.flatnonzero(answers != test.wanted)
-            if among is None
-            else among[answers[among] != test.wanted[among]]
-        )
-        if not len(failed):
-            if right.all():
-                return None
-            k = int(right.argmin())
-            return Interchange(int(self.rows[k]), {}, int(self.expected[k]), int(site.answers[k]))
-        some = test.take(failed)
-        sound = right[some.base] & (right[some.sources] | (some.sources == UNSWAPPED)).all(axis=1)
-        k = int((2 * sound + some.changed).argmax())
-        taken = zip(self.algorithm.variables, some.sources[k], strict=True)
-        sources = {key: int(self.rows[row]) for key, row in taken if row != UNSWAPPED}
-        return Interchange(
-            int(self.rows[some.base[k]]), sources, int(some.wanted[k]), int(answers[failed[k]])
-        )
+        failed = answers != swaps.wanted
+        rows = self.rows.tolist()
+        if not failed.any():
+            k = right.argmin()
+            alone = Interchange(rows[k], {}, int(self.expected[k]), int(site.answers[k]))
+            return None if right[k] else alone
+        sound = right[swaps.base] & np.append(right, True)[swaps.sources].all(axis=1)
+        k = np.argmax(4 * failed + 2 * sound + swaps.changed)
+        taken = zip(self.algorithm.variables, swaps.sources[k], strict=True)
+        sources = {key: rows[row] for key, row in taken if row != UNSWAPPED}
+        return Interchange(rows[swaps.base[k]], sources, int(swaps.wanted[k]), int(answers[k]))
 
     def _tested(
-        self, space: Subspaces, basis: Tensor, sweep: dict[tuple[str, int], float]
+        self, space: Subspaces, basis: torch.Tensor, sweep: dict[tuple[str, int], float]
     ) -> Alignment:
-        site, test, complete = space.site, self.test, self.complete
-        answers, plain = space.answers(basis, test), site.answers == self.expected
-        right, changed = answers == test.wanted, test.changed
-        shares = {
-            "inputs without a swap": verdict.share_of_inputs(plain, complete),
-            "swaps that change the answer": verdict.share(
-                test.take(changed), right[changed], complete
-            ),
-            "swaps that should keep the answer": verdict.share(
-                test.take(~changed), right[~changed], complete
-            ),
-        }
-        _, accuracy, unchanged = shares.values()
-        case = None if complete else verdict.failing_case(test, right, self.algorithm.cases(test))
-        witness = self._witness(site, test, answers, case)
-        if not complete and witness is None and self._can_try_all(site, _MOST_COMPLETE):
+        site = space.site
+        test = self.test
+        complete = self.complete
+        answers = space.answers(basis, test)
+        right = answers == test.wanted
+        # An average can hide one kind of swap that fails.
+        failing = None if complete else _failing_kind(test, right, self.algorithm.kinds(test))
+        among = slice(None) if failing is None else failing
+        witness = self._witness(site, test.take(among), answers[among])
+        if not (complete or witness) and self.can_try_all and self.count <= _MOST_COMPLETE:
             every = self.algorithm.all_swaps(self.count)
-            witness = self._witness(site, every, space.answers(basis, every), None)
-            if complete := witness is None:
-                shares = dict.fromkeys(shares, verdict.Share(1.0, 1.0, 1.0))
-        controls, doubts, remark = self._controls(space, test)
-        if accuracy.value > 0.5:
-            moved = test.take(changed)
-            natural = (space.without_dormant(basis, moved) == moved.wanted).mean()
-            if natural < accuracy.value - 0.25:
+            witness = self._witness(site, every, space.answers(basis, every))
+            complete = not witness
+        plain = Accuracy.of(site.answers == self.expected, None if complete else self.count)
+        changing, keeping = (
+            Accuracy.of(right[kind], None if complete else _independent_trials(test.take(kind)))
+            for kind in (test.changed, ~test.changed)
+        )
+        controls, doubts, remark = self._controls(space)
+        if changing.value > 0.5:
+            natural = space.accuracy_without_dormant(basis, test.take(test.changed))
+            if natural < changing.value - 0.25:
                 doubts.append(
                     "The subspace works through directions that the network does not use: with "
                     "swaps held to those along which its inputs move the layer, the accuracy falls "
-                    f"from {accuracy.value:.0%} to {natural:.0%}."
+                    f"from {changing.value:.0%} to {natural:.0%}."
                 )
-        word, reason = verdict.judge(shares, complete, case is not None, bool(doubts), bool(sweep))
+        accuracies = {
+            _PLAIN: plain,
+            "swaps that change the answer": changing,
+            "swaps that should keep the answer": keeping,
+        }
+        verdict, reason = _judge(accuracies, complete, failing is not None, any(doubts), any(sweep))
         return Alignment(
-            word,
+            verdict,
             reason + remark,
-            accuracy.value,
-            (accuracy.low, accuracy.high),
-            unchanged.value,
-            float(plain.mean()),
+            changing.value,
+            changing[1:],
+            keeping.value,
+            plain.value,
             max(controls.values()),
             controls,
             basis.detach().cpu().double().numpy(),
@@ -293,6 +325,6 @@ class Experiment:
             tuple(space.sizes),
             witness,
             sweep,
-            int(changed.sum()),
+            int(test.changed.sum()),
             tuple(doubts),
         )

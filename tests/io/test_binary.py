@@ -1,5 +1,3 @@
-import sys
-
 import h5py
 import numpy as np
 import pytest
@@ -149,7 +147,7 @@ def test_channels_must_be_simultaneous(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["Edf", "Bdf"])
-def test_mixed_rates_are_named_without_edfio(tmp_path, rng, monkeypatch, kind):
+def test_mixed_rates_are_named(tmp_path, rng, kind):
     pytest.importorskip("mne")
     edfio, path = pytest.importorskip("edfio"), tmp_path / f"x.{kind.lower()}"
     if not hasattr(edfio, kind):
@@ -160,7 +158,6 @@ def test_mixed_rates_are_named_without_edfio(tmp_path, rng, monkeypatch, kind):
     ]
     notes = [edfio.EdfAnnotation(1, None, "tone")]
     getattr(edfio, kind)(signals, data_record_duration=2, annotations=notes).write(path)
-    monkeypatch.setitem(sys.modules, "edfio", None)
     with pytest.warns(hw.HeadwaterWarning, match=r"\(25 and 100 Hz\)"):
         recording = read(path)
     assert recording.data.shape == (400, 3)

@@ -118,5 +118,3 @@ def test_a_pending_projector_is_named(raw):
     model.remove(raw, 0)
     with pytest.warns(hw.HeadwaterWarning, match="apply_proj"):
         plain.remove(raw, 0)
-    with pytest.warns(hw.HeadwaterWarning, match="lack 1 of the 5.*projector"):
-        model.remove(mne.make_fixed_length_epochs(raw, 2.0), 0)

@@ -1,39 +1,66 @@
-"""MNE's recordings as rows of samples. MNE is imported only once one has been passed."""
+"""MNE's recordings as rows of samples, and what their channels' names and positions say.
+
+MNE is imported only once one of its objects has been passed.
+"""
 
 import re
 import sys
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, listing
 
+if TYPE_CHECKING:
+    import mne
+    from mne import Info
+
+    Recorded = mne.io.BaseRaw | mne.BaseEpochs | mne.Evoked
+
 # As MNE, EEGLAB, ERPLAB and BrainVision mark a join.
 _JOIN = re.compile(
     r"(?:comment/)?(?:(?:bad[ _]?)?boundary|edge.*|-99|new segment.*)", re.IGNORECASE
 )
+# EDF and EEGLAB files often call every channel EEG, and say what it is only in its name. Words are
+# matched whole, so that Temporal1 is no temperature.
+_TYPE_NAMES = {
+    "eog": r"eog|^[lr]oc\b",
+    "ecg": r"e[ck]g",
+    "stim": r"^(?:status|trig(?:ger)?|sti|stim(?:ulus)?|event|marker|sync)s?(?![a-z])",
+    "misc": r"emg|(?<![a-z])(?:[ce]q|quality|imp(?:edance)?|count(?:er)?|battery|interpolated"
+    r"|time(?:stamp)?|(?:acc|accel\w*|gyro\w*|mag|quat\w*|mot(?:ion)?)[wxyz]?)(?![a-z])"
+    r"|^(?:resp(?:iration|iratory)?|temp(?:erature)?|gsr|eda|erg|sp[o0]2|sao2|pleth\w*|plet|ppg"
+    r"|pulse|hr|heart ?rate|photic|(?:air)?flow|snore|packet\w*|sample\w*)(?![a-z])",
+}
+_EARS = {"a1", "a2", "m1", "m2"}
+# A cap labelled A1 to D32 shares a few names with the 10-05 system by accident.
+_LEAST_STANDARD_SHARE = 1 / 3
+# The cosine, seen from above, between a file's positions and the standard ones of the same names.
+_SAME_FRAME = 0.9
 
 
-def is_mne(data: Any) -> bool:
+def is_mne(data: object) -> bool:
     mne = sys.modules.get("mne")
     return mne is not None and isinstance(data, mne.io.BaseRaw | mne.BaseEpochs | mne.Evoked)
 
 
-def is_raw(data: Any) -> bool:
+def is_raw(data: object) -> bool:
     import mne
 
     return isinstance(data, mne.io.BaseRaw)
 
 
-def is_epochs(data: Any) -> bool:
+def is_epochs(data: object) -> bool:
     import mne
 
     return isinstance(data, mne.BaseEpochs)
 
 
-def brain_channels(info: Any) -> list[str]:
+def brain_channels(info: "Info") -> list[str]:
     """The channels that an ICA is fitted on: those that measure the brain, less the bad ones."""
     import mne
 
@@ -42,8 +69,9 @@ def brain_channels(info: Any) -> list[str]:
     return [info["ch_names"][k] for k in picks]
 
 
-def _indices(info: Any, names: Sequence[str]) -> list[int]:
-    if missing := [name for name in names if name not in info["ch_names"]]:
+def _indices(info: "Info", names: Sequence[str]) -> list[int]:
+    missing = [name for name in names if name not in info["ch_names"]]
+    if missing:
         raise InputError(
             f"The recording lacks {listing(map(repr, missing))}, which the model was fitted on. "
             "Pass a recording with those channels, or fit a model to this one."
@@ -51,14 +79,14 @@ def _indices(info: Any, names: Sequence[str]) -> list[int]:
     return [info["ch_names"].index(name) for name in names]
 
 
-def sub_info(info: Any, names: Sequence[str]) -> Any:
+def sub_info(info: "Info", names: Sequence[str]) -> "Info":
     """A copy of the measurement info that holds only these channels, in this order."""
     import mne
 
     return mne.pick_info(info, _indices(info, names), verbose="error")
 
 
-def rows_of(data: Any, names: Sequence[str]) -> Array:
+def rows_of(data: "Recorded", names: Sequence[str]) -> Array:
     """The named channels as (samples, channels); epochs follow one another."""
     import mne
 
@@ -67,7 +95,7 @@ def rows_of(data: Any, names: Sequence[str]) -> Array:
     return np.swapaxes(values, -1, -2).reshape(-1, len(names))
 
 
-def usable_rows(data: Any) -> Array | None:
+def usable_rows(data: "Recorded") -> Array | None:
     """A mask of the rows outside BAD annotations, or None if that is all of them."""
     if not is_raw(data):
         return None
@@ -80,7 +108,7 @@ def usable_rows(data: Any) -> Array | None:
     return None if usable.all() else usable
 
 
-def run_starts(data: Any) -> Array:
+def run_starts(data: "Recorded") -> Array:
     """The first row of each epoch, or of each stretch between a recording's joins."""
     if not is_raw(data):  # bad epochs are dropped by now, since the rows have been read
         return np.arange(len(data) if is_epochs(data) else 1) * len(data.times)
@@ -91,13 +119,13 @@ def run_starts(data: Any) -> Array:
     return np.union1d([0], rows[(rows > 0) & (rows < data.n_times)])
 
 
-def pending_projectors(info: Any, names: Sequence[str]) -> list[str]:
+def pending_projectors(info: "Info", names: Sequence[str]) -> list[str]:
     """The projectors that MNE has yet to apply to some of these channels."""
-    waiting = [own for own in info["projs"] if not own["active"]]
-    return [own["desc"] for own in waiting if set(own["data"]["col_names"]) & set(names)]
+    waiting = [projector for projector in info["projs"] if not projector["active"]]
+    return [each["desc"] for each in waiting if set(each["data"]["col_names"]) & set(names)]
 
 
-def baseline_rows(data: Any) -> Array | None:
+def baseline_rows(data: "Recorded") -> Array | None:
     """For baseline-corrected epochs, a mask of the samples of an epoch that average to zero."""
     if not is_mne(data) or getattr(data, "baseline", None) is None:
         return None
@@ -108,7 +136,7 @@ def baseline_rows(data: Any) -> Array | None:
     return inside if inside.any() else None
 
 
-def with_rows(data: Any, names: Sequence[str], rows: Array) -> Any:
+def with_rows(data: "Recorded", names: Sequence[str], rows: Array) -> "Recorded":
     """A copy in which the named channels hold `rows`, and all else is as it was."""
     copy = data.copy() if data.preload else data.copy().load_data()
     picks = _indices(copy.info, names)
@@ -122,7 +150,9 @@ def with_rows(data: Any, names: Sequence[str], rows: Array) -> Any:
     return copy.apply_function(replace, picks=everything, channel_wise=False, verbose="error")
 
 
-def mne_ica(info: Any, scale: Array, mean: Array, mixing: Array, rows: int, steps: int) -> Any:
+def mne_ica(
+    info: "Info", scale: Array, mean: Array, mixing: Array, rows: int, steps: int
+) -> "mne.preprocessing.ICA":
     """An `mne.preprocessing.ICA` with these patterns, for exactly the channels in `info`.
 
     MNE divides the channels by `scale`, and there unmixes by the patterns' pseudo-inverse.
@@ -153,33 +183,102 @@ def scale_by_kind(scale: Array, kinds: Sequence[str]) -> Array:
     return np.where(pooled > 0, pooled, 1.0)
 
 
-def has_positions(info: Any) -> bool:
-    """Whether every channel has a place of its own, and there are enough to draw a map."""
-    places = np.array([channel["loc"][:3] for channel in info["chs"]])
-    known = np.isfinite(places).all() and places.any(axis=1).all()
-    return bool(known and len(np.unique(places, axis=0)) >= 4)
+def types_by_name(info: "Info") -> dict[str, str]:
+    """The true MNE type of each channel that is typed as EEG and named as something else."""
+    brain, types = brain_channels(info), {}
+    for name, kind in zip(info["ch_names"], info.get_channel_types(), strict=True):
+        hinted = [true for true, words in _TYPE_NAMES.items() if re.search(words, name.lower())]
+        if kind == "eeg" and hinted:
+            types[name] = hinted[0]
+    # In a recording of nothing but ECG or EMG leads, those are the signals.
+    return types if len(set(brain) - set(types)) >= 2 else {}
 
 
-def placed(info: Any) -> Any:
-    """The info if it has positions, or else one with those of its standard names, or else None."""
+def electrodes_of(names: Sequence[str]) -> list[str]:
+    """The electrode that each channel measures, in lower case: `EEG Fp1-Pz` and `Fp1.` give fp1.
+
+    A channel against another electrode than most share, as in a bipolar montage, gives "".
+    """
+    bare = [re.sub(r"^eeg[\s._:-]*|[\s.]+$", "", name.casefold()) for name in names]
+    pairs = [re.split(r"\s*[-:]\s*|$", name, maxsplit=1) for name in bare]
+    commonest, count = Counter(reference for _, reference in pairs).most_common(1)[0]
+    shared = {"", "ref", *_EARS, *([commonest] if count >= len(names) / 2 else [])}
+    return [
+        electrode if reference in shared and not {electrode, reference} <= _EARS else ""
+        for electrode, reference in pairs
+    ]
+
+
+def montage_positions(montage: "mne.channels.DigMontage") -> dict[str, Array]:
+    """In MNE's head frame, by the electrodes' names in lower case."""
     import mne
 
-    if has_positions(info):
-        return info
+    info = mne.create_info(montage.ch_names, 1.0, "eeg").set_montage(montage, verbose="error")
+    return {channel["ch_name"].casefold(): channel["loc"][:3] for channel in info["chs"]}
+
+
+@cache
+def _standard_positions() -> dict[str, Array]:
+    import mne
+
     renamed = "colin27_1005" in mne.channels.get_builtin_montages()  # in newer releases of MNE
-    montage = mne.channels.make_standard_montage("colin27_1005" if renamed else "standard_1005")
-    standard = {name.casefold(): name for name in montage.ch_names}
-    bare = (re.sub(r"^eeg\s*|-(?:ref|avg|le)$|\.+$", "", n.casefold()) for n in info["ch_names"])
-    names = [standard.get(name, "") for name in bare]
-    # Caps labelled A1, A2, ... share only a few names with the standard, and so fail this.
-    if "" in names or len(set(names)) < len(names):
-        return None
-    return mne.create_info(names, info["sfreq"], "eeg").set_montage(montage)
+    name = "colin27_1005" if renamed else "standard_1005"
+    return montage_positions(mne.channels.make_standard_montage(name))
 
 
-def flattened(info: Any) -> Array:
+def _stated_positions(info: "Info") -> Array:
+    places = np.array([channel["loc"][:3] for channel in info["chs"]])
+    places[~places.any(axis=1)] = np.nan
+    if info["dev_head_t"]:
+        meg, move = np.isin(info.get_channel_types(), ("mag", "grad")), info["dev_head_t"]["trans"]
+        places[meg] = places[meg] @ move[:3, :3].T + move[:3, 3]
+    return places
+
+
+def positions(info: "Info") -> Array:
+    """(channels, 3): to the right, to the nose and up. NaN where a sensor's place is unknown.
+
+    They are the file's own. Electrodes with standard names get the standard ones instead if the
+    file has none, or has them in another frame.
+    """
+    places, is_eeg = _stated_positions(info), np.array(info.get_channel_types()) == "eeg"
+    if not is_eeg.any():
+        return places
+    names = electrodes_of(np.array(info["ch_names"])[is_eeg].tolist())
+    standard = np.array([_standard_positions().get(name, [np.nan] * 3) for name in names])
+    if np.isfinite(standard[:, 0]).mean() < _LEAST_STANDARD_SHARE:
+        return places
+    both = np.isfinite(standard + places[is_eeg]).all(axis=1)
+    stated, expected = places[is_eeg][both, :2], standard[both, :2]
+    if np.vdot(stated, expected) <= _SAME_FRAME * np.linalg.norm(stated) * np.linalg.norm(expected):
+        places[is_eeg] = standard
+    return places
+
+
+def has_positions(info: "Info") -> bool:
+    """Whether every channel has a place of its own, and there are enough to draw a map."""
+    places = _stated_positions(info)
+    return bool(np.isfinite(places).all() and len(np.unique(places, axis=0)) >= 4)
+
+
+def placed(info: "Info") -> "Info | None":
+    """A copy of the info with every sensor's position, or None if some have none."""
+    info = info.copy()
+    kinds = info.get_channel_types()
+    for channel, kind, place in zip(info["chs"], kinds, positions(info), strict=True):
+        if kind == "eeg":
+            channel["loc"][:3] = place
+    return info if has_positions(info) else None
+
+
+def placed_channels(info: "Info") -> Array:
+    """The indices of the channels whose positions are known."""
+    return np.flatnonzero(np.isfinite(positions(info)).all(axis=1))
+
+
+def flattened(info: "Info") -> Array:
     """(channels, 2): to the right and to the nose, with the crown at 0 and the ears' level at 1."""
-    x, y, z = np.array([channel["loc"][:3] for channel in info["chs"]]).T
+    x, y, z = _stated_positions(info).T
     if not z.any():  # they are those of a drawing already
         return np.column_stack([x, y]) / np.hypot(x, y).max()
     radius, angle = np.arctan2(np.hypot(x, y), z) / (np.pi / 2), np.arctan2(y, x)

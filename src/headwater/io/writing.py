@@ -101,13 +101,9 @@ def write_recording(path: Path, recording: Recording) -> None:
 
         write_audio(path, recording.data, recording.rate, recording.origins)
     else:
-        from headwater.io._eeg.brainvision import write_brainvision
-        from headwater.io._eeg.edf_export import write_edf
-        from headwater.io._eeg.writing import write_eeglab, write_fif
+        from headwater.io._eeg.writing import write_eeg
 
-        writers = {".edf": write_edf, ".bdf": write_edf, ".set": write_eeglab}
-        writers[".vhdr"] = write_brainvision
-        writers.get(suffix, write_fif)(path, recording)
+        write_eeg(path, recording)
         complete = True
     if not complete:
         _warn_of_what_is_left(path, recording)
@@ -136,7 +132,7 @@ def with_values(recording: Recording, columns: list[int], values: Array) -> Reco
     data = values if everything else by_rows(merged, recording.data, values)
     native = recording.native
     if recording.kind == "eeg" and not native.preload:
-        from headwater.io._eeg.streaming import holding
+        from headwater.io._eeg.writing import holding
 
         native = holding(native, data)
     elif recording.kind == "eeg":

@@ -1,14 +1,13 @@
 """EEG and MEG files, through MNE."""
 
 import gzip
-import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -23,61 +22,57 @@ from headwater.io.eeg import optional
 from headwater.io.options import ReadOptions
 from headwater.io.recording import Recording, Role
 
-# EDF and EEGLAB files often call every channel EEG, and say what it is only in its name. Words are
-# matched whole, so that Temporal1 is no temperature.
-_ROLE_NAMES: dict[Role, str] = {
-    "EOG": r"eog|^[lr]oc\b",
-    "ECG": r"e[ck]g",
-    "trigger": r"^(?:status|trig(?:ger)?|sti|stim(?:ulus)?|event|marker)s?(?![a-z])",
-    "other": r"emg|^(?:resp(?:iration|iratory)?|temp(?:erature)?|gsr|eda|sp[o0]2|sao2|pleth\w*|ppg"
-    r"|pulse|hr|heart ?rate|(?:acc|accel\w*|gyro\w*)[xyz]?|photic|(?:air)?flow|snore)(?![a-z])",
-}
+if TYPE_CHECKING:
+    from mne import Evoked, Info
+    from mne.io import BaseRaw
+
+    from headwater.core.eeg import Recorded
+
 _ROLE_TYPES: dict[str, Role] = {"eog": "EOG", "ecg": "ECG", "stim": "trigger"}
 _KNOWN_TO_MNE = {"uV": 1e-6, "\xb5V": 1e-6, "\x83\xcaV": 1e-6, "mV": 1e-3}
-_MOST_GZIP_RATIO = 1032
-_SHORTEN = "Crop it in MNE, and save the parts."
+_MOST_GZIP_RATIO = 1032  # the most that DEFLATE can compress
 
 
 @dataclass(frozen=True)
-class Session:
+class EegFile:
     """One file of a recording."""
 
     path: Path
     data: Array  # as it was read
     precision: str  # "single" if float32 holds its samples
     edf: EdfFile | None
-    evokeds: tuple[Any, ...] = ()  # the responses of a file of averages, which are read as epochs
+    evokeds: "tuple[Evoked, ...]" = ()  # a file of averages, which are read as epochs
 
 
-def _roles(info: Any) -> tuple[Role, ...]:
-    brain = set(eeg.brain_channels(info))
-    by_type: list[Role] = []
-    by_name: list[Role] = []
+def _roles(info: "Info") -> tuple[Role, ...]:
+    brain, true_types = set(eeg.brain_channels(info)), eeg.types_by_name(info)
+    roles: list[Role] = []
     for name, kind in zip(info["ch_names"], info.get_channel_types(), strict=True):
-        fallback: Role = "signal" if name in brain else _ROLE_TYPES.get(kind, "other")
-        by_type.append("bad" if name in info["bads"] else fallback)
-        hinted = (role for role, p in _ROLE_NAMES.items() if re.search(p, name, re.IGNORECASE))
-        untyped = by_type[-1] == "signal" and kind == "eeg"
-        by_name.append(next(hinted, "signal") if untyped else by_type[-1])
-    # In a recording of nothing but ECG or EMG leads, or of no voltages, those are the signals.
-    if "signal" not in by_type:
-        return tuple("signal" if role == "other" else role for role in by_type)
-    return tuple(by_name if by_name.count("signal") >= 2 else by_type)
+        if name in info["bads"]:
+            roles.append("bad")
+        elif name in brain and name not in true_types:
+            roles.append("signal")
+        else:
+            roles.append(_ROLE_TYPES.get(true_types.get(name, kind), "other"))
+    if "signal" not in roles:  # in a recording of no voltages, the other channels are the signals
+        return tuple("signal" if role == "other" else role for role in roles)
+    return tuple(roles)
 
 
-def _is_long(native: Any) -> bool:
+def _is_long(native: "Recorded") -> bool:
     return eeg.is_raw(native) and goes_to_disk((native.n_times, len(native.ch_names)))
 
 
-def _samples(native: Any, factors: Array | float) -> tuple[Any, Array]:
+def _samples(native: "Recorded", factors: Array | float) -> "tuple[Recorded, Array]":
     """The recording times these factors, and its rows. Those of a long one are kept on disk."""
     if not _is_long(native):
         native = native.load_data(verbose="error") if eeg.is_raw(native) else native
         rows = eeg.rows_of(native, native.ch_names)
         if np.any(factors != 1):
-            native = eeg.with_rows(native, native.ch_names, rows := rows * factors)
+            rows = rows * factors
+            native = eeg.with_rows(native, native.ch_names, rows)
         return native, rows
-    from headwater.io._eeg.streaming import holding
+    from headwater.io._eeg.writing import holding
 
     shape = int(native.n_times), len(native.ch_names)
     blocks = (native.get_data(None, part.start, part.stop).T for part in row_blocks(*shape))
@@ -85,7 +80,7 @@ def _samples(native: Any, factors: Array | float) -> tuple[Any, Array]:
     return holding(native, rows), rows
 
 
-def _from_mne(native: Any, paths: Sequence[Path], factors: Array | float = 1.0) -> Recording:
+def _from_mne(native: "Recorded", paths: Sequence[Path], factors: Array | float = 1.0) -> Recording:
     native, rows = _samples(native, factors)
     return Recording(
         "eeg",
@@ -102,22 +97,23 @@ def _from_mne(native: Any, paths: Sequence[Path], factors: Array | float = 1.0) 
     )
 
 
-def _unit_factors(raw: Any, file: EdfFile) -> Array:
+def _unit_factors(raw: "BaseRaw", file: EdfFile) -> Array:
     """MNE takes every channel for EEG, and knows only some spellings of micro and millivolts."""
     others, factors = {}, np.ones(len(raw.ch_names))
     for k, (name, kind) in enumerate(zip(raw.ch_names, raw.get_channel_types(), strict=True)):
-        fields = file.signals[k]
-        if kind == "stim" or not fields["unit"]:
+        unit = file.signals[k].physical_dimension.strip()
+        if kind == "stim" or not unit:
             continue
-        if (volts := volts_in(fields["unit"])) is None:
+        volts = volts_in(unit)
+        if volts is None:
             others[name] = "misc"
         else:
-            factors[k] = volts / _KNOWN_TO_MNE.get(fields["spelling"], 1.0)
+            factors[k] = volts / _KNOWN_TO_MNE.get(unit, 1.0)
     raw.set_channel_types(others, on_unit_change="ignore")
     return factors
 
 
-def _time_events(raw: Any, file: EdfFile, encoding: str | None) -> None:
+def _time_events(raw: "BaseRaw", file: EdfFile, encoding: str | None) -> None:
     """Put each event on its own sample, which MNE does not after a pause, and mark the pauses."""
     import mne
 
@@ -139,7 +135,7 @@ def _time_events(raw: Any, file: EdfFile, encoding: str | None) -> None:
             record < len(begins) - 1, within.clip(None, duration), within
         )
 
-    marks: dict[Any, tuple[Event, str, list[str]]] = {}
+    marks: dict[Hashable, tuple[Event, str, list[str]]] = {}
     for k, event in enumerate(events):
         try:
             text = event.text.decode(encoding or "utf-8")
@@ -174,14 +170,16 @@ def _time_events(raw: Any, file: EdfFile, encoding: str | None) -> None:
     )
 
 
-def _read_edf(path: Path, encoding: str | None) -> tuple[Any, EdfFile]:
+def _read_edf(path: Path, encoding: str | None) -> "tuple[BaseRaw, EdfFile]":
     import mne
 
     file = read_header(path)
-    if path.suffix.lower() != (own := ".bdf" if file.width == 3 else ".edf"):
-        raise InputError(f"{path} holds {8 * file.width}-bit samples, so end its name in {own}.")
+    ending = ".bdf" if file.width == 3 else ".edf"
+    if path.suffix.lower() != ending:
+        raise InputError(f"{path} holds {8 * file.width}-bit samples, so end its name in {ending}.")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"(Omitted|Limited) \d+ annotation")  # placed below
+        warnings.filterwarnings("ignore", "Number of records")  # which `read_header` has checked
         rates = sorted(set(file.rates()))  # MNE resamples well only what it has loaded whole
         raw = mne.io.read_raw(path, preload=len(rates) > 1, encoding="latin1")
     with raw.info._unlock():  # MNE divides in floating point, and gets 500.00000000000006
@@ -202,23 +200,23 @@ def _check_gzip(path: Path) -> None:
     if path.stat().st_size * _MOST_GZIP_RATIO > memory():
         with gzip.open(path) as stream:
             while stream.read(2**20):
-                check_unpacked(path, stream.tell(), _SHORTEN)
+                check_unpacked(path, stream.tell(), "Crop it in MNE, and save the parts.")
 
 
-def _as_epochs(evokeds: list[Any]) -> Any:
+def _as_epochs(evokeds: "list[Evoked]") -> "Recorded":
     """One epoch for each of a file's responses."""
     import mne
 
     first = evokeds[0]
-    if any(not np.array_equal(own.times, first.times) for own in evokeds):
+    if any(not np.array_equal(other.times, first.times) for other in evokeds):
         raise InputError("The file's responses differ in their times. Save each in its own file.")
-    samples = np.array([own.data for own in evokeds])
+    samples = np.array([evoked.data for evoked in evokeds])
     epochs = mne.EpochsArray(samples, first.info, tmin=first.tmin, proj=False)
     epochs.baseline = first.baseline
     return epochs
 
 
-def _read_native(path: Path) -> tuple[Any, tuple[Any, ...]]:
+def _read_native(path: Path) -> "tuple[Recorded, tuple[Evoked, ...]]":
     """The recording, and the responses that it was made of if the file holds averages."""
     import mne
 
@@ -237,7 +235,7 @@ def _read_native(path: Path) -> tuple[Any, tuple[Any, ...]]:
     return _as_epochs(evokeds), tuple(evokeds)
 
 
-def _precision(native: Any, path: Path, data: Array) -> str:
+def _precision(native: "Recorded", path: Path, data: Array) -> str:
     if path.suffix.lower() == ".set":
         head = 1e6 * data[:1000]
         return "single" if np.allclose(head.astype(np.float32), head, 1e-13, 0, True) else "double"
@@ -252,10 +250,11 @@ def read_eeg(path: Path, options: ReadOptions) -> Recording:
         optional("pymatreader", f"Reading {path}, which is in MATLAB's v7.3 format,")
     if suffix in (".gz", ".set"):
         (_check_gzip if suffix == ".gz" else check_mat)(path)
+    evokeds: tuple[Evoked, ...] = ()
     with warnings.catch_warnings(record=True) as caught, mne.use_log_level("warning"):
         warnings.simplefilter("always", RuntimeWarning)
-        with silenced() as own:
-            edf, evokeds = None, tuple[Any, ...]()
+        with silenced() as ours:
+            edf = None
             if suffix in (".edf", ".bdf"):
                 native, edf = _read_edf(path, options.encoding)
             else:
@@ -264,10 +263,10 @@ def read_eeg(path: Path, options: ReadOptions) -> Recording:
     for message in dict.fromkeys(str(w.message) for w in caught if w.category is RuntimeWarning):
         if "naming conventions" not in message:
             warn(f"{path.name}: {message}")
-    for message in own:
+    for message in ours:
         warn(message)
-    session = Session(path, recording.data, _precision(native, path, recording.data), edf, evokeds)
-    return replace(recording, origins=(session,))
+    origin = EegFile(path, recording.data, _precision(native, path, recording.data), edf, evokeds)
+    return replace(recording, origins=(origin,))
 
 
 def join_eeg(runs: Sequence[Recording]) -> Recording:

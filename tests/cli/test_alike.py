@@ -3,15 +3,13 @@
 import json
 import re
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from typer.main import get_command
 
 import headwater as hw
-from headwater.cli import app
-from headwater.cli.separate import demo
+from headwater.cli import app, demo
 
 COMMANDS = get_command(app).commands
 CASES = Path(__file__).parents[1] / "causal" / "cases"
@@ -44,7 +42,6 @@ def test_json_lists_what_was_written(run, mixed):
     assert result("check", CASES / "averages.toml", "--report", "r.html")["written"] == ["r.html"]
     measured = result("measure", "q.npz", "--divergence", "js", "--samples", 500)
     assert measured["written"] == []
-    assert measured == result("measure", "q.npz", "--f", "js", "--samples", 500)
 
 
 def test_coarsen_reads_transposed_arrays(run, rng):
@@ -62,12 +59,14 @@ def test_coarsen_reads_transposed_arrays(run, rng):
     assert plain.partition("\n\n")[2] == flipped.partition("\n\n")[2]
 
 
+@pytest.mark.slow
 def test_the_demo_as_json(run, monkeypatch):
-    separation = SimpleNamespace(to_dict=lambda: {"method": "linear"}, written=[Path("model.hw")])
-    canned = demo.Demo(separation, {"linear ICA": [("supported", "hum", 0.99)]})
-    for name in ("linear_demo", "nonlinear_demo", "room_demo"):
-        monkeypatch.setattr(demo, name, lambda out, seed: canned)
-    result = json.loads(run("demo", "--json").stdout)
-    row = {"verdict": "supported", "source": "hum", "correlation": 0.99}
-    assert result["curved"] == {"method": "linear", "truth": {"linear ICA": [row]}}
-    assert result["written"] == ["model.hw"] * 3
+    first = next(demo.examples(0))
+    monkeypatch.setattr(demo, "examples", lambda seed: [first])
+    result = json.loads(run("demo", "--json", "--out", "d").stdout)
+    scores = result["linear"]["truth"]["linear ICA"]
+    assert {row["source"] for row in scores if row["verdict"] == "supported"} == {
+        *first.source_names[:4]
+    }
+    assert result["written"] == result["linear"]["written"]
+    assert sorted(result["written"]) == sorted(map(str, Path("d").iterdir()))

@@ -27,10 +27,10 @@ def snapshot():
 @pytest.mark.slow
 def test_demo(run):
     linear, curved, room = re.split(r"\n[23]\. T", run("demo").stdout)
-    assert room.count("supported  correlation 0.9") == 2
+    assert len(re.findall(r"(supported|plausible) +0\.9\d\d  the", room)) == 2
     assert "4 are supported" in linear
-    assert curved.count("dependent  correlation") == 3
-    assert curved.count("supported  correlation 1.000") == 3
+    assert len(re.findall(r"dependent +0\.\d{3}  [ABC]", curved)) == 3
+    assert len(re.findall(r"(supported|plausible) +1\.000  [ABC]", curved)) == 3
     assert sorted(path.name for path in snapshot()) == sorted(
         ["model.hw", "report.html", "sources.csv"] * 2
         + ["model.hw", "report.html", "sources.0.wav", "sources.1.wav"]
@@ -71,7 +71,7 @@ def test_output_is_kept_without_force_and_after_a_failure(run, table, monkeypatc
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr("headwater.cli.separate.separating.save", full_disk)
+        patch.setattr("headwater.cli.separate.pipeline.save", full_disk)
         assert (
             "disk is full" in run("separate", "x.csv", "--out", "out", "--force", status=2).stderr
         )
@@ -170,3 +170,34 @@ def test_the_audit_and_the_report_can_be_skipped(run, table):
     assert quick["n_splits"] < full["n_splits"]
     assert quick["verdicts"] == full["verdicts"] == ["supported"] * 3
     assert sorted(path.name for path in Path("out").iterdir()) == ["model.hw", "sources.csv"]
+
+
+@pytest.mark.parametrize("given", ["trial", "trials.txt"])
+def test_groups_reach_the_audit_and_are_not_fitted(run, mixed, monkeypatch, given):
+    trials = np.arange(3000) % 7
+    pd.DataFrame(mixed.observed).add_prefix("x").assign(trial=trials).to_csv("x.csv", index=False)
+    np.savetxt("trials.txt", trials, "%d")
+    seen = []
+
+    def spy(model, *args, groups, **options):
+        seen.append((model.n_features_in_, np.unique(groups, return_inverse=True)[1].tolist()))
+        return hw.audit(model, *args, groups=groups, **options)
+
+    monkeypatch.setattr("headwater.cli.separate.pipeline.audit", spy)
+    columns = [] if given == "trial" else ["--columns", "0-2"]
+    run("separate", "x.csv", "--groups", given, *columns, "--no-report", "--out", "out")
+    assert seen == [(3, trials.tolist())]
+
+
+def test_apply_labels_the_rows_as_the_fit_did(run, mixed):
+    frame = pd.DataFrame(mixed.observed).add_prefix("x")
+    frame.assign(code=np.arange(3000) % 7, name=frame.index.map("n{}".format)).to_csv("x.csv")
+    quickly = ["--audit", "none", "--no-report", "--force", "--out", "out"]
+    run("separate", "x.csv", "--labels", "code", *quickly)
+    run("apply", "out/model.hw", "x.csv", "--out", "again.csv")
+    pd.testing.assert_frame_equal(pd.read_csv("again.csv"), pd.read_csv("out/sources.csv"))
+
+    np.save("x.npy", mixed.observed)
+    Path("names.txt").write_text("".join(f"n{k}\n" for k in range(3000)))
+    run("separate", "x.npy", "--labels", "names.txt", *quickly)
+    assert "from 'names.txt'" in run("apply", "out/model.hw", "x.npy", "--out", "y.csv").stderr

@@ -32,8 +32,8 @@ def doom():
     resource.setrlimit(resource.RLIMIT_FSIZE, (300, 300))
 """
 NO_REPORT = """
-from headwater.cli.separate import separating
-separating.separation_report = lambda *_, **__: "page"
+from headwater.cli.separate import pipeline
+pipeline.to_page = lambda *_, **__: "page"
 """
 
 
@@ -65,7 +65,7 @@ training.take_steps = lambda *args: (os.write(1, b"now\\n"), compiled(*args))[1]
 # Minutes in one call, during which Python cannot raise KeyboardInterrupt.
 IN_A_SAVE = f"""{NO_REPORT}
 import hashlib
-separating.save = lambda *_: (os.write(1, b"now\\n"), hashlib.pbkdf2_hmac("sha1", b"", b"", 2**30))
+pipeline.save = lambda *_: (os.write(1, b"now\\n"), hashlib.pbkdf2_hmac("sha1", b"", b"", 2**30))
 """
 
 
@@ -115,7 +115,7 @@ def test_a_kill_during_a_save_leaves_the_earlier_files(earlier):
     save = (
         "import sys, headwater as hw; m = hw.load(sys.argv[1]); doom(); hw.save(m, 'out/model.hw')"
     )
-    hook = "separating.save = lambda *args, save=separating.save: (doom(), save(*args))"
+    hook = "pipeline.save = lambda *args, save=pipeline.save: (doom(), save(*args))"
     for process in (
         python(FATAL_WRITES + save, saved),
         python(f"{FATAL_WRITES}{NO_REPORT}{hook}\n{MAIN}", *SEPARATE, "linear"),

@@ -7,8 +7,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from headwater.cli import options as shared
-from headwater.cli.console import say, say_fields, say_json
+from headwater.cli.console import present
 from headwater.core.errors import InputError, listing
+from headwater.core.result import Findings
 
 
 def _picks(text: str) -> list[int | str]:
@@ -53,16 +54,12 @@ def apply(
 
     picks = None if remove is None else _picks(remove)
     result = apply_model(model, files, out, picks, view, reading, force, labels)
-    if json:
-        say_json({"settings": result.settings, "removed": result.removed}, out)
-        return
-    say_fields(result.settings)
-    say()
     if result.removed is None:
-        written = "shared response" if reading.join == shared.Joining.views else "sources"
-        say(f"Wrote the {written} to {out}")
-    elif not result.removed:
-        say(f"Wrote the recording, with nothing removed, to {out}")
+        what = "the shared response" if reading.join == shared.Joining.views else "the sources"
+    elif result.removed:
+        noun = "components" if len(result.removed) > 1 else "component"
+        what = f"the recording without {noun} {listing(result.removed)}"
     else:
-        noun = "component" + ("s" if len(result.removed) > 1 else "")
-        say(f"Wrote the recording without {noun} {listing(result.removed)} to {out}")
+        what = "the recording, with nothing removed"
+    findings = Findings(f"{out} holds {what}.", data=result._asdict())
+    present(findings, "", result.settings, as_json=json, written=[out])

@@ -1,43 +1,127 @@
-"""`headwater demo`."""
+"""`headwater demo`: problems with known answers, through the same path as a user's file."""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+import headwater as hw
 from headwater.cli import options as shared
-from headwater.cli.console import say, say_json, say_wrapped
-from headwater.cli.separate.command import show
+from headwater.cli.console import present, say, warnings_so_far
+from headwater.cli.outputs import check_outputs
+from headwater.cli.separate.command import FitOptions
+from headwater.core.result import Findings, Section
 
 if TYPE_CHECKING:
-    from headwater.cli.separate.demo import Demo
-
-_STORIES = {
-    "linear": "Six sensors hear a pulse, a hum, a sawtooth, bursts and two Gaussian noises. No "
-    "method can tell the two noises apart, and the audit should say so.",
-    "curved": "Three sensors see sources A, B and C through a nonlinear map. Linear ICA should "
-    "fail, the audit should catch that, and IMA should find them.",
-    "room": "Two microphones hear two synthetic voices in a room. Linear ICA should fail on the "
-    "echoes, and convolutive ICA should part the voices. Listen to them in the report.",
-}
+    from headwater.cli.separate.pipeline import Separation
+    from headwater.core.arrays import Array
+    from headwater.io.recording import Recording
 
 
-def _show(result: "Demo") -> None:
-    say()
-    show(result.separation)
-    for title, score in result.scores.items():
-        say(f"\nOf {title}, against the true sources, which neither the fit nor the audit saw:")
-        for k, (verdict, truth, correlation) in enumerate(score):
-            say(f"{k:>9}  {verdict:<9}  correlation {correlation:.3f} with {truth}")
+@dataclass(frozen=True)
+class Example:
+    name: str  # its key in the JSON, and its subfolder unless it is the first
+    story: str
+    recording: "Recording"
+    truth: "Array"
+    source_names: Sequence[str]
+    method: str = "auto"
 
 
-def _as_dict(result: "Demo") -> dict[str, Any]:
-    keys = ("verdict", "source", "correlation")
-    scores = {
-        title: [dict(zip(keys, row, strict=True)) for row in score]
-        for title, score in result.scores.items()
-    }
-    return result.separation.to_dict() | {"truth": scores}
+def _recording(title: str, observed: "Array", rate: float | None, audio: bool) -> "Recording":
+    from headwater.io.recording import Recording
+
+    channels = range(observed.shape[1])
+    return Recording(
+        "audio" if audio else "table",
+        (Path(title),),
+        observed,
+        tuple(f"sensor {k}" for k in channels),
+        tuple("signal" for _ in channels),
+        named=not audio,
+        rate=rate,
+        rate_source="the simulation" if rate else "",
+    )
+
+
+def examples(seed: int) -> Iterator[Example]:
+    truth, observed, _ = hw.datasets.signals(random_state=seed)
+    yield Example(
+        "linear",
+        "Six sensors hear a pulse, a hum, a sawtooth, bursts and two Gaussian noises. No method "
+        "can tell the two noises apart, and the audit should say so.",
+        _recording("the demo mixture", observed, 250.0, audio=False),
+        truth,
+        ("pulse", "hum", "sawtooth", "bursts", "Gaussian noise", "Gaussian noise"),
+        method="linear",
+    )
+    truth, observed, _ = hw.datasets.moebius(3, near_pole=True, random_state=seed)
+    yield Example(
+        "curved",
+        "Three sensors see sources A, B and C through a nonlinear map. Linear ICA should fail, "
+        "the audit should catch that, and IMA should find them.",
+        _recording("the nonlinear mixture", observed, None, audio=False),
+        truth,
+        ("A", "B", "C"),
+    )
+    truth, observed, _ = hw.datasets.room(random_state=seed)
+    yield Example(
+        "room",
+        "Two microphones hear two synthetic voices in a room. Linear ICA should fail on the "
+        "echoes, and convolutive ICA should part the voices. Listen to them in the report.",
+        _recording("the simulated room", observed, 16_000.0, audio=True),
+        truth,
+        ("the low voice", "the high voice"),
+    )
+
+
+def _scores(example: Example, sources: "Array", verdicts: Sequence[str]) -> list[dict[str, object]]:
+    """Each component's verdict, its true source, and their correlation."""
+    from scipy.optimize import linear_sum_assignment
+
+    from headwater.core.arrays import cross_correlation
+
+    match = abs(cross_correlation(sources, example.truth))
+    return [
+        {"verdict": verdicts[k], "source": example.source_names[j], "correlation": match[k, j]}
+        for k, j in zip(*linear_sum_assignment(-match), strict=True)
+    ]
+
+
+def _run(example: Example, folder: Path, seed: int) -> "Separation":
+    """Separate as the command does, and add how the models compare with the truth."""
+    from headwater.cli.separate.pipeline import separate
+    from headwater.cli.separate.recordings import RecordingInput
+
+    warnings_so_far.clear()
+    options, observed = FitOptions(example.method, seed=seed), example.recording.data
+    given = RecordingInput(example.recording, options)
+    done = separate(given, options.first_method(as_views=False), folder, options)
+    audited = {"linear ICA": (done.model, done.audit)}
+    if example.method == "auto":
+        linear = hw.ICA(random_state=seed).fit(observed)
+        audited["the chosen model"] = audited["linear ICA"]
+        audited["linear ICA"] = (linear, hw.audit(linear, observed, random_state=seed))
+    truth, sections = {}, list(done.findings.parts)
+    for title, (model, audit) in audited.items():
+        truth[title] = _scores(example, model.transform(observed), audit.verdicts if audit else [])
+        rows = [
+            (str(k), str(row["verdict"]), f"{row['correlation']:.3f}", str(row["source"]))
+            for k, row in enumerate(truth[title])
+        ]
+        sections.append(
+            Section(
+                f"The truth about {title}",
+                "Neither the fit nor the audit saw the true sources.",
+                [("component", "verdict", "correlation", "with"), *rows],
+            )
+        )
+    data = {**done.findings.data, "truth": truth, "warnings": [*warnings_so_far]}
+    findings = Findings(done.findings.summary, sections, data | {"written": done.written})
+    return replace(done, findings=findings)
 
 
 def demo(
@@ -49,18 +133,25 @@ def demo(
     force: shared.Force = False,
     json: shared.Json = False,
 ) -> None:
-    """Separate, audit and report three problems with known answers: linear, curved and a room."""
-    from headwater.cli.separate import demo as scenes
+    """Separate, audit and report problems with known answers: linear, curved and a room."""
+    from headwater.cli.separate.pipeline import earlier_output
 
-    folder = scenes.demo_folder(out, force)
-    runs = {"linear": scenes.linear_demo, "curved": scenes.nonlinear_demo, "room": scenes.room_demo}
-    if json:
-        results = {name: run(folder, seed) for name, run in runs.items()}
-        written = [path for result in results.values() for path in result.separation.written]
-        say_json({name: _as_dict(result) for name, result in results.items()}, *written)
-        return
-    for number, (name, run) in enumerate(runs.items(), 1):
-        if number > 1:
+    if out is None:
+        names = (Path("headwater-demo" + (f"-{k}" if k > 1 else "")) for k in count(1))
+        out = next(name for name in names if force or not name.exists())
+    planned = [(out / e.name if k else out, e) for k, e in enumerate(examples(seed))]
+    for folder, _ in planned:
+        check_outputs(folder, earlier_output(folder), [], force)
+    results, written = {}, []
+    for number, (folder, example) in enumerate(planned, 1):
+        if not json:
+            say(str(Findings(f"{number}. {example.story}")) + "\n")
+        done = _run(example, folder, seed)
+        results[example.name] = done.findings
+        written += done.written
+        if not json:
+            present(done.findings, "", done.settings, as_json=False, written=done.written)
             say()
-        say_wrapped(f"{number}. {_STORIES[name]}")
-        _show(run(folder, seed))
+    if json:
+        everything = Findings(f"{len(results)} problems with known answers.", data=results)
+        present(everything, "", {}, as_json=True, written=written)

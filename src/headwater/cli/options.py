@@ -1,9 +1,9 @@
 """Options that mean the same in every command."""
 
 import functools
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from enum import StrEnum
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -103,27 +103,39 @@ RECORDING: dict[str, Any] = {
 }
 
 
-def reads(options: Mapping[str, Any]) -> Callable[[Handler], Handler]:
-    """Give a command these reading options, which reach it as its one argument `reading`."""
+def keyword_option(name: str, annotation: Any, default: object = None) -> Parameter:
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def grouped(
+    argument: str, make: Callable[..., object], options: Iterable[Parameter] | None = None
+) -> Callable[[Handler], Handler]:
+    """Give a command several options, which reach it as one `argument`, `make(**options)`.
+
+    By default the options are the parameters of `make`, such as a dataclass's fields, each of
+    which is annotated with its `typer.Option`.
+    """
+    options = signature(make).parameters.values() if options is None else options
+    added = [option.replace(kind=Parameter.KEYWORD_ONLY) for option in options]
 
     def decorate(command: Handler) -> Handler:
         @functools.wraps(command)
-        def run(**given: Any) -> None:
-            reading = ReadOptions(**{name: given.pop(name) for name in options})
-            command(reading=reading, **given)
+        def run(**given: object) -> None:
+            group = make(**{option.name: given.pop(option.name) for option in added})
+            command(**given, **{argument: group})
 
-        own = [p for p in inspect.signature(command).parameters.values() if p.name != "reading"]
-        added = [
-            inspect.Parameter(
-                name,
-                inspect.Parameter.KEYWORD_ONLY,
-                default=False if kind.__origin__ is bool else None,
-                annotation=kind,
-            )
-            for name, kind in options.items()
-        ]
-        run.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
-        run.__annotations__ = {p.name: p.annotation for p in (*own, *added)}
+        others = [p for p in signature(command).parameters.values() if p.name != argument]
+        run.__signature__ = Signature([*others, *added])  # type: ignore[attr-defined]
+        run.__annotations__ = {p.name: p.annotation for p in (*others, *added)}
         return run
 
     return decorate
+
+
+def reads(options: Mapping[str, Any]) -> Callable[[Handler], Handler]:
+    """Give a command these reading options, which reach it as its one argument `reading`."""
+    defaults = ReadOptions()
+    declared = [
+        keyword_option(name, kind, getattr(defaults, name)) for name, kind in options.items()
+    ]
+    return grouped("reading", ReadOptions, declared)

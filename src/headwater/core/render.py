@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 
-from headwater.core.result import VERDICT_COLOURS, Result, Section, plain
+from headwater.core.result import VERDICT_COLOURS, LimitCheck, Result, Section, plain
 from headwater.core.text import printable
 from headwater.core.version import __version__
 
@@ -24,7 +24,7 @@ def _numeric_columns(table: Sequence[Sequence[str]]) -> list[bool]:
 
 def _all_sections(result: Result) -> list[Section]:
     sections = list(result.sections())
-    checks = getattr(result, "checks", ())
+    checks = [check for check in getattr(result, "checks", ()) if isinstance(check, LimitCheck)]
     if checks:
         rows = [
             (c.name, f"{c.value:.3g}", f"{c.limit:.3g}", "passed" if c.passed else "failed")

@@ -2,17 +2,18 @@
 
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from headwater.cli.outputs import check_outputs
 from headwater.cli.separate.describing import describe_input
 from headwater.cli.separate.images import apply_to_images, describe_stack
+from headwater.cli.separate.inputs import Model
 from headwater.cli.separate.recordings import labels_in, observed_in
-from headwater.cli.separate.viewing import apply_to_image_views, describe_views, view_values
+from headwater.cli.separate.views import apply_to_image_views, describe_views, view_values
 from headwater.core.arrays import Array, peaks
 from headwater.core.errors import InputError, counted, listing, suggestion, warn
 from headwater.core.storage.atomic import staged_file
@@ -40,12 +41,12 @@ from headwater.separate.contract import Decoding, ViewSeparator, sources_of
 from headwater.separate.images import image_layout
 from headwater.separate.transfer import adapted, flat_channels
 
-_SCALE_RATIO = 100
+_HOLDS_TEXT = (".csv", ".tsv", ".txt", ".xlsx")
+_SCALE_RATIO = 100  # of standard deviations, beyond which the units probably differ
 _CELLS_FOR_SCALE = 2_000_000
 
 
-@dataclass(frozen=True)
-class Applied:
+class Applied(NamedTuple):
     settings: dict[str, str]
     removed: list[int] | None
 
@@ -57,7 +58,7 @@ class _Channels(NamedTuple):
     size: int
 
     @classmethod
-    def of(cls, model: Any) -> "_Channels":
+    def of(cls, model: Model) -> "_Channels":
         return cls(list(getattr(model, "feature_names_in_", ())), model.n_features_in_)
 
 
@@ -105,7 +106,8 @@ def _model_columns(
 def _warn_of_mismatch(
     scale: Array, recording: Recording, columns: list[int], values: Array
 ) -> None:
-    if bad := [recording.names[k] for k in columns if recording.roles[k] == "bad"]:
+    bad = [recording.names[k] for k in columns if recording.roles[k] == "bad"]
+    if bad:
         warn(f"The model uses {listing(bad)}, marked bad here. Interpolate, or fit a new model.")
     live, head = scale > 0, values[: min(100_000, _CELLS_FOR_SCALE // len(scale))]
     ratio = float(np.median(np.nanstd(head[:, live], axis=0) / scale[live]))
@@ -113,9 +115,10 @@ def _warn_of_mismatch(
         warn(f"The input varies {ratio:.2g} times as much as the fitted data. Check its units.")
 
 
-def _check_rate(model: Any, rate: float | None) -> None:
+def _check_rate(model: Model, rate: float | None) -> None:
     """Filters are in samples, so they hold at one rate only."""
-    if rate and not np.isclose(fitted := getattr(model, "rate_", rate), rate, rtol=1e-3):
+    fitted = getattr(model, "rate_", None)
+    if rate and fitted and not np.isclose(fitted, rate, rtol=1e-3):
         raise InputError(
             f"The model was fitted at {fitted:g} Hz, and the input's rate is {rate:g}. Resample "
             "the input, or fit a model at its rate."
@@ -131,7 +134,7 @@ def _matched(
 
 
 def _shared(
-    model: Any, paths: Sequence[Path], reading: ReadOptions
+    model: Model, paths: Sequence[Path], reading: ReadOptions
 ) -> tuple[list[Recording], Array]:
     if len(paths) != model.n_views_:
         raise InputError(
@@ -145,7 +148,7 @@ def _shared(
     return [part for part, _ in matched], model.shared_response([view_values(*m) for m in matched])
 
 
-def _check_fit(model: Any, view: int | None, as_views: bool, removing: bool) -> None:
+def _check_fit(model: Model, view: int | None, as_views: bool, removing: bool) -> None:
     if not isinstance(model, ViewSeparator):
         if view is not None or as_views:
             raise InputError("This model is of one recording, so leave out --view and --as views.")
@@ -158,12 +161,25 @@ def _check_fit(model: Any, view: int | None, as_views: bool, removing: bool) -> 
 
 def _having(labels: Labels, kinds: list[str]) -> list[int]:
     sure = labels.having(*kinds)
-    if unsure := [k for k in labels.having(*kinds, probability=0) if k not in sure]:
+    unsure = [k for k in labels.having(*kinds, probability=0) if k not in sure]
+    if unsure:
         which = listing(f"{k} ({labels[k].label}, {labels[k].probability:.2f})" for k in unsure)
         warn(f"These stay, at a probability under {SURE}: {which}. Their numbers remove them.")
     elif not sure:
         warn(f"No component is labelled {' or '.join(kinds)}. {labels.method}")
     return sure
+
+
+def _labelled(recording: Recording, asked: str | None, fitted: str, out: Path) -> Recording:
+    """With the labels that were `asked` for, or else the column that labelled the `fitted` rows."""
+    if asked is None and fitted and out.suffix.lower() in _HOLDS_TEXT:
+        if fitted in recording.names:
+            return with_labels(recording, fitted)
+        warn(
+            f"The fitted rows took their labels from {fitted!r}, which is no column here. Give "
+            "--labels to name these rows."
+        )
+    return with_labels(recording, asked)
 
 
 def _write(out: Path, recording: Recording) -> None:
@@ -198,7 +214,8 @@ def _apply(
     _check_fit(model, view, reading.join == "views", remove is not None)
     if isinstance(model, ViewSeparator):
         chosen = None if remove is None else check_components(remove, model.n_components_)
-        if settings := apply_to_image_views(model, paths, reading, out, view, chosen):
+        settings = apply_to_image_views(model, paths, reading, out, view, chosen)
+        if settings:
             return Applied(settings, chosen)
     if reading.join == "views":
         parts, response = _shared(model, paths, reading)
@@ -218,7 +235,9 @@ def _apply(
         apply_to_images(model, stack, out, picks)
         return Applied(describe_stack(stack), picks)
     reading = reading if view is None else replace(reading, join="views")
-    recording = with_labels(read_recording(paths, reading, guessing=False), labels)
+    recording = read_recording(paths, reading, guessing=False)
+    if picks is None:
+        recording = _labelled(recording, labels, getattr(model, "_row_labels", ""), out)
     check_writable(out, recording)
     if view is not None:
         model, recording = model.view(view), with_gaps(recording)
@@ -227,9 +246,7 @@ def _apply(
     data = observed_in(recording, columns)
     flat = [] if data.kinds or hasattr(model, "mixing_") else flat_channels(model, data)
     if flat:
-        warn(
-            f"{listing(flat)} varied in the fitted data and is flat here. Check that it is not dead."
-        )
+        warn(f"{listing(flat)} varied in the fitted data and is flat here. Is it dead?")
     _warn_of_mismatch(model.scale_, recording, columns, data.values)
     if kinds:
         picks = sorted({*numbers, *_having(labels_in(model, recording, columns), kinds)})
@@ -255,7 +272,7 @@ def apply_model(
     check_outputs(out.parent, with_companions(out), [model_path, *paths], force)
     if labels is not None and (remove is not None or reading.join == "views"):
         raise InputError("--labels names the rows of one table's sources. Leave it out here.")
-    if labels is not None and out.suffix.lower() not in (".csv", ".tsv", ".txt", ".xlsx"):
+    if labels is not None and out.suffix.lower() not in _HOLDS_TEXT:
         raise InputError(f"{out.name} cannot hold the labels. End it in .csv or .xlsx.")
     with scratch_near(out):
         return _apply(model_path, paths, out, remove, view, reading, labels)

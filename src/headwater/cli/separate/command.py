@@ -1,104 +1,36 @@
-"""`headwater separate`."""
+"""`headwater separate`: its options, and which of them go together."""
 
-import inspect
-from enum import StrEnum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from inspect import Parameter, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
 from headwater.cli import options as shared
-from headwater.cli._findings import say_sections
-from headwater.cli.console import say, say_fields, say_json, say_table, say_wrapped, say_written
+from headwater.cli.console import present
 from headwater.cli.scheduler import on_cluster
-from headwater.core.errors import listing
-from headwater.separate.registry import METHODS, SETTINGS, Setting, methods
+from headwater.core.errors import InputError, listing
+from headwater.separate.registry import METHODS, SETTINGS, Method, Setting, methods
 
-if TYPE_CHECKING:
-    from headwater.cli.separate.separating import Separation
-
-
-def _choices(name: str, choices: Any) -> Any:
-    return StrEnum(name, {choice: choice for choice in choices})
+_WITHOUT_TIME = ("auto", "linear", "post-nonlinear", "ima", "auxiliary")
+_MethodName: Any = Literal[("auto", *(method.name for method in METHODS))]
 
 
-if TYPE_CHECKING:
-    _Method = Any
-    _Depth = Any
-else:
-    _Method = _choices("Method", ["auto", *(method.name for method in METHODS)])
-    _Depth = _choices("Depth", ["none", "quick", "full"])
+@dataclass(frozen=True)
+class FitOptions:
+    """Each field but `settings` is an option of the command."""
 
-
-def _parameter(name: str, setting: Setting) -> inspect.Parameter:
-    users = listing(dict.fromkeys(method.name for method in METHODS if name in method.options))
-    text, kind = f"For {users}: {setting.help}.", setting.kind
-    option = Option(min=setting.least, metavar="N" if kind is int else "X", help=text)
-    if isinstance(kind, tuple):
-        kind, option = _choices(name, kind), Option(help=text)
-    elif kind is bool:
-        option = Option(f"--{name}", help=text)
-    annotation: Any = Annotated[kind | None, option]
-    return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
-    )
-
-
-def _with_settings(command: shared.Handler) -> shared.Handler:
-    """Show each of the registry's settings as an option, in place of `**settings`."""
-    *own, _ = inspect.signature(command).parameters.values()
-    added = [_parameter(name, setting) for name, setting in SETTINGS.items()]
-    command.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
-    return command
-
-
-def show(result: "Separation") -> None:
-    say_fields(result.settings)
-    say()
-    if result.axes is not None:
-        say(str(result.axes))
-        if result.audit is not None:
-            say()
-            say_wrapped(result.audit.summary)
-    elif result.audit is None:
-        say_wrapped(result.summary)
-    else:
-        say(str(result.audit))
-    columns = {
-        f"r with {name}": [f"{r:+.2f}" for r in own] for name, own in result.references.items()
-    }
-    if result.labels:
-        columns["label"] = [f"{own.label} {own.probability:.2f}" for own in result.labels]
-    if columns:
-        rows = enumerate(zip(*columns.values(), strict=True))
-        say()
-        say_table([["component", *columns], *([f"{k:>9}", *row] for k, row in rows)])
-    for sentences in (result.highlights, result.reasons):
-        if sentences:
-            say()
-        for sentence in sentences:
-            say_wrapped(sentence)
-    say_sections(result.exhibits.sections)
-    say_written(*result.written)
-
-
-@shared.reads(shared.RECORDING)
-@_with_settings
-def separate(
-    reading: shared.Reading,
-    files: shared.Files,
-    out: Annotated[
-        Path, Option(metavar="DIR", help="Where sources.*, model.hw and report.html go.")
-    ],
     method: Annotated[
-        _Method,
+        _MethodName,
         Option(
             metavar="NAME",
             help=f"The mixing model: {', '.join(methods(views=False))}; with --as views, "
-            f"{', '.join(methods(views=True))}. auto keeps the simplest that the audit supports, "
+            f"{', '.join(methods(views=True))}. auto keeps the simplest that the data bear out, "
             "and tries no autoencoder.",
         ),
-    ] = "auto",
+    ] = "auto"
     components: Annotated[
         int | None,
         Option(
@@ -107,21 +39,21 @@ def separate(
             help="How many sources. By default it is the data's rank; convolutive estimates it, "
             "and vae and wae take up to 10.",
         ),
-    ] = None,
+    ] = None
     highpass: Annotated[
         float | None,
         Option(metavar="HZ", help="Fit on high-passed data, and apply the result to the original."),
-    ] = None,
+    ] = None
     auxiliary: Annotated[
         str | None,
         Option(
             metavar="LIST",
             help="Columns of labels or covariates given which the sources are independent.",
         ),
-    ] = None,
+    ] = None
     segments: Annotated[
         int | None, Option(min=2, metavar="N", help="Use N equal stretches of time as the labels.")
-    ] = None,
+    ] = None
     labels: Annotated[
         str | None,
         Option(
@@ -129,7 +61,15 @@ def separate(
             help="The rows' names: a column, or a file with one a line, or a tokenizer's JSON. "
             "By default a column of text.",
         ),
-    ] = None,
+    ] = None
+    groups: Annotated[
+        str | None,
+        Option(
+            metavar="COLUMN|FILE",
+            help="Each row's trial, subject or document: a column, or a file with one a line. The "
+            "audit keeps a group's rows in one half. By default it splits by contiguous blocks.",
+        ),
+    ] = None
     ordered: Annotated[
         bool | None,
         Option(
@@ -138,66 +78,136 @@ def separate(
             help="Whether the rows are in order of time. By default they are, unless they have "
             "labels or look like embeddings.",
         ),
-    ] = None,
+    ] = None
     max_iter: Annotated[
         int | None,
         Option(min=1, metavar="N", help="The most steps to take; under auto, of the linear fit."),
-    ] = None,
+    ] = None
     audit: Annotated[
-        _Depth,
+        Literal["none", "quick", "full"],
         Option(
             help="quick refits until the verdicts are settled. full goes on, for steadier scores "
             "and groups."
         ),
-    ] = "quick",
+    ] = "quick"
     time_budget: Annotated[
         float | None,
         Option(
             min=0,
             metavar="SECONDS",
-            help="For auto: how long to try models after the linear one; by default 600.",
+            help="For auto: how long to try models after the linear one. By default there is no "
+            "limit, so that the choice does not depend on the machine.",
         ),
-    ] = None,
-    no_report: Annotated[bool, Option("--no-report", help="Do not write report.html.")] = False,
-    seed: shared.Seed = 0,
+    ] = None
+    no_report: Annotated[bool, Option("--no-report", help="Do not write report.html.")] = False
+    seed: shared.Seed = 0
+    settings: Mapping[str, object] = field(default_factory=dict)  # the registry's, where given
+
+    @classmethod
+    def from_command(cls, **given: Any) -> "FitOptions":
+        settings = {name: given.pop(name) for name in SETTINGS}
+        return cls(
+            **given, settings={k: value for k, value in settings.items() if value is not None}
+        )
+
+    def first_method(self, as_views: bool) -> Method:
+        """The method asked for, or the one that `auto` starts from. No option is ignored."""
+        known = methods(as_views)
+        if self.method not in (*known, "auto"):
+            scope = "one recording" if as_views else "several files with --as views"
+            raise InputError(
+                f"--method {self.method} is for {scope}. Here the choices are "
+                f"{listing(['auto', *known])}."
+            )
+        method = known.get(self.method) or next(iter(known.values()))
+        given = {name: getattr(self, name) for name in ("highpass", "auxiliary", "segments")}
+        for name, value in (given | dict(self.settings)).items():
+            if value is not None and name not in method.options:
+                raise InputError(self._misplaced(name, as_views))
+        rivals = [f"--{name}" for name in ("auxiliary", "segments") if given[name]]
+        rivals += [f"--{name}" for name in method.given_auxiliary if name in self.settings]
+        if len(rivals) > 1:
+            raise InputError(f"{listing(rivals[:2])} cannot be combined. Give one.")
+        if self.time_budget is not None and self.method != "auto":
+            raise InputError(
+                f"--time-budget is for --method auto, not {self.method}. Leave it out."
+            )
+        self._check_rows(method)
+        return method
+
+    def _misplaced(self, option: str, as_views: bool) -> str:
+        takers = _methods_taking(option)
+        place = "--as views" if self.method in takers or as_views else f"--method {self.method}"
+        why = ": a filter does not pass through nonlinear mixing" if option == "highpass" else ""
+        return (
+            f"--{option.replace('_', '-')} does not apply to {place}{why}. Leave it out, or use "
+            f"{' or '.join(f'--method {name}' for name in takers)}."
+        )
+
+    def _check_rows(self, method: Method) -> None:
+        of_views = method.takes == "views"
+        if self.labels is not None and of_views:
+            raise InputError("--labels is for one table or array. Leave it out with --as views.")
+        if self.groups is not None and self.audit == "none":
+            raise InputError("--groups is for the audit, which --audit none skips. Leave one out.")
+        need_order = [f"--{name}" for name in ("highpass", "segments") if getattr(self, name)]
+        if of_views:
+            need_order.append("--as views")
+        if self.method not in _WITHOUT_TIME:
+            need_order.append(f"--method {self.method}")
+        if self.ordered is False and need_order:
+            raise InputError(f"--unordered does not go with {need_order[0]}. Leave one out.")
+
+    def arguments(self) -> dict[str, object]:
+        """For the estimator: the seed, and whatever the user has set."""
+        steps = {} if self.max_iter is None else {"max_iter": self.max_iter}
+        return {"random_state": self.seed, **self.settings, **steps}
+
+
+def _methods_taking(option: str) -> list[str]:
+    return list(dict.fromkeys(method.name for method in METHODS if option in method.options))
+
+
+def _setting_option(name: str, setting: Setting) -> Parameter:
+    """One of the registry's settings, as an option."""
+    text = f"For {listing(_methods_taking(name))}: {setting.help}."
+    kind: Any = setting.kind
+    if isinstance(kind, tuple):
+        kind, option = Literal[kind], Option(help=text)
+    elif kind is bool:
+        option = Option(f"--{name}", help=text)
+    else:
+        option = Option(min=setting.least, metavar="N" if kind is int else "X", help=text)
+    return shared.keyword_option(name, Annotated[kind | None, option])
+
+
+_FIT_OPTIONS = [
+    *(option for option in signature(FitOptions).parameters.values() if option.name != "settings"),
+    *(_setting_option(name, setting) for name, setting in SETTINGS.items()),
+]
+
+
+@shared.reads(shared.RECORDING)
+@shared.grouped("options", FitOptions.from_command, _FIT_OPTIONS)
+def separate(
+    reading: shared.Reading,
+    options: FitOptions,
+    files: shared.Files,
+    out: Annotated[
+        Path, Option(metavar="DIR", help="Where sources.*, model.hw and report.html go.")
+    ],
     scheduler: shared.Scheduler = None,
     force: shared.Force = False,
     json: shared.Json = False,
-    **settings: Any,
 ) -> None:
     """Find the sources of a recording or of images, audit them and write a report.
 
     An interrupted fit resumes when the same command is run again.
     """
-    from headwater.cli.separate.options import FitOptions
+    method = options.first_method(as_views=reading.join == "views")  # before the slow imports
 
-    given = {
-        name: str(value) if isinstance(value, str) else value
-        for name, value in settings.items()
-        if value is not None
-    }
-    options = FitOptions(
-        str(method),
-        components,
-        highpass,
-        auxiliary,
-        segments,
-        max_iter,
-        seed,
-        str(audit),
-        not no_report,
-        time_budget,
-        given,
-        labels,
-        ordered,
-    )
-    options.first_method(as_views=reading.join == "views")  # before the slow imports
-
-    from headwater.cli.separate.separating import separate_files
+    from headwater.cli.separate.pipeline import separate_files
 
     with on_cluster(scheduler):
-        result = separate_files(files, out, reading, options, force)
-    if json:
-        say_json(result.to_dict(), *result.written)
-    else:
-        show(result)
+        done = separate_files(files, out, reading, method, options, force)
+    present(done.findings, "", done.settings, as_json=json, written=done.written)

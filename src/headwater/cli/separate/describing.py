@@ -26,7 +26,8 @@ def describe_input(recording: Recording) -> dict[str, str]:
         "Rate": f"{rate:g} Hz, from {recording.rate_source}" if rate else "unknown; give --rate",
         "Channels": f"{len(names)}: {listing(names, 10)}",
     }
-    if aside := left_out(recording):
+    aside = left_out(recording)
+    if aside:
         lines["Left out"] = ", ".join(f"{name} ({role})" for name, role in aside.items())
     if recording.usable is not None:
         lines["Rows"] += f"; {np.count_nonzero(~recording.usable):,} are marked BAD and not fitted"
@@ -47,10 +48,10 @@ class Remarks:
         self.each = [[f"It shows most in {name}."] for name in self.strongest]
 
     def add_labels(self, labels: Labels) -> None:
-        for own in labels:
-            k, text = own.component, f"{own.label} (probability {own.probability:.2f})"
-            self.each[k].append(f"Its label is {text}. {own.evidence}")
-            if own.label in ARTEFACTS and own.probability >= SURE:
+        for item in labels:
+            k, text = item.component, f"{item.label} (probability {item.probability:.2f})"
+            self.each[k].append(f"Its label is {text}. {item.evidence}")
+            if item.label in ARTEFACTS and item.probability >= SURE:
                 self.highlights.append(
                     f"Component {k}, which shows most in {self.strongest[k]}, is labelled {text}."
                 )
@@ -58,7 +59,8 @@ class Remarks:
     def add_rhythms(self, sources: Array, rate: float | None) -> None:
         alike: dict[str, list[int]] = {}
         for k, source in enumerate(sources.T):
-            if (peaks := beats(source)) is not None:
+            peaks = beats(source)
+            if peaks is not None:
                 text = counted(len(peaks), "regular peak")
                 if rate:
                     text += f", about {60 * rate / np.diff(peaks).mean():.0f} a minute"

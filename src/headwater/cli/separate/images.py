@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from headwater.cli.separate.inputs import Input
-from headwater.cli.separate.options import FitOptions
+from headwater.cli.separate.command import FitOptions
+from headwater.cli.separate.inputs import Input, Model
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, warn
 from headwater.core.storage.atomic import staged_file
@@ -41,6 +40,8 @@ class ImagesInput(Input):
     def __init__(self, stack: Stack, paths: Sequence[Path], options: FitOptions) -> None:
         if options.auxiliary or options.segments:
             raise InputError("--auxiliary and --segments are for tables. For images, use hw.VAE.")
+        if options.labels is not None:
+            raise InputError("--labels is for tables and arrays of rows. Leave it out for images.")
         self.stack, self.settings, self.names = stack, describe_stack(stack), []
         self.facts = {
             "files": list(map(str, paths)),
@@ -52,15 +53,19 @@ class ImagesInput(Input):
     def data(self, linear: bool) -> Array:
         return self.stack.images
 
-    def write(self, model: Any, folder: Path) -> None:
+    def write(self, model: Model, folder: Path) -> None:
         name = "sources.csv" if self.stack.names else "sources.npy"
         write_result(folder / name, self.stack, model.transform(self.stack.images))
 
 
-def apply_to_images(model: Any, stack: Stack, out: Path, picks: list[int] | None) -> None:
-    allowed = (".npy", ".csv") if picks is None else (".npy",)
+def check_ending(out: Path, cleaning: bool) -> None:
+    allowed = (".npy",) if cleaning else (".npy", ".csv")
     if out.suffix.lower() not in allowed:
         raise InputError(f"{out.name} cannot hold the result. End it in {' or '.join(allowed)}.")
+
+
+def apply_to_images(model: Model, stack: Stack, out: Path, picks: list[int] | None) -> None:
+    check_ending(out, cleaning=picks is not None)
     some = model.read(stack.images[:256]).values.astype(np.float64)
     ratio = np.sqrt((some**2).mean() / (model.mean_**2 + model.scale_**2).mean())
     if not 1 / _RANGE_RATIO < ratio < _RANGE_RATIO:

@@ -1,19 +1,18 @@
-"""One recording as the input of `headwater separate`."""
+"""One table or recording as the input of `headwater separate`, in order of time or in none."""
 
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from headwater.cli.separate.conditions import with_auxiliary
+from headwater.cli.separate.command import FitOptions
 from headwater.cli.separate.describing import Remarks, describe_input, left_out
-from headwater.cli.separate.inputs import Display, Input
-from headwater.cli.separate.options import FitOptions
+from headwater.cli.separate.inputs import Display, Input, Model
 from headwater.core import eeg
-from headwater.core.arrays import Array, blocks_of, column_means, cross_correlation
+from headwater.core.arrays import Array, blocks_of, column_means, cross_correlation, standardise
 from headwater.core.errors import InputError, counted, listing, warn
 from headwater.core.references import spatial_filters
 from headwater.core.stats.filtering import DRIFTING, drift_share, highpass
@@ -21,17 +20,32 @@ from headwater.core.stats.whitening import Whitening, whiten
 from headwater.core.storage.scratch import Spool, by_rows, working_type
 from headwater.core.validation import Observed, check_shape
 from headwater.eeg import Labels, labelled
-from headwater.io.columns import TRANSPOSE_HINT
+from headwater.io.columns import TRANSPOSE_HINT, column_positions, in_time_order, with_signals
 from headwater.io.eeg import head_info
+from headwater.io.labels import read_labels, row_labels, row_names
+from headwater.io.reading import ending
 from headwater.io.recording import Recording
 from headwater.io.writing import write_sources
 from headwater.plot.scene import Scene
 from headwater.separate.contract import Decoding, sources_of
 from headwater.separate.preparation import warn_of_projectors
+from headwater.separate.registry import Method
 from headwater.separate.survey import component_count
-from headwater.trust import check_auditable
+from headwater.trust import (
+    Audit,
+    Axes,
+    audit_axes,
+    check_auditable,
+)
 
-_AUDIBLE = 0.2
+_AUDIBLE = 0.2  # a working microphone's level, as a share of the loudest one's
+_ROWS_A_SEGMENT = 20  # the fewest
+_WIDE = 100  # columns, from which a table may be embeddings
+_MOST_AUDITED = 31  # columns of embeddings, beyond which only their axes are judged
+_BLOCKS = 32  # of neighbouring rows, which stay together when unordered rows are shuffled
+# The correlation of neighbouring rows from which they are taken for a recording after all.
+_SMOOTH_WITH_LABELS = 0.8
+_SMOOTH_WITHOUT = 0.3
 
 
 def check_size(recording: Recording, fewest: int, audited: bool) -> None:
@@ -68,7 +82,7 @@ def observed_in(recording: Recording, columns: list[int]) -> Observed:
     )
 
 
-def labels_in(model: Any, recording: Recording, columns: list[int]) -> Labels:
+def labels_in(model: Model, recording: Recording, columns: list[int]) -> Labels:
     """The labels of a linear model of these columns."""
     if recording.kind != "eeg":
         raise InputError(
@@ -109,7 +123,8 @@ def _warn_of_drift(recording: Recording, values: Array) -> None:
     rate, rows = recording.rate, len(values)
     by_seconds = rate is not None and 20 <= rate <= rows / 5
     window = round(rate) if rate and by_seconds else rows // 20
-    if window >= 20 and (share := drift_share(values, window)) > DRIFTING:
+    share = drift_share(values, window) if window >= 20 else 0.0
+    if share > DRIFTING:
         advice = "--highpass 1" if by_seconds else "--highpass HZ" + ("" if rate else " and --rate")
         warn(
             f"Slow drift makes up {share:.0%} of a typical channel's variance, and over "
@@ -119,6 +134,7 @@ def _warn_of_drift(recording: Recording, values: Array) -> None:
 
 class RecordingInput(Input):
     def __init__(self, recording: Recording, options: FitOptions, fewest: int = 2) -> None:
+        recording, self.groups = with_groups(recording, options.groups)
         recording, auxiliary = with_auxiliary(recording, options)
         self.recording, self.options, signals = recording, options, recording.having("signal")
         if fewest > 1 or not signals:  # an autoencoder may have more channels than rows
@@ -158,14 +174,14 @@ class RecordingInput(Input):
         labels = [repr(self.recording.names[k]) for k in self.recording.having("signal")]
         return component_count(asked, self._white, labels)
 
-    def display(self, model: Any, data: Observed, verdicts: list[str] | None) -> Display | None:
+    def display(self, model: Model, data: Observed, verdicts: list[str] | None) -> Display | None:
         if isinstance(model, Decoding):
             return None
         recording, references = self.recording, {}
         seen = sources_of(model, data, working_type(data.values.shape, data.values.dtype), "F")
         for k in recording.having("EOG", "ECG"):
-            own = replace(self.observed, values=np.nan_to_num(recording.data[:, [k]]))
-            channel = prepared(recording, own, self.options.highpass).values
+            lead = replace(self.observed, values=np.nan_to_num(recording.data[:, [k]]))
+            channel = prepared(recording, lead, self.options.highpass).values
             each = [cross_correlation(channel, source[:, None]).item() for source in seen.T]
             references[recording.names[k]] = np.array(each)
         shares = np.abs(model.patterns_) / np.where(model.scale_ > 0, model.scale_, np.inf)[:, None]
@@ -173,27 +189,190 @@ class RecordingInput(Input):
         labels = None
         if recording.kind == "eeg" and hasattr(model, "mixing_"):
             with suppress(InputError):  # too short or too slow to be EEG
-                remarks.add_labels(
-                    labels := labels_in(model, recording, recording.having("signal"))
-                )
+                labels = labels_in(model, recording, recording.having("signal"))
+                remarks.add_labels(labels)
+                self.settings["Labels"] = labels.method
         if recording.kind != "audio":
             remarks.add_rhythms(seen, recording.rate)
         if recording.usable is not None:  # gaps keep the time axis true
             whole = np.full((len(recording.usable), seen.shape[1]), np.nan, order="F")
             whole[recording.usable], seen = seen, whole
-        info = head_info(recording) if self.options.report else None
+        info = head_info(recording) if not self.options.no_report else None
         scene = Scene(seen, model.patterns_, self.names, recording.rate, info, verdicts)
         first = int(np.argmax(model.scale_ > _AUDIBLE * model.scale_.max()))
         audible, shares = recording.kind == "audio", model.explained_variance_ratio_
         mixture = self.observed.values[:, first] if audible else None
         return Display(scene, shares, remarks, references, audible, mixture, labels)
 
-    def finish(self, model: Any) -> None:
+    def finish(self, model: Model) -> None:
         """Centred on the original, removing a component leaves every channel's offset alone."""
         model.centre_on(self._white.mean, self._white.rank)
         if len(self.recording.runs) > 1 and self.options.highpass is None:
             self.settings["Runs"] = "each was centred on its own mean for the fit"
 
-    def write(self, model: Any, folder: Path) -> None:
+    def write(self, model: Model, folder: Path) -> None:
         order = "F" if self.recording.kind == "audio" else "C"
         write_sources(folder, self.recording, sources_of(model, self.observed, order=order))
+
+
+@dataclass(frozen=True)
+class Auxiliary:
+    values: pd.DataFrame  # of the usable rows
+    origin: str
+
+
+def _column(recording: Recording, k: int, option: str = "--auxiliary") -> Array:
+    if recording.roles[k] != "text":
+        if k in recording.text and np.isnan(recording.data[:, k]).all():
+            raise InputError(
+                f"{option} names {recording.names[k]!r}, which holds dates or nothing. Give labels "
+                "or numbers, or cut time into stretches with --segments."
+            )
+        return recording.values([k])[:, 0]
+    cells = recording.text[k]
+    blank = np.array([not cell.strip() or cell.casefold() == "nan" for cell in cells])
+    if recording.usable is not None:
+        blank &= recording.usable
+    if blank.any():
+        row = int(blank.argmax())
+        where = f"row {row}" if recording.lines is None else f"line {recording.lines[row]}"
+        raise InputError(f"{recording.names[k]!r} has no label at {where}. Give every row one.")
+    return cells
+
+
+def with_groups(recording: Recording, name: str | None) -> tuple[Recording, Array | None]:
+    """The recording without the column of --groups among its signals, and each usable row's."""
+    if name is None:
+        return recording, None
+    if name not in recording.names and Path(name).is_file():
+        groups = np.array(read_labels(name, len(recording.data)))
+    else:
+        chosen = column_positions(recording, name, "--groups")
+        columns = {k: _column(recording, k, "--groups") for k in chosen}
+        groups = pd.DataFrame(columns).groupby(chosen).ngroup().to_numpy()
+        recording = with_signals(
+            recording, [k for k in recording.having("signal") if k not in chosen]
+        )
+    return recording, groups if recording.usable is None else groups[recording.usable]
+
+
+def with_auxiliary(recording: Recording, options: FitOptions) -> tuple[Recording, Auxiliary | None]:
+    """The recording without the auxiliary columns among its signals, and the variable."""
+    usable = np.ones(len(recording.data), bool) if recording.usable is None else recording.usable
+    rows, runs = int(usable.sum()), len(recording.runs)
+    if options.auxiliary is not None:
+        chosen = column_positions(recording, options.auxiliary, "--auxiliary")
+        table = pd.DataFrame({recording.names[k]: _column(recording, k)[usable] for k in chosen})
+        signals = [k for k in recording.having("signal") if k not in chosen]
+        return with_signals(recording, signals), Auxiliary(table, listing(table.columns))
+    count = options.segments
+    if count is not None:
+        if count * _ROWS_A_SEGMENT > rows:
+            raise InputError(
+                f"--segments is {count:,}, and {rows:,} rows make at most "
+                f"{rows // _ROWS_A_SEGMENT:,} of {_ROWS_A_SEGMENT} rows each. Ask for fewer."
+            )
+        labels = pd.DataFrame({"segment": np.arange(rows) * count // rows}, dtype="category")
+        return recording, Auxiliary(labels, f"{count} equal segments")
+    # Fewer runs than this cannot identify nonlinear mixing, so they are not worth trying unasked.
+    enough = runs > (options.components or len(recording.having("signal")))
+    if runs > 1 and (options.method == "auxiliary" or (options.method == "auto" and enough)):
+        run = np.searchsorted(recording.runs, np.flatnonzero(usable), "right")
+        labels = pd.DataFrame({"run": run - 1}, dtype="category")
+        return recording, Auxiliary(labels, f"which of the {runs} files a row came from")
+    if options.method == "auxiliary":
+        raise InputError(
+            "--method auxiliary needs an auxiliary variable: --auxiliary COLUMN, --segments N, or "
+            "several files with --as runs."
+        )
+    return recording, None
+
+
+def _smoothness(recording: Recording) -> float:
+    head = standardise(np.nan_to_num(recording.data[:5000, recording.having("signal")[:256]]))
+    return float(np.median((head[1:] * head[:-1]).mean(axis=0))) if head[1:].size else 1.0
+
+
+def why_unordered(recording: Recording, options: FitOptions) -> str | None:
+    """The reason to take the rows for unordered, or None if they are in order of time."""
+    if recording.kind in ("audio", "eeg"):
+        if options.ordered is False:
+            raise InputError(f"--unordered is for tables and arrays, not {recording.kind} data.")
+        return None
+    if options.ordered is not None:
+        return None if options.ordered else "as --unordered says"
+    timed = recording.rate or in_time_order(recording) or options.highpass or options.segments
+    if timed or options.method not in ("auto", "linear"):
+        return None
+    if options.labels is not None:
+        return "since the rows have labels"
+    if row_labels(recording) and _smoothness(recording) < _SMOOTH_WITH_LABELS:
+        return "since the rows have labels"
+    wide = len(recording.having("signal")) >= _WIDE or ending(recording.paths[0]) == ".safetensors"
+    return (
+        "since neighbours are unalike"
+        if wide and _smoothness(recording) < _SMOOTH_WITHOUT
+        else None
+    )
+
+
+def _are_embeddings(recording: Recording, options: FitOptions) -> bool:
+    """Those are never independent, so the audit would only say that, and slowly.
+
+    A plain array could as well be a wide mixture, whose user expects verdicts.
+    """
+    width = len(recording.having("signal"))
+    told = options.labels is not None or options.ordered is False
+    if told or ending(recording.paths[0]) in (".safetensors", ".parquet"):
+        return width > _MOST_AUDITED
+    return width >= _WIDE and row_labels(recording) is not None
+
+
+class RowsInput(RecordingInput):
+    """Rows in no order of time, such as embeddings."""
+
+    def __init__(self, recording: Recording, options: FitOptions, why: str) -> None:
+        self.audited = options.audit == "full" or not _are_embeddings(recording, options)
+        self.refitted = options.audit != "none"
+        super().__init__(recording, options if self.audited else replace(options, audit="none"))
+        named = row_names(self.recording)
+        self.labels = named[1] if named else None
+        del self.settings["Rate"]
+        overruled = "; --ordered overrules that" if options.ordered is None else ""
+        self.settings["Order"] = f"none in time, {why}{overruled}"
+        self.settings["Row labels"] = named[0] if named else "none; give --labels"
+        self.facts["ordered"] = False
+
+        # Shuffled, a sorted vocabulary does not pass for structure in time. Rows that were
+        # neighbours may still share a document, so the audit keeps them in one half.
+        rows, self._groups_as_read = len(recording.data), self.groups
+        self._order = None
+        if self.audited and self.u is None:
+            self._order = np.random.default_rng(options.seed).permutation(rows)
+            blocks = np.arange(rows) * _BLOCKS // rows
+            self.groups = (blocks if self.groups is None else self.groups)[self._order]
+
+    def data(self, linear: bool) -> Observed:
+        data = prepared(self.recording, self.observed, None) if linear else self.observed
+        return data if self._order is None else Observed(data.values[self._order], data.names)
+
+    def display(self, model: Model, data: Observed, verdicts: list[str] | None) -> None:
+        return None
+
+    def axes(self, model: Model, audit: Audit | None) -> Axes:
+        return audit_axes(
+            model,
+            self.observed,
+            labels=self.labels,
+            groups=self._groups_as_read,
+            audit=audit,
+            refit=self.refitted,
+            random_state=self.options.seed,
+        )
+
+
+def recording_input(recording: Recording, options: FitOptions, method: Method) -> RecordingInput:
+    if method.takes == "images":
+        return RecordingInput(recording, options, fewest=1)
+    why = why_unordered(recording, options)
+    return RowsInput(recording, options, why) if why else RecordingInput(recording, options)

@@ -1,111 +1,306 @@
-"""The report of `headwater separate`."""
+"""What `headwater separate` says of a fit: the audit's sections, and those of the sources."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
-from headwater import plot
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.figure import Figure
+
+import headwater as hw
+from headwater.cli.separate.inputs import Display, Input, Model
+from headwater.core import media
 from headwater.core.arrays import Array
+from headwater.core.errors import counted, listing, silenced
 from headwater.core.progress import progress
-from headwater.eeg import Labels
-from headwater.plot.audit import draw_purity
+from headwater.core.result import Findings, Section
+from headwater.core.validation import Data, Observed
+from headwater.plot.autoencoders import MOST_UNITS, draw_reconstructions, draw_traversals
+from headwater.plot.multiview import draw_noise, draw_views
+from headwater.plot.nonlinear import draw_sensors
 from headwater.plot.panels import busiest
 from headwater.plot.scene import Scene
 from headwater.plot.sound import draw_spectrograms
-from headwater.report import page
-from headwater.report.findings import MOST_ROWS, Section
-from headwater.trust import Audit
+from headwater.separate.contract import Decoding, ViewSeparator
+from headwater.separate.registry import Method
+from headwater.trust import Audit, sampled
 
-# These keep the file small enough to send.
+# These keep a report small enough to send.
 _MOST_FIGURES = 96
-_MOST_SAMPLES = 2_000_000
-_MOST_SECONDS, _MOST_SPECTROGRAMS = 30, 8
-# Sound gets what the components' figures leave of this, at worst 16 bits a sample in base 64.
-_MOST_BYTES, _BYTES_A_SAMPLE, _FEWEST_SAMPLES = 9_000_000, 2.7, 200_000
+_MOST_SPECTROGRAMS = 8
+_MOST_SECONDS = 30  # of each sound
+_MOST_BYTES = 9_000_000  # for the figures and the sounds together
+_BYTES_A_SAMPLE = 2.7  # at worst: 16 bits in base 64
+_SAMPLES = (200_000, 2_000_000)  # the fewest and the most, of all the sounds together
+
+# These keep an autoencoder's measures to a few seconds.
+_ROWS_MEASURED = 4096
+_CELLS_MEASURED = 2**23
+_ROWS_FOR_THE_GAP = 256
+_CELLS_FOR_THE_GAP = 2**17
+
+# Sections, and the same facts for JSON.
+Details = tuple[list[Section], dict[str, object]]
 
 
-def _components(scene: Scene, drawn: Sequence[int], figure: Any) -> Iterator[list[Any]]:
-    with progress("Drawing", len(drawn)) as advance:
-        for changing in scene.draw_components(drawn, figure):
-            yield changing
-            advance()
+@dataclass(frozen=True)
+class Fit:
+    method: Method
+    model: Model
+    data: Data  # what it learned from
+    audit: Audit | None = None
+    reasons: Sequence[str] = ()  # for the choice of method
 
 
-def _spectrograms(scene: Scene, mixture: Array, rate: float, drawn: Sequence[int]) -> str:
-    clip = busiest(mixture, round(_MOST_SECONDS * rate))
-    sounds = {f"Component {k}": scene.sources[clip, k] for k in sorted(drawn[:_MOST_SPECTROGRAMS])}
-    sounds = {"The mixture": mixture[clip], **sounds}
-    return page.image(partial(draw_spectrograms, sounds, rate, clip.start))
+def _estimates(title: str, text: str, estimates: "Sequence[hw.measure.Estimate]") -> Section:
+    rows = [[e.quantity, e._cells()[0], e._cells()[2]] for e in estimates]
+    return Section(title, text, [["quantity", "value", "95% interval"], *rows])
 
 
-def _players(sounds: Mapping[Any, Array], rate: float, spent: int) -> dict[Any, dict[str, str]]:
-    room = int((_MOST_BYTES - spent) / _BYTES_A_SAMPLE)
-    samples, players = min(max(room, _FEWEST_SAMPLES), _MOST_SAMPLES), {}
-    for name, sound in sounds.items():
-        clip = busiest(sound, min(round(_MOST_SECONDS * rate), samples // len(sounds)))
-        players[name] = {
-            "address": page.sound(sound[clip], rate),
-            "span": f"{clip.start / rate:.1f} to {clip.stop / rate:.1f} s",
-        }
-    return players
+def _elbo_details(model: "hw.VAE", values: Array, given: Input, seed: int) -> Details:
+    most = int(np.clip(_CELLS_FOR_THE_GAP // values.shape[1], 8, _ROWS_FOR_THE_GAP))
+    rows = sampled(len(values), most, np.random.default_rng(seed))
+    u = None if given.u is None else given.u.iloc[rows]
+    gap = hw.measure.elbo_gap(model, Observed(values[rows], None), u, random_state=seed)
+    kl = float(model.kl_.sum())
+    parts = {"reconstruction": model.elbo_ + kl, "KL to the prior": kl, "ELBO": model.elbo_}
+    sections = [
+        Section(
+            "The ELBO",
+            "In nats for each row: the decoder's expected log-density, less the KL. The noise has "
+            f"standard deviation {model.precision_**-0.5:.3g} (precision {model.precision_:.4g}).",
+            [["part", "nats"], *([name, f"{value:.2f}"] for name, value in parts.items())],
+        ),
+        _estimates(
+            "The ELBO's gap",
+            f"How far the ELBO falls short of the likelihood, on {len(rows)} rows. With a good "
+            "encoder and little noise, the gap is the decoder's IMA contrast. Collapsed units add "
+            "to it, unless the prior is Gaussian. A far larger gap is the encoder's own error.",
+            [gap.gap, gap.contrast],
+        ),
+    ]
+    return sections, {
+        "elbo": model.elbo_,
+        "reconstruction": parts["reconstruction"],
+        "kl": kl,
+        "precision": model.precision_,
+        "elbo_gap": gap.gap.to_dict(),
+    }
 
 
-def separation_report(
-    title: str,
-    summary: str,
-    audit: Audit | None,
-    scene: Scene | None,
-    *,
-    reasons: Sequence[str],
-    shares: Array | None,
-    remarks: Sequence[Sequence[str]],
-    references: Mapping[str, Array],
-    highlights: Sequence[str],
-    labels: Labels | None,
-    sections: Sequence[Section],
-    warnings: Sequence[str],
-    settings: Mapping[str, str],
-    audible: bool,
-    mixture: Array | None,
-    trained: bool,
-) -> str:
-    """The page. `shares`, `remarks` and each of `references` have one entry a component.
-
-    `mixture` is one microphone's channel, if the recording is of sound.
-    """
-    ranking = audit.ranking if audit else list(range(len(remarks)))
-    drawn, figures, charts, players = ranking[:_MOST_FIGURES], {}, {}, {}
-    if scene:
-        charts["overview"] = page.image(partial(scene.draw_overview, drawn))
-        figures = dict(zip(drawn, page.images(partial(_components, scene, drawn)), strict=True))
-    if scene and scene.rate and audible:
-        sounds: dict[Any, Array] = {k: scene.sources[:, k] for k in drawn}
-        if mixture is not None:
-            sounds["mixture"] = mixture
-            charts["spectrograms"] = _spectrograms(scene, mixture, scene.rate, drawn)
-        spent = sum(map(len, (*figures.values(), *charts.values())))
-        players = _players(sounds, scene.rate, spent)
-    if audit:
-        charts["purity"] = page.image(partial(draw_purity, audit))
-        charts["dependence"] = page.image(lambda figure: plot.dependence(audit, figure=figure))
-    return page.render(
-        "separation.html",
-        ("scikit-learn", "matplotlib", *(("jax",) if trained else ())),
-        title=title,
-        lead=summary,
-        audit=audit,
-        ranking=ranking,
-        reasons=reasons,
-        sections=[(part, part.draw and page.image(part.draw)) for part in sections],
-        most=MOST_ROWS,
-        shares=shares,
-        remarks=remarks,
-        references=references,
-        labels=labels,
-        highlights=highlights,
-        warnings=warnings,
-        settings=settings,
-        figures=figures,
-        players=players,
-        charts=charts,
+def _autoencoder_details(model: Model, values: Array, given: Input, seed: int) -> Details:
+    rng = np.random.default_rng(seed)
+    most = min(_ROWS_MEASURED, _CELLS_MEASURED // values.shape[1])
+    some = values[sampled(len(values), most, rng)]
+    with silenced():  # the intervals say the same
+        posterior = model.posterior(Observed(some, None))
+        aggregate_kl = hw.measure.divergence(posterior, prior=model.prior_, random_state=rng)
+        total_correlation = hw.measure.total_correlation(posterior, random_state=rng)
+    elbo_sections, elbo_facts = (
+        _elbo_details(model, values, given, seed) if hasattr(model, "elbo_") else ([], {})
     )
+    shown = f" These are the first {MOST_UNITS}." if model.n_active_ > MOST_UNITS else ""
+    sections = [
+        Section(
+            "Units",
+            f"Reconstruction misses {model.error_:.2%} of the held-out rows' variance.",
+            [["unit", "KL to prior"], *([str(k), f"{kl:.2f}"] for k, kl in enumerate(model.kl_))],
+        ),
+        Section(
+            "Reconstructions",
+            "Some of the data, beside what the decoder makes of their posterior means.",
+            draw=partial(draw_reconstructions, model, some, given.names),
+            html_only=True,
+        ),
+        Section(
+            "Traversals",
+            f"Each active unit crosses its range, with the others at their medians.{shown}",
+            draw=partial(draw_traversals, model, some, given.names),
+            html_only=True,
+        ),
+        *elbo_sections,
+        _estimates(
+            "The codes as a whole",
+            f"Their distance from the prior and their entanglement, on {len(some):,} rows. Where "
+            "posteriors barely overlap, the value is too high: read the interval's lower end.",
+            [aggregate_kl, total_correlation],
+        ),
+    ]
+    return sections, elbo_facts | {
+        "n_active": model.n_active_,
+        "error": model.error_,
+        "kl_by_unit": model.kl_,
+        "aggregate_kl": aggregate_kl.to_dict(),
+        "total_correlation": total_correlation.to_dict(),
+    }
+
+
+def _view_details(model: Model, data: Data, titles: list[str], display: Display | None) -> Details:
+    def side_by_side(figure: Figure) -> None:
+        scene = display.scene if display else Scene(model.shared_response(data), np.empty(0), ())
+        draw_views(scene, model.transform(data), titles, figure)
+
+    shared = [listing(np.flatnonzero(held), 32) or "none" for held in model.shared_by_]
+    columns = [["view", *titles], ["shared components", *shared]]
+    if model.n_private_:
+        columns.append(["sources of its own", *map(str, model.n_private_)])
+    noise = np.where(model.shared_by_ | (model.n_private_ is None), model.noise_, np.nan)
+    sections = [
+        Section(
+            "The views side by side",
+            "Each row is one component, over its most active stretch if it is long: first the "
+            "shared response, then each view's own estimate, with the response behind it in grey.",
+            draw=side_by_side,
+            html_only=True,
+        ),
+        Section(
+            "What each view holds",
+            "A view shares a component if it agrees with another view on it, beyond chance.",
+            list(zip(*columns, strict=True)),
+        ),
+        Section(
+            "Noise in each view",
+            "In standard deviations of the shared response, which weights each view by 1 / noise².",
+            draw=partial(draw_noise, noise, titles),
+            html_only=True,
+        ),
+    ]
+    return sections, {
+        "noise": model.noise_,
+        "shared_by": model.shared_by_,
+        "n_private": model.n_private_,
+        "held_out_sharing": model.sharing_,
+    }
+
+
+def _model_details(fit: Fit, given: Input, display: Display | None, seed: int) -> Details:
+    """What only some kinds of model have."""
+    model = fit.model
+    if isinstance(model, Decoding):
+        return _autoencoder_details(model, model.read(fit.data).values, given, seed)
+    if isinstance(model, ViewSeparator):
+        return _view_details(model, fit.data, given.names, display)
+    curves = Section(
+        "Sensor curves",
+        "Each sensor's reading against what reached it, over the middle 99.8% of the rows. "
+        "A straight line, like the dashed one, is a sensor without distortion.",
+        draw=partial(draw_sensors, model, fit.data.values, given.names),
+        html_only=True,
+    )
+    return [curves] if hasattr(model, "straighten") else [], {
+        "rank": model.rank_,
+        "converged": getattr(model, "converged_", None),
+        "explained_variance_ratio": model.explained_variance_ratio_,
+    }
+
+
+def _ranking_columns(display: Display) -> dict[str, list[str]]:
+    columns = {"variance": [f"{share:.2%}" for share in display.variance_shares]}
+    for name, correlations in display.references.items():
+        columns[f"r with {name}"] = [f"{r:+.2f}" for r in correlations]
+    if display.labels:
+        columns["label"] = [f"{item.label} {item.probability:.2f}" for item in display.labels]
+    return columns
+
+
+def _with_sound(section: Section, sound: Array, rate: float, samples: int) -> Section:
+    clip = busiest(sound, min(round(_MOST_SECONDS * rate), samples))
+    span = f"The player has {clip.start / rate:.1f} to {clip.stop / rate:.1f} s."
+    return replace(section, text=f"{section.text} {span}", sound=media.sound(sound[clip], rate))
+
+
+def _mixture_section(scene: Scene, mixture: Array, rate: float, drawn: list[int]) -> Section:
+    clip = busiest(mixture, round(_MOST_SECONDS * rate))
+    sounds = {"The mixture": mixture[clip]}
+    sounds |= {f"Component {k}": scene.sources[clip, k] for k in sorted(drawn[:_MOST_SPECTROGRAMS])}
+    return Section(
+        "The sound",
+        "The mixture, as one microphone heard it. Each source has a player of its own below.",
+        image=media.image(partial(draw_spectrograms, sounds, rate, clip.start)),
+        html_only=True,
+    )
+
+
+def _source_sections(fit: Fit, display: Display | None) -> list[Section]:
+    """For the report alone: every source's trace, and a card for each, most trustworthy first."""
+    audit = fit.audit
+    ranking = audit.ranking if audit else list(range(fit.model.n_components_))
+    cards = {}
+    for k in ranking:
+        remarks = display.remarks.each[k] if display else []
+        unaudited = Section(f"Component {k}", " ".join(remarks))
+        cards[k] = audit.findings[k].card(remarks) if audit else unaudited
+    if display is None:
+        return [Section("Sources", cards=list(cards.values()), html_only=True)] if audit else []
+    scene, drawn = display.scene, ranking[:_MOST_FIGURES]
+
+    def each_component(figure: Figure) -> Iterator[Sequence[Artist]]:
+        with progress("Drawing", len(drawn)) as advance:
+            for changing in scene.draw_components(drawn, figure):
+                yield changing
+                advance()
+
+    for k, image in zip(drawn, media.images(each_component), strict=True):
+        cards[k] = replace(cards[k], image=image)
+    overview = media.image(partial(scene.draw_overview, drawn))
+    sections = [Section("Overview", image=overview, html_only=True)]
+    if display.audible and scene.rate:
+        room = _MOST_BYTES - len(overview) - sum(len(card.image) for card in cards.values())
+        samples = int(np.clip(room / _BYTES_A_SAMPLE, *_SAMPLES)) // (len(drawn) + 1)
+        for k in drawn:
+            cards[k] = _with_sound(cards[k], scene.sources[:, k], scene.rate, samples)
+        if display.mixture is not None:
+            heard = _mixture_section(scene, display.mixture, scene.rate, drawn)
+            sections.append(_with_sound(heard, display.mixture, scene.rate, samples))
+    text = ""
+    if len(drawn) < len(ranking):
+        text = f"The first {len(drawn)} are drawn; hw.plot.component draws any other."
+    return [*sections, Section("Sources", text, cards=list(cards.values()), html_only=True)]
+
+
+def findings_of(fit: Fit, given: Input, seed: int, illustrated: bool) -> Findings:
+    """Everything that the command prints, and if `illustrated`, the report's figures too."""
+    model, audit = fit.model, fit.audit
+    axes = given.axes(model, audit)
+    display = given.display(model, fit.data, audit.verdicts if audit else None)
+    columns = _ranking_columns(display) if display else {}
+    if axes:
+        summary, sections = axes.summary, list(axes.sections())
+    elif audit:
+        summary, sections = audit.summary, list(audit.sections(columns))
+    else:
+        count = counted(model.n_components_, "component")
+        summary = f"The model has {count}. With no audit, nothing says that they are sources."
+        cells = {"component": list(map(str, range(model.n_components_))), **columns}
+        rows = [list(cells), *zip(*cells.values(), strict=True)]
+        sections = [Section("", table=rows)] if columns else []
+
+    highlights = display.remarks.highlights if display else []
+    details, model_facts = _model_details(fit, given, display, seed)
+    told = {"What stands out": highlights, "Why this model": fit.reasons}
+    sections += [Section(title, points=points) for title, points in told.items() if points]
+    sections += [*details, *given.sections(model)]
+    if illustrated and not axes:
+        sections += _source_sections(fit, display)
+    sections.sort(key=lambda section: section.html_only)  # words first, and then the figures
+
+    facts = {
+        **given.facts,
+        **model_facts,
+        "method": fit.method.name,
+        "choice": fit.reasons,
+        "gain": getattr(model, "gain_", 0.0),
+        "n_components": model.n_components_,
+        **(audit.to_dict() if audit else {"verdicts": None}),
+        "notes": [*given.facts["notes"], *(audit.notes if audit else ())],
+        "reference_correlations": display.references if display else {},
+        "highlights": highlights,
+    }
+    if fit.method.takes != "images":
+        facts["mixing"] = getattr(model, "mixing_kind_", "linear")
+    if display and display.labels:
+        facts |= display.labels.to_dict()
+    if axes:
+        facts["axes"] = axes
+    return Findings(summary, sections, facts | {"summary": summary})

@@ -3,20 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from headwater.cli.separate.command import FitOptions
 from headwater.cli.separate.describing import Remarks, describe_input, left_out
-from headwater.cli.separate.images import describe_stack, write_result
-from headwater.cli.separate.inputs import Display, Input
-from headwater.cli.separate.options import FitOptions
+from headwater.cli.separate.images import check_ending, describe_stack, write_result
+from headwater.cli.separate.inputs import Display, Input, Model
 from headwater.cli.separate.recordings import channel_names, check_size, observed_in, prepared
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, counted, listing
 from headwater.core.labels import check_same_rows
 from headwater.core.storage.atomic import staged_file
+from headwater.core.validation import Data
 from headwater.io.images import Stack, read_stack
 from headwater.io.options import ReadOptions
 from headwater.io.reading import read_views
@@ -40,11 +40,11 @@ def describe_views(parts: Sequence[Recording]) -> dict[str, str]:
     lines = {"Input": listing(part.paths[0].name for part in parts)}
     lines |= {"Rows": first["Rows"], "Rate": first["Rate"]}
     for k, part in enumerate(parts):
-        own = describe_input(part)
-        text = f"{own['Input']}, with channels {own['Channels']}"
+        described = describe_input(part)
+        text = f"{described['Input']}, with channels {described['Channels']}"
         if part.usable is not None:
             text += f"; missing from {counted(int((~part.usable).sum()), 'row')}"
-        text += f"; left out {own['Left out']}" if "Left out" in own else ""
+        text += f"; left out {described['Left out']}" if "Left out" in described else ""
         lines[f"View {k}"] = " ".join([f"{text}.", *part.notes])
     return lines
 
@@ -64,33 +64,35 @@ class ViewsInput(Input):
             "notes": [note for part in parts for note in part.notes],
         }
 
-    def data(self, linear: bool) -> list[Any]:
+    def data(self, linear: bool) -> list[Data]:
         tables = []
         for part, names in zip(self.parts, self.facts["channels"], strict=True):
             values = view_values(part, part.having("signal"), self.cutoff if linear else None)
             tables.append(pd.DataFrame(values, columns=names, copy=False) if part.named else values)
         return tables
 
-    def display(self, model: Any, data: list[Any], verdicts: list[str] | None) -> Display:
+    def display(self, model: Model, data: list[Data], verdicts: list[str] | None) -> Display:
         scales = np.concatenate([np.nanstd(np.asarray(table), axis=0) for table in data])
         patterns = np.vstack(model.patterns_) / np.where(scales > 0, scales, np.inf)[:, None]
         pairs = zip(self.names, self.parts, strict=True)
         channels = [f"{title}: {name}" for title, part in pairs for name in channel_names(part)]
         first, response = self.parts[0], model.shared_response(data)
-        spread = [np.nanvar(sources, axis=0).clip(1e-12) for sources in model.transform(data)]
+        variances = [np.nanvar(sources, axis=0).clip(1e-12) for sources in model.transform(data)]
         return Display(
             Scene(response, patterns, channels, first.rate, None, verdicts),
-            (patterns**2 / np.repeat(spread, list(map(len, model.patterns_)), axis=0)).mean(axis=0),
+            (patterns**2 / np.repeat(variances, list(map(len, model.patterns_)), axis=0)).mean(
+                axis=0
+            ),
             Remarks([channels[k] for k in np.abs(patterns).argmax(axis=0)]),
             audible=first.kind == "audio",
         )
 
-    def finish(self, model: Any) -> None:
+    def finish(self, model: Model) -> None:
         """Else each view would keep its offset, and their mean would jump where one is missing."""
         if self.cutoff is not None:
             model.centre_on([np.nanmean(np.asarray(table), axis=0) for table in self.data(False)])
 
-    def write(self, model: Any, folder: Path) -> None:
+    def write(self, model: Model, folder: Path) -> None:
         tables = self.data(linear=False)
         fullest = max(self.parts, key=lambda part: sum(p.stop - p.start for p in part.pieces()))
         write_sources(folder, fullest, model.shared_response(tables), "sources.shared")
@@ -100,11 +102,11 @@ class ViewsInput(Input):
 
 def _stacks(paths: Sequence[Path], reading: ReadOptions) -> list[Stack] | None:
     """Each file or folder as one view's images; None if they hold tables."""
-    found = [read_stack([path], replace(reading, join=None)) for path in paths]
-    stacks = [stack for stack in found if stack is not None]
+    read = [read_stack([path], replace(reading, join=None)) for path in paths]
+    stacks = [stack for stack in read if stack is not None]
     if stacks and len(stacks) < len(paths):
         raise InputError(
-            f"{stacks[0].origin} holds images, and {paths[found.index(None)].name} a table. The "
+            f"{stacks[0].origin} holds images, and {paths[read.index(None)].name} a table. The "
             "command takes views of one kind; hw.MultiViewICA takes both together."
         )
     check_same_rows([(stack.origin, stack.names) for stack in stacks])
@@ -112,7 +114,9 @@ def _stacks(paths: Sequence[Path], reading: ReadOptions) -> list[Stack] | None:
 
 
 def _describe_stacks(stacks: Sequence[Stack]) -> dict[str, str]:
-    each = {f"View {k}": "; ".join(describe_stack(own).values()) for k, own in enumerate(stacks)}
+    each = {
+        f"View {k}": "; ".join(describe_stack(stack).values()) for k, stack in enumerate(stacks)
+    }
     return {"Input": listing(stack.origin for stack in stacks), **each}
 
 
@@ -134,7 +138,7 @@ class ImageViewsInput(Input):
     def data(self, linear: bool) -> list[Array]:
         return [stack.images for stack in self.stacks]
 
-    def write(self, model: Any, folder: Path) -> None:
+    def write(self, model: Model, folder: Path) -> None:
         results = {"shared": (self.stacks[0], model.shared_response(self.data(False)))}
         for k, pair in enumerate(zip(self.stacks, model.transform(self.data(False)), strict=True)):
             results[f"view{k}"] = pair
@@ -145,24 +149,25 @@ class ImageViewsInput(Input):
 
 
 def views_input(paths: Sequence[Path], reading: ReadOptions, options: FitOptions) -> Input:
-    if stacks := _stacks(paths, reading):
+    stacks = _stacks(paths, reading)
+    if stacks:
         return ImageViewsInput(stacks, paths, options)
     return ViewsInput(read_views(paths, reading), options)
 
 
 def apply_to_image_views(
-    model: Any,
+    model: Model,
     paths: Sequence[Path],
     reading: ReadOptions,
     out: Path,
     view: int | None,
-    picks: Any,
+    picks: list[int] | None,
 ) -> dict[str, str] | None:
     """Write the shared response, or one view's sources or cleaned images. None if given tables."""
-    if (stacks := _stacks(paths, reading)) is None:
+    stacks = _stacks(paths, reading)
+    if stacks is None:
         return None
-    if out.suffix.lower() not in (allowed := (".npy", ".csv") if picks is None else (".npy",)):
-        raise InputError(f"{out.name} cannot hold the result. End it in {' or '.join(allowed)}.")
+    check_ending(out, cleaning=picks is not None)
     if view is None:
         result = model.shared_response([stack.images for stack in stacks])
     elif len(stacks) > 1:

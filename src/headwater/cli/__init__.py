@@ -9,7 +9,7 @@ import typer
 from headwater.cli import apply, check, coarsen, compare, demo, discover, measure
 from headwater.cli.clean import command as clean_command
 from headwater.cli.console import guarded
-from headwater.cli.help import Command
+from headwater.cli.options import Command
 from headwater.cli.process import exit_on_interrupt, keep_compiled_code
 from headwater.cli.separate import command as separate_command
 from headwater.core.version import __version__

@@ -1,9 +1,4 @@
-"""Ctrl-C ends the process at once, whatever its threads are doing.
-
-Python raises KeyboardInterrupt only between the main thread's instructions, so not during a
-compilation or a kernel, and it loses one that lands in a callback. A thread that waits on the
-signal's wake-up socket has neither weakness.
-"""
+"""What the command line sets up for its process: Ctrl-C, and a cache of compiled code."""
 
 import os
 import signal
@@ -28,7 +23,13 @@ def _watch(reader: socket.socket, writer: socket.socket) -> None:
 
 
 def exit_on_interrupt() -> None:
-    """Leave Ctrl-C alone if it is ignored, as in a background job, or has another handler."""
+    """Make Ctrl-C end the process at once, whatever its threads are doing.
+
+    Python raises KeyboardInterrupt only between the main thread's instructions, so not during a
+    compilation or a kernel, and it loses one that lands in a callback. A thread that waits on the
+    signal's wake-up socket has neither weakness. Ctrl-C is left alone if it is ignored, as in a
+    background job, or has another handler.
+    """
     in_main = threading.current_thread() is threading.main_thread()
     if not in_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         return
@@ -40,13 +41,17 @@ def exit_on_interrupt() -> None:
 
 
 def _cache_home() -> Path:
-    if given := os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME"):
+    given = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
+    if given:
         return Path(given)
     return Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache")
 
 
 def keep_compiled_code() -> None:
-    """Call this before JAX is imported. A user's own setting stands, and an empty one stops it."""
+    """Keep the code that JAX compiles, so that a second run of a command compiles nothing.
+
+    Call this before JAX is imported. A user's own setting stands, and an empty one stops it.
+    """
     if "JAX_COMPILATION_CACHE_DIR" in os.environ:
         return
     try:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
-_BLOCK_CELLS = 1 << 19
+_BLOCK_CELLS = 1 << 19  # 4 MiB of float64
 
 
 def row_blocks(rows: int, columns: int, multiple: int = 1) -> Iterator[slice]:
@@ -37,7 +37,8 @@ def release(*arrays: Array) -> None:
     Only from read-only ones: a copy-on-write map would lose its changes.
     """
     for array in arrays:
-        if (mapping := mapping_of(array)) is not None and hasattr(mmap, "MADV_DONTNEED"):
+        mapping = mapping_of(array)
+        if mapping is not None and hasattr(mmap, "MADV_DONTNEED"):
             with suppress(OSError):  # the pages are locked
                 mapping.madvise(mmap.MADV_DONTNEED)
 
@@ -82,7 +83,7 @@ def column(data: Array, k: int) -> Array:
     return np.concatenate([block[:, k].copy() for block in blocks_of(data)])
 
 
-def take(data: Any, rows: Array) -> Array:
+def take(data: Array, rows: Array) -> Array:
     """`data[rows]` for ascending rows, holding only a block of a memory map at a time."""
     if mapping_of(data) is None:
         return data[rows]

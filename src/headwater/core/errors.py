@@ -20,7 +20,8 @@ class HeadwaterWarning(UserWarning):
 
 def warn(message: str, category: type[Warning] = HeadwaterWarning) -> None:
     """Warn, pointing at the first caller outside Headwater and scikit-learn."""
-    if (held := _held.get()) is not None:
+    held = _held.get()
+    if held is not None:
         held.append(message)
         return
     frame, level = sys._getframe(), 1

@@ -104,7 +104,7 @@ def _frame_values(frame: pd.DataFrame) -> Array:
     return frame.to_numpy(np.float64, na_value=np.nan)
 
 
-def unwrapped(data: Any) -> Any:
+def unwrapped(data: Data) -> Data:
     """A PyTorch tensor's values, or a masked array's with NaN where it is masked."""
     if hasattr(data, "detach"):
         data = data.detach().cpu()
@@ -112,7 +112,7 @@ def unwrapped(data: Any) -> Any:
     return data.astype(np.float64).filled(np.nan) if np.ma.is_masked(data) else data
 
 
-def as_real(name: str, value: Any) -> Array:
+def as_real(name: str, value: Data) -> Array:
     """Finite float64 of any shape, from NumPy, JAX, PyTorch, pandas or nested lists."""
     try:
         array = np.asarray(unwrapped(gathered(value)))
@@ -131,7 +131,7 @@ def as_real(name: str, value: Any) -> Array:
     return array
 
 
-def as_table(name: str, value: Any, fewest: int) -> Array:
+def as_table(name: str, value: Data, fewest: int) -> Array:
     """Finite float64 of at least `fewest` rows, as (rows, columns); a vector is a column."""
     table = as_real(name, value)
     table = table[:, None] if table.ndim == 1 else table
@@ -143,7 +143,7 @@ def as_table(name: str, value: Any, fewest: int) -> Array:
     return table
 
 
-def as_observed(data: Any, channels: Sequence[str] | None = None) -> Observed:
+def as_observed(data: Data, channels: Sequence[str] | None = None) -> Observed:
     """Read an array, a DataFrame or an MNE recording; of the last, only `channels` if given."""
     if isinstance(data, Observed):
         return data
@@ -234,7 +234,7 @@ def check_positive(name: str, value: Any, or_zero: bool = False) -> float:
     return float(value)
 
 
-def check_choice(name: str, value: Any, choices: Sequence[str]) -> str:
+def check_choice(name: str, value: object, choices: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise InputError(f"{name} is {value!r}; the choices are {listing(map(repr, choices))}.")
     return str(value)
@@ -255,7 +255,7 @@ def check_components(chosen: Any, count: int) -> list[int]:
     return sorted({int(k) for k in picks})
 
 
-def generator(random_state: Any) -> np.random.Generator:
+def generator(random_state: RandomState) -> np.random.Generator:
     """A generator from None, a seed, a `Generator` or a `RandomState`."""
     if isinstance(random_state, np.random.RandomState):
         return np.random.default_rng(random_state.randint(2**31, size=4))

@@ -1,35 +1,35 @@
 """Figures of a model's sources."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from sklearn.base import BaseEstimator
 
 from headwater.core import eeg
 from headwater.core.arrays import covariances, standardise
 from headwater.core.errors import InputError, listing, suggestion
 from headwater.core.shards import gathered
-from headwater.core.validation import Observed, check_components
+from headwater.core.validation import Data, Observed, check_components
 from headwater.plot import panels
 from headwater.plot.scene import CLOSE_UP_ROWS, Scene
 from headwater.plot.style import FAINT, INK, blank, label, tidy
-from headwater.separate.contract import ViewSeparator, cleaned, sources_of
+from headwater.separate.contract import Separator, ViewSeparator, cleaned, sources_of
 from headwater.separate.foreign import as_separator
 from headwater.trust import Audit
 
 
 def _scene(
-    model: Any, X: Any, rate: float | None, audit: Audit | None
-) -> tuple[Any, Observed, Scene]:
+    model: BaseEstimator, X: Data, rate: float | None, audit: Audit | None
+) -> tuple[Separator, Observed, Scene]:
     if isinstance(model, ViewSeparator):
         raise InputError("This figure is of one view. For a MultiViewICA, use hw.plot.views.")
     model, data = as_separator(model, gathered(X))
-    found = sources_of(model, data)
+    separated = sources_of(model, data)
     patterns = getattr(model, "patterns_", None)
     if patterns is None:
         values, rows = data.usable_values(), slice(None) if data.usable is None else data.usable
-        patterns = covariances(values, values.mean(axis=0), standardise(found[rows]))
+        patterns = covariances(values, values.mean(axis=0), standardise(separated[rows]))
     channels, info = data.names or [str(k) for k in range(len(patterns))], None
     if eeg.is_mne(X):
         info = eeg.sub_info(X.info, data.names) if data.names else None
@@ -37,13 +37,13 @@ def _scene(
     return (
         model,
         data,
-        Scene(found, patterns, channels, rate, info, audit.verdicts if audit else None),
+        Scene(separated, patterns, channels, rate, info, audit.verdicts if audit else None),
     )
 
 
 def sources(
-    model: Any,
-    X: Any,
+    model: BaseEstimator,
+    X: Data,
     *,
     audit: Audit | None = None,
     rate: float | None = None,
@@ -72,8 +72,8 @@ def sources(
 
 
 def component(
-    model: Any,
-    X: Any,
+    model: BaseEstimator,
+    X: Data,
     index: int,
     *,
     audit: Audit | None = None,
@@ -104,8 +104,8 @@ def component(
 
 
 def cleaning(
-    model: Any,
-    X: Any,
+    model: BaseEstimator,
+    X: Data,
     components: int | Iterable[int],
     *,
     channel: str | int | None = None,

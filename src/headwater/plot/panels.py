@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
 
 from headwater.core.arrays import (
     Array,
@@ -17,7 +19,7 @@ from headwater.core.stats.filtering import mean_power
 from headwater.plot.scalp import Scalp
 from headwater.plot.style import FAINT, INK, label, tidy
 
-_MOST_POINTS = 6000
+_MOST_POINTS = 6000  # of a trace that is drawn as a line
 
 
 def time_label(rate: float | None) -> str:
@@ -25,14 +27,14 @@ def time_label(rate: float | None) -> str:
 
 
 def line(
-    axes: Any,
+    axes: Axes,
     values: Array,
     rate: float | None,
     colour: str,
     start: int = 0,
     lane: float | None = None,
     **style: Any,
-) -> Any:
+) -> Artist:
     """A trace; a long one as the band between its extremes, so that no spike is lost.
 
     With a `lane`, it is scaled to fit the strip of height 1 around that level.
@@ -81,7 +83,7 @@ def spectrum(values: Array, rate: float | None) -> tuple[Array, Array]:
     return frequency[1:-1], 10 * np.log10(np.maximum(power[1:-1], floor))
 
 
-def distribution(axes: Any, values: Array, colour: str) -> list[Any]:
+def distribution(axes: Axes, values: Array, colour: str) -> list[Artist]:
     """In standard deviations, with a dashed Gaussian."""
     density, edges = np.histogram(values, bins=60, density=True)
     release(values)
@@ -99,7 +101,7 @@ def distribution(axes: Any, values: Array, colour: str) -> list[Any]:
 class Pattern:
     """How strongly a source shows in each channel: a scalp map, or else bars."""
 
-    def __init__(self, axes: Any, names: Sequence[str], info: Any) -> None:
+    def __init__(self, axes: Axes, names: Sequence[str], info: Any) -> None:
         self.axes, self.scalp = axes, Scalp.of(info)
         if self.scalp:
             self.map = self.scalp.draw(axes, np.zeros(len(names)))
@@ -118,7 +120,7 @@ class Pattern:
         )
         tidy(axes, "Channel pattern")
 
-    def show(self, weights: Array, colour: str) -> list[Any]:
+    def show(self, weights: Array, colour: str) -> list[Artist]:
         """The artists that change from one source to the next."""
         if self.scalp:
             self.map[0].set_data(self.scalp.pixels(weights))

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator
 
 from headwater.core.arrays import Array
 from headwater.core.result import VERDICT_COLOURS
 from headwater.plot import panels
-from headwater.plot.style import INK, blank, tidy
+from headwater.plot.style import INK, blank, fixed_layout, tidy
 
 CLOSE_UP_ROWS = 1500
 
@@ -33,7 +34,7 @@ class Scene:
     def draw_overview(self, shown: Sequence[int], figure: Figure | None) -> Figure:
         figure = blank(figure, 10, 0.7 + len(shown) * (0.55 if len(shown) <= 12 else 0.3))
         axes, height = figure.subplots(), figure.get_figheight()
-        _fixed_layout(figure, left=0.11, right=0.985, bottom=0.45 / height, top=1 - 0.1 / height)
+        fixed_layout(figure, left=0.11, right=0.985, bottom=0.45 / height, top=1 - 0.1 / height)
         for place, k in enumerate(shown):
             panels.line(axes, self.sources[:, k], self.rate, self.colour(k), lane=-place)
         names = [f"{k} {self.verdicts[k]}" if self.verdicts else str(k) for k in shown]
@@ -42,13 +43,11 @@ class Scene:
         tidy(axes, xlabel=panels.time_label(self.rate))
         return figure
 
-    def draw_components(self, shown: Sequence[int], figure: Figure) -> Iterator[list[Any]]:
+    def draw_components(self, shown: Sequence[int], figure: Figure) -> Iterator[list[Artist]]:
         """Put each component in turn on one set of axes, and give the artists that change."""
         long, across = len(self.sources) > 4 * CLOSE_UP_ROWS, panels.time_label(self.rate)
         figure.set_size_inches(10, 3.9)
-        _fixed_layout(
-            figure, left=0.06, right=0.975, bottom=0.14, top=0.94, hspace=0.62, wspace=0.6
-        )
+        fixed_layout(figure, left=0.06, right=0.975, bottom=0.14, top=0.94, hspace=0.62, wspace=0.6)
         grid = figure.add_gridspec(2, 6, height_ratios=[1, 1.3])
         traces = [figure.add_subplot(grid[0, k : k + 6 - 3 * long]) for k in (0, 3)[: 1 + long]]
         first, second, third = (figure.add_subplot(grid[1, k : k + 2]) for k in (0, 2, 4))
@@ -71,7 +70,7 @@ class Scene:
         traces[0].yaxis.set_major_locator(MaxNLocator(3, steps=[1, 2, 5, 10]))
         traces[0].yaxis.set_label_coords(0, 0)  # or it would be placed anew each time
         traces[-1].yaxis.set_visible(not long)
-        pattern, drawn = panels.Pattern(third, self.channels, self.info), list[Any]()
+        pattern, drawn = panels.Pattern(third, self.channels, self.info), list[Artist]()
         for k, spectrum in zip(shown, spectra, strict=True):
             for artist in drawn:
                 artist.remove()
@@ -95,11 +94,3 @@ class Scene:
         figure = blank(figure, 10, 3.9)
         next(self.draw_components([k], figure))
         return figure
-
-
-def _fixed_layout(figure: Figure, **margins: float) -> None:
-    """Working out a layout takes as long as drawing the figure."""
-    figure.set_layout_engine("none")
-    figure.subplotpars.update(**margins)
-    for axes in figure.axes:
-        axes.set_position(axes.get_subplotspec().get_position(figure))  # type: ignore[union-attr]

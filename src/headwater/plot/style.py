@@ -1,14 +1,14 @@
 """Colours, blank figures and safe labels."""
 
-from typing import Any
-
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from headwater.core.arrays import Array
 from headwater.core.text import printable
 
-INK, FAINT = "#27364a", "#a9b2bd"
+INK = "#27364a"
+FAINT = "#a9b2bd"
 
 
 def blank(figure: Figure | None, width: float, height: float) -> Figure:
@@ -21,12 +21,20 @@ def blank(figure: Figure | None, width: float, height: float) -> Figure:
     return figure
 
 
+def fixed_layout(figure: Figure, **margins: float) -> None:
+    """Set the margins by hand, since working them out takes as long as drawing the figure."""
+    figure.set_layout_engine("none")
+    figure.subplotpars.update(**margins)
+    for axes in figure.axes:
+        axes.set_position(axes.get_subplotspec().get_position(figure))  # type: ignore[union-attr]
+
+
 def thinned(rows: Array, most: int) -> Array:
     """No more points than are worth drawing, and the same ones each time."""
     return rows[np.random.default_rng(0).permutation(len(rows))[:most]]
 
 
-def tidy(axes: Any, title: str = "", xlabel: str = "", ylabel: str = "") -> None:
+def tidy(axes: Axes, title: str = "", xlabel: str = "", ylabel: str = "") -> None:
     if axes.spines["top"].get_visible():  # not yet done, on axes that are drawn on again
         axes.spines[["top", "right"]].set_visible(False)
         axes.tick_params(labelsize=8, length=2)

@@ -17,7 +17,7 @@ from headwater.core.arrays import Array
 from headwater.core.criteria import Criteria
 from headwater.core.errors import HeadwaterWarning, InputError, counted, warn
 from headwater.core.shards import Shards, with_known_shape
-from headwater.core.validation import Observed, as_observed, check_components, check_shape
+from headwater.core.validation import Data, Observed, as_observed, check_components, check_shape
 from headwater.separate import preparation
 from headwater.separate.contract import Assumptions, State, cleaned, sources_of, unmet
 from headwater.separate.runs import as_runs, is_several
@@ -46,7 +46,8 @@ class BaseModel(BaseEstimator):
         raise NotImplementedError
 
     def _warn_if_unidentified(self) -> None:
-        if premise := unmet(self.assumptions().premises):
+        premise = unmet(self.assumptions().premises)
+        if premise:
             warn(f"{premise.meaning} {premise.remedy}")
 
     def _unfitted(self) -> Self:
@@ -72,7 +73,8 @@ class BaseModel(BaseEstimator):
                 setattr(self, name, state.array(name, tuple(getattr(self, k) for k in kind)))
             else:
                 setattr(self, name, state.value(name, kind))
-        if (names := state.names) is not None:
+        names = state.names
+        if names is not None:
             if len(names) != self.n_features_in_ or not all(isinstance(n, str) for n in names):
                 raise InputError("its channel names do not match its channels")
             self.feature_names_in_ = np.array(names, dtype=object)
@@ -105,10 +107,10 @@ class BaseSeparator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseModel
         """The model that does the work, which for a search is another."""
         return self
 
-    def _stays_sharded(self, X: Any) -> bool:
+    def _stays_sharded(self, X: Data) -> bool:
         return False
 
-    def _by_shard(self, function: Callable[[Any, Array], Array], X: Any) -> Any:
+    def _by_shard(self, function: Callable[[Any, Array], Array], X: Data) -> Any:
         """A Dask array that is computed later, from the model as it is now."""
         X, task = with_known_shape(X), partial(function, copy(self))
         columns = task(np.zeros((1, *X.shape[1:]))).shape[1]  # which refuses a wrong width at once
@@ -129,7 +131,7 @@ class BaseSeparator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseModel
         held[:, components] = self._source_means()[components]
         return self.mixed(sources) - self.mixed(held)
 
-    def transform(self, X: Any) -> Array:
+    def transform(self, X: Data) -> Array:
         """Find the sources in new data.
 
         Parameters
@@ -146,7 +148,7 @@ class BaseSeparator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseModel
         observed = self.read(X)
         return sources_of(adapted(self._chosen, observed, X), observed)
 
-    def inverse_transform(self, X: Any) -> Array:
+    def inverse_transform(self, X: Data) -> Array:
         """Mix sources into channels.
 
         Parameters
@@ -162,7 +164,7 @@ class BaseSeparator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseModel
         sources = self._sources(X)
         return self._chosen.mixed(sources)
 
-    def remove(self, X: Any, components: int | Iterable[int]) -> Any:
+    def remove(self, X: Data, components: int | Iterable[int]) -> Any:
         """Hold some components at their mean.
 
         Only their part is subtracted, so whatever the model does not explain stays in. Epochs
@@ -192,7 +194,7 @@ class BaseSeparator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseModel
             return pd.DataFrame(rows, X.index, X.columns, copy=False)
         return rows
 
-    def _training_data(self, X: Any) -> Observed:
+    def _training_data(self, X: Data) -> Observed:
         observed = as_runs(X)
         rows = len(observed.values) if observed.usable is None else int(observed.usable.sum())
         check_shape(rows, observed.values.shape[1])
@@ -200,7 +202,7 @@ class BaseSeparator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseModel
         preparation.warn_if_unprepared(X, observed)
         return observed
 
-    def _remember_channels(self, X: Any, observed: Observed) -> None:
+    def _remember_channels(self, X: Data, observed: Observed) -> None:
         """Call this once the fit has succeeded, so that a failed one changes nothing."""
         self.n_features_in_ = observed.values.shape[1]
         self._spatial_filters = observed.spatial_filters or []
@@ -210,10 +212,11 @@ class BaseSeparator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseModel
             del self.feature_names_in_
         self._info = eeg.sub_info(X.info, observed.names or []) if eeg.is_mne(X) else None
 
-    def read(self, X: Any) -> Observed:
+    def read(self, X: Data) -> Observed:
         check_is_fitted(self)
         names = getattr(self, "feature_names_in_", None)
-        if hasattr(first := X[0] if is_several(X) else X, "columns"):
+        first = X[0] if is_several(X) else X
+        if hasattr(first, "columns"):
             validate_data(self, first, reset=False, skip_check_array=True)
         observed = as_runs(X, names)
         if observed.values.shape[1] != self.n_features_in_:
@@ -225,7 +228,7 @@ class BaseSeparator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseModel
             )
         return observed if names is None else replace(observed, names=list(names))
 
-    def _sources(self, sources: Any) -> Array:
+    def _sources(self, sources: Data) -> Array:
         check_is_fitted(self)
         values = as_observed(sources).values
         if values.shape[1] != self.n_components_:

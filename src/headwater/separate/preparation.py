@@ -9,7 +9,7 @@ from headwater.core import eeg
 from headwater.core.arrays import Array, column_means, column_variances
 from headwater.core.errors import listing, warn
 from headwater.core.stats.filtering import DRIFTING, drift_share
-from headwater.core.validation import Observed
+from headwater.core.validation import Data, Observed
 from headwater.separate.contract import cleaned
 from headwater.separate.transfer import adapted
 
@@ -20,7 +20,7 @@ _IMPLAUSIBLE = 4.0
 _NEGLIGIBLE = 0.1
 
 
-def warn_of_projectors(source: Any, data: Observed) -> None:
+def warn_of_projectors(source: Data, data: Observed) -> None:
     """Warn if an MNE `source` that is about to be fitted has projectors that wait."""
     pending = eeg.pending_projectors(source.info, data.names or []) if eeg.is_mne(source) else []
     if pending:
@@ -31,7 +31,7 @@ def warn_of_projectors(source: Any, data: Observed) -> None:
         )
 
 
-def warn_if_unprepared(source: Any, data: Observed) -> None:
+def warn_if_unprepared(source: Data, data: Observed) -> None:
     """Of an MNE `source` that is about to be fitted."""
     if not eeg.is_mne(source):
         return
@@ -41,8 +41,9 @@ def warn_if_unprepared(source: Any, data: Observed) -> None:
             "less reliable. Fit on epochs cut with baseline=None, and apply the model to these."
         )
     window = round(source.info["sfreq"])
-    if source.info["highpass"] < 0.5 and 20 <= window <= len(values := data.usable_values()) / 5:
-        share = drift_share(values, window)
+    rows = len(data.values) if data.usable is None else data.usable.sum()
+    if source.info["highpass"] < 0.5 and 20 <= window <= rows / 5:
+        share = drift_share(data.usable_values(), window)
         if share > DRIFTING:
             warn(
                 f"These data are not high-passed at 1 Hz, and slow drift makes up {share:.0%} of a "
@@ -85,10 +86,11 @@ def _recentred(model: Any, data: Observed, components: list[int]) -> Any:
     return shifted
 
 
-def without(model: Any, data: Observed, components: list[int], source: Any) -> Array:
+def without(model: Any, data: Observed, components: list[int], source: Data) -> Array:
     """The rows less these components. `source` is what they were read from."""
     model = adapted(model, data, source, components)
-    if (baseline := eeg.baseline_rows(source)) is None:
+    baseline = eeg.baseline_rows(source)
+    if baseline is None:
         return cleaned(_recentred(model, data, components), data, components)
     rows = cleaned(model, data, components)
     change = (rows - data.values).reshape(-1, len(baseline), rows.shape[1])

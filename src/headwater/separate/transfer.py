@@ -16,7 +16,7 @@ from headwater.core import eeg
 from headwater.core.arrays import Array, take
 from headwater.core.errors import InputError, listing, warn
 from headwater.core.references import CANCELLED, projected_out, sum_cancels
-from headwater.core.validation import Observed
+from headwater.core.validation import Data, Observed
 
 _MOST_ROWS = 4096
 _FEWEST_ROWS = 20  # to see that a channel is flat, or that some add up to zero
@@ -45,7 +45,7 @@ def _reference_channels(covariance: Array) -> tuple[int, ...]:
     return tuple(pairs[0]) if len(pairs) == 2 else ()
 
 
-def _changes(model: Any, data: Observed, source: Any, centred: Array) -> dict[str, list[Array]]:
+def _changes(model: Any, data: Observed, source: Data, centred: Array) -> dict[str, list[Array]]:
     """Each change between the fitted data and these that can be known, with its directions."""
     electrodes = np.array([kind == "eeg" for kind in data.kinds or ["eeg"] * centred.shape[1]])
     fitted, current = getattr(model, "_spatial_filters", []), data.spatial_filters
@@ -137,7 +137,7 @@ def _check_rank(model: Any, centred: Array, given_up: int) -> None:
             )
 
 
-def adapted(model: Any, data: Observed, source: Any, needed: Sequence[int] | None = None) -> Any:
+def adapted(model: Any, data: Observed, source: Data, needed: Sequence[int] | None = None) -> Any:
     """The model as it holds for `data`, which were read from `source`.
 
     Raises `InputError` if it does not hold for the `needed` components, which by default are all.

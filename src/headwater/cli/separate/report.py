@@ -280,10 +280,10 @@ def findings_of(fit: Fit, given: Input, seed: int, illustrated: bool) -> Finding
     details, model_facts = _model_details(fit, given, display, seed)
     told = {"What stands out": highlights, "Why this model": fit.reasons}
     sections += [Section(title, points=points) for title, points in told.items() if points]
-    sections += [*details, *given.sections(model)]
-    if illustrated and not axes:
-        sections += _source_sections(fit, display)
-    sections.sort(key=lambda section: section.html_only)  # words first, and then the figures
+    sources = _source_sections(fit, display) if illustrated and not axes else []
+    sections = [*sources, *sections, *details, *given.sections(model)]
+    # Words first, then the figures of the whole, and last the long list of cards.
+    sections.sort(key=lambda section: (section.html_only, bool(section.cards)))
 
     facts = {
         **given.facts,

@@ -69,7 +69,7 @@ def drift_share(data: Array, window: int) -> float:
     count = len(data) // window
     kept = np.linspace(0, count - 1, min(count, 500)).astype(int)
     windows = [data[k * window : (k + 1) * window] for k in kept]
-    means = [column_means(own) for own in windows]
+    means = [column_means(values) for values in windows]
     slow = np.var(means, axis=0)
     fast = np.mean(list(map(column_variances, windows, means)), axis=0)
     live = slow + fast > 0

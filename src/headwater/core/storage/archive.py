@@ -42,7 +42,8 @@ def npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], Any]:
 def read_arrays(archive: zipfile.ZipFile) -> dict[str, Array | None]:
     """Every .npy member by its name; None for one of Python objects, which is left unread."""
     unpacked = sum(member.file_size for member in archive.infolist())
-    if unpacked > (limit := min(MAX_UNPACKED_BYTES, memory())):
+    limit = min(MAX_UNPACKED_BYTES, memory())
+    if unpacked > limit:
         raise InputError(
             f"it unpacks to {in_bytes(unpacked)} and the limit is {in_bytes(limit)}; save so "
             "large an array as .npy"
@@ -75,9 +76,11 @@ def write_archive(path: Path, document: Mapping[str, Any], arrays: Mapping[str, 
 
 
 def read_document(archive: zipfile.ZipFile) -> Any:
-    if (size := archive.getinfo(DOCUMENT).file_size) > _MAX_DOCUMENT_BYTES:
+    size = archive.getinfo(DOCUMENT).file_size
+    if size > _MAX_DOCUMENT_BYTES:
         raise InputError(
             f"{DOCUMENT} has {in_bytes(size)}, over the limit of {_MAX_DOCUMENT_BYTES // 2**20} MiB"
         )
-    check_brackets(DOCUMENT, text := archive.read(DOCUMENT).decode("utf-8-sig"))
+    text = archive.read(DOCUMENT).decode("utf-8-sig")
+    check_brackets(DOCUMENT, text)
     return json.loads(text)

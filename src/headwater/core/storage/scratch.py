@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from headwater.core.arrays import Array, release, row_blocks
 from headwater.core.errors import InputError
@@ -36,12 +37,12 @@ def scratch_near(out: Path) -> Iterator[None]:
             _place.reset(token)
 
 
-def goes_to_disk(shape: tuple[int, ...], dtype: Any = np.float64) -> bool:
+def goes_to_disk(shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> bool:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     return size > _MOST_IN_MEMORY and _place.get() is not None
 
 
-def working_type(shape: tuple[int, ...], source: Any) -> Any:
+def working_type(shape: tuple[int, ...], source: DTypeLike) -> DTypeLike:
     """For what is computed from `source` values: float64, or on disk no more digits than theirs."""
     return np.result_type(source, np.float32) if goes_to_disk(shape) else np.float64
 
@@ -49,10 +50,13 @@ def working_type(shape: tuple[int, ...], source: Any) -> Any:
 class Spool:
     """A table that is filled a block of rows at a time, in any order, and then only read."""
 
-    def __init__(self, shape: tuple[int, int], dtype: Any, order: Literal["C", "F"] = "C") -> None:
+    def __init__(
+        self, shape: tuple[int, int], dtype: DTypeLike, order: Literal["C", "F"] = "C"
+    ) -> None:
         self.shape, self.dtype, self.order = shape, np.dtype(dtype), order
         self.held: Array | None = None
-        if (place := _place.get()) is None or not goes_to_disk(shape, dtype):
+        place = _place.get()
+        if place is None or not goes_to_disk(shape, dtype):
             self.held = np.empty(shape, dtype, order)
             return
         folder, files = place
@@ -96,7 +100,10 @@ class Spool:
 
 
 def by_rows(
-    function: Callable[..., Array], *tables: Array, dtype: Any = None, order: Any = "C"
+    function: Callable[..., Array],
+    *tables: Array,
+    dtype: DTypeLike | None = None,
+    order: Literal["C", "F"] = "C",
 ) -> Array:
     """`function(*tables)` in blocks, for one that makes each row from those same rows alone."""
     rows, spool = len(tables[0]), None

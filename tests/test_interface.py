@@ -1,12 +1,16 @@
 """What is public stays so. After adding to it, run `python -m tests.test_interface` to pin that.
 
 Each line of `interface.txt` is a name, with its parameters if it is called. Those before `*` may be
-given by position, and those ending in `=` may be left out.
+given by position, and those ending in `=` may be left out. A result's fields are pinned by the way
+to them, as in `hw.causal.discover().edges.verdict`, so the classes behind them may be renamed.
 """
 
 import dataclasses
 import inspect
 import operator
+import re
+import sys
+import typing
 from pathlib import Path
 
 import pytest
@@ -17,6 +21,8 @@ from headwater.cli import app
 from headwater.separate.base import BaseModel
 
 PINNED = Path(__file__).with_name("interface.txt")
+PAGES = "\n".join(page.read_text("utf-8") for page in (PINNED.parents[1] / "docs").rglob("*.md"))
+SHOWN = {*re.findall(r"[.`](\w+)", PAGES)}
 # The separators' contract, which is not public yet. mkdocs.yml leaves the same names out.
 CONTRACT = {*["assumptions", "by_view", "centre_on", "contribution", "describe", "mixed", "read"]}
 CONTRACT |= {*["refit", "restore", "sample_shape", "state", "unmixed", "view"]}
@@ -47,6 +53,47 @@ def members(name, kind):
             yield f"{name}.{member}", parameters(value) if callable(value) else []
 
 
+def classes_in(annotation, module):
+    """Headwater's classes that an annotation names, such as the `Edge` of `tuple[Edge, ...]`."""
+    if isinstance(annotation, str | typing.ForwardRef):
+        words = re.findall(r"\w+", str(annotation))
+        return [kind for word in words for kind in classes_in(vars(module).get(word), module)]
+    if inspect.isclass(annotation) and annotation.__module__.startswith("headwater"):
+        return [annotation]
+    parts = () if typing.get_origin(annotation) is typing.Literal else typing.get_args(annotation)
+    return [kind for part in parts for kind in classes_in(part, module)]
+
+
+def fields_of(kind):
+    """The annotation of each public field, property and method of a dataclass or named tuple."""
+    annotations = {}
+    for base in reversed(kind.__mro__):
+        if base.__module__.startswith("headwater"):
+            annotations |= inspect.get_annotations(base)
+            for name, member in vars(base).items():
+                function = getattr(member, "fget", None) or getattr(member, "func", member)
+                if inspect.isfunction(function):
+                    annotations[name] = function.__annotations__.get("return")
+    return {name: hint for name, hint in annotations.items() if not name.startswith("_")}
+
+
+def result_fields(path, kinds, within=()):
+    for kind in kinds:
+        is_record = dataclasses.is_dataclass(kind) or issubclass(kind, tuple)
+        if is_record and kind not in within:
+            module = sys.modules[kind.__module__]
+            for name, hint in fields_of(kind).items():
+                if is_documented(name, kind):
+                    yield f"{path}.{name}", []
+                    inner = classes_in(hint, module)
+                    yield from result_fields(f"{path}.{name}", inner, (*within, kind))
+
+
+def is_documented(name, kind):
+    """Whether a page or the class's own docstring shows the name as code."""
+    return name in SHOWN or bool(re.search(rf"^(\w+, )*{name}\b.* :", kind.__doc__ or "", re.M))
+
+
 def names(prefix, module):
     for name in module.__all__:
         value = getattr(module, name)
@@ -56,6 +103,10 @@ def names(prefix, module):
             yield from members(f"{prefix}.{name}", value)
         else:
             yield f"{prefix}.{name}", parameters(value) if callable(value) else []
+            if callable(value):
+                returned = inspect.signature(value).return_annotation
+                kinds = classes_in(returned, sys.modules[value.__module__])
+                yield from result_fields(f"{prefix}.{name}()", kinds)
 
 
 def interface():
@@ -93,7 +144,7 @@ def test_nothing_public_is_lost():
         for name, words in pinned.items()
         if name not in found or not still_accepts(words, found[name])
     }
-    assert "hw.ICA.fit" in pinned
+    assert {"hw.ICA.fit", "hw.causal.discover().edges.verdict"} <= set(pinned)
     assert not broken
 
 

@@ -5,17 +5,12 @@ does not hold after it.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
 from headwater.core import eeg
 from headwater.core.arrays import Array
-
-if TYPE_CHECKING:
-    import mne
-
-    Recorded = mne.io.BaseRaw | mne.BaseEpochs | mne.Evoked
 
 # A sum of channels cancels if its variance is below this share of what it would be without the
 # cancelling. Rounding to EDF's 16 bits leaves far less, and real channels far more.
@@ -29,7 +24,7 @@ def sum_cancels(covariance: Array) -> bool:
     return bool(covariance.sum() < CANCELLED * np.trace(covariance))
 
 
-def _reference(source: "Recorded") -> str:
+def _reference(source: Any) -> str:
     kinds = np.array(source.get_channel_types())
     electrodes = np.flatnonzero(np.isin(kinds, ("eeg", "eog")))
     if len(electrodes) < 2:
@@ -49,13 +44,13 @@ def _reference(source: "Recorded") -> str:
     return "custom" if source.info["custom_ref_applied"] else "as recorded"
 
 
-def spatial_filters(source: "Recorded") -> list[str]:
-    """The kind of reference, followed by the names of the projectors that have been applied."""
+def spatial_filters(source: Any) -> list[str]:
+    """An MNE object's kind of reference, followed by the names of the projectors that have been applied."""
     applied = [projector["desc"] for projector in source.info["projs"] if projector["active"]]
     return [_reference(source), *applied]
 
 
-def projected_out(source: "Recorded", chosen: Iterable[str], names: Sequence[str]) -> list[Array]:
+def projected_out(source: Any, chosen: Iterable[str], names: Sequence[str]) -> list[Array]:
     """The directions that the `chosen` projectors remove, each over the channels `names`."""
     directions = []
     for projector in source.info["projs"]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -88,7 +89,7 @@ def _fit(given: Input, method: Method, options: FitOptions) -> Fit:
     if options.audit == "none":
         reason = "Only the linear model was fitted, since the choice rests on the audit."
         return Fit(method, model, data, reasons=[reason] if options.method == "auto" else [])
-    splits = "full" if options.audit == "full" else None
+    splits: Literal["full"] | None = "full" if options.audit == "full" else None
     verdicts = audit(
         model, data, given.u, groups=given.groups, n_splits=splits, random_state=options.seed
     )

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.stats import norm
 
 import headwater as hw
-from headwater.measure._divergence.generators import make_generator
+from headwater.measure._generators import make_generator
 
 # The better of the two exponents proven by Rubenstein et al. (2019).
 PROVEN = {

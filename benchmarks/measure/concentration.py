@@ -12,7 +12,7 @@ import numpy as np
 from scipy.stats import norm
 
 import headwater as hw
-from headwater.measure._divergence.generators import make_generator
+from headwater.measure._generators import make_generator
 
 SIZES, DRAWS, REPEATS = (16, 64, 256, 1024), (64, 256, 1024, 4096), 400
 GRID = np.linspace(-7, 7, 1401)

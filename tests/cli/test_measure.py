@@ -57,7 +57,8 @@ def test_bfloat16_tensors(tmp_path):
     header = {"mu": entry | {"data_offsets": [0, 2]}, "var": entry | {"data_offsets": [2, 4]}}
     text, path = json.dumps(header).encode(), tmp_path / "x.safetensors"
     path.write_bytes(struct.pack("<Q", len(text)) + text + b"\xc0\xbf\x00\x40")
-    assert read_posterior(path).arrays == {"mean": -1.5, "var": 2.0}
+    q = read_posterior(path).mixture
+    assert (q.mean, q.var) == (-1.5, pytest.approx(2.0))
 
 
 @pytest.mark.parametrize(
@@ -96,7 +97,7 @@ def test_any_header_is_read_or_refused(tmp_path_factory, names):
         comments="",
     )
     with contextlib.suppress(hw.InputError):
-        assert len(hw.measure.Mixture(**read_posterior(path).arrays)) == 20
+        assert len(read_posterior(path).mixture) == 20
     with contextlib.suppress(hw.InputError):
         assert len(read_codes(path, None, ReadOptions()).values) == 20
 
@@ -105,7 +106,9 @@ def test_any_header_is_read_or_refused(tmp_path_factory, names):
 def test_a_prior_from_a_file_and_a_report(run):
     np.savez("x.npz", mean=MEAN, logvar=LOGVAR)
     np.savez("p.npz", mean=CODE.true_mean[None], cov=CODE.true_cov)
-    result = run("measure", "x.npz", "--prior", "p.npz", "--f", "beta=2", "--report", "r.html")
+    result = run(
+        "measure", "x.npz", "--prior", "p.npz", "--divergence", "beta=2", "--report", "r.html"
+    )
     assert "β-divergence (β = 2)" in result.stdout
     assert "KL is not split" in result.stdout
     assert "is between 0.0" in Path("r.html").read_text(encoding="utf-8")
@@ -119,6 +122,7 @@ def test_compare_uses_active_means_and_keeps_factor_grids(run, rng):
     np.savez("a.npz", mu=mean, logvar=np.zeros_like(mean))
     found = json.loads(run("compare", "a.npz", "f.csv", "--factors", "--json").stdout)
     assert (found["agreement"], found["second"]) == ("order and scale", ["label", "x"])
+    assert "inactive dimensions were left out: 2" in " ".join(found["notes"])
     assert found["matching"] == [[0, 1], [1, 0]]
     assert found["disentanglement"] > 0.95
     np.save("b.npy", grid[1:])

@@ -18,7 +18,7 @@ from headwater.cli import scheduler as _scheduler
 from headwater.core import parallel
 from headwater.core.errors import silenced
 from headwater.core.parallel import fan_out, share
-from headwater.separate._linear import quasi_newton as _quasi_newton
+from headwater.separate._linear import fitting as _quasi_newton
 from headwater.trust import _refits, _subject
 
 pytestmark = pytest.mark.slow

@@ -8,8 +8,7 @@ from scipy import stats
 
 import headwater as hw
 from headwater.measure import Mixture, curve, divergence, gaussian_divergence
-from headwater.measure._divergence.generators import make_generator
-from headwater.measure.posterior import measure_posterior
+from headwater.measure._generators import make_generator
 
 quiet = pytest.mark.filterwarnings("ignore::headwater.HeadwaterWarning")
 
@@ -161,7 +160,9 @@ def test_intervals_cover_the_population(d, noise):
     covered = dict.fromkeys(["kl", "hellinger", "chi2"], 0)
     for seed in range(40):
         q, code = encoded(seed, d=d, noise=noise)
-        found = measure_posterior(q, None, list(covered), 2000, None, True, seed)
+        found = hw.measure.latent_space(
+            q, list(covered), n_samples=2000, random_state=seed
+        ).estimates
         for f in covered:
             true = gaussian_divergence(Mixture(code.true_mean[None], cov=code.true_cov), f).value
             covered[f] += found[f].interval[0] <= true <= found[f].interval[1]
@@ -171,7 +172,7 @@ def test_intervals_cover_the_population(d, noise):
 @pytest.fixture
 def _without_lower_limits(monkeypatch):
     """They take most of the time, and neither the value nor its error depends on them."""
-    monkeypatch.setattr("headwater.measure._divergence.divergence._lower_limit", lambda *_: 0.0)
+    monkeypatch.setattr("headwater.measure._divergence._lower_limit", lambda *_: 0.0)
 
 
 @pytest.mark.slow

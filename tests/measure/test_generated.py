@@ -3,15 +3,11 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from scipy.stats import rankdata
 from typer.testing import CliRunner
 
 import headwater as hw
 from headwater.cli import app
-from headwater.measure._divergence.neighbours import copies, precision_and_recall
-from headwater.measure._representations.similarity import ranks
+from headwater.measure._generated import _as_numbers, copies, precision_and_recall
 
 
 def ring(rng, modes=8, rows=500):
@@ -71,12 +67,6 @@ def test_fresh_rows_pass(rng):
     assert "No difference" in str(found)
 
 
-@given(st.integers(2, 50), st.integers(1, 60), st.integers(0, 999))
-def test_ranks_are_scipys(rows, levels, seed):
-    table = np.random.default_rng(seed).integers(levels, size=(rows, 3)).astype(float)
-    np.testing.assert_array_equal(ranks(table), rankdata(table, axis=0))
-
-
 @pytest.fixture
 def vocabularies(rng):
     sources, words = rng.exponential(size=(600, 3)), [f"w{k}" for k in range(600)]
@@ -107,7 +97,7 @@ def test_the_command_pairs_a_table_with_an_array_and_its_vocabulary(vocabularies
     files = tmp_path / "a.csv", tmp_path / "b.npy"
     labels = "--labels", "word", "--labels", tmp_path / "b.json"
     done = run(*files, *labels, "--report", tmp_path / "r.html")
-    assert f"c       1  -1.000  {second.y.idxmin()}" in done.stdout
+    assert f"c           1  -1.000  {second.y.idxmin()}" in done.stdout
     assert "&lt;b&gt;w" in (tmp_path / "r.html").read_text()
     assert "500 labels for 600 rows" in run(*files, "--labels", tmp_path / "b.json").stderr
 
@@ -138,3 +128,63 @@ def test_the_command_compares_classes_and_images(rng, tmp_path):
         np.save(path, rng.normal(size=(60, 4, 4)))
     assert "misses" in CliRunner().invoke(app, ["compare", "--samples", *paths[:2]]).stdout
     assert "16 columns" in CliRunner().invoke(app, ["compare", "--samples", *paths[2:]]).stdout
+
+
+def people(rng, rows=200):
+    sex = rng.choice(["F", "M"], rows)
+    height = rng.normal(165 + 13 * (sex == "M"), 6)
+    return pd.DataFrame({"sex": sex, "height": height, "2020": rng.normal(5, 1, rows)})
+
+
+def test_files_are_compared_as_the_user_sees_them(rng, tmp_path):
+    real, fake = people(rng), people(rng)
+    real.to_csv(tmp_path / "real.csv")  # with row numbers, which the samples lack
+    fake.iloc[:, ::-1].to_csv(tmp_path / "same.csv", index=False)
+    fake.assign(sex="F").to_csv(tmp_path / "collapsed.csv", index=False)
+    fake.rename(columns={"2020": "2021"}).to_csv(tmp_path / "renamed.csv", index=False)
+    same, collapsed, renamed = (
+        run("--samples", tmp_path / "real.csv", tmp_path / f"{name}.csv", "--json")
+        for name in ("same", "collapsed", "renamed")
+    )
+    assert json.loads(same.stdout)["findings"] == []
+    assert "misses" in json.loads(collapsed.stdout)["findings"]
+    assert "'sex' is 'M' in" in collapsed.stdout
+    assert "Only one of real and fake has '2020' and '2021'" in renamed.stderr
+
+
+def test_a_category_counts_together_with_the_numbers(rng):
+    real, fake = people(rng, 400), people(rng, 400)
+    fake["sex"] = rng.permutation(fake["sex"])  # each column alone is right
+    assert "differs" in hw.measure.compare_samples(real, fake).findings
+
+
+def test_a_rare_category_that_is_dropped_or_made_up_is_named(rng):
+    real, fake = (pd.DataFrame({"ward": rng.choice(["A", "B", None], 700)}) for _ in "12")
+    real.loc[:19, "ward"], fake.loc[:20, "ward"] = "burns", "Narnia"
+    result = hw.measure.compare_samples(real, fake)
+    assert result.findings == ("misses", "invents", "differs")
+    assert (result.recall.rows, result.precision.rows) == (tuple(range(20)), tuple(range(21)))
+    assert "'ward' is 'burns' in 2.9% of the real rows and 0.0%" in result.summary
+
+
+def test_how_each_kind_of_column_is_read(rng):
+    real = pd.DataFrame(
+        {
+            "rooms": ["1", "2.0", "3+", " 2"] * 10,
+            "name": [f"person {k}" for k in range(40)],
+            "born": pd.date_range("2000-01-01", periods=40),
+        }
+    )
+    fake = pd.DataFrame({"born": "2000-01-03", "name": real.name + "!", "rooms": [1, 2] * 20})
+    (x, y), categories, notes = _as_numbers({"real": real, "fake": fake})
+    np.testing.assert_array_equal(x[:2], [[0, 1, 0, 1, 0], [1, 0, 0, 1, 1]])
+    np.testing.assert_array_equal(y[:2], [[0, 1, 0, 1, 2], [1, 0, 0, 1, 2]])
+    assert [column.name for column in categories] == ["rooms", "name"]
+    assert "'name' has 80 rare values" in notes[0]
+    typo = people(rng).astype({"height": object})
+    typo.loc[7, "height"] = "17O"
+    with pytest.raises(hw.InputError, match="In fake, column 'height' holds numbers, but row 7"):
+        hw.measure.compare_samples(people(rng), typo)
+    twice = people(rng).set_axis(["a", "a", "b"], axis=1)
+    with pytest.raises(hw.InputError, match="repeated"):
+        hw.measure.compare_samples(twice, twice.iloc[:, ::-1])

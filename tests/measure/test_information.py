@@ -9,7 +9,7 @@ from scipy import stats
 import headwater as hw
 from headwater import measure
 from headwater.measure import Mixture
-from headwater.measure._divergence import information
+from headwater.measure import _information as information
 from headwater.measure._mixture.monte_carlo import draw_from
 from headwater.measure._mixture.priors import PriorDensity
 
@@ -69,7 +69,7 @@ def test_the_split_adds_up_to_the_closed_form(n, d, seed):
 @quiet
 def test_the_split_under_other_priors(rng):
     q = Mixture(rng.normal(size=(200, 2)), std=0.5)
-    total, *parts = measure.kl_split(q, prior=stats.laplace(), random_state=0)._estimates()
+    total, *parts = vars(measure.kl_split(q, prior=stats.laplace(), random_state=0)).values()
     assert sum(part.value for part in parts) == pytest.approx(total.value)
     with pytest.raises(hw.InputError, match="independent coordinates"):
         measure.kl_split(q, prior=Mixture([[0, 0]], cov=[[1, 0.5], [0.5, 1]]))

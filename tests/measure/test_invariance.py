@@ -10,7 +10,7 @@ import pytest
 import headwater as hw
 from headwater import measure
 from headwater.measure import Mixture
-from headwater.measure.tables import outlying_rows
+from headwater.measure._tables import outlying_rows
 
 A, OTHER, NOISE = np.random.default_rng(0).normal(size=(3, 600, 3))
 B = np.column_stack([A[:, 1] + 0.2 * NOISE[:, 0], A[:, 0] + NOISE[:, 1], OTHER[:, 2]])
@@ -135,7 +135,7 @@ def posterior_scores(mean, change=lambda x: x, scale=1.0):
     prior = Mixture(change(np.zeros((1, 3))), std=scale)
     found = [
         *(measure.divergence(q, f, prior=prior, **options) for f in ("kl", "js", "hellinger")),
-        *measure.kl_split(q, prior=prior, **options)._estimates(),
+        *vars(measure.kl_split(q, prior=prior, **options)).values(),
         measure.gaussian_divergence(Mixture(q.mean[:1], std=0.6 * scale), prior=prior),
     ]
     entropy = measure.entropy(q, **options).value - np.log(scale * np.ones(3)).sum()

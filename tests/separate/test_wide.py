@@ -4,7 +4,7 @@ import pytest
 import headwater as hw
 from headwater.core.stats.whitening import whiten
 from headwater.kernels import ica
-from headwater.separate._linear import wide
+from headwater.separate._linear import fitting as wide
 from tests.support import matched
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*rows are too few")

@@ -1,13 +1,16 @@
 """`headwater compare`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+import headwater as hw
 from headwater.cli import options as shared
-from headwater.cli.console import say, say_fields, say_json, say_wrapped, say_written
-from headwater.core.errors import InputError
+from headwater.cli.console import present
+from headwater.cli.outputs import check_report
+from headwater.core.errors import InputError, counted
 
 _FILE = "A table, array, .npz or .safetensors; of a posterior, the active means are used."
 _THRESHOLD = 0.95
@@ -56,39 +59,42 @@ def compare(
     json: shared.Json = False,
 ) -> None:
     """Say whether two representations agree, or how far a generator's samples are from the data."""
-    files, picks = (first_file, second_file), (first, second)
-    if samples:
-        if labels or factors or not align or threshold != _THRESHOLD:
-            raise InputError(
-                "--labels, --no-align, --factors and --threshold are for representations of the "
-                "same rows. Leave them out with --samples."
-            )
-        from headwater.jobs.measure.sampling import compare_sample_files
+    from headwater.io.latents import read_pair, read_samples
 
-        found = compare_sample_files(files, training, picks, reading, seed, report, force)
-        if json:
-            say_json(found.to_dict(), report)
-            return
-        say_fields(found.settings)
-        say(f"\n{found.comparison}")
-        say_written(report)
-        return
-    if training is not None:
+    if samples and (labels or factors or not align or threshold != _THRESHOLD):
+        raise InputError(
+            "--labels, --no-align, --factors and --threshold are for representations of the "
+            "same rows. Leave them out with --samples."
+        )
+    if training is not None and not samples:
         raise InputError("--training goes with --samples. Add that, or leave it out.")
-    from headwater.jobs.measure.comparing import compare_files
-
-    rows = labels or [], align
-    result = compare_files(files, picks, *rows, reading, factors, threshold, seed, report, force)
-    if json:
-        say_json(result.to_dict(), report)
-        return
-    say_fields(result.settings)
-    say(
-        "\n".join(["", result.comparison._lead(), "", *result.comparison._pair_lines(result.names)])
-    )
-    for text in (result.comparison.meaning, *result.comparison.notes):
-        say()
-        say_wrapped(text)
-    say()
-    say_fields(result.scores())
-    say_written(report)
+    files = [first_file, second_file, *filter(None, [training])]
+    check_report(report, files, force)
+    result: hw.measure.SampleComparison | hw.measure.Comparison
+    if samples:
+        tables, notes = read_samples(files, (first, second, first), reading)
+        seen = tables[2] if training else None
+        result = hw.measure.compare_samples(tables[0], tables[1], training=seen, random_state=seed)
+        roles = ["Real", "Samples", "Training"]
+    else:
+        a, b, notes = read_pair(files, (first, second), reading, labels or [], align, factors)
+        result = hw.measure.compare(
+            a.compared(),
+            b.compared(),
+            labels=a.labels,
+            factors=factors,
+            threshold=threshold,
+            random_state=seed,
+        )
+        result = replace(result, names=(a.names, b.names))
+        tables, roles = [a.values, b.values], ["First", "Second"]
+    settings = {
+        role: f"{path.name}, {counted(len(table), 'row')} of {counted(table.shape[1], 'column')}"
+        for role, path, table in zip(roles, files, tables, strict=False)
+    }
+    if not samples:
+        settings["Threshold"] = f"every dimension must correlate at {threshold:g}"
+    settings["Seed"] = str(seed)
+    result = replace(result, notes=(*notes, *result.notes))
+    title = f"{first_file.name} against {second_file.name}"
+    present(result, title, settings, as_json=json, report=report)

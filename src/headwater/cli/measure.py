@@ -1,12 +1,16 @@
 """`headwater measure`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+import headwater as hw
 from headwater.cli import options as shared
-from headwater.cli.console import say, say_fields, say_json, say_table, say_wrapped, say_written
+from headwater.cli.console import present
+from headwater.cli.outputs import check_report
+from headwater.core.errors import counted
 
 
 @shared.reads(shared.TEXT)
@@ -18,11 +22,9 @@ def measure(
             metavar="FILE", help="Posterior means and spreads: .npz, .safetensors or a table."
         ),
     ],
-    f: Annotated[
+    divergence: Annotated[
         list[str] | None,
         Option(
-            "--f",
-            "--divergence",
             metavar="NAME",
             help="A divergence to report beside KL: hellinger (the default), tv, js, chi2, "
             "alpha=A or beta=B. Can be repeated.",
@@ -54,21 +56,29 @@ def measure(
     json: shared.Json = False,
 ) -> None:
     """Measure a latent space: its distance from the prior, and how entangled it is."""
-    from headwater.jobs.measure.measuring import MeasureOptions, measure_file
+    from headwater.io.latents import read_posterior
 
-    options = MeasureOptions(f or ["hellinger"], prior, samples, target_stderr, population, seed)
-    result = measure_file(file, mean, spread, reading, options, report, force)
-    if json:
-        say_json(result.to_dict(), report)
-        return
-    say_fields(result.settings)
-    say()
-    cells = [(estimate.quantity, *estimate._cells()) for estimate in result.estimates.values()]
-    say_table([("quantity", "value", "standard error", "95% interval"), *cells])
-    for note in result.notes():
-        say()
-        say_wrapped(note)
-    if proven := result.proven():
-        say()
-        say_wrapped(" ".join(["Proven rates in the number of rows N.", *proven]))
-    say_written(report)
+    check_report(report, [file, *filter(None, [prior])], force)
+    posterior = read_posterior(file, mean, spread, reading)
+    q, notes, reference = posterior.mixture, posterior.notes, None
+    settings = {
+        "Input": f"{file.name}: {posterior.description}",
+        "Size": f"{counted(len(q), 'row')}, {counted(q.dim, 'dimension')}",
+        "Prior": "N(0, I)",
+    }
+    if prior is not None:
+        given = read_posterior(prior, reading=reading, may_be_single=True)
+        reference, notes = given.mixture, notes + given.notes
+        settings["Prior"] = f"{prior.name}: {given.description}"
+    result = hw.measure.latent_space(
+        q,
+        divergence or ["hellinger"],
+        prior=reference,
+        n_samples=samples,
+        target_stderr=target_stderr,
+        population=population,
+        random_state=seed,
+    )
+    settings["Draws"] = f"{result.estimates['kl'].n_samples:,}, seed {seed}"
+    result = replace(result, notes=(*notes, *result.notes))
+    present(result, f"Latent space of {file.name}", settings, as_json=json, report=report)

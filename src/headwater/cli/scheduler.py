@@ -5,17 +5,22 @@ import re
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 from headwater.core.errors import InputError, listing
 from headwater.core.version import __version__
 
+if TYPE_CHECKING:
+    from distributed import Client
+
 _ADDRESS = re.compile(r"((tcp|tls)://)?([\w.-]+|\[[\da-fA-F:]+\]):(?P<port>\d{1,5})")
-_CONNECT_SECONDS, _WORKER_SECONDS = 3, 10
+_CONNECT_SECONDS = 3
+_WORKER_SECONDS = 10  # long enough for one that was just started
 
 
-def _connect(address: str) -> Any:
-    if not (match := _ADDRESS.fullmatch(address)) or not 0 < int(match["port"]) < 2**16:
+def _connect(address: str) -> "Client":
+    match = _ADDRESS.fullmatch(address)
+    if not match or not 0 < int(match["port"]) < 2**16:
         raise InputError(
             f"--scheduler is {address!r}; it must be the address that `dask scheduler` prints, "
             "such as tcp://HOST:8786."
@@ -36,7 +41,7 @@ def _connect(address: str) -> Any:
         ) from None
 
 
-def _check_workers(client: Any, address: str) -> None:
+def _check_workers(client: "Client", address: str) -> None:
     """A worker with another version would give that version's answers."""
     try:
         client.wait_for_workers(1, timeout=_WORKER_SECONDS)
@@ -46,7 +51,8 @@ def _check_workers(client: Any, address: str) -> None:
             f"Start some with `dask worker {address}`."
         ) from None
     versions = client.run(lambda: __import__("headwater").__version__, on_error="return")
-    if odd := [worker for worker, version in versions.items() if version != __version__]:
+    odd = [worker for worker, version in versions.items() if version != __version__]
+    if odd:
         raise InputError(
             f"Every worker needs Headwater {__version__}. Install it at {listing(odd, 4)}."
         )

@@ -9,6 +9,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 if TYPE_CHECKING:
     from torch.nn import Module
 
@@ -62,6 +64,14 @@ def _borrowed(module: "Module") -> Iterator[None]:
                 setattr(module, name, buffer)
 
 
+def _kept_random_state() -> AbstractContextManager[None]:
+    import torch
+
+    return torch.random.fork_rng(
+        range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    )
+
+
 def _reachable(network: object) -> list[object]:
     """`network` and what it names: a function's variables, or an object's attributes."""
     if isinstance(network, partial):
@@ -92,7 +102,6 @@ def evaluating(*networks: object) -> Iterator[None]:
 
     thread = threading.get_ident()
     borrowed: set[int] = set()
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     with ExitStack() as stack:
 
         def borrow(network: object, _inputs: object = None) -> None:
@@ -103,9 +112,28 @@ def evaluating(*networks: object) -> Iterator[None]:
                 for child in network.children():
                     borrow(child)
 
-        stack.enter_context(_shared(torch, partial(torch.random.fork_rng, gpus)))
+        stack.enter_context(_shared(torch, _kept_random_state))
         for network in networks:
             for candidate in _reachable(network):
                 borrow(candidate)
         stack.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(borrow))
+        yield
+
+
+@contextmanager
+def seeded(rng: np.random.Generator) -> Iterator[None]:
+    """Within the block, PyTorch's draws follow from `rng`. Its own random state is put back.
+
+    `rng` itself draws nothing, so its later numbers do not depend on whether PyTorch is loaded.
+    """
+    seed = int(rng.spawn(1)[0].integers(2**31))
+    if "torch" not in sys.modules:
+        yield
+        return
+    import torch
+
+    with _kept_random_state():
+        torch.default_generator.manual_seed(seed)
+        if torch.cuda.is_initialized():  # or the seed would wait for it, and outlast the block
+            torch.cuda.manual_seed_all(seed)
         yield

@@ -6,16 +6,23 @@ Every shard keeps its recipe, so the scheduler makes it again if its worker dies
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 from uuid import uuid4
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, warn
 from headwater.core.parallel import is_sharded, serially
 
-_FAN_IN = 8
+if TYPE_CHECKING:
+    from dask.array import Array as DaskArray
+    from dask.delayed import Delayed
+
+R = TypeVar("R")
+
+_FAN_IN = 8  # results combined by one task
 
 
 def gathered(value: Any) -> Any:
@@ -36,7 +43,7 @@ def with_known_shape(array: Any) -> Any:
     return array.copy().compute_chunk_sizes() if np.isnan(array.size) else array
 
 
-def _by_rows(array: Any, like: Any = None) -> Any:
+def _by_rows(array: "DaskArray | Array", like: "DaskArray | None" = None) -> "DaskArray":
     """A Dask array in blocks of whole rows: its own, less the empty ones, or those of `like`."""
     import dask.array
 
@@ -50,15 +57,15 @@ def from_row(start: int, message: str) -> str:
     return f"Counting from row {start:,}, where a shard begins: {message}" if start else message
 
 
-def _in_rows(start: int, work: Callable[..., Any], block: Any, *others: Any) -> Any:
-    """`work` of a block that begins at row `start`, which a complaint then names."""
+def _in_rows(start: int, work: Callable[..., R], *blocks: Array) -> R:
+    """`work` of blocks that begin at row `start`, which a complaint then names."""
     try:
-        return work(block, *others)
+        return work(*blocks)
     except InputError as error:
         raise InputError(from_row(start, str(error))) from None
 
 
-def _task(function: Callable[..., Any], *args: Any) -> Any:
+def _task(function: Callable[..., object], *args: object) -> "Delayed":
     """Dask times tasks by name. Under one name, quick ones would seem worth moving a shard for."""
     import dask
 
@@ -71,7 +78,7 @@ def on_worker(function: Callable[..., Any], *args: Any) -> Any:
     return _task(function, *args).compute()
 
 
-def _combined(combine: Callable[[Any, Any], Any], *results: Any) -> Any:
+def _combined(combine: Callable[[R, R], R], *results: R) -> R:
     return reduce(combine, results)
 
 
@@ -79,18 +86,18 @@ def _combined(combine: Callable[[Any, Any], Any], *results: Any) -> Any:
 class Shards:
     """One object for each block of rows. `each` below holds one more argument for each shard."""
 
-    pieces: Sequence[Any]  # of dask.delayed
+    pieces: Sequence["Delayed"]
     lengths: Sequence[int]
 
     @classmethod
-    def of(cls, build: Callable[..., Any], *arrays: Any) -> "Shards":
+    def of(cls, build: Callable[..., object], *arrays: "DaskArray | Array") -> "Shards":
         """`build` of the arrays' blocks, which are cut at the same rows. Nothing is run yet."""
         first = _by_rows(arrays[0])
         blocks = [_by_rows(array, first).to_delayed().ravel() for array in arrays]
         starts = np.cumsum([0, *first.chunks[0][:-1]]).tolist()
         pieces = [
-            _task(partial(_in_rows, start, build), *own)
-            for start, *own in zip(starts, *blocks, strict=True)
+            _task(partial(_in_rows, start, build), *same_rows)
+            for start, *same_rows in zip(starts, *blocks, strict=True)
         ]
         return cls(pieces, first.chunks[0])
 
@@ -98,7 +105,7 @@ class Shards:
     def edges(self) -> Array:
         return np.cumsum([0, *self.lengths])
 
-    def map(self, function: Callable[..., Any], *each: Sequence[Any]) -> "Shards":
+    def map(self, function: Callable[..., object], *each: Sequence[object]) -> "Shards":
         """`function` of every shard, to be run when it is needed.
 
         Bind what all shards need into `function`. As a task of its own, it would draw shards to
@@ -122,7 +129,7 @@ class Shards:
 
         return list(dask.compute(*self.pieces))
 
-    def reduce(self, combine: Callable[[Any, Any], Any]) -> Any:
+    def reduce(self, combine: Callable[[Array, Array], Array]) -> Array:
         """Combine the shards on the workers, in a fixed order, and bring back the one result."""
         level = list(self.pieces)
         while len(level) > 1:
@@ -134,15 +141,15 @@ class Shards:
         """The shards that hold these ascending rows, and the rows' numbers within each."""
         edges = self.edges
         split = np.split(rows, np.searchsorted(rows, edges[1:-1]))
-        used = [k for k, own in enumerate(split) if len(own)]
+        used = [k for k, part in enumerate(split) if len(part)]
         return self.only(used), [split[k] - edges[k] for k in used]
 
-    def select(self, take: Callable[[Any, Array], Any], rows: Array) -> "Shards":
+    def select(self, take: Callable[..., object], rows: Array) -> "Shards":
         """Shards of only these ascending rows, which `take` picks out of a shard."""
         held, within = self.holding(rows)
-        return Shards(held.map(take, within).pieces, [len(own) for own in within])
+        return Shards(held.map(take, within).pieces, [len(part) for part in within])
 
-    def array(self, columns: int, dtype: Any = np.float64) -> Any:
+    def array(self, columns: int, dtype: DTypeLike = np.float64) -> Any:
         """Shards that are tables of this type, as one Dask array."""
         import dask.array
 

@@ -7,6 +7,7 @@ from headwater.datasets._mixtures import (
     linear,
     moebius,
     post_nonlinear,
+    room,
     signals,
 )
 from headwater.datasets._networks import (
@@ -16,10 +17,10 @@ from headwater.datasets._networks import (
     partial_views,
     segments,
     sensors,
+    sprite_views,
+    sprites,
     two_views,
 )
-from headwater.datasets._rooms import room
-from headwater.datasets._sprites import sprite_views, sprites
 from headwater.datasets._spurious import Spurious, darmois, rotated_darmois, rotated_gaussian
 
 __all__ = [

@@ -1,15 +1,15 @@
 """Encoders whose aggregate posterior is known."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import logsumexp
 
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError
-from headwater.core.validation import check_count, check_positive, generator
+from headwater.core.validation import RandomState, check_count, check_positive, generator
 
-_INPUTS = 20
+_INPUTS = 20  # as in the paper
 
 
 class Encoded(NamedTuple):
@@ -34,7 +34,12 @@ class Encoded(NamedTuple):
 
 
 def linear_encoder(
-    d: int = 4, n: int = 500, *, shift: float = 1.0, noise: float = 0.5, random_state: Any = None
+    d: int = 4,
+    n: int = 500,
+    *,
+    shift: float = 1.0,
+    noise: float = 0.5,
+    random_state: RandomState = None,
 ) -> Encoded:
     """The linear encoder of Rubenstein et al. (2019), whose aggregate posterior is Gaussian.
 
@@ -71,7 +76,7 @@ def clustered_encoder(
     noise: float = 0.2,
     spread: float = 0.2,
     clusters: int = 8,
-    random_state: Any = None,
+    random_state: RandomState = None,
 ) -> Encoded:
     """Posteriors in tight clusters, far from any Gaussian.
 

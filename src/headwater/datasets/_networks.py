@@ -1,13 +1,14 @@
-"""Known sources through networks, with something beside them that identifies them."""
+"""Known sources behind networks or pictures, and the labels or views that identify them."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.signal import lfilter
 from scipy.stats import ortho_group
 
-from headwater.core.arrays import Array, standardise
-from headwater.core.validation import check_count, check_positive, generator
+from headwater.core.arrays import Array, row_blocks, standardise
+from headwater.core.errors import InputError
+from headwater.core.validation import RandomState, check_count, check_positive, generator
 from headwater.datasets._mixtures import Mixed
 
 
@@ -41,7 +42,7 @@ def smooth_mixing(x: Array, layers: int, rng: np.random.Generator) -> Array:
     return x
 
 
-def _shape(n: Any, d: Any) -> tuple[int, int]:
+def _shape(n: int, d: int) -> tuple[int, int]:
     return check_count("n", n, 2), check_count("d", d, 2)
 
 
@@ -51,7 +52,7 @@ def segments(
     length: int = 2000,
     *,
     layers: int = 4,
-    random_state: Any = None,
+    random_state: RandomState = None,
 ) -> Mixed:
     """Gaussian sources whose scale changes by segment, as in Khemakhem et al. (2020).
 
@@ -78,7 +79,7 @@ def segments(
 
 
 def autocorrelated(
-    d: int = 4, n: int = 30_000, *, layers: int = 3, random_state: Any = None
+    d: int = 4, n: int = 30_000, *, layers: int = 3, random_state: RandomState = None
 ) -> Mixed:
     """AR(1) sources with Laplace innovations, through a network.
 
@@ -106,7 +107,7 @@ def two_views(
     *,
     layers: int = 3,
     both_noisy: bool = False,
-    random_state: Any = None,
+    random_state: RandomState = None,
 ) -> Views:
     """Gaussian sources through two networks. The size of the noise depends on the source.
 
@@ -141,7 +142,7 @@ def many_views(
     *,
     noise: float = 0.7,
     layers: int = 2,
-    random_state: Any = None,
+    random_state: RandomState = None,
 ) -> Views:
     """Laplace sources plus Gaussian noise in every view.
 
@@ -167,7 +168,7 @@ def many_views(
     return Views(z, corrupted, [smooth_mixing(c, layers, rng) for c in corrupted])
 
 
-def _recorded(x: Array, noise: Any, rng: np.random.Generator) -> Array:
+def _recorded(x: Array, noise: float, rng: np.random.Generator) -> Array:
     """Bent once more and standardised, with white noise."""
     x = standardise(smooth_mixing(x, 2, rng))
     return x + check_positive("noise", noise, or_zero=True) * rng.normal(size=x.shape)
@@ -180,7 +181,7 @@ def sensors(
     length: int = 600,
     *,
     noise: float = 0.05,
-    random_state: Any = None,
+    random_state: RandomState = None,
 ) -> Mixed:
     """A few sources of unequal strength, on a curved surface in many noisy channels.
 
@@ -216,7 +217,7 @@ def partial_views(
     n: int = 10_000,
     *,
     noise: float = 0.05,
-    random_state: Any = None,
+    random_state: RandomState = None,
 ) -> Views:
     """Two noisy views, each of the sources of `two_views` and of Gaussian sources of its own.
 
@@ -232,9 +233,83 @@ def partial_views(
     -------
     Views
     """
-    rng, own = generator(random_state), (n, check_count("private", private, 0))
+    rng, private_shape = generator(random_state), (n, check_count("private", private, 0))
     both = two_views(check_count("shared", shared, 2), n, both_noisy=True, random_state=rng)
     size = (shared + private, check_count("n_channels", n_channels, shared + private))
-    corrupted = [np.hstack([seen, rng.normal(size=own)]) for seen in both.corrupted]
+    corrupted = [np.hstack([seen, rng.normal(size=private_shape)]) for seen in both.corrupted]
     views = [_recorded(standardise(c @ rng.normal(size=size)), noise, rng) for c in corrupted]
     return Views(both.sources, corrupted, views)
+
+
+_LARGEST_SIDE = 128
+
+
+def _factors(n: int, rng: np.random.Generator) -> Array:
+    return rng.uniform([0.2, 0.2, 0.15, 0.0], [0.8, 0.8, 0.35, 2 / 3], (check_count("n", n, 2), 4))
+
+
+def _drawn(sources: Array, size: int) -> Array:
+    if check_count("size", size, 8) > _LARGEST_SIDE:
+        raise InputError(f"size is {size}; it can be at most {_LARGEST_SIDE}.")
+    n = len(sources)
+    images, edges = np.empty((n, size, size, 3), np.float32), np.arange(size + 1)
+    for rows in row_blocks(n, 3 * size**2):
+        x, y, side, hue = sources[rows].T[:, :, None]
+        shares: list[Array] = [
+            np.diff(np.clip(edges, size * (centre - side / 2), size * (centre + side / 2)))
+            for centre in (x, y)
+        ]
+        across, down = shares
+        colour = np.clip(2 - np.abs(6 * hue - [0, 2, 4]), 0, 1)
+        images[rows] = down[:, :, None, None] * across[:, None, :, None] * colour[:, None, None]
+    return images
+
+
+def sprites(n: int = 20_000, *, size: int = 32, random_state: RandomState = None) -> Mixed:
+    """Images of one square on black.
+
+    The four sources are independent and uniform: the centre's x and y (0.2 to 0.8 of the image),
+    the square's side (0.15 to 0.35) and its hue (0 to 2/3 of a turn: red, through green, to blue).
+    Each pixel is lit by the share of it that the square covers.
+
+    Parameters
+    ----------
+    n : int
+        The number of images.
+    size : int
+        Their side, from 8 to 128 pixels.
+    random_state : int or Generator, optional
+
+    Returns
+    -------
+    Mixed
+        `sources` is (n, 4), and `observed` (n, size, size, 3), in float32 from 0 to 1.
+    """
+    sources = _factors(n, generator(random_state))
+    return Mixed(sources, _drawn(sources, size))
+
+
+def sprite_views(
+    n: int = 6000, *, size: int = 32, noise: float = 0.05, random_state: RandomState = None
+) -> Views:
+    """Two noisy images of one of `sprites`, which share its position and differ in side and hue.
+
+    Parameters
+    ----------
+    n, size : int
+        As for `sprites`.
+    noise : float
+        The standard deviation of each pixel's noise.
+    random_state : int or Generator, optional
+
+    Returns
+    -------
+    Views
+        `sources` holds x and y, and each of `corrupted` holds those, the side and the hue.
+    """
+    rng, noise = generator(random_state), check_positive("noise", noise, or_zero=True)
+    first, second = _factors(n, rng), _factors(n, rng)
+    second[:, :2] = first[:, :2]
+    images = [_drawn(view, size) for view in (first, second)]
+    noisy = [view + noise * rng.standard_normal(view.shape, np.float32) for view in images]
+    return Views(first[:, :2], [first, second], noisy)

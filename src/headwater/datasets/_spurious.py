@@ -4,14 +4,19 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.linalg import solve_triangular
 from scipy.special import ndtr
 
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError
-from headwater.core.validation import as_real, as_table, check_choice, generator
+from headwater.core.validation import RandomState, as_real, as_table, check_choice, generator
 
-_MOST_LEARNED, _EDGE = 16, 1e-12
+_MOST_LEARNED = 16  # columns, for which conditional distributions can still be learned
+_EDGE = 1e-12  # keeps uniform values off 0 and 1, whose normal quantiles are infinite
+
+# A JAX function of one row.
+RowMap = Callable[..., Any]
 
 
 class Spurious(NamedTuple):
@@ -26,10 +31,10 @@ class Spurious(NamedTuple):
     """
 
     sources: Array
-    mixing: Callable[[Any], Any]
+    mixing: RowMap
 
 
-def _gaussian_darmois(x: Array, cov: Any) -> tuple[Array, Any, Any]:
+def _gaussian_darmois(x: Array, cov: ArrayLike) -> tuple[Array, RowMap, RowMap]:
     import jax
 
     matrix, d = as_real("cov", cov), x.shape[1]
@@ -48,7 +53,9 @@ def _gaussian_darmois(x: Array, cov: Any) -> tuple[Array, Any, Any]:
     )
 
 
-def _darmois(name: str, rows: Any, cov: Any, random_state: Any) -> tuple[Array, Any, Any]:
+def _darmois(
+    name: str, rows: ArrayLike, cov: ArrayLike | None, random_state: RandomState
+) -> tuple[Array, RowMap, RowMap]:
     """The uniform components, and JAX functions of one row: from them, and to them."""
     x = as_table(name, rows, 2 if cov is not None else 100)
     if cov is not None:
@@ -63,7 +70,9 @@ def _darmois(name: str, rows: Any, cov: Any, random_state: Any) -> tuple[Array, 
     return learn_darmois(x, generator(random_state))
 
 
-def darmois(observed: Any, *, cov: Any = None, random_state: Any = None) -> Spurious:
+def darmois(
+    observed: ArrayLike, *, cov: ArrayLike | None = None, random_state: RandomState = None
+) -> Spurious:
     """Darmois's construction: source i is the distribution function of x_i given x_1 ... x_(i-1).
 
     The result is uniform and independent whatever the data are, so independence alone cannot
@@ -91,7 +100,7 @@ def darmois(observed: Any, *, cov: Any = None, random_state: Any = None) -> Spur
     return Spurious(*_darmois("observed", observed, cov, random_state)[:2])
 
 
-def rotated_gaussian(sources: Any, rotation: Any, *, law: str = "uniform") -> Spurious:
+def rotated_gaussian(sources: ArrayLike, rotation: ArrayLike, *, law: str = "uniform") -> Spurious:
     """Make the sources Gaussian, rotate them, and give them their own distribution again.
 
     That changes no distribution and yet mixes them (Locatello et al., 2019).
@@ -113,10 +122,8 @@ def rotated_gaussian(sources: Any, rotation: Any, *, law: str = "uniform") -> Sp
     import jax.numpy as jnp
     from jax.scipy import special
 
-    s, law = (
-        as_table("sources", sources, 1),
-        check_choice("law", law, ("uniform", "normal", "laplace")),
-    )
+    s = as_table("sources", sources, 1)
+    check_choice("law", law, ("uniform", "normal", "laplace"))
     turn, d = as_real("rotation", rotation), s.shape[1]
     if turn.ndim == 0 and d > 1:
         cosine, sine, turn = np.cos(turn), np.sin(turn), np.eye(d)
@@ -129,12 +136,12 @@ def rotated_gaussian(sources: Any, rotation: Any, *, law: str = "uniform") -> Sp
             "(0, 1). Rescale them, or name another law."
         )
 
-    def to_normal(v: Any) -> Any:
+    def to_normal(v: jax.Array) -> jax.Array:
         if law == "laplace":
             return -jnp.sign(v) * special.ndtri(jnp.exp(-jnp.abs(v)) / 2)
         return special.ndtri(v) if law == "uniform" else v
 
-    def from_normal(z: Any) -> Any:
+    def from_normal(z: jax.Array) -> jax.Array:
         if law == "laplace":
             return -jnp.sign(z) * (special.log_ndtr(-jnp.abs(z)) + np.log(2))
         return special.ndtr(z) if law == "uniform" else z
@@ -145,7 +152,11 @@ def rotated_gaussian(sources: Any, rotation: Any, *, law: str = "uniform") -> Sp
 
 
 def rotated_darmois(
-    sources: Any, rotation: Any, *, cov: Any = None, random_state: Any = None
+    sources: ArrayLike,
+    rotation: ArrayLike,
+    *,
+    cov: ArrayLike | None = None,
+    random_state: RandomState = None,
 ) -> Spurious:
     """`rotated_gaussian` for sources that depend on each other.
 

@@ -1,20 +1,25 @@
-"""Read what an encoder wrote: posteriors (means and spreads), or plain representations."""
+"""Read what a model wrote: posteriors (means and spreads), representations, or samples."""
 
 import re
-from dataclasses import dataclass, field, replace
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, listing, suggestion
+from headwater.core.labels import aligned, is_counter
+from headwater.core.validation import as_table
 from headwater.io._binary.arrays import Held, loaded, npz_arrays
 from headwater.io._binary.tensors import tensors_in
 from headwater.io._label_columns import column_labels, label_column, row_names
 from headwater.io._names import plain_name
 from headwater.io._roles import is_identifier
 from headwater.io.columns import choose_columns
+from headwater.io.images import read_stack
 from headwater.io.labels import read_labels
 from headwater.io.options import ReadOptions
 from headwater.io.reading import (
@@ -25,6 +30,7 @@ from headwater.io.reading import (
     unreadable,
 )
 from headwater.io.recording import Recording
+from headwater.measure import Mixture
 
 SPREADS = ("logvar", "logstd", "std", "var", "cov")
 # Matched against a name's lower-case letters and digits. "sigma" is missing on purpose: people
@@ -40,14 +46,13 @@ _MEANINGS = {
 }
 _AROUND = r"(?:z|q|qz|latent|post|posterior|enc|encoder)?(?:{})s?z?"
 _BY_NAME = (".npz", ".safetensors")
-Content = Literal["codes", "factors", "samples"]
 
 
 @dataclass(frozen=True)
 class Posterior:
-    arrays: dict[str, Array]  # the arguments of `Mixture`
+    mixture: Mixture
     description: str
-    notes: list[str] = field(default_factory=list)
+    notes: list[str]
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,14 @@ class Codes:
     of_posterior: bool = False
     labels: list[str] | None = None
     identifier: str | None = None  # the heading of the labels, if they are a column of IDs
+
+    def compared(self) -> Array | Mixture:
+        """As `compare` takes them. It needs only a posterior's means."""
+        return Mixture(self.values, std=1.0) if self.of_posterior else self.values
+
+    def take(self, rows: Array) -> "Codes":
+        labels = self.labels and [self.labels[k] for k in rows]
+        return replace(self, values=self.values[rows], labels=labels)
 
 
 def _meaning(name: str) -> str | None:
@@ -73,8 +86,8 @@ def _is_spread(name: str) -> bool:
 def _named_arrays(path: Path) -> dict[str, Held]:
     check_readable(path)
     with unreadable(path):
-        found: dict[str, Any] = npz_arrays(path) if ending(path) == ".npz" else tensors_in(path)
-    numeric = {n: a for n, a in sorted(found.items()) if a is not None and a.dtype.kind in "biuf"}
+        arrays: dict[str, Any] = npz_arrays(path) if ending(path) == ".npz" else tensors_in(path)
+    numeric = {n: a for n, a in sorted(arrays.items()) if a is not None and a.dtype.kind in "biuf"}
     if not numeric:
         raise InputError(f"{path} holds no array of numbers (Python objects are never opened).")
     return numeric
@@ -129,11 +142,17 @@ def _choose(names: list[str], mean: str | None, spread: str | None, path: Path) 
         "Mixing up kinds of spread gives a wrong answer, so say which it is with --spread KIND or "
         f"--spread KIND=NAME, where KIND is one of {listing(SPREADS)}."
     )
-    found = _only(spreads, "spreads and their kind", advice, path, names)
-    chosen[kind or str(meanings[found])] = found
-    if weights := [name for name in names if meanings[name] == "weights"]:
+    name = _only(spreads, "spreads and their kind", advice, path, names)
+    chosen[kind or str(meanings[name])] = name
+    weights = [name for name in names if meanings[name] == "weights"]
+    if weights:
         chosen["weights"] = _only(weights, "weights", "Keep one.", path, names)
     return chosen
+
+
+def _unused(path: Path, names: Iterable[str], used: Container[str]) -> list[str]:
+    left = [repr(name) for name in names if name not in used]
+    return [f"Not used from {path.name}: {listing(left)}."] if left else []
 
 
 def read_posterior(
@@ -141,13 +160,18 @@ def read_posterior(
     mean: str | None = None,
     spread: str | None = None,
     reading: ReadOptions | None = None,
+    may_be_single: bool = False,
 ) -> Posterior:
-    """Means, spreads and any weights, from named arrays or from a table's numbered columns."""
+    """Means, spreads and any weights, from named arrays or from a table's numbered columns.
+
+    With `may_be_single`, a vector of means is one Gaussian.
+    """
     notes: list[str] = []
     if ending(path) in _BY_NAME:
         held = _named_arrays(path)
-        chosen = _choose(names := list(held), mean, spread, path)
-        arrays = {role: loaded(held[name]) for role, name in chosen.items()}
+        names = list(held)
+        chosen = _choose(names, mean, spread, path)
+        arrays: dict[str, Any] = {role: loaded(held[name]) for role, name in chosen.items()}
     else:
         table = read_recording([path], reading or ReadOptions(), guessing=False)
         if not table.named:
@@ -156,7 +180,8 @@ def read_posterior(
                 "header such as mean_0,mean_1,logvar_0,logvar_1, or named arrays in a .npz file."
             )
         groups = _column_groups(table)
-        chosen = _choose(names := list(groups), mean, spread, path)
+        names = list(groups)
+        chosen = _choose(names, mean, spread, path)
         arrays = {role: table.values(groups[name]) for role, name in chosen.items()}
         if len({array.shape[1] for role, array in arrays.items() if role != "weights"}) > 1:
             raise InputError(f"{path} needs as many columns of spreads as of means.")
@@ -165,42 +190,55 @@ def read_posterior(
         notes += table.notes
     if "logstd" in arrays:
         arrays["logvar"] = 2 * arrays.pop("logstd").astype(np.float64)
-    if unused := [repr(name) for name in names if name not in chosen.values()]:
-        notes.append(f"Not used: {listing(unused)}.")
-    return Posterior(arrays, ", ".join(f"{role} from {n!r}" for role, n in chosen.items()), notes)
+    if may_be_single and arrays["mean"].ndim == 1:
+        arrays["mean"] = arrays["mean"][None]
+    description = ", ".join(f"{role} from {name!r}" for role, name in chosen.items())
+    try:
+        mixture = Mixture(**arrays)
+    except InputError as error:
+        raise InputError(f"In {path} ({description}): {error}") from None
+    return Posterior(mixture, description, notes + _unused(path, names, chosen.values()))
 
 
-def _is_bookkeeping(table: Recording, k: int, content: Content) -> bool:
+def _is_bookkeeping(table: Recording, k: int, factors: bool) -> bool:
     """Grids of factors look like triggers and clocks, so only sure cases are left out."""
     role = table.roles[k]
     if role in ("time", "index"):
         return k in table.text or len(np.unique(table.data[:, k])) == len(table.data)
-    unfit = {"codes": ("text", "trigger"), "samples": ("text",), "factors": ()}[content]
-    return role in ("empty", "not chosen") or (role in unfit and table.named)
+    is_class = role in ("text", "trigger") and table.named
+    return role in ("empty", "not chosen") or (is_class and not factors)
+
+
+def _picked_table(
+    path: Path, pick: str | None, reading: ReadOptions
+) -> tuple[Recording, list[int] | None]:
+    """A table, and the columns that `pick` chooses; or the array or sheet that it chooses."""
+    variable = pick if ending(path) in WITH_VARIABLES else None
+    table = read_recording([path], replace(reading, variable=variable), guessing=False)
+    return table, None if pick == variable else choose_columns(table, pick).having("signal")
 
 
 def _table_codes(
-    path: Path, pick: str | None, reading: ReadOptions, content: Content, labels: str | None
+    path: Path, pick: str | None, reading: ReadOptions, factors: bool, labels: str | None
 ) -> Codes:
-    factors = content == "factors"
-    variable = pick if ending(path) in WITH_VARIABLES else None
-    table = read_recording([path], replace(reading, variable=variable), guessing=False)
+    table, picked = _picked_table(path, pick, reading)
     means = [k for k, name in enumerate(table.names) if _meaning(re.sub(r"\d", "", name)) == "mean"]
     spreads = any(_is_spread(re.sub(r"\d", "", name)) for name in table.names)
     of_posterior = bool(means) and spreads and pick is None
-    if pick is not None and variable is None:
-        columns = choose_columns(table, pick).having("signal")
+    if picked is not None:
+        columns = picked
     elif of_posterior:
         columns = means
     else:
-        columns = [k for k in range(len(table.names)) if not _is_bookkeeping(table, k, content)]
+        columns = [k for k in range(len(table.names)) if not _is_bookkeeping(table, k, factors)]
     named = None if factors and labels is None else label_column(table, labels)
     columns, rows, identifier = [k for k in columns if k != named], None, None
+    index = row_names(table)
     if named is not None:
         rows = column_labels(table, named)
     elif labels is not None:
         rows = read_labels(labels, len(table.data), table.names if table.named else ())
-    elif (index := row_names(table)) and index[0] in table.names:
+    elif index and index[0] in table.names:
         k = table.names.index(index[0])
         if table.roles[k] == "index" and k not in columns:
             named, rows, identifier = k, index[1], index[0] if is_identifier(index[0]) else None
@@ -211,9 +249,8 @@ def _table_codes(
     )
     for k in worded:
         values[:, columns.index(k)] = np.unique(table.text[k], return_inverse=True)[1]
-    notes = list(table.notes)
-    if unused := [repr(name) for k, name in enumerate(table.names) if k not in {*columns, named}]:
-        notes.append(f"Not used from {path.name}: {listing(unused)}.")
+    used = {table.names[k] for k in (*columns, named) if k is not None}
+    notes = [*table.notes, *_unused(path, table.names, used)]
     names = [table.names[k].removeprefix("column ") for k in columns]
     return Codes(values, names, notes, of_posterior, rows, identifier)
 
@@ -222,12 +259,12 @@ def read_codes(
     path: Path,
     pick: str | None,
     reading: ReadOptions,
-    content: Content = "codes",
+    factors: bool = False,
     labels: str | None = None,
 ) -> Codes:
     """A representation: the array or columns `pick`, a posterior's means, or all that there is."""
     if ending(path) not in _BY_NAME:
-        return _table_codes(path, pick, reading, content, labels)
+        return _table_codes(path, pick, reading, factors, labels)
     held = _named_arrays(path)
     means = [name for name in held if _meaning(name) == "mean"]
     names = [name for name in held if name == pick] if pick else means or list(held)
@@ -236,7 +273,82 @@ def read_codes(
     )
     values = np.atleast_1d(loaded(held[name]))
     values = values[:, None] if values.ndim == 1 else values
-    notes = [f"Read {name!r} from {path.name}."] * (len(held) > 1)
+    notes = [f"Read {name!r} from {path.name}."] if len(held) > 1 else []
     of_posterior = name in means and any(map(_is_spread, held))
     rows = None if labels is None else read_labels(labels, len(values))
     return Codes(values, [str(k) for k in range(values.shape[-1])], notes, of_posterior, rows)
+
+
+def read_pair(
+    paths: Sequence[Path],
+    picks: Sequence[str | None],
+    reading: ReadOptions,
+    labels: Sequence[str],
+    align: bool,
+    factors: bool,
+) -> tuple[Codes, Codes, list[str]]:
+    """Two representations with their rows paired, and notes. The first holds any labels."""
+    if len(labels) > 2:
+        raise InputError(f"--labels is given {len(labels)} times. Give it once, or once a file.")
+    a = read_codes(paths[0], picks[0], reading, False, labels[0] if labels else None)
+    b = read_codes(paths[1], picks[1], reading, factors, labels[-1] if labels else None)
+    for path, codes in zip(paths, (a, b), strict=True):
+        as_table(str(path), codes.values, fewest=10)
+    same_ids = a.identifier is not None and a.identifier == b.identifier
+    shared, pairing = aligned(a.labels, b.labels if align else None, bool(labels), same_ids)
+    if shared is not None:
+        a, b = a.take(shared[0]), b.take(shared[1])
+    if len(a.values) != len(b.values):
+        raise InputError(
+            f"{paths[0]} has {len(a.values):,} rows and {paths[1]} has {len(b.values):,}. They "
+            "must describe the same samples, in the same order or with labels."
+        )
+    names = a.labels or b.labels
+    if names and is_counter(names) and not labels:
+        names = None
+    return replace(a, labels=names), b, [*a.notes, *b.notes, *pairing]
+
+
+def read_samples(
+    paths: Sequence[Path], picks: Sequence[str | None], reading: ReadOptions
+) -> tuple[list[pd.DataFrame], list[str]]:
+    """Each file's rows with every column that the user sees, text included; and notes.
+
+    A column that numbers the rows of one file is left out of all. A clock is left out only if it
+    runs forward in all, since otherwise it is a time that the generator had to learn.
+    """
+    frames, notes = [], []
+    counters, clocks, others = set(), set(), set()
+    for path, pick in zip(paths, picks, strict=False):
+        stack = read_stack([path], replace(reading, variable=pick))
+        if stack or ending(path) in _BY_NAME:
+            source = stack or read_codes(path, pick, reading)
+            values = stack.images if stack else source.values
+            frames.append(pd.DataFrame(values.reshape(len(values), -1)))
+            notes += source.notes
+            continue
+        table, picked = _picked_table(path, pick, reading)
+        columns = picked or [k for k, role in enumerate(table.roles) if role != "empty"]
+        worded = [
+            k for k in columns if k in table.text and table.roles[k] in ("text", "time", "index")
+        ]
+        numeric = [k for k in columns if k not in worded]
+        frame = pd.DataFrame(table.values(numeric), columns=numeric)
+        for k in worded:
+            frame[k] = table.text[k]
+        names = [table.names[k] if table.named else k for k in columns]
+        for k, name in zip(columns, names, strict=True):
+            steady = not picked and frame[k].is_unique
+            if steady and table.roles[k] == "index":
+                counters.add(name)
+            is_clock = steady and table.roles[k] == "time" and frame[k].is_monotonic_increasing
+            (clocks if is_clock else others).add(name)
+        frames.append(frame[columns].set_axis(names, axis=1))
+        notes += table.notes
+    left_out = counters | (clocks - others)
+    if left_out:
+        notes.append(f"Left out, as row numbers or clocks: {listing(map(repr, sorted(left_out)))}.")
+    frames = [frame.drop(columns=left_out, errors="ignore") for frame in frames]
+    return [
+        f if f.columns.dtype.kind != "i" else f.set_axis(range(f.shape[1]), axis=1) for f in frames
+    ], notes

@@ -1,41 +1,47 @@
 """Measure latent spaces: divergences, information, and how far two representations agree."""
 
-from headwater.measure._decoders.distinct import DistinctViews, distinct_views
-from headwater.measure._decoders.gap import ElboGap, elbo_gap
-from headwater.measure._decoders.mechanisms import Contrast, igci, ima_contrast
-from headwater.measure._divergence.curve import Curve, curve
-from headwater.measure._divergence.divergence import divergence
-from headwater.measure._divergence.gaussians import gaussian_divergence
-from headwater.measure._divergence.generated import SampleComparison, compare_samples
-from headwater.measure._divergence.information import (
+from headwater.measure._comparison import Comparison, Pair, compare
+from headwater.measure._divergence import Curve, curve, divergence
+from headwater.measure._elbo import ElboGap, elbo_gap
+from headwater.measure._estimate import Estimate
+from headwater.measure._generated import SampleComparison, Share, compare_samples
+from headwater.measure._generators import gaussian_divergence
+from headwater.measure._ima import Contrast, igci, ima_contrast
+from headwater.measure._information import (
     KLSplit,
+    LatentSpace,
     active_units,
     dimension_wise_kl,
     entropy,
     kl_split,
+    latent_space,
     mutual_information,
     total_correlation,
 )
-from headwater.measure._divergence.losses import divergence_loss, total_correlation_loss
-from headwater.measure._divergence.neighbours import Share
-from headwater.measure._divergence.rates import Rates, rates
-from headwater.measure._divergence.samples import (
+from headwater.measure._mixture.mixture import Mixture
+from headwater.measure._rates import Rates, rates
+from headwater.measure._scores import (
+    DCI,
+    amari_distance,
+    cca,
+    cka,
+    dci,
+    linear_r2,
+    mcc,
+    mutual_information_gap,
+)
+from headwater.measure._two_sample import (
     ClassifierBound,
     MMDTest,
-    classifier_divergence,
-    mmd,
-)
-from headwater.measure._divergence.transport import (
     Wasserstein,
     WassersteinBound,
+    classifier_divergence,
+    mmd,
     wasserstein,
     wasserstein_bound,
 )
-from headwater.measure._estimate import Estimate
-from headwater.measure._mixture.mixture import Mixture
-from headwater.measure._representations.compare import Comparison, Pair, compare
-from headwater.measure._representations.disentanglement import DCI, dci, mutual_information_gap
-from headwater.measure._representations.similarity import amari_distance, cca, cka, linear_r2, mcc
+from headwater.measure._views import DistinctViews, distinct_views
+from headwater.measure.terms import divergence_loss, total_correlation_loss
 
 __all__ = [
     "DCI",
@@ -47,6 +53,7 @@ __all__ = [
     "ElboGap",
     "Estimate",
     "KLSplit",
+    "LatentSpace",
     "MMDTest",
     "Mixture",
     "Pair",
@@ -74,6 +81,7 @@ __all__ = [
     "igci",
     "ima_contrast",
     "kl_split",
+    "latent_space",
     "linear_r2",
     "mcc",
     "mmd",

@@ -1,19 +1,20 @@
 """An estimate with its evidence, and how it is written down."""
 
 import math
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
-from headwater.core.errors import warn
+from headwater.core.errors import listing, warn
+from headwater.core.result import Result, Section, plain
 
 
-def json_ready(value: Any) -> Any:
-    """JSON has no infinity, so it becomes null."""
-    if isinstance(value, Estimate):
-        return value.to_dict()
+def json_ready(value: object) -> object:
+    """As `plain`, but the measures' JSON is documented to hold null for infinity."""
     if isinstance(value, tuple):
         return [json_ready(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    return None if isinstance(value, float) and math.isinf(value) else plain(value)
 
 
 def rounded(number: float, error: float) -> str:
@@ -29,7 +30,7 @@ def rounded(number: float, error: float) -> str:
 
 
 @dataclass(frozen=True)
-class Estimate:
+class Estimate(Result):
     """A measured quantity. Logarithms are natural.
 
     Attributes
@@ -83,13 +84,12 @@ class Estimate:
         -------
         dict
         """
-        return {
-            "stderr": json_ready(self.stderr),
-            **{field.name: json_ready(getattr(self, field.name)) for field in fields(Estimate)},
-        }
+        names = ["summary", "stderr", *(field.name for field in fields(self) if field.repr)]
+        return {name: json_ready(getattr(self, name)) for name in names}
 
-    def _cells(self) -> tuple[str, str, str]:
-        """The value, standard error and interval as text."""
+    @property
+    def cells(self) -> tuple[str, str, str]:
+        """The value, standard error and interval as text, to the digits that mean something."""
         if self.log_value and self.log_interval and 100 < self.log_value < math.inf:
             low, high = (
                 f"exp({log:.1f})" if 100 < log < math.inf else f"{plain:.3g}"
@@ -103,10 +103,31 @@ class Estimate:
             return f"{top} - exp({self.log_gap:.2f})", "-", f"{self.interval[0]:.4g} to {top}"
         return value, error, f"{low} to {high}"
 
-    def __str__(self) -> str:
-        value, error, interval = self._cells()
-        value += "" if error in ("-", "0") else f" ± {error}"
-        return "\n".join([f"{self.quantity}: {value}, 95% interval {interval}", *self.notes])
+    @property
+    def summary(self) -> str:
+        """The value, its standard error and its interval, in one line."""
+        value, error, interval = self.cells
+        if error not in ("-", "0"):
+            value += f" ± {error}"
+        return f"{self.quantity}: {value}, 95% interval {interval}"
+
+    def sections(self) -> list[Section]:
+        return [Section("", points=self.notes)]
+
+    def _cells(self) -> tuple[str, str, str]:
+        return self.cells
+
+
+def estimate_sections(estimates: Sequence[Estimate], text: str = "") -> list[Section]:
+    """A table of estimates, and then each of their notes once."""
+    rows = [(estimate.quantity, *estimate.cells) for estimate in estimates]
+    about = defaultdict(list)
+    for estimate in estimates:
+        for note in estimate.notes:
+            about[note].append(estimate.quantity)
+    notes = [f"{note} (This concerns {listing(names)}.)" for note, names in about.items()]
+    table = [("quantity", "value", "standard error", "95% interval"), *rows]
+    return [Section("Estimates", text, table, points=notes)]
 
 
 E = TypeVar("E", bound=Estimate)

@@ -1,15 +1,19 @@
 """Figures of measured latent spaces."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from headwater.core.arrays import Array
 from headwater.measure import Comparison, Curve, Estimate, SampleComparison
-from headwater.plot.style import FAINT, INK, blank, label, tidy
+from headwater.plot.style import FAINT, INK, blank, label, thinned, tidy
 
 _BAND = "#c9d8ea"
+_MARKED = "#c0392b"
+_COPIED = "#b36b00"
+_MOST_POINTS = 5000  # more would only cover each other
 
 
 def _limits(estimates: Sequence[Estimate]) -> tuple[Array, Array, Array]:
@@ -33,13 +37,17 @@ def curve(result: Curve, *, figure: Figure | None = None) -> Figure:
     Figure
     """
     figure = blank(figure, 10, 3)
-    axes, (value, low, high) = figure.subplots(), _limits(result.estimates)
+    _draw_curve(result, figure.subplots())
+    return figure
+
+
+def _draw_curve(result: Curve, axes: Axes) -> None:
+    value, low, high = _limits(result.estimates)
     axes.fill_between(result.sizes, low, high, color=_BAND, label="95% interval for the population")
     axes.plot(result.sizes, value, "o-", color=INK, markersize=4, label="value for these rows")
     axes.set_xscale("log")
     tidy(axes, result.estimates[-1].quantity, "rows used")
     axes.legend(fontsize=8, frameon=False, ncols=2, loc="lower right", bbox_to_anchor=(1, 1))
-    return figure
 
 
 def dimensions(estimate: Estimate, *, figure: Figure | None = None) -> Figure:
@@ -57,7 +65,12 @@ def dimensions(estimate: Estimate, *, figure: Figure | None = None) -> Figure:
     Figure
     """
     figure = blank(figure, 10, 2.4)
-    axes, (value, low, high) = figure.subplots(), _limits(estimate.dimensions)
+    _draw_dimensions(estimate, figure.subplots())
+    return figure
+
+
+def _draw_dimensions(estimate: Estimate, axes: Axes) -> None:
+    value, low, high = _limits(estimate.dimensions)
     places = np.arange(len(value))
     axes.bar(places, value, color=_BAND)
     axes.vlines(places, low, high, color=INK)
@@ -66,7 +79,15 @@ def dimensions(estimate: Estimate, *, figure: Figure | None = None) -> Figure:
     counts = estimate.quantity == "active units"
     title = "Variance of the posterior mean" if counts else "KL divergence from the prior"
     tidy(axes, f"{title}, with 95% intervals", "dimension")
-    return figure
+
+
+def draw_latent_space(against_rows: Curve, estimates: Iterable[Estimate], figure: Figure) -> None:
+    """The curve, and below it each estimate that has a part for each dimension."""
+    by_dimension = [estimate for estimate in estimates if estimate.dimensions]
+    top, *others = blank(figure, 10, 3 + 2.2 * len(by_dimension)).subplots(1 + len(by_dimension))
+    _draw_curve(against_rows, top)
+    for estimate, axes in zip(by_dimension, others, strict=True):
+        _draw_dimensions(estimate, axes)
 
 
 def comparison(
@@ -82,7 +103,7 @@ def comparison(
     result : Comparison
         From `hw.measure.compare`.
     names : two sequences of str, optional
-        The columns of the first and of the second; by default their numbers.
+        The columns of the first and of the second; by default the result's `names`.
     figure : Figure, optional
         To draw in; by default a new one.
 
@@ -90,27 +111,22 @@ def comparison(
     -------
     Figure
     """
-    names = names or [[str(k) for k in range(count)] for count in result.correlation.shape]
+    names = names or result.names
     figure = blank(figure, 10, 5)
     axes, order = figure.subplots(), []
-    for matched, count in zip(
-        zip(*result.matching, strict=True), result.correlation.shape, strict=True
-    ):
-        order.append([*matched, *(k for k in range(count) if k not in matched)])
+    for side, matched in enumerate(zip(*result.matching, strict=True)):
+        varying = np.flatnonzero(result.correlation.any(axis=1 - side))
+        order.append([*matched, *np.setdiff1d(varying, matched)])
     shown = np.abs(result.correlation[np.ix_(*order)])
     image = axes.imshow(shown, cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
     figure.colorbar(image, ax=axes, shrink=0.8).ax.tick_params(labelsize=8)
-    for axis, own, columns in zip((axes.yaxis, axes.xaxis), names, order, strict=True):
+    for axis, side_names, columns in zip((axes.yaxis, axes.xaxis), names, order, strict=True):
         places = range(0, len(columns), -(-len(columns) // 32))
-        axis.set_ticks(list(places), [label(own[columns[k]]) for k in places])
+        axis.set_ticks(list(places), [label(side_names[columns[k]]) for k in places])
     tidy(axes, "Absolute Spearman correlation; matches are on the diagonal", "second", "first")
     axes.set_aspect("auto")
     axes.tick_params("x", labelrotation=90 if sum(map(len, names[1])) > 80 else 0)
     return figure
-
-
-_MARKED, _COPIED = "#c0392b", "#b36b00"
-_MOST_POINTS = 5000
 
 
 def draw_samples(result: SampleComparison, real: Array, fake: Array, figure: Figure) -> Figure:
@@ -132,12 +148,12 @@ def draw_samples(result: SampleComparison, real: Array, fake: Array, figure: Fig
     ]
     figure = blank(figure, 10, 4.6)
     panels = figure.subplots(1, 2, sharex=True, sharey=True)
-    for axes, table, own, title in zip(panels, tables, marks, ("Real", "Samples"), strict=True):
-        axes.scatter(*table[:: -(-len(table) // _MOST_POINTS)].T, 4, INK, alpha=0.3, linewidths=0)
-        for name, share, colour in own:
+    for axes, table, shares, title in zip(panels, tables, marks, ("Real", "Samples"), strict=True):
+        axes.scatter(*thinned(table, _MOST_POINTS).T, 4, INK, alpha=0.3, linewidths=0)
+        for name, share, colour in shares:
             if share.flagged:
-                rows = list(share.rows[:: -(-len(share.rows) // _MOST_POINTS)])
-                axes.scatter(*table[rows].T, 6, colour, linewidths=0, label=name)
+                marked = thinned(table[list(share.rows)], _MOST_POINTS)
+                axes.scatter(*marked.T, 6, colour, linewidths=0, label=name)
                 place = {"loc": "lower right", "bbox_to_anchor": (1, 1), "ncols": 2}
                 axes.legend(fontsize=8, frameon=False, markerscale=2, **place)
         tidy(axes, title, *names)

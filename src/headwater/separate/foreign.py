@@ -15,8 +15,8 @@ from headwater.core.criteria import Criteria
 from headwater.core.errors import InputError, silenced
 from headwater.core.shards import gathered, is_sharded
 from headwater.core.validation import Observed
+from headwater.separate._linear.base import sharded_observed
 from headwater.separate._linear.ica import ICA, refit_tolerance
-from headwater.separate._linear.sharded import sharded_observed
 from headwater.separate._linear.sobi import SOBI, USUAL_LAGS
 from headwater.separate.base import DEFAULT_CRITERIA
 from headwater.separate.contract import Assumptions, Separator

@@ -1,27 +1,45 @@
-"""The components of a mixture, and their log-densities through the Numba kernels."""
+"""The Gaussian components of a mixture, and their log-densities through the Numba kernels.
+
+`Components` are in memory. `ShardedComponents` stay on Dask's workers: points go to every shard,
+and one log-sum-exp for each point comes back.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from operator import attrgetter, itemgetter
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from headwater.core.arrays import Array, row_blocks
 from headwater.core.parallel import run_ranges, thread_count
 from headwater.core.progress import progress
+from headwater.core.shards import Shards
 
 R = TypeVar("R")
 
 LOG_2PI = float(np.log(2 * np.pi))
-_FLOAT32_ERROR = 5e-4
-_FEWEST_CELLS, _FEWEST_POINTS = 250, 64
+_FLOAT32_ERROR = 5e-4  # half of the error that `Mixture.log_prob` is documented to stay within
+_FEWEST_POINTS = 64  # for which condensing the components saves more than it costs
 _TRUSTED_TAIL = 1e-7  # of the summed peaks; what condensing cuts off is 1e-11 of them
 _STEP_OPERATIONS = 2e10  # between chances to show progress or be interrupted
 
 
+class Weighted:
+    """What every kind of components has."""
+
+    weights: Array
+
+    @cached_property
+    def log_weights(self) -> Array:
+        with np.errstate(divide="ignore"):
+            return np.log(self.weights)
+
+
 @dataclass(frozen=True, eq=False)
-class Components:
+class Components(Weighted):
     mean: Array  # (n, d)
     root: Array  # standard deviations (n, d), or lower Cholesky factors (n, d, d)
     weights: Array  # (n,), summing to 1; in a shard, to its share
@@ -30,7 +48,7 @@ class Components:
         """What Dask weighs before it moves a shard to another worker."""
         return self.mean.nbytes + self.root.nbytes + self.weights.nbytes
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """Without what is cached: tiles suit only the processor that they were packed for."""
         return Components, (self.mean, self.root, self.weights)
 
@@ -56,11 +74,6 @@ class Components:
         diagonal = np.einsum("kii->ki", self.root) if self.full else self.root
         return -np.log(diagonal).sum(axis=1) - self.mean.shape[1] * LOG_2PI / 2
 
-    @cached_property
-    def log_weights(self) -> Array:
-        with np.errstate(divide="ignore"):
-            return np.log(self.weights)
-
     def covariances(self) -> Array:
         """(n, d, d), whichever way they are held."""
         if self.full:
@@ -79,16 +92,16 @@ class Components:
     def each_shard(self, function: Callable[["Components"], R]) -> list[R]:
         return [function(self)]
 
-    def log_sum(self, points: Array, own: Array | None, marginal: bool, backend: str) -> Array:
-        """The log-density without each point's component `own`, if that is not -1."""
+    def log_sum(self, points: Array, without: Array | None, marginal: bool, backend: str) -> Array:
+        """The log-density at each point, less its component `without`, if that is not -1."""
         if backend == "numba" or not len(points):
-            return (marginal_log_sums if marginal else joint_log_sum)(self, points, own)
+            return (marginal_log_sums if marginal else joint_log_sum)(self, points, without)
         from headwater.measure._mixture.jax_densities import evaluate
 
         centred = points - self.centre
         near = np.abs(centred).max() < 1e15 * self.std.min()
         arrays = [self.mean - self.centre, self.root, self.log_weights, centred]
-        return evaluate(arrays, own, marginal, self.precision if near else np.float64, backend)
+        return evaluate(arrays, without, marginal, self.precision if near else np.float64, backend)
 
     def draw(self, rows: Array, rng: np.random.Generator) -> tuple[Array, Array]:
         """A point from each of these components, and its log-density under that one alone."""
@@ -122,7 +135,7 @@ class Components:
         return Components(mean[None], np.sqrt(variance)[None], np.ones(1))
 
     @cached_property
-    def precision(self) -> Any:
+    def precision(self) -> DTypeLike:
         """float32, unless its rounding could move a log-density by more than 5e-4.
 
         A whitened coordinate is the difference of two numbers as large as |μ|/σ, and its error
@@ -143,7 +156,7 @@ class Components:
         error = 2.0**-24 * (largest * np.sqrt(squared) + squared * np.sqrt(d) / 4)
         return np.float32 if error < _FLOAT32_ERROR else np.float64
 
-    def tiles(self, dtype: Any, lowered: float = 0.0) -> Array:
+    def tiles(self, dtype: DTypeLike, lowered: float = 0.0) -> Array:
         from headwater.kernels.mixture import pack
 
         height = self.log_weights + self.log_peak - lowered
@@ -166,43 +179,30 @@ def _in_steps(work: Callable[[int, int], object], count: int, cost: float) -> No
             advance()
 
 
-def _log_sum(parts: Components, tiles: Array, points: Array, own: Array | None) -> Array:
+def _log_sum(parts: Components, tiles: Array, points: Array, without: Array | None) -> Array:
     from headwater.kernels.mixture import log_sum
 
-    out = log_sum(tiles, points - parts.centre, parts.full, own)
-    if tiles.dtype == np.float32 and (lost := np.isinf(out)).any():
+    out = log_sum(tiles, points - parts.centre, parts.full, without)
+    lost = np.isinf(out)
+    if tiles.dtype == np.float32 and lost.any():
         wide = parts.tiles(np.float64)
-        out[lost] = _log_sum(parts, wide, points[lost], None if own is None else own[lost])
+        out[lost] = _log_sum(parts, wide, points[lost], None if without is None else without[lost])
     return out
 
 
-def joint_log_sum(parts: Components, points: Array, own: Array | None) -> Array:
-    """log Σ_k w_k q_k(point), over all k but `own[point]`."""
+def joint_log_sum(parts: Components, points: Array, without: Array | None) -> Array:
+    """log Σ_k w_k q_k(point), over all k but `without[point]`."""
     tiles, out = parts._own_tiles, np.empty(len(points))
 
     def work(start: int, stop: int) -> None:
         for block in row_blocks(stop - start, points.shape[1]):
             rows = slice(start + block.start, start + block.stop)
-            out[rows] = _log_sum(parts, tiles, points[rows], None if own is None else own[rows])
+            out[rows] = _log_sum(
+                parts, tiles, points[rows], None if without is None else without[rows]
+            )
 
     _in_steps(work, len(points), tiles.size + 20 * len(parts.mean))
     return out
-
-
-def _densities(parts: Components, z: Array, top: float) -> Array:
-    """A one-dimensional mixture's density over exp(top), or 0 where it must be redone.
-
-    It has no detail finer than its narrowest component, so where there are many points, a grid
-    at a quarter of that width or less and interpolation give the same result sooner.
-    """
-    from headwater.kernels.mixture import interpolate, plain_sum
-
-    tiles, span = parts.tiles(parts.precision, top), float(np.ptp(z)) if len(z) else 0.0
-    step = min(float(parts.std.min()) / 4, span / _FEWEST_CELLS)
-    if not span or not (cells := span / step) < len(z) / 2:
-        return plain_sum(tiles, z)
-    grid = z.min() + step * np.arange(-3, int(cells) + 7)
-    return interpolate(plain_sum(tiles, grid), (z - z.min()) / step + 3)
 
 
 def _condensed(parts: Components, count: int) -> tuple[Components, float]:
@@ -210,36 +210,133 @@ def _condensed(parts: Components, count: int) -> tuple[Components, float]:
     from headwater.kernels.mixture import condense
 
     mean, std = parts.mean[:, 0], parts.std[:, 0]
-    if count < _FEWEST_POINTS or (found := condense(mean, std, np.array(parts.weights))) is None:
+    nodes = condense(mean, std, np.array(parts.weights)) if count >= _FEWEST_POINTS else None
+    if nodes is None:
         return parts, 0.0
+    places, widths, weights = nodes
     floor = _TRUSTED_TAIL * float(parts.weights @ (1 / std))
-    return Components(found[0][:, None], found[1][:, None], found[2]), floor
+    return Components(places[:, None], widths[:, None], weights), floor
 
 
-def _one_marginal(parts: Components, points: Array, own: Array | None) -> Array:
+def _one_marginal(parts: Components, points: Array, without: Array | None) -> Array:
     """Sum without a running maximum, and redo the points at which that loses digits."""
+    from headwater.kernels.mixture import plain_sum
+
     fewer, floor = _condensed(parts, len(points))
     top = float((fewer.log_weights + fewer.log_peak).max())
-    total = rest = _densities(fewer, points[:, 0] - fewer.centre, top)
-    if own is not None:
+    total = rest = plain_sum(fewer.tiles(fewer.precision, top), points[:, 0] - fewer.centre)
+    if without is not None:
         with np.errstate(divide="ignore"):
-            log_own = np.log(parts.weights[own]) + parts.own_marginals(points, own)[:, 0]
-        rest = total - np.exp(log_own - top) * (own >= 0)
+            log_own = np.log(parts.weights[without]) + parts.own_marginals(points, without)[:, 0]
+        rest = total - np.exp(log_own - top) * (without >= 0)
     redo = ~(rest > np.maximum(total / 2, max(1e-25, floor and floor / np.exp(top))))
     out = np.log(np.where(redo, 1.0, rest)) + top
     if redo.any():
-        own = None if own is None else own[redo]
-        out[redo] = _log_sum(parts, parts._own_tiles, points[redo], own)
+        without = None if without is None else without[redo]
+        out[redo] = _log_sum(parts, parts._own_tiles, points[redo], without)
     return out
 
 
-def marginal_log_sums(parts: Components, points: Array, own: Array | None) -> Array:
+def marginal_log_sums(parts: Components, points: Array, without: Array | None) -> Array:
     """As `joint_log_sum`, for each dimension alone: (points, d)."""
     out, columns = np.empty(points.shape[::-1]), np.ascontiguousarray(points.T)
 
     def work(start: int, stop: int) -> None:
         for j in range(start, stop):
-            out[j] = _one_marginal(parts.marginal(j), columns[j, :, None], own)
+            out[j] = _one_marginal(parts.marginal(j), columns[j, :, None], without)
 
     _in_steps(work, len(out), 15 * min(len(points), 1000) * len(parts.mean))
     return out.T
+
+
+def _rows_of(parts: Components, rows: Array, total: float = 1.0) -> Components:
+    return Components(parts.mean[rows], parts.root[rows], parts.weights[rows] / total)
+
+
+def _partial_sum(
+    parts: Components, start: int, points: Array, without: Array | None, **options: Any
+) -> Array:
+    if without is not None:
+        without = np.where(
+            (start <= without) & (without < start + len(parts.mean)), without - start, -1
+        )
+    return parts.log_sum(points, without, **options)
+
+
+@dataclass(frozen=True, eq=False)
+class ShardedComponents(Weighted):
+    """Stands in for `Components`, of which each shard is one.
+
+    The weights are kept here too, so that draws are chosen as for a mixture in memory.
+    """
+
+    shards: Shards
+    weights: Array
+    dim: int
+
+    @property
+    def mean(self) -> Array:
+        return self.shards.map(attrgetter("mean")).array(self.dim)
+
+    @property
+    def std(self) -> Array:
+        return self.shards.map(attrgetter("std")).array(self.dim)
+
+    def take(self, rows: Array) -> Components:
+        """Bring these components here. Callers ask for no more than they have draws."""
+        unique, inverse = np.unique(rows, return_inverse=True)
+        pieces = self.shards.select(_rows_of, unique).collect()
+        mean = np.concatenate([piece.mean for piece in pieces])
+        root = np.concatenate([piece.root for piece in pieces])
+        return Components(mean, root, self.weights[unique]).take(inverse)
+
+    def subset(self, rows: Array) -> "ShardedComponents":
+        """These distinct components, still sharded, and so in their present order."""
+        if len(rows) == len(self.weights):
+            return self
+        rows = np.sort(rows)
+        total = float(self.weights[rows].sum())
+        shards = self.shards.select(partial(_rows_of, total=total), rows)
+        return ShardedComponents(shards.kept(), self.weights[rows] / total, self.dim)
+
+    def reweighted(self, weights: Array) -> "ShardedComponents":
+        shards = self.shards.map(Components.reweighted, np.split(weights, self.shards.edges[1:-1]))
+        return ShardedComponents(shards.kept(), weights, self.dim)
+
+    def each_shard(self, function: Callable[[Components], R]) -> list[R]:
+        return self.shards.map(function).collect()
+
+    def changed(
+        self, change: Callable[[Components], tuple[Components, Array] | None]
+    ) -> tuple["ShardedComponents", Array] | None:
+        """`change` of the whole: new components and a number for each, or None if a shard's is."""
+        results = self.shards.map(change).kept()
+        numbers = results.map(lambda result: result and result[1]).collect()
+        if any(part is None for part in numbers):
+            return None
+        return replace(self, shards=results.map(itemgetter(0))), np.concatenate(numbers)
+
+    def log_sum(self, points: Array, without: Array | None, marginal: bool, backend: str) -> Array:
+        edges = self.shards.edges
+        live = np.flatnonzero(np.add.reduceat(self.weights, edges[:-1])).tolist()
+        shards, starts = self.shards.only(live), edges[live].tolist()
+        work = partial(_partial_sum, marginal=marginal, backend=backend)
+        out = np.empty(points.shape if marginal else len(points))
+        blocks = list(row_blocks(len(points), self.dim + 1))
+        with progress("Measuring", len(blocks)) as advance:
+            for rows in blocks:
+                asked = partial(
+                    work, points=points[rows], without=None if without is None else without[rows]
+                )
+                out[rows] = shards.map(asked, starts).reduce(np.logaddexp)
+                advance()
+        return out
+
+    def draw(self, rows: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+        return self.take(rows).draw(np.arange(len(rows)), rng)
+
+    def own_marginals(self, points: Array, rows: Array) -> Array:
+        return self.take(rows).own_marginals(points, np.arange(len(rows)))
+
+
+AnyComponents = Components | ShardedComponents

@@ -1,36 +1,51 @@
-"""Posteriors of any known form, as a log-density and a sampler. It stands in for `Components`."""
+"""Posteriors of any known form: a pair of functions, or a PyTorch distribution.
 
+PyTorch is imported only once a caller has shown that it is loaded, by passing a distribution.
+"""
+
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.special import gammaln
 
 from headwater.core.arrays import Array, row_blocks
 from headwater.core.errors import InputError, warn
 from headwater.core.progress import progress
+from headwater.core.pytorch import evaluating, seeded
 from headwater.core.validation import as_real, unwrapped
-from headwater.measure._mixture.components import Components
+from headwater.measure._mixture.components import Components, Weighted
 
-_PROBES = 2000
-_DRAWS_A_ROW, _MOST_DRAWS = 4, 10_000
-_MOST_CHECKED_DIMENSIONS = 10
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.distributions import Distribution
+
+_PROBES = 2000  # draws from which to tell the posteriors' space, and to check their density
+_DRAWS_A_ROW = 4  # to which a smooth density is fitted
+_MOST_DRAWS = 10_000  # of those, in all
+_MOST_CHECKED_DIMENSIONS = 10  # beyond this, the probes cannot measure a volume
+_ROUND_TRIP = 0.02  # the relative error at which a draw counts as rounded off
+_NOTABLE = 0.002  # the share of such values that earns a warning
+_RUINOUS = 0.05  # and that which is refused
 
 
 @dataclass(frozen=True, eq=False)
 class Encoder:
     """What is known of q(z|x) for all the rows."""
 
-    log_prob: Callable[[Array], Any]  # (m, d) to (m, rows), or (m, rows, d) if independent
-    sample: Callable[[Array, np.random.Generator], Any]  # row numbers to a point for each
+    log_prob: Callable[[Array], ArrayLike]  # (m, d) to (m, rows), or (m, rows, d) if independent
+    sample: Callable[[Array, np.random.Generator], ArrayLike]  # row numbers to a point for each
     count: int
     means: Array | None = None
     categories: int | None = None
 
     def draw(self, rows: Array, rng: np.random.Generator) -> Array:
-        points = as_real("the posteriors' sample", self.sample(rows, rng))
+        with evaluating(self.sample), seeded(rng):
+            points = as_real("the posteriors' sample", self.sample(rows, rng))
         points = points[:, None] if points.ndim == 1 else points
         if points.ndim != 2 or len(points) != len(rows):
             raise InputError(
@@ -41,18 +56,19 @@ class Encoder:
 
     def terms(self, points: Array) -> Array:
         """(m, rows, d), or (m, rows, 1) if only the joint density is known."""
-        found = np.asarray(unwrapped(self.log_prob(points)))
-        (m, d), shape = points.shape, found.shape
-        if shape not in ((m, self.count), (m, self.count, d)) or not found.max() < np.inf:
+        with evaluating(self.log_prob):
+            terms = np.asarray(unwrapped(self.log_prob(points)))
+        (m, d), shape = points.shape, terms.shape
+        if shape not in ((m, self.count), (m, self.count, d)) or not terms.max() < np.inf:
             raise InputError(
                 f"For points of shape {(m, d)}, the posteriors' log-density has shape {shape}, or "
                 f"is NaN or +inf. It must be {(m, self.count)}, or {(m, self.count, d)} for "
                 "independent coordinates, and -inf outside the support."
             )
-        return found.reshape(m, self.count, -1)
+        return terms.reshape(m, self.count, -1)
 
 
-def _log_sum(terms: Array) -> Array:
+def _log_sum_exp(terms: Array) -> Array:
     """Over axis 1, in place."""
     top = np.maximum(terms.max(axis=1, keepdims=True), np.finfo(terms.dtype).min)
     terms -= top
@@ -88,7 +104,9 @@ def _central_mass(points: Array, log_density: Array) -> float:
 
 
 @dataclass(frozen=True, eq=False)
-class EncodedComponents:
+class EncodedComponents(Weighted):
+    """Stands in for `Components`."""
+
     encoder: Encoder
     rows: Array  # of the encoder
     weights: Array
@@ -104,23 +122,18 @@ class EncodedComponents:
         return cls(encoder, rows, weights, dim, _space(points), known == dim)
 
     def check_normalised(self) -> None:
-        """A forgotten constant, or a sampler of another law, would shift every estimate."""
+        """A forgotten constant, or a sampler that does not match, would shift every estimate."""
         if self.space != "real" or (self.dim > _MOST_CHECKED_DIMENSIONS and not self.has_marginals):
             return
         rows = np.zeros(_PROBES, int)
         points = self.encoder.draw(rows, np.random.default_rng(0))
-        own = self._own(points, rows)
-        mass = _central_mass(points[:, :1] if self.has_marginals else points, own[:, 0])
+        log_density = self._own(points, rows)
+        mass = _central_mass(points[:, :1] if self.has_marginals else points, log_density[:, 0])
         if not 0.65 < mass < 1.5:
             warn(
                 f"Judging by its draws, the first row's density is {mass:.2g} times what it should "
                 "be. Check that log_prob has its normalising constant, and matches sample."
             )
-
-    @cached_property
-    def log_weights(self) -> Array:
-        with np.errstate(divide="ignore"):
-            return np.log(self.weights)
 
     @property
     def mean(self) -> Array:
@@ -151,16 +164,16 @@ class EncodedComponents:
         return list(row_blocks(len(points), self.encoder.count * self.dim // 2))
 
     def _own(self, points: Array, rows: Array) -> Array:
-        own = np.empty((len(points), self.dim if self.has_marginals else 1))
+        log_density = np.empty((len(points), self.dim if self.has_marginals else 1))
         for block in self._blocks(points):
             terms = self.encoder.terms(points[block])
-            own[block] = terms[np.arange(len(terms)), self.rows[rows[block]]]
-        if not np.isfinite(own).all():
+            log_density[block] = terms[np.arange(len(terms)), self.rows[rows[block]]]
+        if not np.isfinite(log_density).all():
             raise InputError(
                 "A posterior's log-density is -inf at one of its own draws. Check that log_prob "
                 "and sample describe the same rows, in the same order."
             )
-        return own
+        return log_density
 
     def draw(self, rows: Array, rng: np.random.Generator) -> tuple[Array, Array]:
         points = self.encoder.draw(self.rows[rows], rng)
@@ -177,7 +190,7 @@ class EncodedComponents:
         self._need_marginals()
         return self._own(points, rows)
 
-    def log_sum(self, points: Array, own: Array | None, marginal: bool, backend: str) -> Array:
+    def log_sum(self, points: Array, without: Array | None, marginal: bool, backend: str) -> Array:
         if marginal:
             self._need_marginals()
         out, blocks = np.empty((len(points), self.dim if marginal else 1)), self._blocks(points)
@@ -188,8 +201,139 @@ class EncodedComponents:
                     terms = np.einsum("mkj->mk", terms)[:, :, None]
                 terms = terms[:, self.rows].astype(np.result_type(terms, np.float32), copy=False)
                 terms += self.log_weights[:, None].astype(terms.dtype)
-                if own is not None:
-                    terms[np.arange(len(terms)), own[block]] = -np.inf
-                out[block] = _log_sum(terms)
+                if without is not None:
+                    terms[np.arange(len(terms)), without[block]] = -np.inf
+                out[block] = _log_sum_exp(terms)
                 advance()
         return out if marginal else out[:, 0]
+
+
+def is_distribution(value: object) -> TypeGuard["Distribution"]:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.distributions.Distribution)
+
+
+def plain(distribution: "Distribution") -> "Distribution":
+    """Without `Independent`, which hides the marginals, and with one-hot codes as numbers."""
+    from torch.distributions import Categorical, Independent, OneHotCategorical
+
+    while isinstance(distribution, Independent):
+        distribution = distribution.base_dist
+    if isinstance(distribution, OneHotCategorical):
+        return Categorical(logits=distribution.logits)
+    return distribution
+
+
+def gaussian_arrays(posterior: Any) -> dict[str, Any] | None:
+    """The arguments of `Mixture`, if the distribution is Gaussian and so has a faster way."""
+    from torch.distributions import LowRankMultivariateNormal, MultivariateNormal, Normal
+
+    rows = posterior.batch_shape
+    if type(posterior) is Normal and rows:
+        return {
+            "mean": posterior.loc.reshape(rows[0], -1),
+            "std": posterior.scale.reshape(rows[0], -1),
+        }
+    if type(posterior) in (MultivariateNormal, LowRankMultivariateNormal) and len(rows) == 1:
+        return {"mean": posterior.loc, "cov": posterior.covariance_matrix}
+    return None
+
+
+class TorchDensity:
+    """A distribution's log-density, which is log 0 outside its support, where PyTorch raises."""
+
+    def __init__(self, distribution: Any) -> None:
+        self.distribution = distribution
+        with evaluating(distribution):
+            self.example = distribution.sample()
+
+    def _masked(self, given: "Tensor", undo_flow: bool) -> "Tensor":
+        inside = self.distribution.support.check(given)
+        if undo_flow and hasattr(self.distribution, "transforms"):
+            base = given
+            for transform in reversed(self.distribution.transforms):
+                base = transform.inv(base)
+            finite = base.isfinite()
+            by_event = self.distribution.event_shape
+            inside = inside & (finite.flatten(inside.ndim).all(-1) if by_event else finite)
+        if inside.all():
+            return self.distribution.log_prob(given)
+        mask = inside.reshape(*inside.shape, *[1] * (given.ndim - inside.ndim))
+        return self.distribution.log_prob(given.where(mask, self.example)).where(inside, -np.inf)
+
+    def __call__(self, points: Array) -> "Tensor":
+        """A flow states only its last step's support, so if need be its steps are undone."""
+        import torch
+
+        given = torch.as_tensor(points).to(self.example)
+        with torch.no_grad():
+            with suppress(ValueError):
+                log_density = self._masked(given, undo_flow=False)
+                if not log_density.isnan().any():
+                    return log_density
+            return self._masked(given, undo_flow=True)
+
+    def of_each_row(self, points: Array) -> "Tensor":
+        """As `Encoder.log_prob`, where the first batch dimension is the rows."""
+        try:
+            terms = self(points.reshape(-1, 1, *self.example.shape[1:]))
+        except (ValueError, RuntimeError) as error:
+            cause = str(error).partition("\n")[0]
+            raise InputError(f"The posteriors' log_prob failed: {cause}") from error
+        terms = terms.reshape(len(points), len(self.example), -1)
+        return terms if terms.shape[2] == points.shape[1] else terms.sum(2)
+
+    def sample_rows(self, rows: Array, _: np.random.Generator) -> Array:
+        """As `Encoder.sample`. All rows are drawn at once, as often as the commonest is wanted."""
+        order = np.argsort(rows, kind="stable")
+        turn = np.empty(len(rows), int)
+        turn[order] = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
+        points = np.empty((len(rows), self.example[0].numel()))
+        for block in row_blocks(turn.max() + 1, self.example.numel()):
+            drawn = unwrapped(self.distribution.sample((block.stop - block.start,)))
+            now = (block.start <= turn) & (turn < block.stop)
+            points[now] = drawn[turn[now] - block.start, rows[now]].reshape(now.sum(), -1)
+        return points
+
+
+def _check_resolution(posterior: Any) -> None:
+    """A tanh or sigmoid rounds far draws to one value, at which the density is then misread."""
+    steps = getattr(posterior, "transforms", ())
+    if not steps or not all(step.bijective for step in steps):
+        return
+    with evaluating(), seeded(np.random.default_rng(0)):
+        drawn = returned = posterior.base_dist.sample((-(-_PROBES // posterior.batch_shape[0]),))
+        for step in (*steps, *(step.inv for step in reversed(steps))):
+            returned = step(returned).detach().clone()  # or a transform would recall its input
+    kept = (returned - drawn).abs() <= _ROUND_TRIP * (1 + drawn.abs())
+    lost = 1 - float(kept.double().mean())
+    message = (
+        f"In {drawn.dtype}, the posteriors' transform rounds {lost:.1%} of the draws' values "
+        "off, which biases every estimate. Pass their base_dist, and the prior's: an "
+        "invertible transform changes no divergence, and no mutual information."
+    )
+    if lost > _RUINOUS:
+        raise InputError(message)
+    if lost > _NOTABLE:
+        warn(message)
+
+
+def as_encoder(posterior: "Distribution") -> Encoder:
+    from torch.distributions import Bernoulli, Categorical
+
+    if not posterior.batch_shape:
+        raise InputError(
+            "The distribution's batch_shape is (), and its first entry must count the rows. "
+            "Build it from the encoder's output for all the rows at once."
+        )
+    _check_resolution(posterior)
+    count, density = posterior.batch_shape[0], TorchDensity(posterior)
+    try:
+        means = np.asarray(unwrapped(posterior.mean), float).reshape(count, -1)
+    except NotImplementedError:
+        means = np.array(np.nan)
+    categories = 2 if isinstance(posterior, Bernoulli) else None
+    if isinstance(posterior, Categorical):
+        categories = posterior.param_shape[-1]
+    known = means if np.isfinite(means).all() else None
+    return Encoder(density.of_each_row, density.sample_rows, count, known, categories)

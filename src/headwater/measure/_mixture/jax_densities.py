@@ -1,24 +1,34 @@
 """The mixture's log-densities in JAX: differentiable, and on whatever device JAX has."""
 
 import math
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array as JaxArray
 from jax.scipy.linalg import solve_triangular
+from jax.typing import ArrayLike
+from numpy.typing import DTypeLike
 
 from headwater.core.arrays import Array
 from headwater.core.parallel import device_for
 
 _LOG_ROOT_2PI = math.log(2 * math.pi) / 2
-_CELLS_A_BATCH = 1 << 22
+_CELLS_A_BATCH = 1 << 22  # 16 MB of float32
 
 
 @partial(jax.jit, static_argnames="marginal")
-def log_sum(mean: Any, root: Any, log_weights: Any, points: Any, own: Any, marginal: bool) -> Any:
-    """log Σ_k w_k q_k(point) over k other than `own[point]`; for each dimension if `marginal`.
+def log_sum(
+    mean: JaxArray,
+    root: JaxArray,
+    log_weights: JaxArray,
+    points: JaxArray,
+    without: JaxArray,
+    marginal: bool,
+) -> JaxArray:
+    """log Σ_k w_k q_k(point) over k other than `without[point]`; for each dimension if `marginal`.
 
     Points go through in batches that are recomputed for the gradient, so memory stays bounded.
     """
@@ -34,7 +44,7 @@ def log_sum(mean: Any, root: Any, log_weights: Any, points: Any, own: Any, margi
         whitener, peak = 1 / root, -jnp.log(root) - _LOG_ROOT_2PI
 
     @jax.checkpoint
-    def at_point(item: Any) -> Any:
+    def at_point(item: tuple[JaxArray, JaxArray]) -> JaxArray:
         point, skipped = item
         offset = point - mean
         white = (whitener * offset[:, None]).sum(2) if root.ndim == 3 else whitener * offset
@@ -44,23 +54,27 @@ def log_sum(mean: Any, root: Any, log_weights: Any, points: Any, own: Any, margi
         return jax.nn.logsumexp(weights + peak.sum(1) - (white**2).sum(1) / 2)
 
     batch = min(max(_CELLS_A_BATCH // root.size, 1), len(points))
-    return jax.lax.map(at_point, (points, own), batch_size=batch)
+    return jax.lax.map(at_point, (points, without), batch_size=batch)
 
 
 def evaluate(
-    arrays: list[Array], own: Array | None, marginal: bool, dtype: Any, backend: str
+    arrays: list[Array], without: Array | None, marginal: bool, dtype: DTypeLike, backend: str
 ) -> Array:
     """`log_sum` of its first four arguments as NumPy arrays, computed in `dtype`."""
-    skipped = np.full(len(arrays[-1]), -1, np.int32) if own is None else own.astype(np.int32)
+    skipped = (
+        np.full(len(arrays[-1]), -1, np.int32) if without is None else without.astype(np.int32)
+    )
     with jax.enable_x64(dtype == np.float64):  # for this thread alone
         placed = jax.device_put([*(a.astype(dtype) for a in arrays), skipped], device_for(backend))
         return np.asarray(log_sum(*placed, marginal=marginal), dtype=np.float64)
 
 
-def traced_components(mean: Any, kind: str, spread: Any, weights: Any) -> tuple[Any, Any, Any]:
+def traced_components(
+    mean: ArrayLike, kind: str, spread: ArrayLike, weights: ArrayLike | None
+) -> tuple[JaxArray, ...]:
     """Mean, root and log-weights of a mixture whose values are not known yet."""
     mean, spread = jnp.asarray(mean) * 1.0, jnp.asarray(spread) * 1.0
-    to_root: Any = {
+    to_root: Callable[..., JaxArray] = {
         "logvar": lambda logvar: jnp.exp(logvar / 2),
         "std": lambda std: std,
         "var": jnp.sqrt,
@@ -73,13 +87,15 @@ def traced_components(mean: Any, kind: str, spread: Any, weights: Any) -> tuple[
     return mean, jnp.broadcast_to(to_root(spread), shape), logs - jnp.log(weights.sum())
 
 
-def traced_log_prob(parts: tuple[Any, Any, Any], points: Any, own: Any, marginal: bool) -> Any:
+def traced_log_prob(
+    parts: Sequence[ArrayLike], points: ArrayLike, without: ArrayLike | None, marginal: bool
+) -> JaxArray:
     mean, root, log_weights = map(jnp.asarray, parts)
     points = jnp.asarray(points)
-    if own is None:
+    if without is None:
         return log_sum(mean, root, log_weights, points, jnp.full(len(points), -1), marginal)
     heaviest = jnp.arange(len(mean)) == log_weights.argmax()  # 1 - w would lose its digits
     others = jnp.where(heaviest, -jnp.inf, log_weights)
-    rest = jnp.where(heaviest, jax.nn.logsumexp(others), jnp.log1p(-jnp.exp(others)))[own]
-    found = log_sum(mean, root, log_weights, points, jnp.asarray(own), marginal)
-    return found - (rest[:, None] if marginal else rest)
+    rest = jnp.where(heaviest, jax.nn.logsumexp(others), jnp.log1p(-jnp.exp(others)))[without]
+    total = log_sum(mean, root, log_weights, points, jnp.asarray(without), marginal)
+    return total - (rest[:, None] if marginal else rest)

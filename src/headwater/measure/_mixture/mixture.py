@@ -3,60 +3,61 @@
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any, final
+from typing import TYPE_CHECKING, Any, TypeAlias, final
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, listing
 from headwater.core.parallel import BACKENDS, device_for
 from headwater.core.shards import Shards, is_sharded, with_known_shape
-from headwater.core.validation import as_real, check_choice, check_count, generator
-from headwater.measure._mixture.components import Components
-from headwater.measure._mixture.distributions import (
+from headwater.core.validation import RandomState, as_real, check_choice, check_count, generator
+from headwater.measure._mixture.components import AnyComponents, Components, ShardedComponents
+from headwater.measure._mixture.encoders import (
+    EncodedComponents,
+    Encoder,
     as_encoder,
     gaussian_arrays,
     is_distribution,
     plain,
 )
-from headwater.measure._mixture.encoders import EncodedComponents, Encoder
-from headwater.measure._mixture.sharded import AnyComponents, ShardedComponents
 
-_LOGVAR_LIMIT = 600
+if TYPE_CHECKING:
+    from torch.distributions import Distribution
+
+# What the estimators take as `q`.
+Posteriors: TypeAlias = "Mixture | Distribution"
+
+_LOGVAR_LIMIT = 600  # exp(709) is the largest float64
 
 
-def _traced(*values: Any) -> bool:
+def _traced(*values: object) -> bool:
     jax = sys.modules.get("jax")
     return jax is not None and any(isinstance(value, jax.core.Tracer) for value in values)
 
 
-def _shape(value: Any) -> tuple[int, ...]:
-    return tuple(value.shape)
-
-
-def _check_shapes(mean: Any, kind: str, spread: Any, weights: Any) -> None:
+def _check_shapes(mean: Array, kind: str, spread: Array, weights: Array | None) -> None:
     if mean.ndim != 2 or 0 in mean.shape:
         raise InputError(
-            f"mean has shape {_shape(mean)}, where (components, dimensions) is needed. Use "
+            f"mean has shape {mean.shape}, where (components, dimensions) is needed. Use "
             "mean[None] for one Gaussian, mean[:, None] for one dimension, or flatten each row."
         )
     n, d = mean.shape
-    allowed = (
-        [(n, d, d), (1, d, d), (d, d)] if kind == "cov" else [(n, d), (n, 1), (1, d), (d,), ()]
-    )
-    if _shape(spread) not in allowed and (kind == "cov" or _shape(spread) not in ((1,), (1, 1))):
+    allowed: list[tuple[int, ...]] = [(n, d), (n, 1), (1, d), (d,), (), (1,), (1, 1)]
+    if kind == "cov":
+        allowed = [(n, d, d), (1, d, d), (d, d)]
+    if spread.shape not in allowed:
         raise InputError(
-            f"{kind} has shape {_shape(spread)} and mean has {(n, d)}. "
+            f"{kind} has shape {spread.shape} and mean has {(n, d)}. "
             f"It must be one of {listing(dict.fromkeys(allowed))}."
         )
     _check_weights(weights, n)
 
 
-def _check_weights(weights: Any, n: int) -> None:
-    if weights is not None and _shape(weights) != (n,):
-        raise InputError(
-            f"weights has shape {_shape(weights)}; it must be {(n,)}, one a component."
-        )
+def _check_weights(weights: Array | None, n: int) -> None:
+    if weights is not None and weights.shape != (n,):
+        raise InputError(f"weights has shape {weights.shape}; it must be {(n,)}, one a component.")
 
 
 def _first(name: str, values: Array, wrong: Array) -> str:
@@ -93,7 +94,8 @@ def _root(kind: str, spread: Array) -> Array:
         )
     power = {"logvar": 0, "var": 1, "std": 2}[kind]
     ends = np.array([spread.min(), spread.max()])
-    if np.abs(logvar := power * np.log(ends) if power else ends).max() > _LOGVAR_LIMIT:
+    logvar = power * np.log(ends) if power else ends
+    if np.abs(logvar).max() > _LOGVAR_LIMIT:
         raise InputError(
             f"The log-variances run from {logvar[0]:g} to {logvar[1]:g}, and must lie within "
             f"±{_LOGVAR_LIMIT}. Check that the spread really is a {kind}."
@@ -122,12 +124,12 @@ def _components(mean: Array, spread: Array, kind: str, weights: Array) -> Compon
     return parts
 
 
-def _shard(mean: Any, spread: Any, kind: str, count: int) -> Components:
+def _shard(mean: Array, spread: Array, kind: str, count: int) -> Components:
     weights = np.full(len(mean), 1 / count)
     return _components(as_real("mean", mean), as_real(kind, spread), kind, weights)
 
 
-def _sharded(mean: Any, spread: Any, kind: str, weights: Any) -> AnyComponents:
+def _sharded(mean: Array, spread: Array, kind: str, weights: Array | None) -> AnyComponents:
     """Check the components where they lie. A spread that they all share goes to every shard."""
     count, build = len(mean), partial(_shard, kind=kind, count=len(mean))
     if spread.ndim == (3 if kind == "cov" else 2) and len(spread) == count:
@@ -180,11 +182,11 @@ class Mixture:
         self,
         mean: Any,
         *,
-        logvar: Any = None,
-        std: Any = None,
-        var: Any = None,
-        cov: Any = None,
-        weights: Any = None,
+        logvar: ArrayLike | None = None,
+        std: ArrayLike | None = None,
+        var: ArrayLike | None = None,
+        cov: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
         backend: str = "numba",
     ) -> None:
         spreads = {"logvar": logvar, "std": std, "var": var, "cov": cov}
@@ -199,21 +201,23 @@ class Mixture:
         traced = _traced(*arrays.values())
         mean, spread, weights = (_given(name, value, not traced) for name, value in arrays.items())
         _check_shapes(mean, kind, spread, weights)
-        self._shape: tuple[int, int] = mean.shape
-        self._traced: tuple[Any, Any, Any] | None = None
+        self._shape: tuple[int, ...] = mean.shape
+        self._traced: tuple[Any, ...] | None = None
         if traced:
             from headwater.measure._mixture.jax_densities import traced_components
 
             self._traced = traced_components(mean, kind, spread, weights)
             return
         if is_sharded(mean) or is_sharded(spread):
-            self._known = _sharded(mean, spread, kind, weights)
+            self._known: AnyComponents | EncodedComponents = _sharded(mean, spread, kind, weights)
             return
         device_for(backend)
         self._known = _components(mean, spread, kind, _weights(weights, len(mean)))
 
     @classmethod
-    def from_distribution(cls, posterior: Any, *, weights: Any = None) -> "Mixture":
+    def from_distribution(
+        cls, posterior: "Distribution", *, weights: ArrayLike | None = None
+    ) -> "Mixture":
         """The mixture of a batch of PyTorch distributions. The estimators also take one as it is.
 
         Parameters
@@ -232,18 +236,20 @@ class Mixture:
                 f"The posterior is a {type(posterior).__name__}, and no PyTorch distribution. "
                 "Use Mixture.from_functions."
             )
-        if arrays := gaussian_arrays(law := plain(posterior)):
+        posterior = plain(posterior)
+        arrays = gaussian_arrays(posterior)
+        if arrays:
             return cls(**arrays, weights=weights)
-        return cls._encoded(as_encoder(law), weights)
+        return cls._encoded(as_encoder(posterior), weights)
 
     @classmethod
     def from_functions(
         cls,
-        log_prob: Callable[[Array], Any],
-        sample: Callable[[Array, np.random.Generator], Any],
+        log_prob: Callable[[Array], ArrayLike],
+        sample: Callable[[Array, np.random.Generator], ArrayLike],
         rows: int,
         *,
-        weights: Any = None,
+        weights: ArrayLike | None = None,
     ) -> "Mixture":
         """The mixture of any posteriors that can be evaluated and drawn from.
 
@@ -267,13 +273,13 @@ class Mixture:
         return mixture
 
     @classmethod
-    def _encoded(cls, encoder: Encoder, weights: Any) -> "Mixture":
+    def _encoded(cls, encoder: Encoder, weights: ArrayLike | None) -> "Mixture":
         weights = _given("weights", weights, stays=False)
         _check_weights(weights, encoder.count)
         return cls._of(EncodedComponents.of(encoder, _weights(weights, encoder.count)))
 
     @classmethod
-    def _of(cls, parts: Any, backend: str = "numba") -> "Mixture":
+    def _of(cls, parts: AnyComponents | EncodedComponents, backend: str = "numba") -> "Mixture":
         """Wrap components that need no checking."""
         mixture = cls.__new__(cls)
         mixture._known, mixture._traced, mixture.backend = parts, None, backend
@@ -286,7 +292,7 @@ class Mixture:
 
     @property
     def _space(self) -> str:
-        """ "real", "discrete", or "surface" for a simplex or a sphere."""
+        """Where the posteriors lie: "real", "discrete", or "surface" for a simplex or sphere."""
         return "real" if self._gaussian else self._parts.space
 
     @property
@@ -325,7 +331,7 @@ class Mixture:
         kind = "Gaussians" if self._gaussian else "posteriors"
         return f"<Mixture of {len(self):,} {kind} in {self.dim} dimensions>"
 
-    def log_prob(self, points: Any, *, leave_out: Any = None) -> Array:
+    def log_prob(self, points: ArrayLike, *, leave_out: ArrayLike | None = None) -> Array:
         """log q at each point.
 
         Parameters
@@ -340,7 +346,7 @@ class Mixture:
         """
         return self._log_prob(points, leave_out, marginal=False)
 
-    def marginal_log_prob(self, points: Any, *, leave_out: Any = None) -> Array:
+    def marginal_log_prob(self, points: ArrayLike, *, leave_out: ArrayLike | None = None) -> Array:
         """The log-density of each coordinate under its own marginal of q.
 
         Parameters
@@ -355,7 +361,7 @@ class Mixture:
         """
         return self._log_prob(points, leave_out, marginal=True)
 
-    def sample(self, n: int, *, random_state: Any = None) -> Array:
+    def sample(self, n: int, *, random_state: RandomState = None) -> Array:
         """Independent draws.
 
         Parameters
@@ -370,58 +376,64 @@ class Mixture:
         rng = generator(random_state)
         return self._parts.draw(rng.choice(len(self), check_count("n", n), p=self.weights), rng)[0]
 
-    def _own(self, leave_out: Any, count: int) -> Any:
+    def _checked_leave_out(self, leave_out: Any, count: int) -> Any:
         if leave_out is None or _traced(leave_out):
             return leave_out
-        own = as_real("leave_out", leave_out)
-        if own.shape != (count,) or ((own < 0) | (own >= len(self)) | (own % 1 != 0)).any():
+        without = as_real("leave_out", leave_out)
+        if (
+            without.shape != (count,)
+            or ((without < 0) | (without >= len(self)) | (without % 1 != 0)).any()
+        ):
             raise InputError(
                 f"leave_out must hold one whole number from 0 to {len(self) - 1} for each of the "
                 f"{count} points."
             )
-        return own.astype(np.int64)
+        return without.astype(np.int64)
 
     def _log_prob(self, points: Any, leave_out: Any, marginal: bool) -> Array:
         points = points if _traced(points) else as_real("points", points)
         if points.ndim != 2 or points.shape[1] != self.dim:
             raise InputError(
-                f"points has shape {_shape(points)}, where (points, {self.dim}) is needed."
+                f"points has shape {points.shape}, where (points, {self.dim}) is needed."
             )
-        own = self._own(leave_out, len(points))
-        if self._traced is not None or _traced(points, own):
+        without = self._checked_leave_out(leave_out, len(points))
+        if self._traced is not None or _traced(points, without):
             from headwater.measure._mixture.jax_densities import traced_log_prob
 
-            return traced_log_prob(self._traced or self._for_jax(), points, own, marginal)
-        if own is None:
+            return traced_log_prob(self._traced or self._for_jax(), points, without, marginal)
+        if without is None:
             return self._log_sum(points, None, marginal)
-        rest = self._log_rest(own)
+        rest = self._log_rest(without)
         if np.isinf(rest).any():
             raise InputError("Leaving out the only component with any weight leaves no mixture.")
-        return self._log_sum(points, own, marginal) - (rest[:, None] if marginal else rest)
+        return self._log_sum(points, without, marginal) - (rest[:, None] if marginal else rest)
 
     def _for_jax(self) -> tuple[Array, Array, Array]:
         if not self._gaussian:
             raise InputError("Only a Mixture of Gaussians can be used inside jax.grad or jax.jit.")
-        if isinstance(parts := self._known, ShardedComponents):
+        parts = self._parts
+        if isinstance(parts, ShardedComponents):
             raise InputError(
                 "A Mixture of Dask arrays cannot be used inside jax.grad or jax.jit. Build it "
                 "from mean.compute() and the spread's, or from a sample of the rows."
             )
         return parts.mean, parts.root, parts.log_weights
 
-    def _log_rest(self, own: Array) -> Array:
+    def _log_rest(self, without: Array) -> Array:
         """The log of the weight that is left without each of these components."""
         rest, heaviest = 1 - self.weights, self.weights.argmax()
         rest[heaviest] = np.delete(self.weights, heaviest).sum()
         with np.errstate(divide="ignore"):
-            return np.log(rest)[own]
+            return np.log(rest)[without]
 
-    def _log_sum(self, points: Array, own: Array | None = None, marginal: bool = False) -> Array:
-        """The log-density without the components `own`, and without renormalising."""
-        return self._parts.log_sum(points, own, marginal, self.backend)
+    def _log_sum(
+        self, points: Array, without: Array | None = None, marginal: bool = False
+    ) -> Array:
+        """The log-density without the components `without`, and without renormalising."""
+        return self._parts.log_sum(points, without, marginal, self.backend)
 
 
-def as_mixture(q: Any) -> Mixture:
+def as_mixture(q: Posteriors) -> Mixture:
     if isinstance(q, Mixture):
         return q
     if not is_distribution(q):

@@ -9,27 +9,275 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
+from scipy import stats
+from scipy.special import softmax
+from sklearn.cluster import kmeans_plusplus
 
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, row_blocks
 from headwater.core.errors import InputError, counted
-from headwater.core.parallel import serial_blas
-from headwater.core.validation import check_count, check_positive, generator
+from headwater.core.parallel import run_ranges, serial_blas
+from headwater.core.validation import RandomState, check_count, check_positive, generator
 from headwater.measure._estimate import Estimate
-from headwater.measure._mixture.draws import Average, Draws, effective_count
-from headwater.measure._mixture.fitted import CrossFit, cross_fit
-from headwater.measure._mixture.mixture import Mixture, as_mixture
-from headwater.measure.tables import outlying_rows
+from headwater.measure._mixture.components import (
+    AnyComponents,
+    Components,
+    joint_log_sum,
+    marginal_log_sums,
+)
+from headwater.measure._mixture.mixture import Mixture, Posteriors, as_mixture
+from headwater.measure._tables import outlying_rows
 
+Z = 1.959964  # the normal quantile of a 95% interval
 DEFAULT_SAMPLES = 10_000
 _FEWEST_SAMPLES = 16
-_MOST_CELLS, _MOST_SAMPLES = 40_000_000, 4_000_000
-_FEW_ROWS = 30
-_OUTLIER_RATIO = 10.0
+_MOST_SAMPLES = 4_000_000
+_MOST_CELLS = 40_000_000  # draws times dimensions: 320 MB
+_FEW_ROWS = 30  # below this, a mean over rows is not yet normal
+_OUTLIER_RATIO = 10.0  # twice the usual one, since draws scatter more than means do
 _ROUNDING = 1e-6  # of a mean of float32 log-densities
 _TIGHT = 0.01  # nats: a bracket this narrow is not worth a costlier bound
+
+# The smooth densities that `cross_fit` tries. The limits keep a fit to about a second.
+_CLUSTERS = (4, 12, 32)
+_ROWS_A_CLUSTER = 15
+_MOST_ROWS = 10_000
+_MOST_SEEDING_ROWS = 2_000
+_MOST_FULL_DIMENSIONS = 256
+_OPERATIONS = 2e8  # for the steps of one fit
+_STEPS = (2, 25)  # the fewest and the most
+
+
+@dataclass(frozen=True)
+class Average:
+    """A mean, with its variance from drawing points and that from having sampled the data."""
+
+    value: float
+    monte_carlo: float
+    data: float
+    data_quantile: float = Z
+
+    @property
+    def margin(self) -> float:
+        return math.sqrt(Z**2 * self.monte_carlo + self.data_quantile**2 * self.data)
+
+    @property
+    def low(self) -> float:
+        return self.value - self.margin
+
+    @property
+    def high(self) -> float:
+        return self.value + self.margin
+
+
+def effective_count(weights: Array) -> float:
+    return float(1 / (weights @ weights))
+
+
+class Draws:
+    """Points from a mixture, drawn so that Monte Carlo and data-sampling error can be told apart.
+
+    Components are chosen by systematic sampling, which gives each almost exactly its share, and
+    each choice yields two points. The difference within a pair is Monte Carlo noise alone; what
+    varies beyond that from one component to the next would change with another sample of data.
+    """
+
+    def __init__(
+        self, parts: AnyComponents, n_samples: int, population: bool, rng: np.random.Generator
+    ) -> None:
+        count, pairs = len(parts.weights), -(-n_samples // 2)
+        if pairs > count:
+            pairs = -(-pairs // count) * count
+        order = rng.permutation(count)
+        edges = np.cumsum(parts.weights[order])
+        ticks = (np.arange(pairs) + rng.uniform(1e-6, 1 - 1e-6)) / pairs * edges[-1]
+        chosen = order[np.searchsorted(edges, ticks)]
+        self.rows = np.tile(chosen, 2)
+        self.points, self.log_own = parts.draw(self.rows, rng)
+
+        self._starts = np.flatnonzero(np.diff(chosen, prepend=-1))
+        self._counts = np.diff(self._starts, append=pairs)
+        leftover = pairs * parts.weights % 1
+        self._rounding = float(leftover @ (1 - leftover)) / pairs**2
+        rows = max(effective_count(parts.weights), 2.0)
+        # A row moves a weighted mean by its weight times its distance from that mean.
+        self._leverage = parts.weights * rows / (rows - 1) * population
+        self._quantile = float(stats.t.ppf(0.975, rows - 1))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def row_means(self, values: Array) -> Array:
+        """The mean for each component that was drawn from."""
+        return np.add.reduceat(values.reshape(2, -1).mean(axis=0), self._starts) / self._counts
+
+    def _variances(self, values: Array) -> tuple[float, Array]:
+        """The variance within components, and each one's part of that between them."""
+        first, second = values.reshape(2, -1)
+        noise = np.add.reduceat((first - second) ** 2, self._starts) / (2 * self._counts)
+        spread = self._counts * (self.row_means(values) - values.mean()) ** 2
+        share = self._counts / len(first)
+        return float(share @ noise), (spread - noise * (1 - share) / 2) / len(first)
+
+    def average(self, values: Array, influence: Array | None = None) -> Average:
+        """The mean of one value a point.
+
+        `influence` is how a component's presence moves the quantity, where that is not its values.
+        """
+        within, between = self._variances(values)
+        across = between if influence is None else self._variances(influence)[1]
+        monte_carlo = within / len(values) + max(float(between.sum()), 0.0) * self._rounding
+        data = max(float(across @ self._leverage[self.rows[self._starts]]), 0.0)
+        return Average(float(values.mean()), monte_carlo, data, self._quantile)
+
+    def exact_average(self, values: Array, weights: Array) -> Average:
+        """The weighted mean of one exactly known value a component."""
+        value = float(weights @ values)
+        variance = float((weights * self._leverage) @ (values - value) ** 2)
+        return Average(value, 0.0, variance, self._quantile)
+
+
+def heavy_tailed(values: Array) -> bool:
+    """Whether the largest deviations fall off too slowly for a standard error to be trusted.
+
+    Hill's estimate of the tail's exponent is 1/2 where the variance stops being finite.
+    """
+    count = max(math.isqrt(len(values)), 5)
+    largest = np.sort(np.abs(values - np.median(values)))[-count - 1 :]
+    if len(largest) <= count or largest[-1] < 1e-9 * max(abs(np.median(values)), 1e-3):
+        return False
+    return bool(largest[0] == 0 or np.log(largest[1:] / largest[0]).mean() > 0.55)
+
+
+def _moments(parts: Components, shares: Array) -> Components:
+    """The Gaussians that match the components' moments, given their (rows, clusters) shares.
+
+    A cluster with few rows borrows the average covariance, as if from d more rows.
+    """
+    (rows, d), mass = parts.mean.shape, shares * parts.weights[:, None]
+    mass = mass[:, mass.sum(axis=0) > 0.5 / rows]
+    weights = mass.sum(axis=0)
+    mass = mass / weights
+    means = mass.T @ parts.mean
+    if parts.full:
+        cov = np.tensordot(mass.T, parts.covariances(), 1)
+    else:
+        cov = (mass.T @ parts.root**2)[:, :, None] * np.eye(d)
+    for k, mean in enumerate(means):
+        members = np.flatnonzero(mass[:, k] > 1e-4 * mass[:, k].max())
+        for block in row_blocks(len(members), 16 * d):
+            scaled = parts.mean[members[block]]
+            scaled -= mean
+            scaled *= np.sqrt(mass[members[block], k, None])
+            cov[k] += scaled.T @ scaled
+    trust = (rows * weights / (rows * weights + d))[:, None, None]
+    cov = trust * cov + (1 - trust) * np.tensordot(weights / weights.sum(), cov, 1)
+    cov *= 1 + 1e-10 * np.eye(d)
+    return Components(means, np.linalg.cholesky(cov), weights / weights.sum())
+
+
+def single_gaussian(parts: Components) -> Components:
+    return _moments(parts, np.ones((len(parts.mean), 1)))
+
+
+def _pooled(shard: Components) -> Components | None:
+    """One Gaussian with the moments and the whole weight of these components."""
+    weight = shard.weights.sum()
+    if not weight:
+        return None
+    return single_gaussian(shard.reweighted(shard.weights / weight)).reweighted(weight[None])
+
+
+def overall_gaussian(parts: AnyComponents) -> Components:
+    """`single_gaussian`, from that of each shard."""
+    pooled = [(p.mean, p.root, p.weights) for p in parts.each_shard(_pooled) if p is not None]
+    return single_gaussian(Components(*map(np.concatenate, zip(*pooled, strict=True))))
+
+
+def _clustered(parts: Components, count: int, rng: np.random.Generator) -> Components:
+    """Expectation-maximisation. scikit-learn's would ignore each component's own covariance."""
+    rows, d = parts.mean.shape
+    if count == 1:
+        return single_gaussian(parts)
+    scale = parts.diagonal.std[0]
+    x = ((parts.mean - parts.centre) / scale).astype(np.float32)
+    seeds = kmeans_plusplus(x[:_MOST_SEEDING_ROWS], count, random_state=int(rng.integers(2**31)))[0]
+    nearest = (x @ seeds.T - (seeds**2).sum(axis=1) / 2).argmax(axis=1)
+    fitted = _moments(parts, np.eye(count)[nearest])
+    for _ in range(int(np.clip(_OPERATIONS / (rows * count * (d * d + 200)), *_STEPS))):
+        scores = np.empty((rows, len(fitted.mean)))
+        stacked = (fitted.whitener * scale).reshape(-1, d).T.astype(np.float32)
+        offsets = (fitted.whitener @ (fitted.mean - parts.centre)[:, :, None]).astype(np.float32)
+        for block in row_blocks(rows, 8 * stacked.shape[1]):
+            white = (x[block] @ stacked).reshape(-1, *offsets.shape[:2]) - offsets[:, :, 0]
+            scores[block] = -np.einsum("ikj,ikj->ik", white, white) / 2
+        fitted = _moments(parts, softmax(scores + fitted.log_peak + fitted.log_weights, axis=1))
+    return fitted
+
+
+def _each_clustered(
+    halves: list[Components], count: int, rng: np.random.Generator
+) -> list[Components]:
+    fitted, rngs = list(halves), rng.spawn(len(halves))
+
+    def work(start: int, stop: int) -> None:
+        fitted[start:stop] = [_clustered(halves[k], count, rngs[k]) for k in range(start, stop)]
+
+    run_ranges(work, len(halves))
+    return fitted
+
+
+@dataclass(frozen=True)
+class CrossFit:
+    """Two smooth densities, each fitted to half of the components and scored on the other half.
+
+    For any density r that has not seen a point's own component, E log r is at most E log q. That
+    bound stays useful where components barely overlap and leaving one out leaves nothing nearby.
+    """
+
+    densities: tuple[Components, Components]
+    scorer: Array  # for each point, 0 or 1
+
+    def log_prob(self, points: Array, marginal: bool = False) -> Array:
+        evaluate = marginal_log_sums if marginal else joint_log_sum
+        out = np.empty(points.shape if marginal else len(points))
+        for half, density in enumerate(self.densities):
+            out[self.scorer == half] = evaluate(density, points[self.scorer == half], None)
+        return out
+
+    def sample(self, rng: np.random.Generator) -> Array:
+        """For each point, a draw from the density that scores it."""
+        out = np.empty((len(self.scorer), self.densities[0].mean.shape[1]))
+        for half, density in enumerate(self.densities):
+            mine = self.scorer == half
+            rows = rng.choice(len(density.mean), mine.sum(), p=density.weights)
+            out[mine] = density.draw(rows, rng)[0]
+        return out
+
+
+def cross_fit(
+    parts: AnyComponents, rows: Array, points: Array, rng: np.random.Generator
+) -> tuple[CrossFit, Array]:
+    """The best of ever richer fits, and its log-density at `points`, drawn from `rows`."""
+    order = rng.permutation(np.flatnonzero(parts.weights))
+    halves = [parts.take(order[k::2][:_MOST_ROWS]) for k in range(2)]
+    scorer = np.isin(rows, order[::2]).astype(int)
+
+    def scored(first: Components, second: Components) -> tuple[CrossFit, Array]:
+        fit = CrossFit((first, second), scorer)
+        return fit, fit.log_prob(points)
+
+    best, size = scored(*(half.diagonal for half in halves)), len(halves[1].mean)
+    for count in (1, *_CLUSTERS):
+        if count * _ROWS_A_CLUSTER > size or points.shape[1] > _MOST_FULL_DIMENSIONS:
+            break
+        richer = scored(*_each_clustered(halves, count, rng))
+        if richer[1].mean() > best[1].mean():
+            best = richer
+        elif count > 1:
+            break
+    return best
 
 
 @dataclass(frozen=True)
@@ -83,7 +331,7 @@ class MonteCarlo:
     def joint_low(self) -> Array:
         """The best of leaving one out, a fitted density, the product of marginals, and blends."""
         low = self.joint.left_out
-        others = [lambda: self.fitted[1]] * self.can_fit
+        others = [lambda: self.fitted[1]] if self.can_fit else []
         if self.q._gaussian or self.parts.has_marginals:
             others.append(lambda: self.marginals_low.sum(axis=1))
         for other in others:
@@ -104,8 +352,8 @@ class MonteCarlo:
     @cached_property
     def own_share(self) -> float:
         """How much of the mixture's density at a typical draw is its own component's."""
-        own = self.parts.log_weights[self.draws.rows] + self.draws.log_own
-        return float(np.exp(own - self.joint.high).mean())
+        log_own = self.parts.log_weights[self.draws.rows] + self.draws.log_own
+        return float(np.exp(log_own - self.joint.high).mean())
 
     @cached_property
     def outliers(self) -> int:
@@ -174,8 +422,11 @@ def _sample_limit(q: Mixture) -> int:
     return max(min(_MOST_SAMPLES, _MOST_CELLS // q.dim), DEFAULT_SAMPLES)
 
 
-def draw_from(q: Mixture, n_samples: int, population: bool, random_state: Any) -> MonteCarlo:
-    if check_count("n_samples", n_samples, _FEWEST_SAMPLES) > (limit := _sample_limit(q)):
+def draw_from(
+    q: Mixture, n_samples: int, population: bool, random_state: RandomState
+) -> MonteCarlo:
+    limit = _sample_limit(q)
+    if check_count("n_samples", n_samples, _FEWEST_SAMPLES) > limit:
         raise InputError(
             f"n_samples is {n_samples:,}, and the limit in {q.dim} dimensions is {limit:,}. "
             "Ask for fewer, or average several runs."
@@ -185,29 +436,31 @@ def draw_from(q: Mixture, n_samples: int, population: bool, random_state: Any) -
 
 def to_target_stderr(
     measure: Callable[[MonteCarlo], Estimate],
-    q: Mixture,
+    q: Posteriors,
     n_samples: int,
     target: float | None,
     population: bool,
-    random_state: Any,
+    random_state: RandomState,
 ) -> Estimate:
     """Measure, with ever more draws until the standard error is below `target` or cannot be."""
     target = None if target is None else check_positive("target_stderr", target)
     q, rng = as_mixture(q), generator(random_state)
     while True:
         with serial_blas():
-            found = measure(draw_from(q, n_samples, population, rng))
-        if target is None or found.stderr <= target or not math.isfinite(found.value):
-            return found
+            estimate = measure(draw_from(q, n_samples, population, rng))
+        if target is None or estimate.stderr <= target or not math.isfinite(estimate.value):
+            return estimate
         # Once the data's own error is most of it, more draws change next to nothing.
-        room = math.sqrt(max(target**2 - found.data_stderr**2, 0.0)) or found.data_stderr / 4
-        if found.monte_carlo_stderr <= room:
-            reason = f"sampling the data alone gives {found.data_stderr:.2g}. Encode more rows"
+        room = math.sqrt(max(target**2 - estimate.data_stderr**2, 0.0)) or estimate.data_stderr / 4
+        if estimate.monte_carlo_stderr <= room:
+            reason = f"sampling the data alone gives {estimate.data_stderr:.2g}. Encode more rows"
         elif n_samples >= _sample_limit(q):
             reason = f"{n_samples:,} draws are the limit. Raise the target"
         else:
-            growth = min(1.3 * min(found.monte_carlo_stderr / room, 100) ** 2, 1000)
-            n_samples = min(math.ceil(found.n_samples * growth), _sample_limit(q))
+            growth = min(1.3 * min(estimate.monte_carlo_stderr / room, 100) ** 2, 1000)
+            n_samples = min(math.ceil(estimate.n_samples * growth), _sample_limit(q))
             continue
-        note = f"The standard error is {found.stderr:.2g}, above the target {target:g}: {reason}."
-        return replace(found, notes=(*found.notes, note))
+        note = (
+            f"The standard error is {estimate.stderr:.2g}, above the target {target:g}: {reason}."
+        )
+        return replace(estimate, notes=(*estimate.notes, note))

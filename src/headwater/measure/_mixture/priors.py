@@ -1,23 +1,34 @@
 """Any prior as one type: a mixture, a SciPy or PyTorch distribution, or a function."""
 
-import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from scipy import stats
 
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError
+from headwater.core.pytorch import evaluating, seeded
 from headwater.core.validation import as_real, unwrapped
 from headwater.measure._mixture.components import Components
-from headwater.measure._mixture.distributions import is_distribution, plain
+from headwater.measure._mixture.encoders import TorchDensity, is_distribution, plain
 from headwater.measure._mixture.mixture import Mixture
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from numpy.typing import ArrayLike
+    from scipy.stats.distributions import rv_frozen
+    from torch.distributions import Distribution
+
+Prior: TypeAlias = "Mixture | Distribution | rv_frozen | Callable[[Array], ArrayLike] | None"
 
 # Stands for log 0, outside the prior's support, so that differences stay numbers.
 OUTSIDE = -1e100
 
 
 class PriorDensity:
+    """`gaussian` holds the prior if it is one Gaussian, which has closed forms."""
+
     def __init__(self, prior: Any, dim: int) -> None:
         if prior is None:
             prior = Mixture(np.zeros((1, dim)), std=1.0)
@@ -25,8 +36,7 @@ class PriorDensity:
             raise InputError(
                 f"The prior has {prior.dim} dimensions and q has {dim}; they must match."
             )
-        torch = sys.modules.get("torch")
-        if torch and isinstance(getattr(prior, "__self__", None), torch.distributions.Distribution):
+        if is_distribution(getattr(prior, "__self__", None)):  # its `log_prob`
             prior = prior.__self__
         if is_distribution(prior):
             prior = plain(prior)
@@ -38,21 +48,12 @@ class PriorDensity:
                 f"The prior is a {type(prior).__name__}. It must be a Mixture, an object with "
                 "log_prob or logpdf, or a function from points to their log-density."
             )
-        self._torch = torch if is_distribution(prior) else None
+        if is_distribution(prior):
+            self._density = TorchDensity(prior)
         self.gaussian: Components | None = None
         if isinstance(prior, Mixture) and len(prior) == 1 and prior._gaussian:
             self.gaussian = prior._parts.take(np.arange(1))
         self.can_sample = hasattr(prior, "sample") or hasattr(prior, "rvs")
-
-    def _on_tensors(self, points: Array) -> Any:
-        """PyTorch raises on points outside a distribution's support, where log 0 is wanted."""
-        torch: Any = self._torch
-        with torch.random.fork_rng():
-            like = self._prior.sample()
-        given = torch.as_tensor(points, dtype=like.dtype, device=like.device)
-        inside = self._prior.support.check(given)
-        mask = inside if inside.ndim == 2 else inside[:, None]
-        return torch.where(inside, self._density(torch.where(mask, given, like)), -np.inf)
 
     def check_normalised(self, log_ratio: Array) -> None:
         """`log_ratio` is log p/q at draws from q, and the mean of p/q cannot exceed 1."""
@@ -66,8 +67,8 @@ class PriorDensity:
     def _evaluate(self, points: Array) -> Array:
         """One log-density a point, or one a coordinate."""
         try:
-            found = self._on_tensors(points) if self._torch else self._density(points)
-            values = np.asarray(unwrapped(found), dtype=np.float64)
+            with evaluating(self._density):
+                values = np.asarray(unwrapped(self._density(points)), dtype=np.float64)
         except (ValueError, RuntimeError) as error:
             raise InputError(
                 f"The prior's log-density failed on points of shape {points.shape}: {error}"
@@ -89,9 +90,11 @@ class PriorDensity:
         """(points, d), for a prior whose coordinates are independent."""
         if self._dim == 1:
             return self.log_prob(points)[:, None]
-        if (normal := self.gaussian) and not (normal.full and np.tril(normal.root, -1).any()):
+        normal = self.gaussian
+        if normal and not (normal.full and np.tril(normal.root, -1).any()):
             return normal.own_marginals(points, np.zeros(len(points), int))
-        if (values := self._evaluate(points)).ndim == 2:
+        values = self._evaluate(points)
+        if values.ndim == 2:
             return values
         raise InputError(
             "This needs a prior with independent coordinates: one diagonal Gaussian, or a "
@@ -102,18 +105,17 @@ class PriorDensity:
         prior, shape = self._prior, (count, self._dim)
         if isinstance(prior, Mixture):
             return prior.sample(count, random_state=rng)
-        if self._torch:
-            with self._torch.random.fork_rng():
-                self._torch.manual_seed(int(rng.integers(2**31)))
+        with evaluating(prior), seeded(rng):
+            if is_distribution(prior):
                 whole = prior.batch_shape.numel() * prior.event_shape.numel() == self._dim
                 drawn = prior.sample((count,) if whole else shape)
-        elif hasattr(prior, "rvs"):
-            by_coordinate = self._evaluate(np.zeros((self._dim + 1, self._dim))).ndim == 2
-            drawn = prior.rvs(size=shape if by_coordinate else count, random_state=rng)
-        elif type(prior).__module__.startswith("scipy."):
-            drawn = prior.sample(shape, rng=rng)
-        else:
-            drawn = prior.sample(count)
+            elif hasattr(prior, "rvs"):
+                by_coordinate = self._evaluate(np.zeros((self._dim + 1, self._dim))).ndim == 2
+                drawn = prior.rvs(size=shape if by_coordinate else count, random_state=rng)
+            elif type(prior).__module__.startswith("scipy."):
+                drawn = prior.sample(shape, rng=rng)
+            else:
+                drawn = prior.sample(count)
         points = as_real("the prior's sample", drawn)
         if points.size != count * self._dim:
             raise InputError(
@@ -122,10 +124,10 @@ class PriorDensity:
         return points.reshape(shape)
 
 
-def prior_of(q: Mixture, prior: Any) -> PriorDensity:
+def prior_of(q: Mixture, prior: Prior) -> PriorDensity:
     """The prior, or the default for q. Densities over different spaces have no ratio."""
-    if prior is None and not q._gaussian and (count := q._parts.encoder.categories):
-        prior = stats.randint(0, count)
+    if prior is None and not q._gaussian and q._parts.encoder.categories:
+        prior = stats.randint(0, q._parts.encoder.categories)
     if prior is None and q._space != "real":
         raise InputError(
             f"The posteriors lie on a {q._space.replace('discrete', 'discrete set')}, so N(0, I) "

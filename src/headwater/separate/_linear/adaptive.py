@@ -1,6 +1,6 @@
 """`hw.AdaptiveICA`: linear sources that differ in shape, in spectrum or in when they are loud."""
 
-from typing import Any, ClassVar, Self, final
+from typing import ClassVar, Self, final
 
 import numpy as np
 
@@ -9,13 +9,15 @@ from headwater.core.criteria import Criteria
 from headwater.core.errors import warn
 from headwater.core.parallel import serial_blas
 from headwater.core.progress import progress
-from headwater.core.validation import check_count, check_positive, generator
+from headwater.core.validation import Data, RandomState, check_count, check_positive, generator
 from headwater.separate._linear.base import LinearSeparator
 from headwater.separate.base import DEFAULT_CRITERIA, NotConvergedWarning, Saved
 from headwater.separate.contract import Assumptions
 from headwater.separate.runs import stretches
 
-_MOST_CELLS, _ROWS_A_WEIGHT, _STRETCHES = 2**24, 30, 64
+_MOST_CELLS = 2**24  # values that the fit uses, unless that leaves too few rows
+_ROWS_A_WEIGHT = 30  # the fewest for each entry of the unmixing, as is usual for EEG
+_STRETCHES = 64  # in which those rows are taken, spread over the recording
 _LAGS = (1, 2, 3, 4, 6, 8, 12, 16)  # at which the audit compares spectra
 
 
@@ -70,14 +72,14 @@ class AdaptiveICA(LinearSeparator):
         *,
         tol: float = 1e-4,
         max_iter: int = 2000,
-        random_state: Any = None,
+        random_state: RandomState = None,
     ) -> None:
         self.n_components = n_components
         self.tol = tol
         self.max_iter = max_iter
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: Data, y: None = None) -> Self:
         """Find the sources.
 
         Parameters
@@ -91,8 +93,10 @@ class AdaptiveICA(LinearSeparator):
         -------
         self
         """
-        from headwater.separate._linear.innovations import tamed
-        from headwater.separate._linear.stages import Stages  # Numba, which only fits need
+        from headwater.separate._linear.composite import (
+            Stages,  # Numba, which only fits need
+            tamed,
+        )
 
         tol, max_iter = check_positive("tol", self.tol), check_count("max_iter", self.max_iter)
         rng, data = generator(self.random_state), self._training_data(X).compact()
@@ -118,13 +122,14 @@ class AdaptiveICA(LinearSeparator):
 
     def assumptions(self, criteria: Criteria = DEFAULT_CRITERIA) -> Assumptions:
         """Changes of loudness show in a source's shape."""
-        return Assumptions(
-            frozenset({"shape", "time"}), lags=_LAGS, premises=self._premises(), notes=self._notes()
-        )
+        return self._assumptions("shape", "time", lags=_LAGS)
 
     def describe(self) -> str:
-        tamed = f"; {self.glitches_:.2%} of the rows were scaled down as glitches"
-        return super().describe() + tamed * bool(self.glitches_)
+        if not self.glitches_:
+            return super().describe()
+        return (
+            f"{super().describe()}; {self.glitches_:.2%} of the rows were scaled down as glitches"
+        )
 
     def _unfitted(self) -> Self:
         return super()._unfitted().set_params(tol=max(self.tol, 2e-3))

@@ -1,23 +1,38 @@
-"""What the linear estimators share: two matrices, their standard form, and the export to MNE."""
+"""What the linear estimators share: two matrices, their standard form, and the export to MNE.
 
-from dataclasses import replace
-from typing import Any, ClassVar
+`ShardedTable` is a Dask array's rows. Each shard runs the local code, and its small results are
+summed.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 from scipy.linalg import null_space
 from sklearn.utils.validation import check_is_fitted
 
 from headwater.core import eeg
 from headwater.core.arrays import Array, project
-from headwater.core.errors import InputError, counted, warn
+from headwater.core.errors import InputError, counted, silenced, warn
 from headwater.core.result import LimitCheck
-from headwater.core.shards import is_sharded
-from headwater.core.stats.whitening import Whitening, whiten
-from headwater.core.validation import Observed, warn_if_short
-from headwater.separate._linear.sharded import ShardedTable
+from headwater.core.shards import Shards, from_row, is_sharded, with_known_shape
+from headwater.core.stats.whitening import (
+    GRID_SAMPLE,
+    Whitening,
+    centred_triangle,
+    whiten,
+    whitening_from,
+)
+from headwater.core.validation import Data, Observed, as_observed, check_shape, warn_if_short
 from headwater.separate.base import BaseSeparator, Saved
-from headwater.separate.contract import Premise, State
+from headwater.separate.contract import Assumptions, Cue, Premise
 from headwater.separate.survey import component_count, warn_of_glitch
+
+if TYPE_CHECKING:
+    from headwater.separate._linear.fitting import Evaluate
 
 
 class LinearSeparator(BaseSeparator):
@@ -42,8 +57,10 @@ class LinearSeparator(BaseSeparator):
 
     def _whitened(self, data: Observed) -> Whitening:
         """The whitening of compact data, cut to the directions in which to find sources."""
-        if isinstance(values := data.values, ShardedTable):
-            values.warn_of_glitch(white := values.whiten(), data.labels())
+        values = data.values
+        if isinstance(values, ShardedTable):
+            white = values.whiten()
+            values.warn_of_glitch(white, data.labels())
         else:
             white = whiten(values)
             if not self._tames_glitches:
@@ -54,7 +71,7 @@ class LinearSeparator(BaseSeparator):
             white = white.ordered_by(eeg.scale_by_kind(white.scale, data.kinds))
         return white.leading(count)
 
-    def _keep(self, X: Any, data: Observed, white: Whitening, rotation: Array) -> None:
+    def _keep(self, X: Data, data: Observed, white: Whitening, rotation: Array) -> None:
         """Store the fit in which the sources are `rotation` times the whitened data."""
         self._remember_channels(X, data)
         self.components_, self.mixing_ = white.standard_form(rotation)
@@ -67,20 +84,14 @@ class LinearSeparator(BaseSeparator):
         """Take the offsets and rank of the data before they were filtered for the fit."""
         self.mean_, self.rank_ = means, min(self.rank_, rank)
 
-    def restore(self, state: State) -> None:
-        """Files from before the number of rows was saved leave it unknown."""
-        super().restore(replace(state, values={"_rows": 0, **state.values}))
-
-    def _premises(self) -> tuple[Premise, ...]:
+    def _assumptions(self, *cues: Cue, lags: Sequence[int] = ()) -> Assumptions:
+        """For a model that tells sources apart by these cues."""
         several = Premise(
             LimitCheck.at_least("distinct channels", self.rank_, 2),
             "The channels hold one signal between them, as in a mono file that was saved as "
             "stereo. Nothing was separated, and it may be any mixture of sources.",
             "Record with two or more sensors in different places.",
         )
-        return () if several.check.passed else (several,)
-
-    def _notes(self) -> tuple[str, ...]:
         notes = []
         if not self.converged_:
             notes.append("The model had not converged, which lowers its stability scores.")
@@ -89,7 +100,8 @@ class LinearSeparator(BaseSeparator):
                 f"The model keeps {self.n_components_} of {self.rank_} dimensions. If the rest "
                 "hold sources rather than faint noise, each component is a blend."
             )
-        return tuple(notes)
+        premises = () if several.check.passed else (several,)
+        return Assumptions(frozenset(cues), lags=tuple(lags), premises=premises, notes=tuple(notes))
 
     def describe(self) -> str:
         state = "converged" if self.converged_ else "not converged"
@@ -110,7 +122,7 @@ class LinearSeparator(BaseSeparator):
         sources = project(run, self.mean_, self.components_[components])
         return sources @ self.mixing_[:, components].T
 
-    def _stays_sharded(self, X: Any) -> bool:
+    def _stays_sharded(self, X: Data) -> bool:
         return is_sharded(X)
 
     def to_mne(self, info: Any = None) -> Any:
@@ -148,3 +160,103 @@ class LinearSeparator(BaseSeparator):
                 "what it leaves out. Ignore them, or fit the model on the MNE object."
             )
         return eeg.mne_ica(picked, scale, self.mean_, mixing, self._rows, self.n_iter_)
+
+
+def _checked(block: Array) -> Array:
+    return as_observed(block).values
+
+
+def _limits(block: Array) -> Array:
+    return np.stack([block.sum(axis=0, dtype=np.float64), block.min(axis=0), block.max(axis=0)])
+
+
+def _joined_triangle(first: Array, second: Array) -> Array:
+    return centred_triangle(np.vstack([first, second]), np.zeros(len(first)))
+
+
+def _glitches(block: Array, rows: int, white: Whitening, labels: list[str]) -> list[str]:
+    with silenced() as messages:  # a short shard is repeated, so as not to pass for short data
+        warn_of_glitch(np.resize(block, (rows, block.shape[1])), white, labels)
+    return messages
+
+
+class _ShardPasses:
+    """One shard's part of a pass. Its whitened tiles stay with it, and never travel."""
+
+    def __init__(self, block: Array, mean: Array, forward: Array) -> None:
+        from headwater.separate._linear.fitting import Passes  # Numba
+
+        self.recipe, self.passes = (block, mean, forward), Passes(block, mean, forward)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _ShardPasses, self.recipe
+
+    def __sizeof__(self) -> int:
+        block, _, forward = self.recipe
+        return block.nbytes + 4 * len(block) * len(forward)
+
+    def sums(self, unmixing: Array, precise: bool) -> Array:
+        return len(self.recipe[0]) * np.vstack(self.passes(unmixing, precise))
+
+
+@dataclass(frozen=True, eq=False)
+class ShardedTable:
+    """Finite rows that are held on the workers."""
+
+    shards: Shards
+    shape: tuple[int, int]
+    dtype: DTypeLike
+    limits: Array  # (shards, 3, channels): sums, least and greatest values
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def lazily(self, rows: Array) -> Any:
+        """These ascending rows, as a Dask array."""
+        return self.shards.select(partial(np.take, axis=0), rows).array(self.shape[1], self.dtype)
+
+    def __getitem__(self, rows: Array) -> Array:
+        """Bring these ascending rows here."""
+        return self.lazily(rows).compute()
+
+    def whiten(self) -> Whitening:
+        """Besides each shard's triangle, it takes under 8,192 rows, to see how they are rounded."""
+        rows, (sums, lows, highs) = len(self), self.limits.swapaxes(0, 1)
+        mean = sums.sum(axis=0) / rows
+        triangle = self.shards.map(partial(centred_triangle, mean=mean)).reduce(_joined_triangle)
+        sample = self[np.arange(0, rows, max(rows // GRID_SAMPLE, 1))]
+        return whitening_from(sample, rows, mean, lows.min(axis=0), highs.max(axis=0), triangle)
+
+    def warn_of_glitch(self, white: Whitening, labels: list[str]) -> None:
+        k = white.peak_share.argmax()
+        worst = int(np.abs(self.limits[:, 1:, k] - white.mean[k]).max(axis=1).argmax())
+        rows = min(len(self), max(self.shards.lengths[worst], 1000))
+        look = partial(_glitches, rows=rows, white=white, labels=labels)
+        for message in self.shards.only([worst]).map(look).collect()[0]:
+            warn(from_row(int(self.shards.edges[worst]), message))
+
+    def passes(self, mean: Array, forward: Array) -> "Evaluate":
+        """What the solver calls: an unmixing goes out, and two matrices and two vectors return."""
+        from headwater.kernels.ica import Sums
+
+        d = len(forward)
+        held = self.shards.map(partial(_ShardPasses, mean=mean, forward=forward)).kept()
+
+        def evaluate(unmixing: Array, precise: bool) -> Sums:
+            parts = held.map(partial(_ShardPasses.sums, unmixing=unmixing, precise=precise))
+            means = parts.reduce(np.add) / len(self)
+            return Sums(means[0], means[1], means[2 : 2 + d], means[2 + d :])
+
+        return evaluate
+
+
+def sharded_observed(X: Data) -> Observed:
+    """Compute a Dask array once, check it where it lies, and keep it there."""
+    X = with_known_shape(X)
+    if X.ndim != 2 or 0 in X.shape:
+        raise InputError(f"X has shape {X.shape}, where (samples, channels) is needed. Reshape it.")
+    check_shape(*X.shape)
+    shards = Shards.of(_checked, X).kept()
+    limits = np.stack(shards.map(_limits).collect())
+    table: Any = ShardedTable(shards, X.shape, _checked(np.zeros((1, 1), X.dtype)).dtype, limits)
+    return Observed(table, None)

@@ -6,7 +6,8 @@ were independent, which splits into 2 x 2 blocks, stands in for L-BFGS's initial
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from types import ModuleType
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -19,18 +20,20 @@ _DAMPING = (1e-3, 0.2)
 _RELAX = 0.6
 _HALVINGS = 10
 # No entry of a step exceeds the radius. It falls to a step that had to be halved, and then regrows.
-_RADIUS, _GROWTH = (0.02, 1.0), 1.4
-_SADDLE, _FLAT = 0.02, 1e-5
+_RADIUS = (0.02, 1.0)
+_GROWTH = 1.4
+_SADDLE = 0.02  # a pair whose block has an eigenvalue this far below 0 is still a blend
+_FLAT = 1e-5  # a gradient too small to lead away from it
 # What a pass can resolve, in float64 or not; measured errors are a fifth of these or less.
 _LOSS_NOISE = {False: 1e-7, True: 1e-13}
 
 
-def _lowest(hessian: Any, xp: Any = np) -> Any:
+def _lowest(hessian: Array, xp: ModuleType = np) -> Array:
     """The lower eigenvalue of each pair's block."""
     return (hessian + hessian.T - xp.sqrt((hessian - hessian.T) ** 2 + 4)) / 2
 
 
-def solve_pairs(hessian: Any, matrix: Any, damping: float, xp: Any = np) -> Any:
+def solve_pairs(hessian: Array, matrix: Array, damping: float, xp: ModuleType = np) -> Array:
     """Divide by the Hessian of 2 x 2 blocks, with its eigenvalues raised to `damping`."""
     diagonal = xp.diag(matrix) / xp.maximum(xp.diag(hessian) + 1, damping)
     h = hessian + xp.maximum(damping - _lowest(hessian, xp), 0)
@@ -82,7 +85,8 @@ class Descent(Generic[P]):
                 rise = np.vdot(old.gradient + new.gradient, step) / 2
             if rise < 0:
                 change = new.gradient - old.gradient
-                if (curvature := np.vdot(step, change)) > 0:
+                curvature = np.vdot(step, change)
+                if curvature > 0:
                     self.history.append((step, change, 1 / curvature))
                 self.point, self.damping = new, max(self.damping * _RELAX, _DAMPING[0])
                 self.radius = min(_GROWTH * self.radius, _RADIUS[1])

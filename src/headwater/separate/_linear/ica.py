@@ -6,9 +6,16 @@ from headwater.core.criteria import Criteria
 from headwater.core.errors import InputError, warn
 from headwater.core.parallel import BACKENDS, serial_blas
 from headwater.core.shards import is_sharded
-from headwater.core.validation import Observed, check_choice, check_count, check_positive, generator
-from headwater.separate._linear.base import LinearSeparator
-from headwater.separate._linear.sharded import sharded_observed
+from headwater.core.validation import (
+    Data,
+    Observed,
+    RandomState,
+    check_choice,
+    check_count,
+    check_positive,
+    generator,
+)
+from headwater.separate._linear.base import LinearSeparator, sharded_observed
 from headwater.separate.base import DEFAULT_CRITERIA, NotConvergedWarning, Saved
 from headwater.separate.contract import Assumptions
 
@@ -84,7 +91,7 @@ class ICA(LinearSeparator):
         tol: float | str = "auto",
         max_iter: int = 2000,
         backend: str = "numba",
-        random_state: Any = None,
+        random_state: RandomState = None,
     ) -> None:
         self.n_components = n_components
         self.tol = tol
@@ -95,7 +102,7 @@ class ICA(LinearSeparator):
     def _tolerance(self) -> float:
         return 1e-6 if self.tol == "auto" else check_positive("tol", self.tol)
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: Data, y: None = None) -> Self:
         """Find the sources.
 
         Parameters
@@ -111,7 +118,7 @@ class ICA(LinearSeparator):
         """
         return self._fit(X, self._tolerance())
 
-    def _fit(self, X: Any, tol: float) -> Self:
+    def _fit(self, X: Data, tol: float) -> Self:
         from headwater.separate._linear.fitting import fit_linear  # Numba, which only fits need
 
         max_iter = check_count("max_iter", self.max_iter)
@@ -121,10 +128,12 @@ class ICA(LinearSeparator):
         data = sharded_observed(X) if is_sharded(X) else self._training_data(X).compact()
         with serial_blas():
             white = self._whitened(data)
-            found = fit_linear(data.values, white, tol, max_iter, rng, backend, self.tol == "auto")
-        self._keep(X, data, white, found.unmixing)
-        self.n_iter_, self.gradient_ = found.iterations, found.gradient
-        self.converged_ = self.gradient_ < tol or found.settled
+            solution = fit_linear(
+                data.values, white, tol, max_iter, rng, backend, self.tol == "auto"
+            )
+        self._keep(X, data, white, solution.unmixing)
+        self.n_iter_, self.gradient_ = solution.iterations, solution.gradient
+        self.converged_ = self.gradient_ < tol or solution.settled
         if not self.converged_:
             remedy = (
                 f"Raise max_iter above {max_iter}, or fit fewer components."
@@ -139,7 +148,7 @@ class ICA(LinearSeparator):
         return self
 
     def assumptions(self, criteria: Criteria = DEFAULT_CRITERIA) -> Assumptions:
-        return Assumptions(frozenset({"shape"}), premises=self._premises(), notes=self._notes())
+        return self._assumptions("shape")
 
     def describe(self) -> str:
         settled = self.converged_ and self.gradient_ >= self._tolerance()

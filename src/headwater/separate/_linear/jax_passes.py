@@ -1,7 +1,6 @@
 """ICA's passes over the data in JAX, for a GPU. The whitened rows stay on the device."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,23 +8,23 @@ import numpy as np
 
 from headwater.core.arrays import Array, project, row_blocks
 from headwater.kernels.ica import Sums, dense_sums
-from headwater.separate._linear.wide import step
+from headwater.separate._linear.fitting import minibatch_step
 
 # A GPU would otherwise multiply in ten bits, which is too coarse for the line search.
 _product = partial(jnp.matmul, precision="highest")
 _sums = jax.jit(lambda rows, unmixing: dense_sums(jnp, _product, rows.T, unmixing))
-jax_step = jax.jit(partial(step, jnp, jnp.matmul))
+jax_step = jax.jit(partial(minibatch_step, jnp, jnp.matmul))
 
 
 class JaxPasses:
     """As `Passes`, with all the rows held in one precision at a time."""
 
-    def __init__(self, data: Array, mean: Array, forward: Array, device: Any) -> None:
+    def __init__(self, data: Array, mean: Array, forward: Array, device: jax.Device | None) -> None:
         self.data, self.mean, self.forward, self.device = data, mean, forward, device
-        self.held: dict[bool, list[Any]] = {}
+        self.held: dict[bool, list[jax.Array]] = {}
 
     def __call__(self, unmixing: Array, precise: bool) -> Sums:
-        def place(array: Array) -> Any:
+        def place(array: Array) -> jax.Array:
             return jax.device_put(array.astype(np.float64 if precise else np.float32), self.device)
 
         with jax.enable_x64(True):

@@ -1,5 +1,6 @@
 """`hw.SOBI`: linear sources that differ in their spectra."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self, final
 
 import numpy as np
@@ -10,7 +11,7 @@ from headwater.core.errors import InputError, warn
 from headwater.core.parallel import serial_blas
 from headwater.core.progress import progress
 from headwater.core.stats.whitening import Whitening
-from headwater.core.validation import Observed, check_count, check_positive
+from headwater.core.validation import Data, Observed, RandomState, check_count, check_positive
 from headwater.separate._linear.base import LinearSeparator
 from headwater.separate.base import DEFAULT_CRITERIA, NotConvergedWarning, Saved
 from headwater.separate.contract import Assumptions
@@ -123,10 +124,10 @@ class SOBI(LinearSeparator):
         self,
         n_components: int | None = None,
         *,
-        lags: Any = None,
+        lags: int | Sequence[int] | None = None,
         tol: float = 1e-6,
         max_iter: int = 1000,
-        random_state: Any = None,
+        random_state: RandomState = None,
     ) -> None:
         self.n_components = n_components
         self.lags = lags
@@ -134,7 +135,7 @@ class SOBI(LinearSeparator):
         self.max_iter = max_iter
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: Data, y: None = None) -> Self:
         """Find the sources.
 
         Parameters
@@ -167,12 +168,7 @@ class SOBI(LinearSeparator):
         return self
 
     def assumptions(self, criteria: Criteria = DEFAULT_CRITERIA) -> Assumptions:
-        return Assumptions(
-            frozenset({"time"}),
-            lags=tuple(self.lags_),
-            premises=self._premises(),
-            notes=self._notes(),
-        )
+        return self._assumptions("time", lags=self.lags_)
 
     def describe(self) -> str:
         return f"{len(self.lags_)} lags up to {self.lags_[-1]}; {super().describe()}"

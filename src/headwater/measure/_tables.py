@@ -1,22 +1,24 @@
-"""Check tables of samples, and keep a few extreme rows from deciding a score. Not public."""
+"""Check tables of samples, and keep a few extreme rows from deciding a score."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
 
 from headwater.core.arrays import Array
-from headwater.core.errors import InputError, counted, listing
-from headwater.core.validation import as_table
+from headwater.core.errors import InputError, counted, listing, warn
+from headwater.core.validation import Data, as_table
 
 R = TypeVar("R")
 
-_RATIO = 5.0
-_FEW = 25
-_NEGLIGIBLE = 0.01
+_RATIO = 5.0  # how many times as far from the median an outlier is as the values before it
+_FEW = 25  # the most outliers in a column that no gap sets apart
+_NEGLIGIBLE = 0.01  # a change of a score that is not worth leaving rows out for
 
 
-def paired(a: Any, b: Any, names: tuple[str, str] = ("a", "b")) -> tuple[Array, Array]:
+def paired(a: ArrayLike, b: ArrayLike, names: tuple[str, str] = ("a", "b")) -> tuple[Array, Array]:
     """Two tables of the same rows, neither of them constant."""
     a, b = as_table(names[0], a, fewest=10), as_table(names[1], b, fewest=10)
     if len(a) != len(b):
@@ -30,6 +32,21 @@ def paired(a: Any, b: Any, names: tuple[str, str] = ("a", "b")) -> tuple[Array, 
     return a, b
 
 
+def column_names(table: Data) -> list[str] | None:
+    """A data frame's column names as text, unless they only number the columns from 0."""
+    names = [str(name) for name in getattr(table, "columns", ())]
+    return None if names == [str(k) for k in range(len(names))] else names
+
+
+def as_frame(table: Data) -> Data:
+    """Polars and Arrow tables, and arrays of text, as pandas has them. Others stay as they are."""
+    if hasattr(table, "to_pandas"):
+        return table.to_pandas()
+    if isinstance(table, pd.Series) or getattr(getattr(table, "dtype", 0), "kind", "f") in "USO":
+        return pd.DataFrame(np.asarray(table)).infer_objects()
+    return table
+
+
 def _outlying(column: Array, ratio: float) -> Array:
     """Values far beyond the rest, in distance from the median. Zero distances are not counted.
 
@@ -38,7 +55,8 @@ def _outlying(column: Array, ratio: float) -> Array:
     """
     distance = np.abs(column - np.median(column))
     ordered = np.sort(distance[distance > 0])[::-1]
-    if (count := len(ordered)) < 8:
+    count = len(ordered)
+    if count < 8:
         return np.zeros(len(column), bool)
     few, third = max(count // 20, 1), count // 3
     gaps = ordered[:third] / ordered[1 : third + 1]
@@ -58,10 +76,11 @@ def outlying_rows(*tables: Array, ratio: float = _RATIO) -> Array:
 
     Rows that another table marks with a sparse column, such as a rare class, are no outliers.
     """
-    own = [outlying_cells(table, ratio).any(axis=1) for table in tables]
-    rows = np.any(own, axis=0)
-    for table, flagged in zip(tables, own, strict=True):
-        if (others := rows & ~flagged).any():
+    of_each = [outlying_cells(table, ratio).any(axis=1) for table in tables]
+    rows = np.any(of_each, axis=0)
+    for table, flagged in zip(tables, of_each, strict=True):
+        others = rows & ~flagged
+        if others.any():
             events = table != np.median(table, axis=0)
             explained = 2 * events[others].sum(axis=0) > events.sum(axis=0)
             rows &= flagged | ~events[:, explained].any(axis=1)
@@ -76,7 +95,7 @@ def describe_rows(mask: Array) -> str:
 def without_outliers(
     score: Callable[[Array], R],
     outliers: Array,
-    figures: Callable[[R], Any] = lambda result: result,
+    figures: Callable[[R], Any],
 ) -> tuple[R, tuple[str, ...]]:
     """`score(mask)` of all the rows; or, with a note, of the rest if outliers move its figures."""
     whole = score(np.ones_like(outliers))
@@ -99,3 +118,13 @@ def without_outliers(
         f"Extreme values in {describe_rows(outliers)} would decide the result, so those rows were "
         f"left out.{change} Check for codes of missing values, such as -9999.",
     )
+
+
+def robust_score(
+    score: Callable[[Array], R], outliers: Array, figures: Callable[[R], Any] = np.asarray
+) -> R:
+    """As `without_outliers`, with a warning in place of the note."""
+    result, notes = without_outliers(score, outliers, figures)
+    for note in notes:
+        warn(note)
+    return result

@@ -5,14 +5,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from headwater.core.arrays import Array, extremes
 from headwater.core.errors import InputError
-from headwater.core.validation import as_real, as_table, generator
+from headwater.core.pytorch import evaluating
+from headwater.core.validation import RandomState, as_real, as_table, generator
 from headwater.measure._estimate import Estimate, with_warnings
-from headwater.measure.tables import outlying_rows, without_outliers
+from headwater.measure._tables import outlying_rows, without_outliers
 
-_BLOCK = 4096
+_BLOCK = 4096  # rows whose Jacobians are computed at once
 
 
 @dataclass(frozen=True)
@@ -43,15 +45,15 @@ def pointwise_contrast(jacobians: Array) -> Array:
     return np.maximum(-_log_volume(jacobians / np.where(lengths > 0, lengths, 1.0)), 0.0)
 
 
-def differentiated(f: Any, sources: Array) -> Array:
+def differentiated(f: Callable[..., Any], sources: Array) -> Array:
     import jax
 
-    with jax.enable_x64(True):
+    with jax.enable_x64(True), evaluating(f):
         try:
             each = jax.jit(jax.vmap(jax.jacfwd(lambda s: jax.numpy.ravel(jax.numpy.asarray(f(s))))))
             blocks = np.split(sources, range(_BLOCK, len(sources), _BLOCK))
             return np.concatenate([np.asarray(each(block)) for block in blocks])
-        except (TypeError, jax.errors.TracerIntegerConversionError) as error:
+        except (AttributeError, TypeError, jax.errors.TracerIntegerConversionError) as error:
             raise InputError(
                 f"f cannot be differentiated at a sample of shape ({sources.shape[1]},): "
                 f"{str(error).splitlines()[0]} Write it with jax.numpy, for one sample."
@@ -61,29 +63,30 @@ def differentiated(f: Any, sources: Array) -> Array:
 def _jacobians(f: Any, sources: Array) -> Array:
     model = getattr(f, "best_estimator_", f)
     if hasattr(model, "_mixing_jacobian"):
-        found = model._mixing_jacobian(sources)
+        jacobians = model._mixing_jacobian(sources)
     elif hasattr(model, "mixing_"):
         matrix = as_table("mixing_", model.mixing_, 1)
-        found = np.broadcast_to(matrix, (len(sources), *matrix.shape))
+        jacobians = np.broadcast_to(matrix, (len(sources), *matrix.shape))
     elif callable(f):
-        found = differentiated(f, sources)
+        jacobians = differentiated(f, sources)
     else:
         raise InputError(
             f"f is a {type(f).__name__}. It must be a JAX function from one sample of the sources "
             "to the observed, or a fitted model of one view."
         )
-    _, outputs, inputs = found.shape
+    _, outputs, inputs = jacobians.shape
     if inputs != sources.shape[1] or outputs < inputs:
         raise InputError(
             f"f makes {outputs} outputs of {inputs} sources, and `sources` has {sources.shape[1]} "
             "columns. Pass the mixing, which has no fewer outputs than sources, and its sources."
         )
-    if not (finite := np.isfinite(found).all(axis=(1, 2))).all():
+    finite = np.isfinite(jacobians).all(axis=(1, 2))
+    if not finite.all():
         raise InputError(
             f"The Jacobian of f is not finite at {sources[finite.argmin()]}. Use only points where "
             "f is smooth."
         )
-    return np.asarray(found)
+    return np.asarray(jacobians)
 
 
 def mean_of_rows(
@@ -105,12 +108,12 @@ def mean_of_rows(
 
 
 def _robustly(estimate: Callable[[Array], Contrast], points: Array) -> Contrast:
-    found, notes = without_outliers(estimate, outlying_rows(points), float)
-    with_warnings(replace(found, notes=notes))  # a singular Jacobian already shows as inf
-    return replace(found, notes=(*found.notes, *notes))
+    contrast, notes = without_outliers(estimate, outlying_rows(points), float)
+    with_warnings(replace(contrast, notes=notes))  # a singular Jacobian already shows as inf
+    return replace(contrast, notes=(*contrast.notes, *notes))
 
 
-def ima_contrast(f: Any, sources: Any) -> Contrast:
+def ima_contrast(f: Any, sources: ArrayLike) -> Contrast:
     """The mean of Σ log |∂f/∂s_i| - ½ log det(JᵀJ), where J is the Jacobian of the mixing f.
 
     It is 0 exactly when J has orthogonal columns (Gresele et al., 2021). Permuting the sources or
@@ -145,7 +148,9 @@ def ima_contrast(f: Any, sources: Any) -> Contrast:
     return _robustly(lambda rows: mean_of_rows("IMA contrast", values, rows), points)
 
 
-def igci(f: Any, sources: Any, *, bounds: Any = None, random_state: Any = 0) -> Contrast:
+def igci(
+    f: Any, sources: ArrayLike, *, bounds: ArrayLike | None = None, random_state: RandomState = 0
+) -> Contrast:
     """The mean of log |det J| over the sources, less its mean over a uniform box.
 
     It is 0 when the mixing f is not tuned to the sources' density (Janzing et al., 2012). It is
@@ -167,7 +172,7 @@ def igci(f: Any, sources: Any, *, bounds: Any = None, random_state: Any = 0) -> 
     """
     points = as_table("sources", sources, 2)
     uniform = generator(random_state).random((max(len(points), _BLOCK), points.shape[1]))
-    own = _log_volume(_jacobians(f, points))
+    log_volumes = _log_volume(_jacobians(f, points))
 
     def estimate(rows: Array) -> Contrast:
         box = as_real("bounds", extremes(points[rows]) if bounds is None else bounds)
@@ -179,6 +184,6 @@ def igci(f: Any, sources: Any, *, bounds: Any = None, random_state: Any = 0) -> 
         reference = _log_volume(_jacobians(f, box[0] + (box[1] - box[0]) * uniform))
         with np.errstate(invalid="ignore"):
             error = float(reference.std() / np.sqrt(len(reference)))
-            return mean_of_rows("IGCI criterion", own - reference.mean(), rows, error)
+            return mean_of_rows("IGCI criterion", log_volumes - reference.mean(), rows, error)
 
     return _robustly(estimate, points)

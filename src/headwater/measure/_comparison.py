@@ -1,9 +1,8 @@
 """Up to what two representations agree."""
 
-import textwrap
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
@@ -11,15 +10,32 @@ from scipy.optimize import linear_sum_assignment
 from headwater.core.arrays import Array, standardise
 from headwater.core.errors import InputError, counted, listing
 from headwater.core.labels import aligned, brief, highest, index_of, labels_of
-from headwater.core.validation import check_positive
-from headwater.measure._representations import similarity
-from headwater.measure._representations.moments import COARSE, FINE, Paired
-from headwater.measure.tables import outlying_rows, paired, without_outliers
+from headwater.core.result import Result, Section
+from headwater.core.stats.marginals import ranks
+from headwater.core.validation import Data, RandomState, check_positive
+from headwater.measure._information import ACTIVE_VARIANCE, measure_active_units
+from headwater.measure._mixture.mixture import Mixture
+from headwater.measure._scores import (
+    COARSE,
+    FINE,
+    CrossValidated,
+    alignment,
+    dci,
+    halves,
+    mutual_information_gap,
+    numbered_factors,
+    varying,
+)
+from headwater.measure._tables import column_names, outlying_rows, paired, without_outliers
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 Agreement = Literal["order and scale", "element-wise maps", "a linear map", "not at all"]
 _SIMPLEST_FIRST: tuple[Agreement, ...] = ("order and scale", "element-wise maps", "a linear map")
-_ROWS_A_DIMENSION = 10
-_PAIRS_SHOWN, _LABELS_SHOWN = 10, 6
+_ROWS_A_DIMENSION = 10  # with fewer, a map fitted to half of the rows fails on the others
+_PAIRS_SHOWN = 10
+_LABELS_SHOWN = 6
 
 
 @dataclass(frozen=True)
@@ -42,7 +58,7 @@ class Pair:
 
 
 @dataclass(frozen=True, eq=False)
-class Comparison:
+class Comparison(Result):
     """The result of `compare`. Every score is on held-out rows, except CKA.
 
     Attributes
@@ -63,6 +79,10 @@ class Comparison:
         What was left out, and what limits the answer.
     pairs : tuple of Pair
         The columns matched one to one by Pearson's correlation, best first.
+    names : two sequences of str
+        Of the columns of a and of b.
+    factor_scores : dict
+        With `factors`: "mutual_information_gap", and the three scores of `dci`.
     """
 
     agreement: Agreement
@@ -78,6 +98,8 @@ class Comparison:
     correlation: Array
     notes: tuple[str, ...]
     pairs: tuple[Pair, ...] = ()
+    names: Sequence[Sequence[str]] = ()
+    factor_scores: dict[str, float] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         """The attributes, ready for JSON.
@@ -86,43 +108,53 @@ class Comparison:
         -------
         dict
         """
-        return asdict(self) | {"correlation": self.correlation.tolist()}
+        data = super().to_dict()
+        data["first"], data["second"] = data.pop("names")
+        factor_scores = data.pop("factor_scores")
+        return data | factor_scores
 
-    def _scores(self) -> dict[str, str]:
-        means = self.pearson_mcc, self.spearman_mcc, self.mean_cca
-        names = "MCC (Pearson)", "MCC (Spearman)", "canonical correlation"
-        return {
-            **{
-                name: f"{mean:.3f}, weakest {low:.3f}"
-                for name, mean, low in zip(names, means, self.weakest.values(), strict=True)
-            },
-            "linear R², first to second": f"{self.r2_a_to_b:.3f}",
-            "linear R², second to first": f"{self.r2_b_to_a:.3f}",
-            "CKA": f"{self.cka:.3f}",
-        }
-
-    def _lead(self) -> str:
+    @property
+    def summary(self) -> str:
+        """How many dimensions match, and then `meaning`."""
         sizes = np.abs([pair.correlation for pair in self.pairs])
         return (
             f"Of {counted(len(sizes), 'matched pair')} of dimensions, {(sizes >= 0.5).sum()} "
-            f"correlate at 0.5 or more, and {(sizes >= 0.9).sum()} at 0.9 or more."
+            f"correlate at 0.5 or more, and {(sizes >= 0.9).sum()} at 0.9 or more. {self.meaning}"
         )
 
-    def _pair_lines(self, names: Sequence[Sequence[str]] | None = None) -> list[str]:
-        rows = [("first", "second", "r", "highest in both" * bool(self.pairs[0].labels))]
-        for pair in self.pairs[:_PAIRS_SHOWN]:
-            ends = [
-                names[k][j] if names else str(j) for k, j in enumerate((pair.first, pair.second))
-            ]
-            rows.append((ends[0], ends[1], f"{pair.correlation:+.3f}", brief(pair.labels)))
-        a, b = (max(len(row[k]) for row in rows) for k in range(2))
-        return [f"{i:>{a}}  {j:>{b}}  {r:>6}  {top}".rstrip() for i, j, r, top in rows]
+    def sections(self) -> list[Section]:
+        def draw(figure: "Figure") -> None:
+            from headwater.plot.latent import comparison
 
-    def __str__(self) -> str:
-        table = "\n".join(f"{name:<28}{value}" for name, value in self._scores().items())
-        wrapped = [textwrap.fill(text, 96) for text in (self.meaning, *self.notes)]
-        pairs = "\n".join(self._pair_lines())
-        return "\n\n".join([self._lead(), pairs, wrapped[0], table, *wrapped[1:]])
+            comparison(self, figure=figure)
+
+        first, second = self.names
+        pairs = [("first", "second", "r", "highest in both" if self.pairs[0].labels else "")]
+        pairs += [
+            (first[pair.first], second[pair.second], f"{pair.correlation:+.3f}", brief(pair.labels))
+            for pair in self.pairs[:_PAIRS_SHOWN]
+        ]
+        values = {
+            "MCC (Pearson)": self.pearson_mcc,
+            "MCC (Spearman)": self.spearman_mcc,
+            "canonical correlation": self.mean_cca,
+            "linear R², first to second": self.r2_a_to_b,
+            "linear R², second to first": self.r2_b_to_a,
+            "CKA": self.cka,
+        } | self.factor_scores
+        weakest = (f"{value:.3f}" for value in self.weakest.values())  # of the first three
+        scores = [
+            (name.replace("_", " "), f"{x:.3f}", next(weakest, "")) for name, x in values.items()
+        ]
+        return [
+            Section(
+                "Best pairs",
+                "r is Pearson's, in the half of the rows where it is weaker.",
+                pairs,
+                draw,
+            ),
+            Section("Scores", table=[("score", "mean", "weakest"), *scores], points=self.notes),
+        ]
 
 
 def _simplest(weakest: dict[str, float], threshold: float) -> Agreement:
@@ -155,7 +187,7 @@ def _meaning(agreement: Agreement, scores: dict[str, Array], threshold: float, a
 
 
 def _pairs(
-    whole: list[Array], live: list[Array], moments: Paired, labels: Sequence[str] | None
+    whole: list[Array], live: list[Array], moments: CrossValidated, labels: Sequence[str] | None
 ) -> tuple[Pair, ...]:
     matched = linear_sum_assignment(-np.abs(moments.whole.correlation))
     signs = np.sign(moments.whole.correlation[matched])
@@ -176,9 +208,12 @@ def _compared(
 ) -> Comparison:
     notes, live = [], [np.flatnonzero(np.ptp(table, axis=0)) for table in whole]
     for name, table, columns in zip(("first", "second"), whole, live, strict=True):
-        if len(constant := np.setdiff1d(np.arange(table.shape[1]), columns)):
-            notes.append(f"The {name}'s constant dimensions were left out: {listing(constant)}.")
-    a, b = map(similarity.varying, whole)
+        idle = np.setdiff1d(np.arange(table.shape[1]), columns)
+        if len(idle):
+            notes.append(
+                f"The {name}'s constant or inactive dimensions were left out: {listing(idle)}."
+            )
+    a, b = map(varying, whole)
     narrow, wide = sorted([a.shape[1], b.shape[1]])
     if narrow < wide:
         notes.append(
@@ -190,7 +225,7 @@ def _compared(
             f"{len(a)} rows are few for {counted(wide, 'dimension')}, so agreement can be missed. "
             f"At least {_ROWS_A_DIMENSION * wide} are advised."
         )
-    plain, ranked = Paired(a, b, half), Paired(similarity.ranks(a), similarity.ranks(b), half)
+    plain, ranked = CrossValidated(a, b, half), CrossValidated(ranks(a), ranks(b), half)
     scores: dict[str, Array] = {
         "order and scale": plain.matched_correlations(),
         "element-wise maps": ranked.matched_correlations(),
@@ -224,7 +259,7 @@ def _compared(
         canonical,
         plain.affine_r2(0),
         plain.affine_r2(1),
-        similarity.alignment(a, b, plain.whole),
+        alignment(a, b, plain.whole),
         weakest,
         tuple(zip(live[0][left].tolist(), live[1][right].tolist(), strict=True)),
         correlation,
@@ -233,13 +268,32 @@ def _compared(
     )
 
 
-def _figures(found: Comparison) -> list[float]:
-    means = [found.pearson_mcc, found.mean_cca, found.r2_a_to_b, found.r2_b_to_a, found.cka]
-    return [*found.weakest.values(), *means]
+def _figures(result: Comparison) -> list[float]:
+    means = [result.pearson_mcc, result.mean_cca, result.r2_a_to_b, result.r2_b_to_a, result.cka]
+    return [*result.weakest.values(), *means]
+
+
+def _active_means(table: Data, name: str) -> Data:
+    """A posterior's collapsed dimensions hold noise, on which no two models would agree."""
+    if not isinstance(table, Mixture):
+        return table
+    active = [unit.value > ACTIVE_VARIANCE for unit in measure_active_units(table).dimensions]
+    if not any(active):
+        raise InputError(
+            f"No mean of the {name} has a variance above {ACTIVE_VARIANCE}, so its posterior has "
+            "collapsed. To compare them all the same, give the means alone."
+        )
+    return table.mean * active
 
 
 def compare(
-    a: Any, b: Any, *, labels: Any = None, threshold: float = 0.95, random_state: Any = 0
+    a: Data,
+    b: Data,
+    *,
+    labels: Iterable[object] | None = None,
+    factors: bool = False,
+    threshold: float = 0.95,
+    random_state: RandomState = 0,
 ) -> Comparison:
     """Say up to what two representations of the same rows agree.
 
@@ -248,9 +302,11 @@ def compare(
     a, b : (rows, columns) arrays
         The same samples, in the same order. Constant columns, and outlying rows that would move
         a score, are left out and named in `notes`. Two DataFrames whose indexes hold text are
-        paired by label instead.
+        paired by label instead. Of a `Mixture`, the means of the active dimensions are used.
     labels : sequence of str, optional
         A name for each row of `a`; by default an index of text.
+    factors : bool
+        Whether `b` holds true factors, which may be text. This adds MIG and DCI.
     threshold : float
         The correlation that *every* dimension must reach on held-out rows.
     random_state : int or Generator
@@ -268,6 +324,10 @@ def compare(
     >>> hw.measure.compare(sources, observed).agreement
     'a linear map'
     """
+    a, b = _active_means(a, "first"), _active_means(b, "second")
+    if factors:
+        b = numbered_factors(b)[0]
+    columns = column_names(a), column_names(b)
     names, others = labels_of(a, labels), labels_of(b)
     shared, pairing = aligned(index_of(a), index_of(b))
     if shared is not None:
@@ -277,11 +337,24 @@ def compare(
     known = np.array(names or others or (), dtype=object)
     if check_positive("threshold", threshold) > 1:
         raise InputError(f"threshold is {threshold}; it is a correlation, so at most 1.")
-    half = similarity.halves(len(a), random_state)
+    half = halves(len(a), random_state)
 
     def of(rows: Array) -> Comparison:
         tables = [a, b] if rows.all() else [a[rows], b[rows]]
         return _compared(tables, half[rows], threshold, list(known[rows]) if len(known) else None)
 
-    found, notes = without_outliers(of, outlying_rows(a, b), _figures)
-    return replace(found, notes=(*pairing, *notes, *found.notes))
+    result, notes = without_outliers(of, outlying_rows(a, b), _figures)
+    scores = {}
+    if factors:
+        scores["mutual_information_gap"] = mutual_information_gap(varying(a), b)
+        scores |= vars(dci(varying(a), b, random_state=random_state))
+        del scores["importance"]
+    return replace(
+        result,
+        notes=(*pairing, *notes, *result.notes),
+        names=[
+            named or [str(k) for k in range(t.shape[1])]
+            for named, t in zip(columns, (a, b), strict=True)
+        ],
+        factor_scores=scores,
+    )

@@ -1,38 +1,43 @@
-"""Entropy, total correlation, mutual information, and the split of the ELBO's KL term."""
+"""Entropy, total correlation, mutual information, active units, and all of them at once."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy import special
 
 from headwater.core.arrays import Array
-from headwater.core.errors import InputError, listing, warn
+from headwater.core.errors import InputError, counted, listing, warn
 from headwater.core.parallel import serial_blas
-from headwater.core.validation import check_positive, generator
-from headwater.measure._divergence.gaussians import component_kl
-from headwater.measure._divergence.tails import kl_diverges
-from headwater.measure._estimate import Estimate, with_warnings
-from headwater.measure._mixture.components import Components
-from headwater.measure._mixture.draws import Average, Z, effective_count
-from headwater.measure._mixture.mixture import Mixture, as_mixture
+from headwater.core.result import Result, Section
+from headwater.core.validation import RandomState, as_sequence, check_positive, generator
+from headwater.measure._divergence import Curve, choose_proposal, curve, measure_divergence
+from headwater.measure._estimate import Estimate, estimate_sections, with_warnings
+from headwater.measure._generators import KL, component_kl, make_generator
+from headwater.measure._mixture.components import AnyComponents, Components
+from headwater.measure._mixture.mixture import Mixture, Posteriors, as_mixture
 from headwater.measure._mixture.monte_carlo import (
     DEFAULT_SAMPLES,
     MonteCarlo,
+    Z,
     draw_from,
+    effective_count,
     to_target_stderr,
     within,
 )
-from headwater.measure._mixture.priors import OUTSIDE, PriorDensity, prior_of
-from headwater.measure._mixture.sharded import AnyComponents
-from headwater.measure.tables import outlying_rows
+from headwater.measure._mixture.priors import OUTSIDE, Prior, PriorDensity, prior_of
+from headwater.measure._rates import Rates, kl_diverges, measure_rates
+from headwater.measure._tables import outlying_rows
 
-ACTIVE_VARIANCE = 0.01
-_FEW_SAMPLES = 500
-_LARGE = 250_000  # rows times dimensions
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+ACTIVE_VARIANCE = 0.01  # the threshold of Burda et al. (2016)
+_LARGE = 250_000  # rows times dimensions, from which total correlation tries fewer draws
+_FEW_SAMPLES = 500  # the draws that it then tries
 
 
 def measure_entropy(mc: MonteCarlo) -> Estimate:
@@ -42,18 +47,18 @@ def measure_entropy(mc: MonteCarlo) -> Estimate:
 
 
 def measure_mutual_information(mc: MonteCarlo) -> Estimate:
-    own, average = mc.draws.log_own, mc.draws.average
-    value = average(own - mc.joint.high)
-    high = average(own - mc.joint_low).high
-    found = within(mc.estimate("mutual information", value, value.low, high), 0.0)
+    log_own, average = mc.draws.log_own, mc.draws.average
+    value = average(log_own - mc.joint.high)
+    high = average(log_own - mc.joint_low).high
+    estimate = within(mc.estimate("mutual information", value, value.low, high), 0.0)
     ceiling = float(special.entr(mc.q.weights).sum())
     if mc.population and value.value > max(ceiling - 1, 0.8 * ceiling):
         note = (
             f"Mutual information is at or near its ceiling of log N = {ceiling:.2f}, the most that "
             f"{len(mc.q):,} rows can show. The value is only a lower bound."
         )
-        return replace(found, notes=(*found.notes, note))
-    return found
+        return replace(estimate, notes=(*estimate.notes, note))
+    return estimate
 
 
 def _control(mc: MonteCarlo, terms: Array) -> Array:
@@ -70,18 +75,15 @@ def _control(mc: MonteCarlo, terms: Array) -> Array:
     return slope * (control - mc.q.weights @ component_kl(mc.parts, normal))
 
 
-def _controlled_average(mc: MonteCarlo, terms: Array, control: Array) -> Average:
-    return mc.draws.average(terms - control, influence=terms)
-
-
 def measure_total_correlation(mc: MonteCarlo, controlled: bool = False) -> Estimate:
     if mc.q.dim == 1:
         return Estimate("total correlation", 0.0, (0.0, 0.0))
     joint, product = mc.joint.high, mc.marginals.high.sum(1)
     control = _control(mc, joint - product) if controlled else np.zeros(len(joint))
-    value = _controlled_average(mc, joint - product, control)
+    value = mc.draws.average(joint - product - control, influence=joint - product)
     low = mc.draws.average(mc.joint_low - product).low
-    high = _controlled_average(mc, joint - mc.marginals_low.sum(axis=1), control).high
+    upper = joint - mc.marginals_low.sum(axis=1)
+    high = mc.draws.average(upper - control, influence=upper).high
     return within(mc.estimate("total correlation", value, low, high), 0.0)
 
 
@@ -92,9 +94,9 @@ def _from_few_draws(q: Mixture, population: bool, rng: np.random.Generator) -> E
             return None
         mc = draw_from(q, _FEW_SAMPLES, population, rng)
         plain = mc.draws.average(mc.joint.high - mc.marginals.high.sum(1))
-        found = measure_total_correlation(mc, controlled=True)
+        estimate = measure_total_correlation(mc, controlled=True)
     usual = plain.monte_carlo * _FEW_SAMPLES / DEFAULT_SAMPLES
-    return found if found.monte_carlo_stderr**2 <= usual else None
+    return estimate if estimate.monte_carlo_stderr**2 <= usual else None
 
 
 def measure_dimension_wise_kl(mc: MonteCarlo, prior: PriorDensity) -> Estimate:
@@ -116,7 +118,7 @@ def measure_dimension_wise_kl(mc: MonteCarlo, prior: PriorDensity) -> Estimate:
 
 
 @dataclass(frozen=True)
-class KLSplit:
+class KLSplit(Result):
     """The ELBO's KL term, E_x KL(q(z|x) ‖ p), and three parts whose values add up to it.
 
     Attributes
@@ -130,20 +132,17 @@ class KLSplit:
     total_correlation: Estimate
     dimension_wise_kl: Estimate
 
-    def _estimates(self) -> list[Estimate]:
-        return [getattr(self, field.name) for field in fields(self)]
+    @property
+    def summary(self) -> str:
+        """The total and its three parts, in a sentence."""
+        total, *parts = (estimate.cells[0] for estimate in vars(self).values())
+        return (
+            f"The ELBO's KL term is {total} nats: {parts[0]} of mutual information, {parts[1]} of "
+            f"total correlation and {parts[2]} of dimension-wise KL."
+        )
 
-    def to_dict(self) -> dict[str, Any]:
-        """Each estimate's `to_dict`, by name.
-
-        Returns
-        -------
-        dict
-        """
-        return {field.name: getattr(self, field.name).to_dict() for field in fields(self)}
-
-    def __str__(self) -> str:
-        return "\n".join(map(str, self._estimates()))
+    def sections(self) -> list[Section]:
+        return estimate_sections(list(vars(self).values()))
 
 
 def _shifted(estimate: Estimate, shift: float) -> Estimate:
@@ -155,18 +154,18 @@ def _shifted(estimate: Estimate, shift: float) -> Estimate:
 def measure_split(mc: MonteCarlo, prior: PriorDensity) -> KLSplit:
     by_dimension = measure_dimension_wise_kl(mc, prior)
     parts = [measure_mutual_information(mc), measure_total_correlation(mc)]
-    own, joint, log_prior = mc.draws.log_own, mc.joint.high, prior.log_prob(mc.points)
-    total = mc.draws.average(own - log_prior)
+    log_own, joint, log_prior = mc.draws.log_own, mc.joint.high, prior.log_prob(mc.points)
+    total = mc.draws.average(log_own - log_prior)
     if prior.gaussian is not None and mc.q._gaussian:
         # The total is known exactly, so each part is corrected by its regression on the draws'
         # error in it. The slopes sum to 1, which makes the parts add up.
         exact = np.concatenate(mc.parts.each_shard(partial(component_kl, prior=prior.gaussian)))
         total = mc.draws.exact_average(exact, mc.q.weights)
-        whole = own - log_prior
+        whole = log_own - log_prior
         error, whole = total.value - whole.mean(), whole - whole.mean()
         marginals = mc.marginals.high - prior.coordinate_log_probs(mc.points)
         product = mc.marginals.high.sum(axis=1)
-        terms = np.column_stack([own - joint, joint - product, marginals])
+        terms = np.column_stack([log_own - joint, joint - product, marginals])
         shifts = (error * (whole @ terms) / max(whole @ whole, 1e-20)).tolist()
         if mc.q.dim == 1:
             shifts[1] = 0.0
@@ -179,12 +178,12 @@ def measure_split(mc: MonteCarlo, prior: PriorDensity) -> KLSplit:
 
 
 def entropy(
-    q: Any,
+    q: Posteriors,
     *,
     n_samples: int = DEFAULT_SAMPLES,
     target_stderr: float | None = None,
     population: bool = True,
-    random_state: Any = None,
+    random_state: RandomState = None,
 ) -> Estimate:
     """The differential entropy -E log q(z). The value is biased low.
 
@@ -204,12 +203,12 @@ def entropy(
 
 
 def total_correlation(
-    q: Any,
+    q: Posteriors,
     *,
     n_samples: int | None = None,
     target_stderr: float | None = None,
     population: bool = True,
-    random_state: Any = None,
+    random_state: RandomState = None,
 ) -> Estimate:
     """KL(q ‖ Π_j q_j), which is 0 for independent dimensions.
 
@@ -229,21 +228,21 @@ def total_correlation(
         In nats.
     """
     q = as_mixture(q)
-    rng, found = generator(random_state), None
+    rng, estimate = generator(random_state), None
     if n_samples is None and target_stderr is None and q._gaussian and len(q) * q.dim >= _LARGE:
-        found = _from_few_draws(q, population, rng)
+        estimate = _from_few_draws(q, population, rng)
     options = DEFAULT_SAMPLES if n_samples is None else n_samples, target_stderr, population, rng
     measure = partial(measure_total_correlation, controlled=True)
-    return with_warnings(found or to_target_stderr(measure, q, *options))
+    return with_warnings(estimate or to_target_stderr(measure, q, *options))
 
 
 def mutual_information(
-    q: Any,
+    q: Posteriors,
     *,
     n_samples: int = DEFAULT_SAMPLES,
     target_stderr: float | None = None,
     population: bool = True,
-    random_state: Any = None,
+    random_state: RandomState = None,
 ) -> Estimate:
     """I(x; z) = E_x KL(q(z|x) ‖ q(z)). The value is at most log N.
 
@@ -271,13 +270,13 @@ def mutual_information(
 
 
 def dimension_wise_kl(
-    q: Any,
+    q: Posteriors,
     *,
-    prior: Any = None,
+    prior: Prior = None,
     n_samples: int = DEFAULT_SAMPLES,
     target_stderr: float | None = None,
     population: bool = True,
-    random_state: Any = None,
+    random_state: RandomState = None,
 ) -> Estimate:
     """Σ_j KL(q_j ‖ p_j): how far each dimension alone is from the prior.
 
@@ -302,12 +301,12 @@ def dimension_wise_kl(
 
 
 def kl_split(
-    q: Any,
+    q: Posteriors,
     *,
-    prior: Any = None,
+    prior: Prior = None,
     n_samples: int = DEFAULT_SAMPLES,
     population: bool = True,
-    random_state: Any = None,
+    random_state: RandomState = None,
 ) -> KLSplit:
     """The ELBO's KL term as mutual information + total correlation + dimension-wise KL.
 
@@ -330,7 +329,7 @@ def kl_split(
     with serial_blas():
         mc = draw_from(q, n_samples, population, random_state)
         split = measure_split(mc, prior_of(q, prior))
-    for note in dict.fromkeys(note for part in split._estimates() for note in part.notes):
+    for note in dict.fromkeys(note for part in vars(split).values() for note in part.notes):
         warn(note)
     return split
 
@@ -352,9 +351,11 @@ def measure_active_units(q: Mixture, threshold: float = ACTIVE_VARIANCE) -> Esti
         q = Mixture(q.mean, std=1.0, weights=q.weights)  # only the means count
     variance, error = robust = _unit_variances(q._parts)
     outliers, notes = np.concatenate(q._parts.each_shard(lambda p: outlying_rows(p.mean))), []
-    if outliers.any() and (kept := q.weights * ~outliers).sum() > 0.5:
+    kept = q.weights * ~outliers
+    if outliers.any() and kept.sum() > 0.5:
         robust = _unit_variances(q._parts.reweighted(kept / kept.sum()))
-    if (spurious := (variance > threshold) & (robust[0] <= threshold)).any():
+    spurious = (variance > threshold) & (robust[0] <= threshold)
+    if spurious.any():
         variance, error = np.where(spurious, robust, (variance, error))
         notes.append(
             f"Only a few outlying rows make dimension {listing(np.flatnonzero(spurious))} active, "
@@ -370,7 +371,7 @@ def measure_active_units(q: Mixture, threshold: float = ACTIVE_VARIANCE) -> Esti
     return Estimate("active units", count, (surely, maybe), 0.0, stderr, 0, tuple(notes), each)
 
 
-def active_units(q: Mixture, *, threshold: float = ACTIVE_VARIANCE) -> Estimate:
+def active_units(q: Posteriors, *, threshold: float = ACTIVE_VARIANCE) -> Estimate:
     """How many dimensions have a posterior mean that varies over the data.
 
     Parameters
@@ -387,3 +388,146 @@ def active_units(q: Mixture, *, threshold: float = ACTIVE_VARIANCE) -> Estimate:
     """
     q = as_mixture(q)
     return with_warnings(measure_active_units(q, check_positive("threshold", threshold)))
+
+
+@dataclass(frozen=True)
+class LatentSpace(Result):
+    """The result of `latent_space`.
+
+    Attributes
+    ----------
+    rows, dimensions : int
+    estimates : dict
+        An `Estimate` for "kl" and each other divergence, "entropy", "mutual_information",
+        "total_correlation" and "active_units". If the prior's coordinates are independent, also
+        for "dimension_wise_kl" and "elbo_kl".
+    rates : dict
+        The `Rates` of each divergence, where the rows are a sample.
+    notes : tuple of str
+        What concerns them all. Each estimate has its own too.
+    """
+
+    rows: int
+    dimensions: int
+    estimates: dict[str, Estimate]
+    rates: dict[str, Rates]
+    notes: tuple[str, ...]
+    _curve: Callable[[], Curve] = field(repr=False, compare=False)  # run only for a figure
+
+    @property
+    def summary(self) -> str:
+        """The main intervals, in words."""
+
+        def between(key: str) -> str:
+            low, _, high = self.estimates[key].cells[2].partition(" to ")
+            return low if low == high else f"between {low} and {high}"
+
+        active = counted(int(self.estimates["active_units"].value), "active dimension")
+        return (
+            f"The aggregate posterior's KL divergence from the prior is {between('kl')} nats. "
+            f"Its total correlation (0 if independent) is {between('total_correlation')}, and its "
+            f"mutual information with the data is {between('mutual_information')}. "
+            f"It has {active} of {self.dimensions}."
+        )
+
+    def sections(self) -> list[Section]:
+        def draw(figure: "Figure") -> None:
+            from headwater.plot.latent import draw_latent_space
+
+            draw_latent_space(self._curve(), self.estimates.values(), figure)
+
+        reading = (
+            "A value describes these rows. Its interval is for the population that they came "
+            "from, and includes the bias of having finitely many. Logarithms are natural."
+        )
+        caption = "If the line has not levelled off, the value is still biased: add rows."
+        proven = [rate.summary for rate in self.rates.values()]
+        proven += dict.fromkeys(note for rate in self.rates.values() for note in rate.notes)
+        return [
+            *estimate_sections(list(self.estimates.values()), reading),
+            Section("", points=self.notes),
+            Section("More rows, and each dimension", caption, draw=draw, html_only=True),
+            Section("Proven rates in the number of rows N" if proven else "", points=proven),
+        ]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Ready for JSON, with each estimate under its own key.
+
+        Returns
+        -------
+        dict
+        """
+        data = super().to_dict()
+        estimates = data.pop("estimates")
+        return data | estimates
+
+
+def _parsed(name: str) -> tuple[str, float | None, float | None]:
+    """The family, alpha and beta of a name such as kl, or alpha=0.5."""
+    family, _, order = name.partition("=")
+    if family not in ("alpha", "beta"):
+        return name, None, None
+    try:
+        value = float(order)
+    except ValueError:
+        raise InputError(f"The divergence {name!r} needs an order, as in {family}=0.7.") from None
+    return (family, value, None) if family == "alpha" else (family, None, value)
+
+
+def latent_space(
+    q: Posteriors,
+    divergences: Sequence[str] = ("hellinger",),
+    *,
+    prior: Prior = None,
+    n_samples: int = DEFAULT_SAMPLES,
+    target_stderr: float | None = None,
+    population: bool = True,
+    random_state: RandomState = None,
+) -> LatentSpace:
+    """Every measure of a posterior from one set of draws, as `headwater measure` gives them.
+
+    Parameters
+    ----------
+    q : Mixture or PyTorch distribution
+        Whose means and marginal densities are known.
+    divergences : sequence of str
+        Those to report beside KL, such as "js" or "alpha=0.5".
+    prior, n_samples, target_stderr, population, random_state
+        As for `divergence`. The target applies to KL.
+
+    Returns
+    -------
+    LatentSpace
+        Its notes are printed with it, and are not raised as warnings.
+    """
+    q, rng = as_mixture(q), generator(random_state)
+    asked = {name: _parsed(name) for name in ("kl", *as_sequence(divergences))}
+    generators = {name: make_generator(*asked[name]) for name in asked if name != "kl"}
+    density, notes = prior_of(q, prior), []
+    draws: dict[str, MonteCarlo] = {}
+
+    def kl(mc: MonteCarlo) -> Estimate:
+        draws["last"] = mc
+        return measure_divergence(mc, KL, density, "mixture")
+
+    estimates = {"kl": to_target_stderr(kl, q, n_samples, target_stderr, population, rng)}
+    mc = draws["last"]
+    with serial_blas():
+        for name, f in generators.items():
+            proposal = choose_proposal("auto", f, density, q)
+            estimates[name] = measure_divergence(mc, f, density, proposal)
+        estimates["entropy"] = measure_entropy(mc)
+        try:
+            estimates |= vars(measure_split(mc, density))
+            estimates["elbo_kl"] = estimates.pop("total")
+        except InputError as error:
+            notes.append(f"KL is not split. {error}")
+            estimates["mutual_information"] = measure_mutual_information(mc)
+            estimates["total_correlation"] = measure_total_correlation(mc)
+    estimates["active_units"] = measure_active_units(q)
+    rates = {name: measure_rates(q, density, *asked[name]) for name in asked if mc.population}
+    if not mc.population:
+        notes.append("The intervals are for this mixture itself, not for a population.")
+    seed = int(rng.integers(2**31))
+    against_rows = partial(curve, q, prior=prior, population=population, random_state=seed)
+    return LatentSpace(len(q), q.dim, estimates, rates, tuple(notes), against_rows)

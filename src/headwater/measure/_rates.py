@@ -1,7 +1,11 @@
-"""Which of the proven rates of RAM apply (Rubenstein et al., 2019, theorems 2 and 3)."""
+"""Whether an integral is infinite, and so which proven rates of RAM apply.
+
+The rates are theorems 2 and 3 of Rubenstein et al. (2019). An integral is judged by its integrand
+far out, where no draw would ever fall.
+"""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,14 +13,54 @@ from scipy.special import logsumexp
 
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError
-from headwater.measure._divergence.gaussians import tilt
-from headwater.measure._divergence.generators import make_generator
-from headwater.measure._divergence.tails import power_diverges
+from headwater.core.result import Result, Section
 from headwater.measure._estimate import json_ready
-from headwater.measure._mixture.mixture import Mixture, as_mixture
-from headwater.measure._mixture.priors import PriorDensity, prior_of
+from headwater.measure._generators import make_generator, tilt
+from headwater.measure._mixture.mixture import Mixture, Posteriors, as_mixture
+from headwater.measure._mixture.priors import OUTSIDE, Prior, PriorDensity, prior_of
 
-# The bias, and the spread about the mean.
+_RADII = 2.0 ** np.arange(4, 18)  # in units of the mixture's own scale
+
+
+def _along_axes(q: Mixture, prior: PriorDensity) -> tuple[Array, Array] | None:
+    """log q and log p as (2, rays), at the two furthest radii before either underflows or ends."""
+    if q._space != "real":
+        return None
+    draws = q.sample(64, random_state=0)
+    rays = np.diag(np.abs(draws - np.median(draws, axis=0)).mean(axis=0))
+    points = np.vstack([draws[0] + sign * r * rays for r in _RADII for sign in (1, -1)])
+    try:
+        with np.errstate(all="ignore"):
+            logs = np.stack([q.log_prob(points), prior.log_prob(points)])
+    except InputError:  # a network may overflow there
+        return None
+    logs = logs.reshape(2, len(_RADII), -1)
+    reach = np.cumprod((logs > OUTSIDE).all(axis=0), axis=0).sum(axis=0)
+    live = np.flatnonzero(reach >= 2)
+    log_q, log_p = logs[:, reach[live] + np.array([[-2], [-1]]), live]
+    return log_q, log_p
+
+
+def _grows(log_integrand: Array) -> bool:
+    """It falls no faster than 1 / distance."""
+    return bool((log_integrand[1] - log_integrand[0] > -1.01 * np.log(2)).any())
+
+
+def power_diverges(q: Mixture, prior: PriorDensity, a: float) -> bool:
+    """Whether ∫ q^a p^(1-a) is infinite, for a above 1."""
+    if prior.log_prob(q.sample(1000, random_state=0)).min() <= OUTSIDE:
+        return True
+    logs = _along_axes(q, prior)
+    return logs is not None and _grows(a * logs[0] + (1 - a) * logs[1])
+
+
+def kl_diverges(q: Mixture, prior: PriorDensity) -> bool:
+    """Whether ∫ q log p is infinite."""
+    logs = _along_axes(q, prior)
+    return logs is not None and _grows(logs[0] + np.log(np.abs(logs[1]) + 1))
+
+
+# The bias, and the random error.
 _PROVEN = {
     "kl": ("N^(-1/3) log N", "N^(-1/6) log N"),
     "tv": ("N^(-1/2)", "N^(-1/2)"),
@@ -27,7 +71,7 @@ _PROVEN = {
 
 
 @dataclass(frozen=True)
-class Rates:
+class Rates(Result):
     """The result of `rates`. A condition "holds", "fails" or is "doubtful".
 
     Attributes
@@ -36,7 +80,7 @@ class Rates:
     bias_condition, concentration_condition : str
         That E q(z|x)⁴/p(z)⁴ is finite, and that χ²(q(z|x), p) is bounded over x.
     bias, concentration : str or None
-        How fast the bias and the spread about the mean fall with the rows N, where that is
+        How fast the bias and the random error fall with the rows N, where that is
         proven and the condition does not fail.
         With M draws the variance is O(1/M) + concentration².
     log_fourth_moment, log_largest_chi2 : float or None
@@ -61,19 +105,30 @@ class Rates:
         -------
         dict
         """
-        return {name: json_ready(value) for name, value in asdict(self).items()}
+        return {
+            name: json_ready(value)
+            for name, value in {"summary": self.summary, **vars(self)}.items()
+        }
 
-    def __str__(self) -> str:
+    @property
+    def summary(self) -> str:
+        """Both rates, in a sentence."""
+
         def told(what: str, rate: str | None, condition: str) -> str:
+            if condition == "fails":
+                return f"no rate is proven for the {what} here"
             if rate is None:
-                return f"no rate is proven for the {what}" + " here" * (condition == "fails")
-            return f"the {what} falls as {rate}" + (
-                " if a doubtful condition holds" * (condition == "doubtful")
-            )
+                return f"no rate is proven for the {what}"
+            if condition == "doubtful":
+                return f"the {what} falls as {rate} if a doubtful condition holds"
+            return f"the {what} falls as {rate}"
 
         bias = told("bias", self.bias, self.bias_condition)
-        spread = told("spread", self.concentration, self.concentration_condition)
-        return " ".join([f"For the {self.quantity}, {bias}, and {spread}.", *self.notes])
+        error = told("random error", self.concentration, self.concentration_condition)
+        return f"For the {self.quantity}, {bias}, and {error}."
+
+    def sections(self) -> list[Section]:
+        return [Section("", points=self.notes)]
 
 
 def _proven(f: str, alpha: Any, beta: Any) -> tuple[str | None, str | None]:
@@ -82,18 +137,21 @@ def _proven(f: str, alpha: Any, beta: Any) -> tuple[str | None, str | None]:
         return f"N^({-(alpha + 1) / (alpha + 5):.3g})", spread
     if f != "beta":
         return _PROVEN[f]
-    if named := {0.5: "hellinger", 1.0: "js"}.get(beta, "tv" if beta > 1 else None):
+    named = {0.5: "hellinger", 1.0: "js"}.get(beta, "tv" if beta > 1 else None)
+    if named:
         return _PROVEN[named]
     return ("N^(-1/3)", "N^(-1/6)") if beta > 0.5 else (None, None)
 
 
 def _log_integrals(q: Mixture, prior: PriorDensity, a: float) -> Array | None:
     """log ∫ q(z|x)^a p^(1-a) of each row that has weight; None if only known to be finite."""
-    if (normal := prior.gaussian) is None or not q._gaussian:
+    normal = prior.gaussian
+    if normal is None or not q._gaussian:
         return np.array([math.inf]) if power_diverges(q, prior, a) else None
     parts = q._parts.subset(np.flatnonzero(q.weights))
-    found = parts.each_shard(lambda shard: (tilt(shard, normal, a) or (0, [math.inf]))[1])
-    return np.concatenate(found)
+    return np.concatenate(
+        parts.each_shard(lambda shard: (tilt(shard, normal, a) or (0, [math.inf]))[1])
+    )
 
 
 def _condition(logs: Array | None, bounded: bool) -> str:
@@ -111,7 +169,9 @@ def _condition(logs: Array | None, bounded: bool) -> str:
     return "holds" if (ordered[:count] - ordered[count]).mean() < 1 else "doubtful"  # Hill's index
 
 
-def measure_rates(q: Mixture, prior: PriorDensity, f: str, alpha: Any, beta: Any) -> Rates:
+def measure_rates(
+    q: Mixture, prior: PriorDensity, f: str, alpha: float | None, beta: float | None
+) -> Rates:
     name, (bias, spread) = make_generator(f, alpha, beta).name, _proven(f, alpha, beta)
     fourth, second = (_log_integrals(q, prior, a) for a in (4.0, 2.0))
     first_holds, second_holds = _condition(fourth, False), _condition(second, True)
@@ -123,7 +183,8 @@ def measure_rates(q: Mixture, prior: PriorDensity, f: str, alpha: Any, beta: Any
     if "fails" in (first_holds, second_holds):
         notes.append(
             "Some posterior's tails are too heavy for the prior's. For Gaussians, the variance "
-            "must stay below 4/3 of the prior's for the bias, and below twice it for the spread."
+            "must stay below 4/3 of the prior's for the bias, and below twice it for the "
+            "random error."
         )
     elif "doubtful" in (first_holds, second_holds):
         notes.append("A few rows dominate the condition, so further rows may well break it.")
@@ -144,14 +205,14 @@ def measure_rates(q: Mixture, prior: PriorDensity, f: str, alpha: Any, beta: Any
 
 
 def rates(
-    q: Any,
+    q: Posteriors,
     f: str = "kl",
     *,
-    prior: Any = None,
+    prior: Prior = None,
     alpha: float | None = None,
     beta: float | None = None,
 ) -> Rates:
-    """Check the conditions under which RAM's bias and spread are proven to fall, and how fast.
+    """Check whether RAM's bias and random error are proven to fall, and how fast.
 
     The conditions (Rubenstein et al., 2019) are about every possible row, so rows at hand can
     refute them but only suggest that they hold. `divergence`'s interval relies on neither.

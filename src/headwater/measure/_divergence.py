@@ -1,45 +1,162 @@
-"""RAM-MC (Rubenstein et al., 2019), with lower bounds that bracket its bias."""
+"""RAM-MC (Rubenstein et al., 2019), with lower bounds that bracket its bias.
+
+The integral is taken by importance sampling from the mixture, the prior, and what lies between
+or beyond them.
+"""
 
 import math
-from dataclasses import replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from scipy.special import logsumexp, softmax
 
 from headwater.core.arrays import Array
-from headwater.measure._divergence.gaussians import from_log_integral, log_expm1
-from headwater.measure._divergence.generators import KL, USER_RANGE, Generator, make_generator
-from headwater.measure._divergence.proposals import (
-    ImportanceSample,
-    choose_proposal,
-    draw_weighted,
-    tilted_mixture,
-)
-from headwater.measure._divergence.tails import kl_diverges, power_diverges
+from headwater.core.errors import InputError, silenced
+from headwater.core.result import Result, Section
+from headwater.core.validation import RandomState, check_choice, check_count, generator
 from headwater.measure._estimate import Estimate, with_warnings
-from headwater.measure._mixture.components import Components
-from headwater.measure._mixture.draws import Average, heavy_tailed
-from headwater.measure._mixture.fitted import overall_gaussian
-from headwater.measure._mixture.mixture import as_mixture
+from headwater.measure._generators import (
+    KL,
+    USER_RANGE,
+    Divergence,
+    Generator,
+    from_log_integral,
+    log_expm1,
+    make_generator,
+    tilt,
+)
+from headwater.measure._mixture.components import AnyComponents, Components
+from headwater.measure._mixture.mixture import Mixture, Posteriors, as_mixture
 from headwater.measure._mixture.monte_carlo import (
     DEFAULT_SAMPLES,
+    Average,
+    Draws,
     MonteCarlo,
+    heavy_tailed,
+    overall_gaussian,
     to_target_stderr,
     within,
 )
-from headwater.measure._mixture.priors import OUTSIDE, PriorDensity, prior_of
-from headwater.measure._mixture.sharded import AnyComponents
+from headwater.measure._mixture.priors import OUTSIDE, Prior, PriorDensity, prior_of
+from headwater.measure._rates import kl_diverges, power_diverges
 
-_LOWEST_LOG_RATIO = -8.0
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+PARTS = {
+    "mixture": ("mixture",),
+    "prior": ("prior",),
+    "blend": ("mixture", "prior"),
+    "tilted": ("mixture", "prior", "tilted"),
+}
+
+
+def choose_proposal(asked: str, f: Generator, prior: PriorDensity, q: Mixture) -> str:
+    can_tilt = f.power is not None and prior.gaussian is not None and q._gaussian
+    if check_choice("proposal", asked, ["auto", *PARTS]) == "auto":
+        if can_tilt:
+            return "tilted"
+        return "mixture" if f is KL or not prior.can_sample else "blend"
+    if asked == "tilted" and not can_tilt:
+        raise InputError(
+            'proposal="tilted" needs Gaussian posteriors and prior, and chi2, hellinger or alpha.'
+        )
+    if asked != "mixture" and not prior.can_sample:
+        raise InputError(
+            f'proposal="{asked}" draws from the prior, which has no sample or rvs method. '
+            'Use proposal="mixture".'
+        )
+    return asked
+
+
+def tilted_mixture(q: Mixture, prior: Components, a: float) -> Mixture | None:
+    """Where q^a p^(1-a) has its mass, which may be far from both q and p; None if infinite.
+
+    Half of the weight suits components that do not overlap, and half those that do.
+    """
+    kept, change = q._parts.subset(np.flatnonzero(q.weights)), partial(tilt, prior=prior, a=a)
+    changed = change(kept) if isinstance(kept, Components) else kept.changed(change)
+    if changed is None:
+        return None
+    tilted, log_integrals = changed
+    apart, together = a * tilted.log_weights + log_integrals, tilted.log_weights + log_integrals / a
+    return Mixture._of(tilted.reweighted((softmax(apart) + softmax(together)) / 2), q.backend)
+
+
+@dataclass(frozen=True)
+class ImportanceSample:
+    """log q and log p, less the proposal's log-density, as (parts, draws)."""
+
+    parts: tuple[str, ...]
+    log_q: Array
+    log_p: Array
+    draws: Draws
+
+    def average(self, terms: Array, influence: Array) -> Average:
+        """The mean term. `influence` is at the draws from the mixture, even if none is a term."""
+        variance = 0.0
+        for name, values in zip(self.parts, terms, strict=True):
+            paired = name == "mixture"
+            variance += (
+                self.draws.average(values).monte_carlo if paired else values.var() / len(values)
+            )
+        data = self.draws.average(influence)
+        return replace(data, value=float(terms.mean()), monte_carlo=variance / len(terms) ** 2)
+
+    def terms(self, f: Generator) -> Array:
+        """p f(q/p) over the proposal, in the form of f that stays bounded where it can."""
+        terms = f.term(self.log_q, self.log_p)
+        controls: dict[tuple[str, ...], float] = {
+            ("mixture",): f.at_zero,
+            ("prior",): -f.at_infinity,
+        }
+        control = controls.get(self.parts, math.inf)
+        if math.isfinite(control):  # a control variate: q - p has mean 0
+            terms += control * (np.exp(self.log_q) - np.exp(self.log_p))
+        return terms
+
+
+def draw_weighted(
+    mc: MonteCarlo, prior: PriorDensity, log_prior: Array, proposal: str, tilted: Mixture | None
+) -> ImportanceSample:
+    """As many draws from each part as `mc` has, each weighted against the whole blend."""
+    parts, count = PARTS[proposal], len(mc.draws)
+    log_q, log_p = np.empty((2, len(parts), count))
+    for k, name in enumerate(parts):
+        if name == "mixture":
+            points, densities = mc.points, {"mixture": mc.joint.high, "prior": log_prior}
+        else:
+            if name == "tilted" and tilted is not None:
+                points = tilted.sample(count, random_state=mc.rng)
+            else:
+                points = prior.sample(count, mc.rng)
+            at_q = np.maximum(mc.q.log_prob(points), OUTSIDE)
+            densities = {"mixture": at_q, "prior": prior.log_prob(points)}
+        if "tilted" in parts and tilted is not None:
+            densities["tilted"] = tilted.log_prob(points)
+        blend = logsumexp([densities[part] for part in parts], axis=0) - math.log(len(parts))
+        log_q[k], log_p[k] = densities["mixture"] - blend, densities["prior"] - blend
+    return ImportanceSample(parts, log_q, log_p, mc.draws)
+
+
+_LOWEST_LOG_RATIO = -8.0  # a floor that keeps the variational bound's terms bounded
 _HEAVY = (
     "so the variance may be infinite: the standard error is unreliable, and no upper limit holds."
 )
 
 
 def _infinite(f: Generator, reason: str) -> Estimate:
-    found = Estimate(f.name, math.inf, (math.inf, math.inf), notes=(f"It is infinite: {reason}.",))
-    return replace(found, log_value=math.inf, log_interval=found.interval) if f.power else found
+    estimate = Estimate(
+        f.name, math.inf, (math.inf, math.inf), notes=(f"It is infinite: {reason}.",)
+    )
+    return (
+        replace(estimate, log_value=math.inf, log_interval=estimate.interval)
+        if f.power
+        else estimate
+    )
 
 
 def _variational(mc: MonteCarlo, f: Generator, at_q: Array, at_r: Array, paired: bool) -> float:
@@ -57,8 +174,8 @@ def _variational(mc: MonteCarlo, f: Generator, at_q: Array, at_r: Array, paired:
     gain = f.slope(np.clip(at_q, floor, top))
     if paired:
         return mc.draws.average(gain - cost, influence=gain).low
-    found = mc.draws.average(gain - cost.mean())
-    return replace(found, monte_carlo=found.monte_carlo + cost.var() / len(cost)).low
+    bound = mc.draws.average(gain - cost.mean())
+    return replace(bound, monte_carlo=bound.monte_carlo + cost.var() / len(cost)).low
 
 
 def _lower_limit(mc: MonteCarlo, f: Generator, prior: PriorDensity, log_prior: Array) -> float:
@@ -136,19 +253,19 @@ def _scaled(f: Generator, log_integral: float, relative: Average) -> Average:
 
 
 def _chi_squared(
-    found: Estimate, log_integral: float, relative: Average, log_low: float
+    estimate: Estimate, log_integral: float, relative: Average, log_low: float
 ) -> Estimate:
     """Add the logarithms. `log_low` is a lower limit for log(1 + χ²)."""
     if log_integral < 0.5:
-        logs = [math.log(x) if x > 0 else -math.inf for x in (found.value, *found.interval)]
-        return replace(found, log_value=logs[0], log_interval=(logs[1], logs[2]))
+        logs = [math.log(x) if x > 0 else -math.inf for x in (estimate.value, *estimate.interval)]
+        return replace(estimate, log_value=logs[0], log_interval=(logs[1], logs[2]))
     low = log_expm1(min(log_low, log_integral + math.log(max(relative.low, 1e-300))))
     high = log_expm1(log_integral + relative.margin)
     with np.errstate(over="ignore", divide="ignore"):
         interval = np.exp([low, high]).tolist()
         errors = np.exp(log_integral + np.log([relative.monte_carlo, relative.data]) / 2).tolist()
     return replace(
-        found,
+        estimate,
         interval=(interval[0], interval[1]),
         monte_carlo_stderr=errors[0],
         data_stderr=errors[1],
@@ -195,36 +312,38 @@ def measure_divergence(
         # By Hölder's inequality, the most of q^a p^(1-a) that lies where no draw fell.
         exponent = f.power if proposal == "mixture" else 1 - f.power
         low = min(low, value.low - f.scale * (3 / len(ratio)) ** exponent)
-    found = within(mc.estimate(f.name, value, low, -math.inf), 0.0, f.ceiling)
+    estimate = within(mc.estimate(f.name, value, low, -math.inf), 0.0, f.ceiling)
     if f.power == 2:
-        found = _chi_squared(found, log_integral, relative, bound)
+        estimate = _chi_squared(estimate, log_integral, relative, bound)
     elif f.power is not None and log_integral <= -0.5:
         if proposal == "tilted" or relative.monte_carlo < 0.01:  # else draws missed its mass
-            found = replace(found, log_gap=math.log(f.scale) + log_integral)
+            estimate = replace(estimate, log_gap=math.log(f.scale) + log_integral)
     elif f.power is not None:
-        found = replace(found, log_gap=math.log(f.ceiling - found.value))
+        estimate = replace(estimate, log_gap=math.log(f.ceiling - estimate.value))
     warning = _tail_warning(mc, f, weighted, terms, ratio)
     if f.power == 2 and mc.population and gaussian and _too_wide(mc.parts, gaussian):
         warning = warning or f"In some direction q is much wider than the prior, {_HEAVY}"
     if warning:
-        logs = found.log_interval and (found.log_interval[0], math.inf)
-        limits = (found.interval[0], math.inf)
-        return replace(found, interval=limits, log_interval=logs, notes=(*found.notes, warning))
-    return found
+        logs = estimate.log_interval and (estimate.log_interval[0], math.inf)
+        limits = (estimate.interval[0], math.inf)
+        return replace(
+            estimate, interval=limits, log_interval=logs, notes=(*estimate.notes, warning)
+        )
+    return estimate
 
 
 def divergence(
-    q: Any,
-    f: Any = "kl",
+    q: Posteriors,
+    f: Divergence = "kl",
     *,
-    prior: Any = None,
+    prior: Prior = None,
     alpha: float | None = None,
     beta: float | None = None,
     proposal: str = "auto",
     n_samples: int = DEFAULT_SAMPLES,
     target_stderr: float | None = None,
     population: bool = True,
-    random_state: Any = None,
+    random_state: RandomState = None,
 ) -> Estimate:
     """The f-divergence E_p f(q/p) of a mixture from a prior, by RAM-MC.
 
@@ -274,3 +393,78 @@ def divergence(
     return with_warnings(
         to_target_stderr(measure, q, n_samples, target_stderr, population, random_state)
     )
+
+
+@dataclass(frozen=True)
+class Curve(Result):
+    """An estimate for each number of components. `hw.plot.curve` draws it.
+
+    Attributes
+    ----------
+    sizes : tuple of int
+        Ascending.
+    estimates : tuple of Estimate
+        One for each size.
+    """
+
+    sizes: tuple[int, ...]
+    estimates: tuple[Estimate, ...]
+
+    @property
+    def summary(self) -> str:
+        """The estimate from the most rows."""
+        return f"From {self.sizes[-1]:,} rows, {self.estimates[-1].summary}"
+
+    def sections(self) -> list[Section]:
+        def draw(figure: "Figure") -> None:
+            from headwater.plot import latent
+
+            latent.curve(self, figure=figure)
+
+        rows = [(f"{n:,}", *e.cells) for n, e in zip(self.sizes, self.estimates, strict=True)]
+        table = [("rows", "value", "standard error", "95% interval"), *rows]
+        text = "If the value has not levelled off, it is still biased."
+        return [Section("The estimate against the number of rows", text, table, draw)]
+
+
+def curve(
+    q: Posteriors,
+    estimator: Callable[..., Estimate] = divergence,
+    *,
+    sizes: Iterable[int] | None = None,
+    random_state: RandomState = None,
+    **options: Any,
+) -> Curve:
+    """An estimate on nested random subsets of the components.
+
+    A curve that has not levelled off by the last size shows that the value is still biased.
+
+    Parameters
+    ----------
+    q : Mixture
+    estimator : callable
+        Such as `divergence` or `entropy`. Its notes are kept but not warned of.
+    sizes : iterable of int, optional
+        By default up to eight, from 8 to all.
+    random_state : int or Generator, optional
+    **options
+        Passed to the estimator.
+
+    Returns
+    -------
+    Curve
+    """
+    q = as_mixture(q)
+    rng = generator(random_state)
+    order = rng.permutation(np.flatnonzero(q.weights))
+    if sizes is None:
+        sizes = np.geomspace(min(8, len(order)), len(order), 8).round().astype(int).tolist()
+    sizes = sorted({check_count("a size", size) for size in sizes})
+    if not sizes or sizes[-1] > len(order):
+        raise InputError(
+            f"sizes is {sizes}; each must be from 1 to {len(order):,}, the components."
+        )
+    with silenced():
+        subsets = (Mixture._of(q._parts.subset(order[:size]), q.backend) for size in sizes)
+        estimates = tuple(estimator(subset, random_state=rng, **options) for subset in subsets)
+    return Curve(tuple(sizes), estimates)

@@ -5,22 +5,97 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import chdtrc, expit
 
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError
+from headwater.core.result import Result
 from headwater.core.stats.marginals import normal_scores
-from headwater.core.validation import as_table, generator
-from headwater.measure._decoders.interaction import interaction_rank
-from headwater.measure.tables import outlying_rows
+from headwater.core.validation import RandomState, as_table, generator
+from headwater.measure._tables import outlying_rows
 
-_POINTS, _BLOCK = 1000, 50
-_FEWEST_TO_FIT, _MOST_TO_FIT = 400, 20_000
+_LEVEL = 0.01  # of each test for one more product
+_PARTNERS = 8  # rows with which each is paired
+_STEPS = 40  # the most that Gauss-Newton takes
+_POINTS = 1000  # rows at which a given density is examined
+_BLOCK = 50  # of them at once
+_FEWEST_TO_FIT = 400  # rows, which leaves about 100 in each window
+_MOST_TO_FIT = 20_000
+
+
+def _basis(x: Array, knots: int) -> Array:
+    """Quadratic splines, centred and orthonormal over the rows."""
+    inner = np.quantile(x, np.linspace(0, 1, knots)[1:-1])
+    powers = np.column_stack([x, x**2, np.maximum(x[:, None] - inner, 0) ** 2])
+    axes, strength, _ = np.linalg.svd(powers - powers.mean(axis=0), full_matrices=False)
+    return axes[:, strength > 1e-6 * np.sqrt(len(x))]
+
+
+def _one_product(left: Array, right: Array, a: Array, b: Array) -> tuple[Array, Array]:
+    """Each pair's log-odds (left a)(right b), fitted by damped Gauss-Newton, and their Jacobian."""
+
+    def odds(weights: Array) -> Array:
+        return (left @ weights[: len(a)]) * (right @ weights[len(a) :])
+
+    weights = np.concatenate([a, b])
+    for _ in range(_STEPS):
+        u, v = left @ weights[: len(a)], right @ weights[len(a) :]
+        jacobian, miss = np.hstack([left * v[:, None], right * u[:, None]]), expit(-u * v)
+        gradient, information = miss @ jacobian, (jacobian.T * miss * (1 - miss)) @ jacobian
+        step = np.linalg.lstsq(information, gradient, rcond=1e-12)[0]
+        if gradient @ step < 0.1:
+            break
+        loss = np.logaddexp(0, -u * v).sum()
+        while np.logaddexp(0, -odds(weights + step)).sum() > loss:
+            step /= 2
+        weights = weights + step
+    return u * v, jacobian
+
+
+def interaction_rank(y: Array, t: Array) -> int:
+    """0, 1 or 2: how many products these shuffled rows show, each at the 1% level.
+
+    In log p(t | y) = Σ_k a_k(y) b_k(t) + c(y) + d(t), one product makes an exponential family of
+    order 1, as additive Gaussian noise is however y and t are warped. Exactly then are ∂/∂y and
+    ∂²/∂y² proportional, up to a constant. The odds that two rows have not had their t swapped are
+    free of c and d, so a logistic regression on pairs of rows fits the products.
+    """
+    if len(y) < 50:
+        return 0
+    bases = _basis(y, 2), _basis(t, 6)
+    (rows, p), q = bases[0].shape, bases[1].shape[1]
+    cross = bases[0].T @ bases[1]
+    if not p * q or chdtrc(p * q, rows * (cross**2).sum()) > _LEVEL:
+        return 0
+    if min(p, q) == 1:
+        return 1
+    shifts = range(1, _PARTNERS + 1)
+    left, right = (
+        np.vstack([x - np.roll(x, k, axis=0) for k in shifts]) * rows**0.5 for x in bases
+    )
+    a, _, b = np.linalg.svd(cross)
+    odds, fitted = _one_product(left, right, a[:, 0], b[0])
+    # A score test of the remaining products. Pairs that share a row are not independent.
+    miss = expit(-odds)
+    products = (left[:, :, None] * right[:, None]).reshape(len(left), -1)
+    root = np.sqrt(miss * (1 - miss))[:, None]
+    products -= fitted @ np.linalg.lstsq(root * fitted, root * products, rcond=1e-8)[0]
+    free = (p - 1) * (q - 1)
+    scores = products @ np.linalg.eigh(products.T @ products)[1][:, -free:] * miss[:, None]
+    by_shift = zip(shifts, np.split(scores, _PARTNERS), strict=True)
+    by_row = np.sum([part + np.roll(part, -k, axis=0) for k, part in by_shift], axis=0)
+    total, covariance = scores.sum(axis=0), by_row.T @ by_row - scores.T @ scores
+    statistic = total @ np.linalg.lstsq(covariance, total)[0]
+    return 2 if chdtrc(free, max(statistic, 0)) < _LEVEL else 1
+
+
 # In normal scores, each with 28 to 38% of the rows. Beyond ±2.3, ranks are too rough.
 _WINDOWS = np.array([(-2.3, -0.55), (-1.2, -0.05), (-0.5, 0.5), (0.05, 1.2), (0.55, 2.3)])
 
 
 @dataclass(frozen=True)
-class DistinctViews:
+class DistinctViews(Result):
     """The result of `distinct_views`.
 
     Attributes
@@ -45,16 +120,18 @@ class DistinctViews:
         """Either "holds" or "not guaranteed", since the condition is sufficient only."""
         return "holds" if self.rank == self.needed else "not guaranteed"
 
-    def __str__(self) -> str:
-        found = f"{'the rows show' if self.fitted else 'the density has'} rank"
+    @property
+    def summary(self) -> str:
+        """The verdict and its grounds."""
+        grounds = "the rows show rank" if self.fitted else "the density has rank"
         if self.rank == self.needed:
             return (
                 "The second view is sufficiently distinct to identify the first's sources: "
-                f"{found} {self.rank} of {self.needed} throughout."
+                f"{grounds} {self.rank} of {self.needed} throughout."
             )
         return (
             f"Identifiability is not guaranteed by the Sufficiently Distinct Views condition: "
-            f"{found} {self.rank} of {self.needed} at worst, and too low a rank at "
+            f"{grounds} {self.rank} of {self.needed} at worst, and too low a rank at "
             f"{100 * self.failing:.3g}% of the rows. The condition is sufficient only, so the "
             "sources may still be right."
         )
@@ -74,7 +151,7 @@ def _given_ranks(log_density: Callable[..., Any], y: Array, t: Array) -> Array:
     import jax
     import jax.numpy as jnp
 
-    def row(y: Any, t: Any) -> Any:
+    def row(y: jax.Array, t: jax.Array) -> jax.Array:
         slope = jax.grad(lambda y: jnp.sum(log_density(y, t)))
         second, first = jax.jacfwd(lambda y: (slope(y),) * 2, has_aux=True)(y)
         return jnp.concatenate([second.diagonal(), first])
@@ -88,7 +165,7 @@ def _given_ranks(log_density: Callable[..., Any], y: Array, t: Array) -> Array:
         near = np.clip(places[rows, :, None] + np.arange(-5, 5), 0, len(y) - 1)
         partners = order[near, np.arange(d)[:, None]].reshape(len(rows), -1)
         partners = np.hstack([partners, np.tile(np.arange(min(30 * d, len(y))), (len(rows), 1))])
-        found = []
+        ranks = []
         for start in range(0, len(rows), _BLOCK):
             block = np.arange(start, start + _BLOCK) % len(rows)  # one shape, compiled once
             with jax.enable_x64(True):
@@ -98,12 +175,13 @@ def _given_ranks(log_density: Callable[..., Any], y: Array, t: Array) -> Array:
                     "The derivatives of log_density are not finite at some pairs of rows. It must "
                     "be smooth for every row of `first` with every row of `second`."
                 )
-            found.append(_ranks(tables * units))
-        return np.concatenate(found)[: len(rows)]
+            ranks.append(_ranks(tables * units))
+        return np.concatenate(ranks)[: len(rows)]
 
     rows = np.union1d(np.arange(min(len(y), _POINTS)), order[[0, -1]])
     ranks = at(y[rows], rows)
-    short = rows[low := ranks < 2 * d]
+    low = ranks < 2 * d
+    short = rows[low]
     if 0 < len(short) <= max(len(rows) // 100, 1):  # a set of measure zero is left by a small step
         ranks[low] = at(0.99 * y[short] + 0.01 * y[short - 1], short)
     return ranks
@@ -124,7 +202,11 @@ def _fitted_ranks(first: Array, second: Array) -> Array:
 
 
 def distinct_views(
-    first: Any, second: Any, log_density: Callable[..., Any] | None = None, *, random_state: Any = 0
+    first: ArrayLike,
+    second: ArrayLike,
+    log_density: Callable[..., Any] | None = None,
+    *,
+    random_state: RandomState = 0,
 ) -> DistinctViews:
     """Whether a second view is guaranteed to identify the sources of the first.
 
@@ -140,7 +222,7 @@ def distinct_views(
         α(y, t), as a JAX function of one row of each. It is examined at up to 1,000 rows. Without
         it, the rank is tested in five overlapping windows of each source. That needs thousands of
         independent rows, and errs towards a low rank. But it can miss a failure on under 30% of
-        the rows, and takes additive Laplace noise for a smooth law, which would pass.
+        the rows, and takes additive Laplace noise for smooth noise, which would pass.
     random_state : int or Generator
 
     Returns
@@ -165,7 +247,8 @@ def distinct_views(
             "at least twice as many rows as columns."
         )
     rows = generator(random_state).permutation(len(first))[:_MOST_TO_FIT]
-    if (outliers := outlying_rows(first[rows], second[rows])).mean() < 0.5:
+    outliers = outlying_rows(first[rows], second[rows])
+    if outliers.mean() < 0.5:
         rows = rows[~outliers]
     y, t = first[rows], second[rows]
     ranks = _fitted_ranks(y, t) if log_density is None else _given_ranks(log_density, y, t)

@@ -1,1 +1,0 @@
-"""`headwater measure` and `compare`."""

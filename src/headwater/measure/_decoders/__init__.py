@@ -1,1 +1,0 @@
-"""Properties of a mixing, a decoder or a view's density."""

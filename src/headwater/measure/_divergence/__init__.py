@@ -1,1 +1,0 @@
-"""Divergences and information, as estimates and as losses."""

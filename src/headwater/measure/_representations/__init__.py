@@ -1,1 +1,0 @@
-"""How far two representations of the same rows agree."""

@@ -5,6 +5,7 @@ import scipy.io
 import soundfile
 
 import headwater as hw
+from headwater.core.errors import silenced
 from headwater.io.options import ReadOptions
 from headwater.io.reading import read_recording
 from tests.support import data_file
@@ -87,12 +88,53 @@ def test_a_cut_off_wav_warns(tmp_path, mixed, container):
         read(path)
 
 
-def test_a_flac_of_unstated_length(tmp_path):
-    soundfile.write(path := tmp_path / "x.flac", np.zeros((100, 2)), 8000)
-    whole = path.read_bytes()
-    path.write_bytes(whole[:22] + bytes(4) + whole[26:])  # the count of samples
-    with pytest.raises(hw.InputError, match="does not state its length"):
+@pytest.mark.parametrize("tag", [b"", b"ID3\4\0\0\0\0\0\2\0\0"])
+@pytest.mark.parametrize(
+    ("stated", "said"),
+    [(0, ""), (1, "longer"), (8192, "longer"), (8999, "longer"), (10**5, "shorter")],
+)
+def test_a_flac_is_read_whole_whatever_its_header_counts(tmp_path, rng, stated, said, tag):
+    soundfile.write(path := tmp_path / "x.flac", rng.laplace(size=(9000, 2)) / 20, 8000)
+    whole, content = soundfile.read(path)[0], path.read_bytes()
+    path.write_bytes(tag + content[:22] + stated.to_bytes(4, "big") + content[26:])
+    with silenced() as warnings:
+        np.testing.assert_array_equal(read(path).data, whole)
+    assert [f"{said} than its header" in warning for warning in warnings] == [True] * bool(said)
+
+
+def test_a_flac_may_end_in_a_tag_but_not_within_a_frame(tmp_path, rng):
+    soundfile.write(path := tmp_path / "x.flac", rng.laplace(size=(9000, 2)) / 20, 8000)
+    content = path.read_bytes()
+    path.write_bytes(content + b"TAG" + bytes(125))
+    assert len(read(path).data) == 9000
+    path.write_bytes(content[:-500])
+    with pytest.raises(hw.InputError, match="complete"):
         read(path)
+
+
+def test_a_compressed_wav_longer_than_its_header_is_refused(tmp_path, rng):
+    soundfile.write(path := tmp_path / "x.wav", rng.laplace(size=(9000, 2)) / 20, 8000, "IMA_ADPCM")
+    before, _, after = path.read_bytes().partition(b"data")
+    path.write_bytes(before + b"data" + (2048).to_bytes(4, "little") + after[4:])
+    with pytest.raises(hw.InputError, match="longer than.*header counts.*Repair"):
+        read(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("x.nii.gz", "NIfTI"),
+        ("x.DTA", "Stata.*read_stata"),
+        ("x.mp3", "ffmpeg"),
+        ("x.bin", "word2vec"),
+        ("x.dat", "WFDB"),
+    ],
+)
+def test_other_formats_are_named(tmp_path, name, advice):
+    for file in (name, "x.hea"):
+        (tmp_path / file).write_bytes(bytes(20))
+    with pytest.raises(hw.InputError, match=advice):
+        read(tmp_path / name)
 
 
 def test_joining(tmp_path):

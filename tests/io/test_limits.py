@@ -19,8 +19,7 @@ import soundfile
 
 import headwater as hw
 from headwater.core.storage import archive, limits
-from headwater.io._binary import matlab as _matlab
-from headwater.io._binary import replacing
+from headwater.io import _arrays, _matlab
 from headwater.io._eeg import reading as _eeg
 from headwater.io._tables import excel as _excel
 from headwater.io.latents import read_posterior
@@ -146,7 +145,7 @@ def test_nesting(tmp_path, mixed):
     refused("nested 201 or more deep, and the limit is 200. Save", read, cells(path, 100_000))
     refused("unpacks to 8.0 TiB", read, cells(path, 1, rows=2**20))
     nested = {"x": mixed.observed}
-    for _ in range(_matlab.MAX_SEARCHED):
+    for _ in range(_arrays.MAX_SEARCHED):
         nested = {"s": nested}
     scipy.io.savemat(path, nested)
     assert read(path).data.shape == mixed.observed.shape
@@ -191,7 +190,7 @@ def test_other_binary_files_are_not_read_through(tmp_path, name, message):
 
 
 def test_a_result_too_large_for_a_mat_file(run, mixed, monkeypatch):
-    monkeypatch.setattr(replacing, "MOST_IN_A_MAT", 1024)
+    monkeypatch.setattr(_matlab, "MOST_IN_A_MAT", 1024)
     np.save("x.npy", mixed.observed)
     hw.save(hw.ICA(random_state=0).fit(mixed.observed), "m.hw")
     said = run("apply", "m.hw", "x.npy", "--out", "y.mat", status=2).stderr

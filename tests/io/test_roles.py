@@ -7,7 +7,8 @@ import pytest
 
 import headwater as hw
 from headwater.core.errors import silenced
-from headwater.io._tables import layout, numbers, text
+from headwater.io import _numbers as numbers
+from headwater.io._tables import layout, text
 from headwater.io.options import ReadOptions
 from headwater.io.reading import read_recording
 
@@ -117,7 +118,7 @@ def test_faulty_data_is_no_title_or_footnote(read, content, message):
     [
         ("who,a,b\n" + LABELLED.replace("s", "#"), ROWS, ""),
         ("who,a,b\n#1,0.5,2\n%2,0.5,2\n" + LABELLED, ROWS + 2, ""),
-        ("who,a,b\n" + LABELLED + "Max,0.5,0.1\n", ROWS + 1, "labelled 'Max'"),
+        ("who,a,b\n" + LABELLED + "Max,0.5,0.1\n", ROWS + 1, "labelled like a summary"),
         ("who,a,b\n" + LABELLED + "Mean,0.5,0.1\nMax,3,4\n", ROWS, ""),
         ("Name,Ann\nRate,250\na,b\n" + BODY, ROWS, ""),
         ("Rate,250\nwho,a,b\n" + LABELLED, ROWS, ""),

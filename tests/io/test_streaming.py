@@ -18,12 +18,12 @@ import soundfile
 from scipy import signal
 
 import headwater as hw
-from headwater.cli.separate import separating, viewing
+from headwater.cli.separate import report, views
 from headwater.core import arrays
 from headwater.core.stats.filtering import drift_share, highpass, mean_power
 from headwater.core.storage import scratch
 from headwater.core.validation import Observed
-from headwater.io._binary import audio as _audio
+from headwater.io import _audio
 from headwater.plot import panels as _panels
 from headwater.separate._linear import fitting as _linear
 from headwater.separate.runs import having_past
@@ -90,7 +90,7 @@ def values(path):
 def test_streaming_changes_no_result(run, mixed, shrink, monkeypatch, request, words):
     scenes = []
     monkeypatch.setattr(
-        separating, "separation_report", lambda _, __, audit, scene, **k: scenes.append(scene) or ""
+        report, "_source_sections", lambda _, shown: scenes.append(shown.scene) or []
     )
     for k, name in enumerate(re.findall(r"\w+\.[a-z]+", words)):
         if name.endswith(".fif"):
@@ -202,7 +202,7 @@ def test_checkpoints_of_views_outlive_a_failed_write(run, mixed, rng, monkeypatc
         np.save(name, mixed.observed[:500, :2] + 0.1 * rng.normal(size=(500, 2)))
     (saved := Path("out", ".checkpoints", "0" * 32 + ".checkpoint")).parent.mkdir(parents=True)
     saved.touch()
-    monkeypatch.setattr(viewing, "write_sources", full)
+    monkeypatch.setattr(views, "write_sources", full)
     command = ["separate", "a.npy", "b.npy", "--as", "views", "--method", "linear", "--out", "out"]
     assert "disk is full" in run(*command, "--audit", "none", "--no-report", status=2).stderr
     assert saved.exists()

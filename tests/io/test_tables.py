@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import headwater as hw
+from headwater.core.errors import silenced
 from headwater.io.options import ReadOptions
 from headwater.io.reading import read_recording
 
@@ -37,7 +38,7 @@ def read(tmp_path_factory):
     thousands=st.booleans(),
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"]),
     newline=st.sampled_from(["\n", "\r\n", "\r"]),
-    title=st.sampled_from([[], [["Study 12"]], [["Export"], [], ["Rate:", "250"]]]),
+    title=st.sampled_from([[], [["Study 12"]], [["Export"], [], ["Rate:", "100"]]]),
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
     blank=st.integers(0, 40),
 )
@@ -103,10 +104,10 @@ def test_headers_and_surroundings(read, text, names):
         ("a,b,c\n" + BODY.replace(".", ","), "Line 1.*3 fields.*has 6"),
         ("a\tb\n1,234\t5,678\n2,345\t1,000\n", "'1,234'.*--decimal"),
         ('a,b,c\n"' + BODY, "quotation mark on line 2"),
-        ("a,b,c\nNA,NA,NA\n" + BODY, "'NA' at line 2"),
+        ("a,b,c\nNA,NA,NA\n" + BODY, "missing value.*line 2.*written 'NA'"),
         ("a,b,c\nOVER,OVER,1.5\n" + BODY, "'OVER' at line 2"),
         ("Ch 1 Ch 2 Ch 3\n" + BODY.replace(",", " "), "Line 1.*6 fields"),
-        ("a,b,c\n", "no rows of numbers"),
+        ("a,b,c\n", "no rows of data"),
         (b"\x89PNG\0\0\1\2", "not a text table"),
     ],
 )
@@ -198,13 +199,16 @@ def test_a_row_of_units_sets_the_rate(read):
     assert read("Time,a,b\n(ms),(V),(V)\n" + rows + "Mean,1,2\nSD,1,2\n")[0].rate == 10_000
 
 
-@pytest.mark.parametrize("header", ["400.5,401.5,402.5", "0.1,0.2,0.3", "1,5;20,5;300,5"])
-def test_a_header_of_fractions_is_noticed(tmp_path, mixed, header):
+@pytest.mark.parametrize(
+    ("header", "rows"), [("400.5,401.5,402.5", 200), ("0.1,0.2,0.3", 201), ("1,5;20,5;300,5", 201)]
+)
+def test_a_header_of_fractions_is_noticed(tmp_path, mixed, header, rows):
     text = "\n".join(",".join(map(str, row)) for row in mixed.observed[:200])
     text = text.replace(",", ";").replace(".", ",") if ";" in header else text
     (path := tmp_path / "x.csv").write_text(f"{header}\n{text}")
-    with pytest.warns(hw.HeadwaterWarning, match="looks like a header of numbers"):
-        assert len(read_recording([path], ReadOptions()).data) == 201
+    with silenced() as said:
+        assert len(read_recording([path], ReadOptions()).data) == rows
+    assert ("--header-row 1" in "".join(said)) == (rows == 201)
 
 
 def test_ordered_columns_are_no_header(tmp_path, mixed):

@@ -13,7 +13,6 @@ from typer.testing import CliRunner
 import headwater as hw
 from headwater.cli import app
 from headwater.core.labels import labels_of
-from headwater.io._tables.word_vectors import read_word_vectors
 from headwater.io.labels import read_labels, row_labels
 from headwater.io.options import ReadOptions
 from headwater.io.reading import read_recording
@@ -119,8 +118,9 @@ def test_word_vectors_may_have_any_token(tmp_path_factory, odd, trailing):
     found = read_recording([path], ReadOptions(), guessing=False)
     assert row_labels(found)[1] == tokens
     np.testing.assert_array_equal(found.data[:, 1:], values)
+    path.write_text(text[: text.rindex("total")], encoding="utf-8")
     with pytest.raises(hw.InputError, match="promises"):
-        read_word_vectors(text[: text.rindex("total")], path)
+        read_recording([path], ReadOptions())
 
 
 def test_parquet_records_beside_an_embedding(table, rng, tmp_path):

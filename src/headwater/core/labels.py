@@ -1,7 +1,7 @@
 """Rows that have names, such as the words of a vocabulary."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from itertools import combinations
 from typing import Any
 
@@ -24,29 +24,33 @@ def is_counter(labels: Sequence[str]) -> bool:
     """Whether they only number the rows, from whatever start."""
     if not (len(labels) and len(labels[0]) < 19 and labels[0].isdecimal()):
         return False
-    return all(own == str(k) for k, own in enumerate(labels, int(labels[0])))
+    return all(label == str(k) for k, label in enumerate(labels, int(labels[0])))
 
 
-def by_row(held: Mapping[Any, Any]) -> list[str] | None:
+def by_row(held: Mapping[Any, object]) -> list[str] | None:
     """From a map of each label to its row, or of each row to its label."""
     for pairs in (dict(zip(map(str, held.values()), held, strict=True)), held):
         labels = {str(row): str(label) for row, label in pairs.items()}
-        if set(labels) == set(rows := list(map(str, range(len(held))))):
+        rows = list(map(str, range(len(held))))
+        if set(labels) == set(rows):
             return [labels[row] for row in rows]
     return None
 
 
-def index_of(table: Any, kinds: Sequence[str] = ("string", "integer", "mixed")) -> list[str] | None:
+def index_of(
+    table: object, kinds: Sequence[str] = ("string", "integer", "mixed")
+) -> list[str] | None:
     """A DataFrame's index as text, if it holds names or whole numbers, or has several levels."""
     if not isinstance(table, pd.DataFrame | pd.Series) or table.index.inferred_type not in kinds:
         return None
     return [" ".join(map(str, key)) if isinstance(key, tuple) else str(key) for key in table.index]
 
 
-def labels_of(table: Any, given: Any = None) -> list[str] | None:
+def labels_of(table: Sized, given: Iterable[object] | None = None) -> list[str] | None:
     """Those given, or a DataFrame's index unless it only numbers the rows."""
     if given is None:
-        return None if is_counter(found := index_of(table) or ["0"]) else found
+        index = index_of(table)
+        return index if index and not is_counter(index) else None
     if isinstance(given, str):
         raise InputError(
             f"labels is the one text {given!r}, and must have one for each row. If that is a "
@@ -100,10 +104,10 @@ def aligned(
             "The two have the same row numbers in different orders, and the rows were paired in "
             "their order. To pair them by number, sort both by it."
         )
-        return None, [note] * (set(first) == set(second))
+        return None, [note] if set(first) == set(second) else []
     once = [
-        {label: k for k, label in enumerate(own) if counts[label] == 1}
-        for own, counts in ((first, Counter(first)), (second, Counter(second)))
+        {label: k for k, label in enumerate(labels) if counts[label] == 1}
+        for labels, counts in ((first, Counter(first)), (second, Counter(second)))
     ]
     shared = [label for label in once[0] if label in once[1]]
     if not insist and len(first) == len(second) and 2 * len(shared) < len(first):
@@ -121,13 +125,15 @@ def aligned(
         f"Rows were paired by label: {len(shared):,} of the first's {len(first):,} and the "
         f"second's {len(second):,}."
     )
-    if repeated := len(first) + len(second) - len(once[0]) - len(once[1]):
+    repeated = len(first) + len(second) - len(once[0]) - len(once[1])
+    if repeated:
         note += f" Left out for sharing a label with another row: {repeated:,}."
-    rows = [np.array([own[label] for label in shared]) for own in once]
+    rows = [np.array([places[label] for label in shared]) for places in once]
     return (rows[0], rows[1]), [note]
 
 
 def highest(values: Array, labels: Sequence[str], count: int) -> tuple[str, ...]:
+    """The labels of the `count` highest values, highest first."""
     top = np.argpartition(-values, min(count, len(values) - 1))[:count]
     return tuple(labels[k] for k in top[np.argsort(-values[top], kind="stable")])
 

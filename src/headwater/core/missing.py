@@ -32,8 +32,8 @@ def missing_code(values: Array) -> float | None:
     """The number, such as -999, that stands for a missing value in a column, if one does.
 
     A code is the column's lowest or highest value, and is either further from the others than they
-    are from one another, or is the only negative value and repeated. It is spelled with nines, or
-    is a repeated round number such as -200.
+    are from one another, or is the only negative value. It is spelled with nines, or is a round
+    number such as -200. It must also be repeated, unless it is far off and has three nines or more.
     """
     known = values[np.isfinite(values)]
     for code in (known.min(), known.max()) if len(known) else ():
@@ -46,6 +46,6 @@ def missing_code(values: Array) -> float | None:
             continue
         far = np.abs(others - code).min() > np.ptp(others)
         only_negative = code < 0 <= others[0]
-        if (far and (nines or repeated)) or (only_negative and repeated):
+        if (repeated and (far or only_negative)) or (far and nines and abs(code) >= 999):
             return float(code)
     return None

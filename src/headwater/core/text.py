@@ -36,22 +36,20 @@ def read_as_text(raw: bytes, encoding: str | None = None) -> Decoded | None:
 
     try:
         if encoding is None:
-            # The library scores how much a reading looks like prose, which a table does not. So
-            # it rejects none here, and its ranking only settles the byte order of UTF-16.
-            fits = from_bytes(
+            # The threshold would reject what does not look like prose, as no table does.
+            encoding = from_bytes(
                 raw, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
-            )
-            best = min(
-                fits,
-                key=lambda m: ("\0" in str(m), m.encoding[:5] == "utf_1", m.encoding != "utf_8"),
-            )
-            text, encoding = str(best), best.encoding
-        else:
-            text = raw.decode(encoding)
-    except ValueError:
+            )[0].encoding
+        text = raw.decode(encoding)
+    except (IndexError, ValueError):
         return None
     text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
     return None if "\0" in text else Decoded(text, encoding)
+
+
+def plain_name(name: str) -> str:
+    """A column's name as lower-case words: 'Time (ms)' and 'timeMs' are both 'time ms'."""
+    return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
 
 
 def printable(text: str) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from headwater.core.arrays import Array
-from headwater.io._names import seconds_in
+from headwater.core.text import plain_name
 
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 CLOCK = re.compile(
@@ -16,17 +16,62 @@ CLOCK = re.compile(
     re.IGNORECASE,
 )
 _DAY = 86400
+# The first that a name mentions is taken, so that "milliSec" is not seconds.
+_SECONDS = {
+    r"ms|msecs?|millis?|milliseconds?": 1e-3,
+    r"[uμ]s|[uμ]secs?|micros?|microseconds?": 1e-6,
+    r"ns|nsecs?|nanos?|nanoseconds?": 1e-9,
+    r"s|secs?|seconds?|sekunden": 1.0,
+    r"mins?|minutes?": 60.0,
+    r"h|hrs?|hours?": 3600.0,
+    r"d|days?": _DAY,
+}
+# How the lines above a table state its rate: "Sample Rate = 250 Hz", "fs,250", "2000 samples/sec";
+# or its step: "Interval= 0.01 s", "1 msec/sample".
+_NUMBER = r"(\d+(?:[.,]\d+)?(?:e[-+]?\d+)?)"
+_STATED_RATE = re.compile(
+    r"(?:sampl(?:e|ing)[ _]?(?:rate|freq[a-z]*)|^\W*(?:fs|s?rate|sfreq))\W*(k?hz)?\W*"
+    rf"{_NUMBER}(?![\d.,]* ?%) ?(khz)?|{_NUMBER} ?samples/s"
+)
+_STATED_STEP = re.compile(
+    rf"^\W*(?:(?:sampl(?:e|ing)[ _]?(?:interval|period)|interval)\W*|(?=.*/sample\b))"
+    rf"{_NUMBER} ?(\w+)"
+)
 _ROWS_AT_ONCE = 100_000
 _SHORTEST_PIECE = 200  # rows, on average; any more gaps than that are lost samples, not pauses
 
 
 @dataclass(frozen=True)
 class Timing:
+    """A clock's rate in Hz, where that came from, and the first row of each unbroken stretch."""
+
     rate: float | None = None
     source: str = ""
     starts: tuple[int, ...] = (0,)
     backwards: bool = False
     lost: int = 0  # gaps too many and too short to split the recording at
+
+
+def seconds_in(name: str) -> float | None:
+    """The length of the unit of time that a name mentions."""
+    words = plain_name(name).split()
+    for unit, seconds in _SECONDS.items():
+        if any(re.fullmatch(unit, word) for word in words):
+            return seconds
+    return None
+
+
+def stated_rate(line: str) -> float | None:
+    """The sampling rate in Hz that a line above a table states, if it does."""
+
+    def number(text: str) -> float:  # no rate has three decimals, so 1,000 is a thousand
+        return float(re.sub(r"^([1-9]\d*),(\d00)$", r"\1\2", text).replace(",", "."))
+
+    rate, step = _STATED_RATE.search(line.casefold()), _STATED_STEP.match(line.casefold())
+    if rate:
+        return number(rate[2] or rate[4]) * (1000 if "khz" in rate.groups() else 1) or None
+    seconds = step and number(step[1]) * (seconds_in(step[2]) or 0)
+    return float(f"{1 / seconds:.6g}") if seconds else None
 
 
 def clock_values(values: Array, cells: Array | None) -> Array:
@@ -50,7 +95,7 @@ def clock_values(values: Array, cells: Array | None) -> Array:
 
 
 def _sound_rows(values: Array) -> Array:
-    """The rows that hold a time, less single cells far outside their two neighbours."""
+    """The rows that hold a time, less single outliers far from their two neighbours."""
     rows = np.flatnonzero(np.isfinite(values))
     if len(rows) < 5:
         return rows
@@ -79,7 +124,8 @@ def even_step(values: Array) -> float | None:
         return sign * float(steps[np.abs(steps - usual) < 0.45 * usual].mean())
     # Rounded or jittered times: each stretch between gaps must keep close to a line.
     unbroken = (steps >= 0) & (steps <= 5 * large)
-    if np.count_nonzero(~unbroken) > allowed or not (span := (steps * apart)[unbroken].sum()):
+    span = (steps * apart)[unbroken].sum()
+    if np.count_nonzero(~unbroken) > allowed or not span:
         return None
     step = span / apart[unbroken].sum()
     drift = np.cumsum(((steps - step) * apart)[unbroken])
@@ -88,7 +134,8 @@ def even_step(values: Array) -> float | None:
 
 def _breaks(clock: Array, step: float) -> tuple[list[int], int]:
     """The rows that follow a pause or a restart, and how many shorter gaps were passed over."""
-    if len(rows := _sound_rows(clock)) < 2:
+    rows = _sound_rows(clock)
+    if len(rows) < 2:
         return [], 0
     late = np.diff(clock[rows]) / step - np.diff(rows)  # in samples
     jitter = max(3 * float(np.quantile(np.abs(late), 0.9)), 0.5)
@@ -102,9 +149,10 @@ def _breaks(clock: Array, step: float) -> tuple[list[int], int]:
 
 
 def timing(name: str, values: Array, cells: Array | None) -> Timing:
-    """Nothing, unless the column counts evenly."""
+    """What the time column `name` says, which is nothing unless it counts evenly."""
     clock = clock_values(values, cells)
-    if (step := even_step(clock[:_ROWS_AT_ONCE])) is None:
+    step = even_step(clock[:_ROWS_AT_ONCE])
+    if step is None:
         return Timing()
     starts: tuple[int, ...] = (0,)
     lost = 0

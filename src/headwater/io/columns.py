@@ -1,91 +1,227 @@
-"""Give each column a name and a role, and let the user overrule the roles."""
+"""Give each column a name and a role, and let the user overrule the roles.
+
+Measurements are told from time, index, trigger and text columns, with a doubt if that is a guess.
+A measurement must keep its role however the rows are sorted, so order alone decides only where the
+steps are as regular as a clock's.
+"""
 
 import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
-from headwater.core.arrays import Array, blocks_of
+from headwater.core.arrays import Array, column
 from headwater.core.errors import InputError, counted, listing, suggestion, warn
+from headwater.core.labels import names_rows
+from headwater.core.missing import is_missing, missing_code
+from headwater.core.text import plain_name, unguard_cell
 from headwater.core.validation import MAX_CHANNELS, check_shape
-from headwater.io._clock import clock_values, timing
-from headwater.io._roles import Guess, number_role, text_role
-from headwater.io.recording import Kind, Recording, Role, positional_names
+from headwater.io._clock import CLOCK, clock_values, even_step, timing
+from headwater.io._numbers import FAULT, is_censored, unit_after
+from headwater.io.recording import Kind, Recording, Role
 
+# All are matched against `plain_name`.
+_STAMP_NAME = re.compile(r"\b(?:time ?stamps?|date|datetime|datum|utc|unix|posix|zeitstempel)\b")
+_CLOCK_NAME = re.compile(
+    r"(?:t|time|times|zeit|temps|tiempo|clock|elapsed(?: time)?)(?: \w{1,12})?"
+)
+_TIME_NAME = re.compile(
+    r"\btime|times?\b|\b(?:zeit|temps|tiempo|clock|elapsed)\b"
+    r"|^(?:t|s|secs?|seconds?|ms|millis?|milliseconds?|minutes?|hours?)\b"
+)
+_IDENTIFIER_NAME = re.compile(
+    r"ids?(?: .*)?|.* ids?|(?:[pus]|user|subj|subject|patient|participant|sample|record|row)id"
+    r"|(?:subject|patient|participant|sample|record|row|case|serial|order|trial) (?:n[or]|num\w*)"
+    r"|participant|patient|zip ?code|post(?:al)? ?code"
+)
+_LONG_CODE_NAME = re.compile(r"(?:serial|zip|phone|telephone|account|barcode)(?: n[or]| num\w*)?")
+_ROW_NAME = re.compile(r"|unnamed.*|index|idx|row|key|no|nr")
+_COUNTER_NAME = re.compile(r"|unnamed.*|(?:index|idx|row|samples?|frame|counter|n|no|nr)(?: .*)?")
+# "session 2" and "event code" hold codes. "sessions" and "event count" are measurements.
+_CODE_NAME = re.compile(
+    r"(?:(?:stim|stimulus|sti|status|marker|event|class|condition|flag|trial|epoch|run|subject"
+    r"|segment|block|session|target)|(?:label|marker|annotation|flag)s?)"
+    r"(?: ?\d+| (?:ids?|idx|index|n[or]|num\w*|codes?|type|label|value|ch|channel)(?: ?\d+)?)?"
+)
+_TRIGGER_NAME = re.compile(r"(?:trig|trigger|ttl)s?(?: .*|\d+)?")  # which may be analogue
+_UNUSED_NAME = re.compile(r"other|not used|unused|reserved|spare")
+_STATE_NAME = re.compile(r"\b(?:phase|stage|state|group|code|mode|task|cond|part|batch)s?\b")
+_FEW_CODES = 16  # different values; a trigger seldom has more
+_FEW_STATES = 8  # different values; a measurement seldom has fewer
 _ROWS_EXAMINED = 100_000
+# Among words these are states, such as the region NA or the treatment "none", and not gaps.
+_STATES = ("na", "none", "-")
 TRANSPOSE_HINT = "add --transpose"
 
 
-def _unique_names(header: Sequence[str], count: int) -> tuple[list[str], list[str]]:
-    names = [*header, *[""] * (count - len(header))]
-    names = [
-        name or fallback for name, fallback in zip(names, positional_names(count), strict=True)
-    ]
-    repeated = [name for name, times in Counter(names).items() if times > 1]
-    names = [f"{name} (column {k})" if name in repeated else name for k, name in enumerate(names)]
-    note = f"Several columns are called {listing(map(repr, repeated))}; their positions were added."
-    return names, [note] if repeated else []
+class _Guess(NamedTuple):
+    role: Role
+    doubt: str = ""  # completes "Column 'x' ..."
 
 
-def _looks_like_labels(first: Array, below: Array) -> bool:
-    """Whether a row of numbers, such as wavelengths, runs in order and is unlike those below."""
-    known = np.isfinite(first) & np.isfinite(below).all(axis=0)
-    first, below = first[known], below[:, known]
-    steps = np.diff(first)
-    if len(first) < 2 or len(below) < 10 or not ((steps > 0).all() or (steps < 0).all()):
-        return False
-    low, high = below.min(axis=0), below.max(axis=0)
-    if np.mean(np.maximum(low - first, first - high) > high - low) > 0.5:
-        return True
-    gaps = np.diff(np.vstack([first, below]), axis=1)
-    even = np.ptp(gaps, axis=1) < 1e-3 * np.abs(gaps).max(axis=1)
-    in_order = (gaps * steps).min(axis=1) > 0
-    # By chance, eight values are in order once in 20,000 rows.
-    return bool(
-        (len(first) >= 3 and even[0] and even[1:].mean() < 0.01)
-        or (len(first) >= 8 and not in_order[1:].any())
-    )
+def is_identifier(name: str | None) -> bool:
+    """Whether a column's name, such as patient_id, says that it identifies the rows."""
+    return bool(name and _IDENTIFIER_NAME.fullmatch(plain_name(name)))
 
 
-def _column(data: Array, k: int) -> Array:
-    return np.concatenate([block[:, k].astype(np.float64) for block in blocks_of(data)])
+def _text_role(name: str | None, values: Array, cells: Array) -> Role | None:
+    """The role of a column that is not all numbers.
+
+    It is None for a measurement with bad cells, which stays a signal so that they are reported.
+    """
+    words = [cell for cell in cells[np.isnan(values)] if not is_missing(cell)]
+    numbers = values[~np.isnan(values)]
+    if not words:
+        return None if len(numbers) else "empty"
+    if is_identifier(name):
+        return "text"
+    levels, counts = len(np.unique(numbers)), Counter(words[:5000])
+    if len(numbers) >= len(words):
+        # A state such as "5more" recurs among few numbers, which a typing error does not.
+        states = levels <= _FEW_CODES and min(counts.values()) >= 3
+        return "text" if states and not any(map(FAULT.fullmatch, counts)) else None
+    if np.mean([bool(CLOCK.search(cell)) for cell in words[:200]]) >= 0.8:
+        return "time"
+    censored = sum(map(is_censored, counts))
+    units = list(filter(None, map(unit_after, counts)))
+    measured = levels + censored + (len(units) if len(set(units)) <= 3 else 0)
+    codes = len(counts) - censored - len(units)  # such as ND or BDL
+    below_limit = censored == len(counts) <= 2 and levels > 0
+    return None if below_limit or (measured > _FEW_STATES and codes <= 3) else "text"
 
 
-def _guesses(data: Array, header: Sequence[str] | None, text: dict[int, Array]) -> list[Guess]:
+def _is_unix_time(known: Array) -> bool:
+    """Whether these could be seconds, or thousandths and so on, from 2001 to 2039."""
+    low, high = np.quantile(known, [0.05, 0.95])
+    return any(low / unit >= 1e9 and high / unit <= 2.2e9 for unit in (1, 1e3, 1e6, 1e9))
+
+
+def _by_name(name: str, values: Array, known: Array, whole: bool, ordered: float) -> _Guess | None:
+    """The role that a column's name suggests, if its values bear that out.
+
+    `ordered` is the share of steps that do not go against the column's main direction.
+    """
+    plain, distinct = plain_name(name), len(np.unique(known))
+    if _STAMP_NAME.search(plain) or (_TIME_NAME.search(plain) and _is_unix_time(known)):
+        return _Guess("time")
+    if whole and is_identifier(name) and not _CODE_NAME.fullmatch(plain):
+        return _Guess("index")
+    if whole and known.min() >= 1000 and _LONG_CODE_NAME.fullmatch(plain):
+        return _Guess("index")
+    if whole and ordered >= 0.95 and _COUNTER_NAME.fullmatch(plain):
+        return _Guess("index")
+    if whole and distinct == len(known) >= 10 and _ROW_NAME.fullmatch(plain):
+        return _Guess("index")
+    if _TRIGGER_NAME.fullmatch(plain):
+        return _Guess("trigger")
+    # T is also a temperature, and a reaction time is a measurement that can be sorted.
+    plainly = _CLOCK_NAME.fullmatch(plain) and not re.match(r"T\b", name)
+    if ordered >= 0.75 and _TIME_NAME.search(plain) and (plainly or _is_steady(values)):
+        return _Guess("time")
+    # A target is a class in one table, and an amount in the next.
+    if (distinct <= _FEW_CODES or (whole and plain != "target")) and _CODE_NAME.fullmatch(plain):
+        return _Guess("trigger")
+    return None
+
+
+def _is_steady(values: Array) -> bool:
+    """Whether the steps are a clock's. Those of a sorted sample vary as much as their mean."""
+    steps = np.diff(values[np.isfinite(values)])
+    low, usual, high = np.quantile(steps, [0.15, 0.5, 0.85])
+    steady = usual != 0 and high - low <= (0.6 if len(steps) >= 30 else 0.02) * abs(usual)
+    return bool(steady and (steps * usual < 0).mean() <= 0.03) or even_step(values) is not None
+
+
+def _by_order(name: str | None, values: Array, whole: bool, could_be_code: bool) -> _Guess | None:
+    """The role of a column that nearly always moves one way, if its steps show one."""
+    known = values[np.isfinite(values)]
+    steps = np.diff(known)
+    strict = max((steps > 0).mean(), (steps < 0).mean())
+    if len(steps) >= 9 and _is_unix_time(known):
+        return _Guess("time")
+    # Sorted levels of a dose repeat, as a rounded clock does, but they have a name.
+    if len(steps) >= 9 and (name is None or strict >= 0.95) and _is_steady(values):
+        role: Role = "index" if whole and abs(np.median(steps)) == 1 else "time"
+        doubt = f"steps evenly, and was left out as {'an index' if role == 'index' else 'time'}"
+        return _Guess(role, doubt if name else "")
+    if (
+        len(steps) >= 50
+        and (strict >= 0.95 or (name and could_be_code))
+        and ((steps >= 0).all() or (steps <= 0).all())
+    ):
+        if name and len(np.unique(known)) <= _FEW_CODES and _STATE_NAME.search(plain_name(name)):
+            return None
+        return _Guess("signal", "is sorted but steps unevenly, and was taken for a measurement")
+    return None
+
+
+def _number_role(name: str | None, values: Array, beside_continuous: bool) -> _Guess:
+    """The role of a column of numbers. `name` is None where the file has no header."""
+    known = values[np.isfinite(values)]
+    if not len(known):
+        return _Guess("empty")
+    whole = bool((known == np.round(known)).all())
+    steps = np.diff(known)
+    up, down = sorted(((steps > 0).sum(), (steps < 0).sum()), reverse=True)
+    ordered = 1 - down / len(steps) if up > 2 * down else 0.0
+    guess = None if name is None else _by_name(name, values, known, whole, ordered)
+    if not guess and ordered >= 0.95:
+        guess = _by_order(name, values, whole, whole and beside_continuous)
+    if guess:
+        return guess
+    if not (whole and beside_continuous and steps.any()):
+        return _Guess("signal")
+    distinct = len(np.unique(known))
+    if distinct == len(known) == np.ptp(known) + 1 >= 30:
+        return _Guess("index", "numbers the rows out of order, and was left out as an index")
+    if (distinct <= _FEW_CODES and (steps != 0).mean() < 0.25) or (known == 0).mean() > 0.9:
+        unsure = name and not _STATE_NAME.search(plain_name(name))
+        return _Guess("trigger", "seldom changes, and was left out as a trigger" if unsure else "")
+    return _Guess("signal")
+
+
+def _guesses(data: Array, names: Sequence[str | None], text: dict[int, Array]) -> list[_Guess]:
+    """The role of each column, in the light of the others."""
     head = data[:_ROWS_EXAMINED]
-    varied = sum(len(np.unique(column[:5000])) > 64 for column in head.T) >= 2
+    varied = sum(len(np.unique(values)) > 64 for values in head[:5000].T) >= 2
     guesses = []
-    for k in range(data.shape[1]):
-        name = header[k] if header and k < len(header) else None
-        role = text_role(name, data[:, k], text[k]) if k in text else None
-        guess = Guess(role) if role else number_role(name, head[:, k].astype(np.float64), varied)
+    for k, name in enumerate(names):
+        role = _text_role(name, data[:, k], text[k]) if k in text else None
+        if name and _UNUSED_NAME.fullmatch(name.casefold()) and names.count(name) > 1:
+            role = "other"
+        guess = _Guess(role) if role else _number_role(name, head[:, k].astype(float), varied)
         if guess.role in ("trigger", "empty") and len(data) > len(head):  # it may come alive later
-            guess = number_role(name, _column(data, k), varied)
+            guess = _number_role(name, column(data, k).astype(float), varied)
         guesses.append(guess)
     # Where several columns number the rows, the table is one of ranks.
     shuffled = [k for k, guess in enumerate(guesses) if "out of order" in guess.doubt]
     for k in shuffled if len(shuffled) > 1 else ():
-        guesses[k] = Guess("signal")
+        guesses[k] = _Guess("signal")
+    whole = (head[:200] == np.round(head[:200].astype(float))).all(axis=0)
+    keyed = names[0] is None and whole[0] and whole.sum() == 1 and len(names) > _FEW_STATES
+    if keyed and guesses[0].role == "signal" and len(np.unique(head[:, 0])) == len(head):
+        guesses[0] = _Guess("index", "holds a different integer in each row, and was taken for IDs")
     return guesses
 
 
 def _with_timing(recording: Recording) -> Recording:
     """With the rate and the pauses of a time column, preferring one that gives a rate."""
-    columns, name = recording.having("time"), recording.paths[0].name
-    found = {
-        k: timing(recording.names[k], _column(recording.data, k), recording.text.get(k))
-        for k in columns[:3]
-    }
-    if not found:
+    clocks = [
+        timing(recording.names[k], column(recording.data, k).astype(float), recording.text.get(k))
+        for k in recording.having("time")[:3]
+    ]
+    if not clocks:
         return recording
-    k = next((k for k in found if found[k].rate), columns[0])
-    clock, notes = found[k], []
+    clock = next((clock for clock in clocks if clock.rate), clocks[0])
+    name, notes, breaks = recording.paths[0].name, [], list(clock.starts[1:])
     if clock.backwards:
-        notes.append(f"The rows of {name} run from newest to oldest, and were kept in that order.")
-    if breaks := list(clock.starts[1:]):
+        notes.append(f"The rows of {name} run from newest to oldest.")
+    if breaks:
         places = breaks if recording.lines is None else recording.lines[breaks].tolist()
         where = f"{'row' if recording.lines is None else 'line'} {listing(places, 4)}"
         notes.append(f"The time in {name} jumps at {where}; the stretches are kept apart.")
@@ -103,8 +239,8 @@ def _with_timing(recording: Recording) -> Recording:
 def in_time_order(recording: Recording) -> bool:
     """Whether it has a time column, other than one that merely dates unsorted records."""
     for k in recording.having("time"):
-        steps = np.diff(clock_values(_column(recording.data, k), recording.text.get(k)))
-        if min((steps > 0).mean(), (steps < 0).mean()) < 0.25:
+        times = clock_values(column(recording.data, k).astype(float), recording.text.get(k))
+        if min((np.diff(times) > 0).mean(), (np.diff(times) < 0).mean()) < 0.25:
             return True
     return False
 
@@ -113,43 +249,102 @@ def from_columns(
     kind: Kind,
     path: Path,
     data: Array,
-    header: Sequence[str] | None,
-    text: dict[int, Array],
-    lines: Array | None,
-    notes: Sequence[str],
+    header: Sequence[str] | None = None,
+    text: dict[int, Array] | None = None,
+    lines: Array | None = None,
 ) -> Recording:
     """A recording with a role for each column, and the rate and pauses that a time column gives."""
     rows, count = data.shape
     if count > MAX_CHANNELS:
         check_shape(rows, count, TRANSPOSE_HINT)
-    names, renamed = _unique_names(header or (), count)
-    in_structs = header and kind == "array"  # a field is known by its own name
-    guesses = _guesses(data, [n.rpartition(".")[2] for n in names] if in_structs else header, text)
+    given: list[str | None] = [*(header or ()), *[None] * count][:count]
+    names = [name or f"column {k}" for k, name in enumerate(given)]
+    repeated = [name for name, times in Counter(names).items() if times > 1]
+    note = f"Several columns are called {listing(map(repr, repeated))}; their positions were added."
+    if kind == "array":  # a struct's field is known by its own name
+        given = [name and name.rpartition(".")[2] for name in given]
+    guesses = _guesses(data, given, text or {})
     recording = Recording(
         kind,
         (path,),
         data,
-        tuple(names),
+        tuple(f"{name} (column {k})" if name in repeated else name for k, name in enumerate(names)),
         tuple(guess.role for guess in guesses),
         named=header is not None,
-        text=text,
+        text=text or {},
         lines=lines,
-        notes=(*notes, *renamed),
+        notes=(note,) if repeated else (),
         doubts={k: guess.doubt for k, guess in enumerate(guesses) if guess.doubt},
     )
     return _with_timing(recording)
 
 
-def warn_of_numbers_as_header(recording: Recording) -> None:
-    """For a table that was found to have no header."""
-    head = recording.data[:1000, recording.having("signal")]
-    if _looks_like_labels(head[0], head[1:]):
-        shown = listing((f"{value:g}" for value in head[0]), 5)
-        line = 1 if recording.lines is None else recording.lines[0]
-        warn(
-            f"The first row of {recording.paths[0].name} ({shown}) looks like a header of numbers, "
-            f"and was read as data. If it is a header, give --header-row {line}."
-        )
+def without_missing_codes(recording: Recording) -> Recording:
+    """A newly read table, with NaN wherever a measurement holds a code such as -999."""
+    codes, notes = {}, []
+    for k in recording.having("signal", "trigger"):
+        values = recording.data[:, k]
+        # A trigger that is nearly always 0 may well fire with the code 99.
+        code = missing_code(values) if np.mean(values == 0) < 0.9 else None
+        if code is not None:
+            gaps = values == code
+            codes[k], values[gaps] = code, np.nan
+            if k in recording.text:
+                recording.text[k][gaps] = ""
+            notes.append(
+                f"In {recording.paths[0].name}, {code:g} in {counted(gaps.sum(), 'row')} of "
+                f"{recording.names[k]!r} was taken to mark a missing value."
+            )
+    return replace(recording, missing_codes=codes, notes=(*recording.notes, *notes))
+
+
+def column_values(recording: Recording, k: int) -> pd.Series:
+    """A column as numbers or as categories, whichever its values are, with NaN in its gaps.
+
+    A word among numbers, as from a typing error, is refused with its place in the file.
+    """
+    numbers = recording.data[:, k].astype(float)
+    gaps = np.isnan(numbers)
+    if k in recording.text:
+        gaps &= np.array(list(map(is_missing, recording.text[k])))
+    words = np.isnan(numbers) & ~gaps
+    if words.any() and (
+        recording.roles[k] == "text" or _text_role(None, numbers, recording.text[k])
+    ):
+        cells = pd.Series(recording.text[k]).map(unguard_cell)
+        return cells.mask(gaps & ~cells.str.casefold().isin(_STATES)).astype("category")
+    usable = ~gaps if recording.usable is None else ~gaps & recording.usable
+    replace(recording, usable=usable).values([k])
+    return pd.Series(np.where(usable, numbers, np.nan))
+
+
+def column_labels(recording: Recording, k: int) -> list[str]:
+    """A column's cells as text, spelled as in the file."""
+    return [unguard_cell(str(cell)) for cell in recording.as_written([k])[0].tolist()]
+
+
+def label_column(recording: Recording, named: str | None = None) -> int | None:
+    """The column called `named`, or without a name, the first whose text tells the rows apart."""
+    if named is not None:
+        return recording.names.index(named) if named in recording.names else None
+    columns = recording.having("text")
+    return next((k for k in columns if names_rows(column_labels(recording, k))), None)
+
+
+def row_labels(recording: Recording) -> tuple[str, list[str]] | None:
+    """The labels that the user gave, or else those of a column of text, with their heading."""
+    k = None if recording.labels else label_column(recording)
+    if k is None:
+        return recording.labels
+    name = recording.names[k]
+    return "label" if name == f"column {k}" else name, column_labels(recording, k)
+
+
+def row_names(recording: Recording) -> tuple[str, list[str]] | None:
+    """As `row_labels`, or else from what is surely an index, and tells the rows apart."""
+    sure = (k for k in recording.having("index") if k not in recording.doubts)
+    indexes = ((recording.names[k], column_labels(recording, k)) for k in sure)
+    return row_labels(recording) or next((index for index in indexes if names_rows(index[1])), None)
 
 
 def warn_of_doubts(recording: Recording) -> None:
@@ -169,10 +364,11 @@ def _positions(token: str, recording: Recording, option: str) -> list[int]:
     names = recording.names
     if token in names:
         return [names.index(token)]
-    if entries := [k for k, name in enumerate(names) if re.sub(r"_\d+$", "", name) == token]:
+    entries = [k for k, name in enumerate(names) if re.sub(r"_\d+$", "", name) == token]
+    if entries:  # those of a vector, such as embedding_0 and embedding_1
         return entries
     if span := re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", token):
-        first, last = int(span.group(1)), int(span.group(2) or span.group(1))
+        first, last = int(span[1]), int(span[2] or span[1])
         if first <= last < len(names):
             return list(range(first, last + 1))
         raise InputError(
@@ -194,7 +390,7 @@ def with_signals(recording: Recording, chosen: Sequence[int]) -> Recording:
 
 
 def column_positions(recording: Recording, wanted: str, option: str) -> list[int]:
-    """Of names, positions from 0, or ranges of positions, between commas."""
+    """The columns that `wanted` lists between commas: names, positions from 0, or their ranges."""
     tokens = [token.strip() for token in wanted.split(",") if token.strip()]
     return [k for token in tokens for k in _positions(token, recording, option)]
 

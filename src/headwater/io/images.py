@@ -11,9 +11,16 @@ from PIL import Image, ImageOps, ImageSequence
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, counted, listing, suggestion
 from headwater.core.storage.limits import check_unpacked
-from headwater.io._binary.arrays import mapped_npy, npz_arrays
+from headwater.io._arrays import mapped_npy, npz_arrays
 from headwater.io.options import ReadOptions
-from headwater.io.reading import PICTURES, check_readable, ending, unreadable
+from headwater.io.reading import (
+    EEG_ENDINGS,
+    PICTURES,
+    check_readable,
+    ending,
+    in_natural_order,
+    unreadable,
+)
 from headwater.separate.images import check_features
 
 _DEEP_MODES = ("I", "F")
@@ -22,6 +29,8 @@ _FLAGS = {"join": "--as", "header_row": "--header-row"}
 
 @dataclass(frozen=True)
 class Stack:
+    """Images along the first axis, and the files that they came from."""
+
     images: Array
     origin: str
     names: list[str] | None = None  # of each picture
@@ -30,18 +39,12 @@ class Stack:
 
 def _in_folder(folder: Path) -> tuple[list[Path], list[str]]:
     """Its pictures, with 2 before 10; and a note of whatever else is there."""
-
-    def natural(path: Path) -> list[str]:
-        return [
-            part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", path.name)
-        ]
-
-    entries = sorted((p for p in folder.iterdir() if not p.name.startswith(".")), key=natural)
+    entries = in_natural_order(folder.glob("[!.]*"))
     pictures = [p for p in entries if ending(p) in PICTURES and p.is_file()]
     if not pictures:
         raise InputError(f"{folder} holds no pictures: no file ends in {listing(PICTURES)}.")
     others = [p.name for p in entries if ending(p) not in PICTURES or not p.is_file()]
-    return pictures, [f"Not pictures, and so not read: {listing(others, 4)}."] * bool(others)
+    return pictures, [f"Not pictures, and so not read: {listing(others, 4)}."] if others else []
 
 
 def _pixels(frame: Image.Image, name: str) -> Array:
@@ -64,8 +67,8 @@ def _pixels(frame: Image.Image, name: str) -> Array:
 def _pictures(paths: Sequence[Path], colours: int) -> Stack:
     files, notes = [], []
     for path in paths:
-        found, note = _in_folder(path) if path.is_dir() else ([path], [])
-        files += found
+        pictures, note = _in_folder(path) if path.is_dir() else ([path], [])
+        files += pictures
         notes += note
     frames: list[Array] = []
     names: list[str] = []
@@ -121,9 +124,15 @@ def _array(path: Path, variable: str | None) -> tuple[Array, list[str]] | None:
     if stacks[chosen].dtype.kind not in "biuf":
         raise InputError(f"{path} holds {stacks[chosen].dtype} values; images need real numbers.")
     others = [repr(name) for name in arrays if name != chosen]
-    return stacks[chosen], [f"Read {chosen!r} from {path.name}, not {listing(others)}."] * bool(
-        others
-    )
+    notes = [f"Read {chosen!r} from {path.name}, not {listing(others)}."] if others else []
+    return stacks[chosen], notes
+
+
+def _holds_pictures(path: Path) -> bool:
+    """Whether it is a picture, or a folder that is not a table or recording."""
+    if path.is_dir() and ending(path) in (".parquet", *EEG_ENDINGS):
+        return ending(path) == ".parquet" and any(ending(p) in PICTURES for p in path.iterdir())
+    return path.is_dir() or ending(path) in PICTURES
 
 
 def read_stack(paths: Sequence[Path], options: ReadOptions, colours: int = 1) -> Stack | None:
@@ -131,23 +140,26 @@ def read_stack(paths: Sequence[Path], options: ReadOptions, colours: int = 1) ->
 
     Pictures get as few colours as their content needs, but at least `colours`.
     """
-    if all(path.is_dir() or ending(path) in PICTURES for path in paths):
+    if all(map(_holds_pictures, paths)):
         stack, unused = _pictures(paths, colours), vars(options)
     elif all(ending(path) in (".npy", ".npz") for path in paths):
         parts = []
         for path in paths:
-            if (part := _array(path, options.variable)) is None:
+            part = _array(path, options.variable)
+            if part is None:
                 return None
             parts.append(part)
-        if len(shapes := {array.shape[1:] for array, _ in parts}) > 1:
+        shapes = {array.shape[1:] for array, _ in parts}
+        if len(shapes) > 1:
             raise InputError(f"The images have the shapes {listing(shapes)}. Give them all one.")
         images = parts[0][0] if len(parts) == 1 else np.concatenate([a for a, _ in parts])
-        notes = tuple(note for _, own in parts for note in own)
+        notes = tuple(note for _, notes in parts for note in notes)
         stack = Stack(images, listing((path.name for path in paths), 4), None, notes)
         unused = vars(options) | {"variable": None}
     else:
         return None
-    if given := [_FLAGS.get(name, f"--{name}") for name, value in unused.items() if value]:
+    given = [_FLAGS.get(name, f"--{name}") for name, value in unused.items() if value]
+    if given:
         raise InputError(
             f"The input is {counted(len(stack.images), 'image')}, to which {listing(given)} "
             "cannot apply. Leave that out."

@@ -9,10 +9,10 @@ import numpy as np
 from headwater.core.arrays import Array, blocks_of, extremes
 from headwater.core.errors import InputError, listing
 from headwater.core.labels import check_same_rows
+from headwater.core.missing import is_missing
 from headwater.core.storage.scratch import Spool, by_rows
-from headwater.core.text import MISSING
 from headwater.io._clock import clock_values
-from headwater.io._label_columns import row_names
+from headwater.io.columns import row_names
 from headwater.io.recording import Recording, Role
 
 
@@ -45,15 +45,15 @@ def _as_runs(parts: Sequence[Recording]) -> Recording:
     changing = [np.subtract(*extremes(part.data)) != 0 for part in parts]
     for k in range(len(first.names)):
         # A trigger that never fires in one run looks like a dead signal there.
-        found = [
-            (part.roles[order[k]], changes[order[k]])
+        varying = [
+            part.roles[order[k]]
             for (part, order), changes in zip(pairs, changing, strict=True)
-        ]
-        varying = [role for role, varies in found if varies] or [first.roles[k]]
+            if changes[order[k]]
+        ] or [first.roles[k]]
         roles.append("signal" if "signal" in varying else varying[0])
     for part, order in pairs:  # checked here, where a bad cell's own file and line are known
         part.values([order[k] for k, role in enumerate(roles) if role == "signal"])
-    worded = {k for part, order in pairs for k, own in enumerate(order) if own in part.text}
+    worded = {k for part, order in pairs for k, at in enumerate(order) if at in part.text}
     tables = [part.data for part in parts]
     offsets = accumulate(map(len, tables), initial=0)
 
@@ -71,7 +71,6 @@ def _as_runs(parts: Sequence[Recording]) -> Recording:
         starts=tuple(at + k for part, at in zip(parts, offsets, strict=False) for k in part.starts),
         doubts={k: doubt for k, doubt in first.doubts.items() if roles[k] == first.roles[k]},
         cells=cells,
-        origins=tuple(origin for part in parts for origin in part.origins),
     )
 
 
@@ -116,11 +115,7 @@ def _as_channels(parts: Sequence[Recording]) -> Recording:
     places = [(part, k) for part in parts for k in range(len(part.names))]
 
     def cells(columns: Sequence[int]) -> list[Array]:
-        found: dict[int, Array] = {}
-        for part in parts:
-            own = [k for k in columns if places[k][0] is part]
-            found.update(zip(own, part.as_written([places[k][1] for k in own]), strict=True))
-        return [found[k] for k in columns]
+        return [places[at][0].as_written([places[at][1]])[0] for at in columns]
 
     return replace(
         parts[0],
@@ -128,12 +123,12 @@ def _as_channels(parts: Sequence[Recording]) -> Recording:
         names=tuple(names),
         roles=tuple(role for part in parts for role in part.roles),
         named=named,
+        missing_codes={},
         text={at: part.text[k] for at, (part, k) in enumerate(places) if k in part.text},
         starts=tuple(sorted({start for part in parts for start in part.starts})),
         doubts={at: part.doubts[k] for at, (part, k) in enumerate(places) if k in part.doubts},
         heading=(),
         cells=cells,
-        origins=tuple(origin for part in parts for origin in part.origins),
     )
 
 
@@ -152,7 +147,7 @@ def with_gaps(part: Recording) -> Recording:
     missing = (np.isnan(rows[:, signals]).sum(axis=1) for rows in blocks_of(part.data))
     blank = np.concatenate([count == max(len(signals), 1) for count in missing])
     for k in set(signals) & set(part.text):
-        blank[blank] = [cell.casefold() in MISSING for cell in part.text[k][blank]]
+        blank[blank] = [is_missing(cell) for cell in part.text[k][blank]]
     if not blank.any():
         return part
     return replace(part, usable=~blank if part.usable is None else part.usable & ~blank)
@@ -189,6 +184,7 @@ def join(parts: Sequence[Recording], how: str | None) -> Recording:
         _as_runs(parts) if how == "runs" else _as_channels(parts),
         paths=tuple(part.paths[0] for part in parts),
         runs=(0, *accumulate(len(part.data) for part in parts[:-1])) if how == "runs" else (0,),
+        origins=tuple(origin for part in parts for origin in part.origins),
         rate=clock.rate,
         rate_source=clock.rate_source,
         notes=(*dict.fromkeys(notes), f"Joined {len(parts)} files as {how}."),

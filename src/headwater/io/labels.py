@@ -9,8 +9,8 @@ from typing import Any
 from headwater.core.errors import InputError, counted, listing, suggestion, warn
 from headwater.core.labels import by_row
 from headwater.core.text import read_as_text
-from headwater.io._label_columns import column_labels, label_column, row_labels, row_names
 from headwater.io._tables.layout import tidy
+from headwater.io.columns import column_labels, label_column, row_labels, row_names
 from headwater.io.reading import check_readable, unreadable
 from headwater.io.recording import Recording
 
@@ -56,12 +56,13 @@ def _padded(tokens: list[str], rows: int, path: Path) -> list[str]:
     return [*tokens, *(f"(row {k})" for k in range(len(tokens), rows))]
 
 
-def _from_json(held: Any, rows: int, path: Path) -> list[str]:
+def _from_json(held: object, rows: int, path: Path) -> list[str]:
     """A list, a map from each label to its row, or a tokenizer.json."""
     if isinstance(held, dict) and isinstance(held.get("model"), dict):
         tokens = _tokens(held)
         return _padded([tokens[k] for k in range(len(tokens))], rows, path)
-    if isinstance(held, dict) and (labels := by_row(held)) is not None:
+    labels = by_row(held) if isinstance(held, dict) else None
+    if labels is not None:
         return _padded(labels, rows, path)
     if isinstance(held, list) and all(isinstance(item, str | int) for item in held):
         return [str(item) for item in held]
@@ -75,24 +76,29 @@ def _from_lines(text: str, rows: int, path: Path) -> list[str]:
     lines = [line.strip() or line for line in text.removesuffix("\n").split("\n")]
     if len(lines) != rows:
         lines = [line for line in lines if line.strip()]
-    if (separator := {".csv": ",", ".tsv": "\t"}.get(path.suffix.lower())) is None:
+    separator = {".csv": ",", ".tsv": "\t"}.get(path.suffix.lower())
+    if separator is None:
         return lines
     cells = [tidy(next(csv.reader([line], delimiter=separator))) or [""] for line in lines]
     if min(map(len, cells), default=1) > 1:
         raise InputError(f"{path} has several columns. Save the labels alone, one a line.")
-    return [own[0] if len(own) == 1 and own[0] else s for own, s in zip(cells, lines, strict=True)]
+    return [row[0] if len(row) == 1 and row[0] else s for row, s in zip(cells, lines, strict=True)]
 
 
-def read_labels(name: str, rows: int, columns: tuple[str, ...] = ()) -> list[str]:
+def read_labels(
+    name: str, rows: int, columns: tuple[str, ...] = (), option: str = "--labels"
+) -> list[str]:
     """From a file of JSON, or of one label a line. `columns` are what else `name` could mean."""
-    if not (path := Path(name)).exists():
+    path = Path(name)
+    if not path.exists():
         raise InputError(
-            f"--labels is {name!r}, which is neither a file nor a column"
+            f"{option} is {name!r}, which is neither a file nor a column"
             + (f"; the columns are {listing(map(repr, columns), 6)}." if columns else ".")
             + suggestion(name, columns)
         )
     check_readable(path)
-    if (decoded := read_as_text(path.read_bytes())) is None:
+    decoded = read_as_text(path.read_bytes())
+    if decoded is None:
         raise InputError(f"{path} is not text. Save the labels in UTF-8, one a line.")
     if path.suffix.lower() == ".json":
         with unreadable(path):
@@ -113,7 +119,8 @@ def with_labels(recording: Recording, name: str | None) -> Recording:
         return recording
     if recording.kind in ("audio", "eeg"):
         raise InputError(f"--labels is for tables and arrays, not {recording.kind} data.")
-    if (k := label_column(recording, name)) is None:
+    k = label_column(recording, name)
+    if k is None:
         known = recording.names if recording.named else ()
         return replace(recording, labels=("label", read_labels(name, len(recording.data), known)))
     roles = list(recording.roles)

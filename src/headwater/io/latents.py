@@ -12,13 +12,16 @@ import pandas as pd
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, listing, suggestion
 from headwater.core.labels import aligned, is_counter
+from headwater.core.text import plain_name
 from headwater.core.validation import as_table
-from headwater.io._binary.arrays import Held, loaded, npz_arrays
-from headwater.io._binary.tensors import tensors_in
-from headwater.io._label_columns import column_labels, label_column, row_names
-from headwater.io._names import plain_name
-from headwater.io._roles import is_identifier
-from headwater.io.columns import choose_columns
+from headwater.io._arrays import Held, loaded, npz_arrays, tensors_in
+from headwater.io.columns import (
+    choose_columns,
+    column_labels,
+    is_identifier,
+    label_column,
+    row_names,
+)
 from headwater.io.images import read_stack
 from headwater.io.labels import read_labels
 from headwater.io.options import ReadOptions

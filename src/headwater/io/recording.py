@@ -10,6 +10,7 @@ import numpy as np
 
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError
+from headwater.core.missing import is_missing
 from headwater.core.storage.scratch import by_rows
 from headwater.core.validation import check_finite
 
@@ -65,7 +66,8 @@ class Recording:
     native: Any = None  # the MNE object
     notes: tuple[str, ...] = ()
     doubts: dict[int, str] = field(default_factory=dict)  # why a column's role is a mere guess
-    heading: tuple[tuple[str, ...], ...] = ()  # a table's header and rows of units, as written
+    missing_codes: dict[int, float] = field(default_factory=dict)  # such as -999; NaN in `data`
+    heading: Sequence[Sequence[str]] = ()  # a table's header and rows of units, as written
     cells: Cells | None = None  # None if `data` holds them exactly
     origins: tuple[Any, ...] = ()  # for each file, what its format's writer needs to keep the rest
     kept: dict[int, Array] = field(default_factory=dict)  # columns to write from these, not `data`
@@ -87,12 +89,16 @@ class Recording:
             where += f", column {self.names[column]!r}" if self.named else f", column {column}"
             where += f" of {self.paths[0]}" if len(self.paths) == 1 else ""
             cell = self.text[column][row] if column in self.text else ""
-            if cell and cell.casefold() != "nan" and np.isnan(values[row, k]):
-                header = " If it is part of the header, give --header-row." * (row < 3)
+            if not is_missing(cell) and np.isnan(values[row, k]):
+                header = " If it is part of the header, give --header-row." if row < 3 else ""
                 raise InputError(
                     f"{cell[:40]!r} at {where} is not a number. Correct it, or leave the column "
                     f"out with --columns.{header}"
                 )
+            if cell:
+                where += f", written {cell!r}"
+            elif column in self.missing_codes:
+                where += f", where the code {self.missing_codes[column]:g} marks missing values"
             return where
 
         check_finite(values, place, self.usable)
@@ -111,8 +117,3 @@ class Recording:
             cuts.update((np.flatnonzero(np.diff(self.usable)) + 1).tolist())
         stretches = [slice(start, stop) for start, stop in pairwise(sorted(cuts))]
         return [piece for piece in stretches if self.usable is None or self.usable[piece.start]]
-
-
-def positional_names(count: int) -> tuple[str, ...]:
-    """What columns are called where the file does not name them."""
-    return tuple(f"column {k}" for k in range(count))

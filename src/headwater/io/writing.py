@@ -1,24 +1,31 @@
 """Write sources and cleaned recordings, in the format that a path's ending names."""
 
+import csv
+import heapq
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from headwater.core import eeg
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, blocks_of, walk
 from headwater.core.errors import InputError, counted, listing, warn
 from headwater.core.storage.scratch import by_rows
-from headwater.io._binary.writing import write_array
-from headwater.io._label_columns import row_labels
-from headwater.io._tables.writing import SEPARATORS, write_text, write_workbook
+from headwater.core.text import guard_cell
+from headwater.io._arrays import write_array
+from headwater.io._tables import SourceTable
+from headwater.io.columns import row_labels
 from headwater.io.reading import ending
 from headwater.io.recording import Recording, Role
 
+SEPARATORS = {".csv": ",", ".tsv": "\t", ".txt": "\t", ".dat": "\t"}
 _ARRAYS = (".npy", ".npz", ".mat", ".h5", ".hdf5")
 _AUDIO = (".wav", ".flac")
 _EEG = (".fif", ".fif.gz", ".edf", ".bdf", ".set", ".vhdr")
-_EXCEL_ROWS = 1_048_575
+_EXCEL_ROWS = 1_048_575  # below a header
+_PLAIN = re.compile(r"-?(?:0|[1-9]\d{0,14})(?:\.(\d+))?(?:[eE][+-]\d+)?")
 
 
 def is_audio(path: Path) -> bool:
@@ -33,8 +40,8 @@ def with_companions(path: Path) -> list[Path]:
 
 def check_writable(path: Path, recording: Recording) -> None:
     """Refuse a format that cannot hold this kind of recording."""
-    own = {"audio": _AUDIO, "eeg": _EEG}.get(recording.kind, ())
-    allowed = (*own, *SEPARATORS, ".xlsx", *_ARRAYS)
+    native = {"audio": _AUDIO, "eeg": _EEG}.get(recording.kind, ())
+    allowed = (*native, *SEPARATORS, ".xlsx", *_ARRAYS)
     if ending(path) not in allowed:
         raise InputError(
             f"{path.name} does not name a format for {recording.kind} data. "
@@ -65,17 +72,74 @@ def own_ending(recording: Recording) -> str:
     return ".xlsx" if suffix in (".xlsx", ".xlsm") else ".csv"
 
 
+def _source_table(recording: Recording) -> SourceTable | None:
+    """The file that the recording came from, if that was a single text file or workbook."""
+    origin = recording.origins[0] if len(recording.origins) == 1 else None
+    return origin if isinstance(origin, SourceTable) else None
+
+
+def _table_rows(
+    recording: Recording, kept: dict[int, Array], spell: Callable[[Array], Sequence[object]]
+) -> Iterator[Sequence[object]]:
+    """The heading, the samples and any events among them, with `spell` applied to their cells."""
+    data, source = recording.data, _source_table(recording)
+    whole = np.ones(data.shape[1], bool)  # such a column is written without a decimal point
+    for block in blocks_of(data):
+        whole &= ((np.abs(block) < 2**53) & (block == np.round(block))).all(axis=0)
+
+    def samples() -> Iterator[Sequence[object]]:
+        for rows in walk(data):
+            columns = [kept[k][rows] if k in kept else data[rows, k] for k in range(len(whole))]
+            typed = (
+                column.astype(np.int64) if integers and column.dtype.kind in "fb" else column
+                for column, integers in zip(columns, whole, strict=True)
+            )
+            yield from zip(*map(spell, typed), strict=True)
+
+    heading = recording.heading or ([recording.names] if recording.named else [])
+    # Each is numbered by the sample that it goes before.
+    others = [(0, cells) for cells in heading] + list(source.events if source else ())
+    padded = (
+        (k, spell(np.array([*c, *[""] * len(whole)][: len(whole)], object))) for k, c in others
+    )
+    return (row for _, row in heapq.merge(padded, enumerate(samples()), key=lambda pair: pair[0]))
+
+
+def _spelled(column: Array) -> Sequence[object]:
+    """A column as the cells of a text file."""
+    if column.dtype == object:
+        return [guard_cell(cell) if isinstance(cell, str) else cell for cell in column]
+    # As Python floats, float32 values would gain digits that they never had.
+    cells = column.astype(str if column.dtype.itemsize < 8 else object).astype(object)
+    if column.dtype.kind == "f":
+        cells[np.isnan(column)] = ""
+    return list(cells)
+
+
+def _as_numbers(column: Array) -> Array:
+    """A text file's column as numbers, unless its spelling says more, as in 007 or 1.10 and 1.1."""
+    if column.dtype != object or any(type(cell) is not str for cell in column):
+        return column
+    matches = [_PLAIN.fullmatch(cell) for cell in set(column) - {""}]
+    decimals = [match[1] or "" for match in matches if match]
+    padded = any(len(digits) > 1 and digits.endswith("0") for digits in decimals)
+    if len(decimals) < len(matches) or (padded and len(set(map(len, decimals))) > 1):
+        return column
+    return np.array([float(cell) if cell else "" for cell in column], dtype=object)
+
+
 def _warn_of_what_is_left(path: Path, recording: Recording) -> None:
-    """For cleaned data in a format that holds only their columns."""
+    """Name what the input had beside its columns, for a format that holds only those."""
     others = dict.fromkeys(n for origin in recording.origins for n in getattr(origin, "others", ()))
     if others:
         warn(
-            f"{path.name} does not hold {listing(others)}. Other variables are kept when one file "
+            f"{path.name} does not hold {listing(others)}. The rest is kept when one file "
             "is written in its own format."
         )
     if recording.kind == "eeg" and recording.origins:
         native = recording.native
-        if events := len(native.events if eeg.is_epochs(native) else native.annotations):
+        events = len(native.events if eeg.is_epochs(native) else native.annotations)
+        if events:
             warn(f"{path.name} does not hold the {counted(events, 'event')}; .fif keeps them.")
 
 
@@ -89,15 +153,21 @@ def write_recording(path: Path, recording: Recording) -> None:
     recording : Recording
         As `with_values` or `sources_recording` gives it.
     """
-    suffix, complete = ending(path), False
+    suffix, source = ending(path), _source_table(recording)
+    complete = source is not None
     if suffix in SEPARATORS:
-        write_text(path, recording, SEPARATORS[suffix])
+        with path.open("w", encoding="utf-8", newline="") as text:
+            writer = csv.writer(text, delimiter=SEPARATORS[suffix], lineterminator="\n")
+            writer.writerows(_table_rows(recording, recording.kept, _spelled))
     elif suffix == ".xlsx":
-        write_workbook(path, recording)
+        from headwater.io._tables.excel import write_excel
+
+        kept = {k: _as_numbers(column) for k, column in recording.kept.items()}
+        write_excel(path, _table_rows(recording, kept, np.ndarray.tolist), source)
     elif suffix in _ARRAYS:
         complete = write_array(path, recording)
     elif suffix in _AUDIO:
-        from headwater.io._binary.audio import write_audio
+        from headwater.io._audio import write_audio
 
         write_audio(path, recording.data, recording.rate, recording.origins)
     else:
@@ -175,17 +245,17 @@ def sources_recording(recording: Recording, sources: Array) -> Recording:
 
 def labelled_sources(path: Path, recording: Recording, sources: Array) -> Recording:
     """As `sources_recording`, after the rows' labels if the path's format holds text."""
-    found = sources_recording(recording, sources)
-    if ending(path) not in (*SEPARATORS, ".xlsx") or (labels := row_labels(recording)) is None:
-        return found
+    plain = sources_recording(recording, sources)
+    labels = row_labels(recording) if ending(path) in (*SEPARATORS, ".xlsx") else None
+    if labels is None:
+        return plain
     cells = np.array([label.replace("\0", r"\x00") for label in labels[1]], dtype=object)
     return replace(
-        found,
-        data=by_rows(lambda rows: np.insert(rows, 0, np.nan, axis=1), found.data),
-        names=(labels[0], *found.names),
-        roles=("text", *found.roles),
-        text={0: cells} | {k + 1: own for k, own in found.text.items()},
-        kept={0: cells} | {k + 1: own for k, own in found.kept.items()},
+        plain,
+        data=by_rows(lambda rows: np.insert(rows, 0, np.nan, axis=1), plain.data),
+        names=(labels[0], *plain.names),
+        roles=("text", *plain.roles),
+        kept=dict(enumerate([cells, *plain.kept.values()])),
     )
 
 
@@ -204,7 +274,7 @@ def write_sources(
         The files' name, without its ending.
     """
     if recording.kind == "audio":
-        from headwater.io._binary.audio import write_audio
+        from headwater.io._audio import write_audio
 
         for k, source in enumerate(sources.T):
             write_audio(folder / f"{stem}.{k}.wav", source, recording.rate, loud=True)

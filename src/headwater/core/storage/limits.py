@@ -31,8 +31,8 @@ def _group_limits(root: Path) -> Iterator[int]:
         _, controllers, group = line.split(":", 2)
         if controllers in ("", "memory"):  # version 2, or version 1
             name = "memory.limit_in_bytes" if controllers else "memory.max"
-            own = Path(group.lstrip("/"))
-            for folder in (own, *own.parents):
+            innermost = Path(group.lstrip("/"))
+            for folder in (innermost, *innermost.parents):
                 with suppress(OSError, ValueError):  # no such file, or "max"
                     yield int((root / "sys/fs/cgroup" / controllers / folder / name).read_text())
 
@@ -57,9 +57,13 @@ def in_bytes(size: int) -> str:
 
 
 def check_unpacked(path: Path, size: int, fix: str, streamed: bool = False) -> None:
-    """`streamed` data go to disk in blocks, so they may outgrow memory if the file is large too."""
+    """Refuse a file whose contents take `size` bytes, if that is more than memory.
+
+    `streamed` data go to disk in blocks, so they may outgrow memory if the file is large too.
+    """
     limit, why = memory(), "the memory of this machine or container"
-    if streamed and (allowed := MAX_STREAMED_RATIO * path.stat().st_size) > limit:
+    allowed = MAX_STREAMED_RATIO * path.stat().st_size if streamed else 0
+    if allowed > limit:
         limit, why = allowed, f"{MAX_STREAMED_RATIO} times the file"
     if size > limit:
         raise InputError(

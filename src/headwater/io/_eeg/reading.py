@@ -16,8 +16,8 @@ from headwater.core.arrays import Array, row_blocks
 from headwater.core.errors import InputError, counted, listing, silenced, warn
 from headwater.core.storage.limits import check_unpacked, memory
 from headwater.core.storage.scratch import Spool, goes_to_disk
-from headwater.io._binary.matlab import check_mat
 from headwater.io._eeg.edf import EdfFile, Event, read_header, volts_in
+from headwater.io._matlab import check_mat
 from headwater.io.eeg import optional
 from headwater.io.options import ReadOptions
 from headwater.io.recording import Recording, Role

@@ -13,8 +13,9 @@ import numpy as np
 from headwater.core import eeg
 from headwater.core.arrays import Array, blocks_of, release
 from headwater.core.errors import InputError, counted, warn
-from headwater.io._binary.replacing import replace_in_hdf5, replace_in_mat
+from headwater.io._arrays import replace_in_hdf5
 from headwater.io._eeg.edf import write_edf
+from headwater.io._matlab import replace_in_mat
 from headwater.io.eeg import optional
 from headwater.io.recording import Recording
 

@@ -6,22 +6,22 @@ import warnings
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 import numpy as np
 import openpyxl
 from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
-from openpyxl.worksheet.formula import ArrayFormula
+from openpyxl.worksheet._read_only import ReadOnlyWorksheet
 
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, counted, listing, suggestion, warn
 from headwater.core.storage.limits import check_unpacked
 from headwater.core.text import printable
-from headwater.io._tables.grid import from_grid
-from headwater.io._tables.layout import Row
-from headwater.io._tables.numbers import Typed, is_number
+from headwater.io._numbers import is_number
+from headwater.io._tables import SourceTable, from_rows, transposed
+from headwater.io._tables.layout import Row, TableLayout, filled_rows
 from headwater.io.options import ReadOptions
 from headwater.io.recording import Recording
 
@@ -29,16 +29,25 @@ from headwater.io.recording import Recording
 MAX_BLANK_ROWS = 2**21
 # Each cell is a Python string until it is parsed, which takes more room than its XML.
 _GROWTH = 2
-_UNSAVED = "Open the workbook in a spreadsheet program and save it, which stores their values."
+
+Grid = dict[int, list[object]]  # a sheet's rows that are not blank, by their number
 
 
-@dataclass(frozen=True)
-class SourceSheet:
-    path: Path
-    title: str
+class _Typed(str):
+    """A cell that is not a number, with the value that it is written again as."""
+
+    value: object
+
+    def __new__(cls, text: str, value: object = None) -> Self:
+        cell = super().__new__(cls, text)
+        cell.value = value
+        return cell
+
+    def strip(self, characters: str | None = None) -> Self:
+        return self  # it was made without spaces, and must not become a plain string
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     """A number's digits, or else text that remembers what it was."""
     if value is None:
         return ""
@@ -49,28 +58,27 @@ def _cell(value: Any) -> str:
     if type(value) is int:
         return str(value)
     if isinstance(value, datetime.datetime | datetime.time):
-        return Typed(value.isoformat(timespec="microseconds"), value)
-    return Typed(str(value).strip(), value)
+        return _Typed(value.isoformat(timespec="microseconds"), value)
+    return _Typed(str(value).strip(), value)
 
 
-def _restored(cells: Sequence[str], _: str) -> Array:
-    def number(cell: str) -> float:
-        return int(cell) if re.fullmatch(r"-?\d+", cell) else float(cell)
-
-    return np.array([number(c) if c and type(c) is str else c for c in cells], dtype=object)
+def _as_stored(cell: str) -> object:
+    """Undo `_cell` for a number."""
+    if not cell or isinstance(cell, _Typed) or not is_number(cell):
+        return cell
+    return int(cell) if re.fullmatch(r"-?\d+", cell) else float(cell)
 
 
 @contextmanager
-def _opened(path: Path, values: bool) -> Iterator[Any]:
+def _opened(path: Path, values: bool) -> Iterator[openpyxl.Workbook]:
     with warnings.catch_warnings(), path.open("rb") as handle:
         warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions
         yield openpyxl.load_workbook(handle, read_only=True, data_only=values)
 
 
-def _filled_rows(sheet: Any, path: Path) -> dict[int, list[Any]]:
-    """By their number, and without the blank cells at their ends."""
+def _grid(sheet: ReadOnlyWorksheet, path: Path) -> Grid:
     sheet.reset_dimensions()  # some writers state a size that would cut the data short
-    rows: dict[int, list[Any]] = {}
+    rows: Grid = {}
     cells = blank = 0
     for line, row in enumerate(sheet.iter_rows(values_only=True), 1):
         cells, blank = cells + len(row), blank + row.count(None)
@@ -89,41 +97,51 @@ def _filled_rows(sheet: Any, path: Path) -> dict[int, list[Any]]:
     return rows
 
 
-def _fill_in_formulas(rows: dict[int, list[Any]], path: Path, title: str) -> list[str]:
-    """Put in each formula's saved value, and list the cells that have none."""
+def _fill_in_formulas(rows: Grid, path: Path, title: str) -> list[str]:
+    """Put in each formula's saved value, and list the cells that have none.
+
+    Programs that cannot calculate save nothing, or 0, and ask for a calculation on opening. In such
+    a workbook, a column whose formulas all give 0 has no values.
+    """
     formulas = {
-        line: places
+        line: [k for k, value in enumerate(row) if str(getattr(value, "text", value))[:1] == "="]
         for line, row in rows.items()
-        if (places := [k for k, value in enumerate(row) if _is_formula(value)])
     }
-    unsaved: list[str] = []
-    if formulas:
-        with _opened(path, values=True) as book:
-            (sheet := book[title]).reset_dimensions()
-            for line, row in enumerate(sheet.iter_rows(max_row=max(formulas)), 1):
-                for k in formulas.get(line, ()):
-                    if row[k].value is None and row[k].data_type == "n":
-                        unsaved.append(row[k].coordinate)
-                        rows[line][k] = getattr(rows[line][k], "text", rows[line][k])
-                    else:
-                        rows[line][k] = row[k].value
+    if not any(formulas.values()):
+        return []
+    with zipfile.ZipFile(path) as archive:  # openpyxl reports this as set where it is absent
+        uncalculated = re.search(rb'fullCalcOnLoad="[1t]', archive.read("xl/workbook.xml"))
+    with _opened(path, values=True) as book:
+        book[title].reset_dimensions()
+        saved = [
+            (line, k, row[k])
+            for line, row in enumerate(book[title].iter_rows(max_row=max(formulas)), 1)
+            for k in formulas.get(line, ())
+        ]
+    calculated = {k for _, k, cell in saved if cell.value or not uncalculated}
+    unsaved = []
+    for line, k, cell in saved:
+        if cell.data_type == "n" and (cell.value is None or k not in calculated):
+            unsaved.append(cell.coordinate)
+            rows[line][k] = getattr(rows[line][k], "text", rows[line][k])
+        else:
+            rows[line][k] = cell.value
     return unsaved
 
 
-def _is_formula(value: Any) -> bool:
-    return isinstance(value, ArrayFormula) or (isinstance(value, str) and value[:1] == "=")
+def _without_values(cells: list[str], path: Path, title: str) -> str:
+    return (
+        f"{path} has {counted(len(cells), 'formula')} without a saved value, the first in "
+        f"{cells[0]} of sheet {title!r}. Open the workbook in a spreadsheet program, recalculate "
+        "and save it, which stores their values."
+    )
 
 
-def _as_text(values: dict[int, list[Any]]) -> list[Row]:
-    rows = []
-    for line, row in values.items():
-        cells = list(map(_cell, row))
-        while cells and not cells[-1]:
-            cells.pop()
-        if cells:
-            rows.append((line, cells))
+def _as_text(grid: Grid) -> list[Row]:
+    """Without the blank columns to the left of the table."""
+    rows = list(filled_rows((line, list(map(_cell, row))) for line, row in grid.items()))
     margin = min((next(k for k, c in enumerate(cells) if c) for _, cells in rows), default=0)
-    return [(line, cells[margin:]) for line, cells in rows] if margin else rows
+    return [(line, cells[margin:]) for line, cells in rows]
 
 
 def _has_numbers(rows: list[Row]) -> bool:
@@ -131,6 +149,7 @@ def _has_numbers(rows: list[Row]) -> bool:
 
 
 def read_excel(path: Path, options: ReadOptions) -> Recording:
+    """The sheet that --variable names, or else the only one with numbers."""
     with zipfile.ZipFile(path) as archive:
         size = sum(member.file_size for member in archive.infolist())
     check_unpacked(path, _GROWTH * size, "Save the table as .csv or .npy.")
@@ -142,7 +161,7 @@ def read_excel(path: Path, options: ReadOptions) -> Recording:
                 + suggestion(options.variable, names)
             )
         wanted = names if options.variable is None else [options.variable]
-        values = {name: _filled_rows(book[name], path) for name in wanted}
+        values = {name: _grid(book[name], path) for name in wanted}
     unsaved = {name: _fill_in_formulas(rows, path, name) for name, rows in values.items()}
     sheets = {name: _as_text(values.pop(name)) for name in wanted}
     tables = [name for name, rows in sheets.items() if _has_numbers(rows)]
@@ -151,23 +170,30 @@ def read_excel(path: Path, options: ReadOptions) -> Recording:
             f"{path} has numbers on the sheets {listing(map(repr, tables))}. "
             "Choose one with --variable."
         )
-    title = (tables or [name for name in wanted if unsaved[name]] or wanted)[0]
-    if cells := unsaved[title]:
-        message = (
-            f"{path} has {counted(len(cells), 'formula')} without a saved value, the first in "
-            f"{cells[0]} of sheet {title!r}. {_UNSAVED}"
-        )
+    longest = max(wanted, key=lambda name: len(sheets[name]))
+    title = tables[0] if tables else longest
+    rows = sheets[title]
+    if unsaved[title]:
         # A few are a row of totals; more are a column, which must not pass for text.
-        if not tables or 2 * len({re.sub(r"\D", "", cell) for cell in cells}) > len(sheets[title]):
-            raise InputError(message)
-        warn(message)
-    recording = from_grid(sheets[title], path, options, restore=_restored)
-    return replace(recording, origins=(SourceSheet(path, title),))
+        if 2 * len({re.sub(r"\D", "", cell) for cell in unsaved[title]}) > len(rows):
+            raise InputError(_without_values(unsaved[title], path, title))
+        warn(_without_values(unsaved[title], path, title))
+    rows = transposed(rows, path) if options.transpose else rows
+    layout = TableLayout(rows, path, options.header_row, spaced=False)
+    recording = from_rows(rows, layout, options, sheet=title)
+
+    def as_stored(wanted: Sequence[int]) -> list[Array]:
+        return [np.array(list(map(_as_stored, c)), object) for c in recording.as_written(wanted)]
+
+    return replace(recording, cells=as_stored)
 
 
-def _append(sheet: Any, rows: Iterable[Sequence[Any]]) -> None:
-    def cell(value: Any) -> Any:
-        value = value.value if isinstance(value, Typed) else value
+def _append(book: openpyxl.Workbook, title: str, rows: Iterable[Sequence[object]]) -> None:
+    """Add a sheet, in which text stays text and floats keep every digit."""
+    sheet = book.create_sheet(title)
+
+    def cell(value: object) -> object:
+        value = value.value if isinstance(value, _Typed) else value
         if isinstance(value, float) and not np.isfinite(value):
             value = None if np.isnan(value) else str(value)
         if isinstance(value, int) and abs(value) > 2**53:
@@ -184,18 +210,26 @@ def _append(sheet: Any, rows: Iterable[Sequence[Any]]) -> None:
         sheet.append([cell(value) for value in row])
 
 
-def write_excel(path: Path, rows: Iterable[Sequence[Any]], origin: SourceSheet | None) -> None:
-    """With the values of the other sheets, if the table came from a workbook."""
+def _values(sheet: ReadOnlyWorksheet, path: Path) -> list[list[object]]:
+    """Every row of a sheet, with a formula as its value; or, lacking one, as text."""
+    grid = _grid(sheet, path)
+    unsaved = _fill_in_formulas(grid, path, sheet.title)
+    if unsaved:
+        warn(f"{_without_values(unsaved, path, sheet.title)} They were written as text.")
+    return [grid.get(line, []) for line in range(1, max(grid, default=0) + 1)]
+
+
+def write_excel(path: Path, rows: Iterable[Sequence[object]], origin: SourceTable | None) -> None:
+    """Write the rows, with the values of the other sheets if the table came from a workbook."""
     book = openpyxl.Workbook(write_only=True)
     try:
-        if origin is None:
-            _append(book.create_sheet("Sheet1"), rows)
+        if origin is None or origin.sheet is None:
+            _append(book, "Sheet1", rows)
         else:
-            with _opened(origin.path, values=True) as source:
+            with _opened(origin.path, values=False) as source:
                 for sheet in source.worksheets:
-                    sheet.reset_dimensions()
-                    own = sheet.title == origin.title
-                    _append(book.create_sheet(sheet.title), rows if own else sheet.values)
+                    read = sheet.title == origin.sheet
+                    _append(book, sheet.title, rows if read else _values(sheet, origin.path))
         with path.open("wb") as handle, zipfile.ZipFile(handle, "w", zipfile.ZIP_DEFLATED) as file:
             openpyxl.writer.excel.ExcelWriter(book, file).save()
     except BaseException:

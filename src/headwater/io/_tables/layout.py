@@ -1,364 +1,395 @@
-"""Find the table in a grid of cells: titles above it, its header, and notes below it.
+"""Find the table in a grid of cells: what lies above it, its header, and remarks among its rows.
 
+The rules know no program by name. Most rows that hold numbers have one shape, and the data begin at
+the first row of that shape. The header is the nearest row above that holds names rather than units.
 A row that could be faulty data is read as data, so that its bad cell is reported.
 """
 
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from headwater.core.errors import InputError, counted, listing
-from headwater.core.text import MISSING, unguard_cell
+from headwater.core.errors import InputError, counted, listing, warn
+from headwater.core.missing import is_missing
+from headwater.core.text import plain_name, unguard_cell
 from headwater.core.validation import MAX_CHANNELS, check_shape
-from headwater.io._clock import CLOCK
-from headwater.io._names import plain_name, seconds_in
-from headwater.io._tables.numbers import is_censored, is_number, value_of
+from headwater.io._clock import CLOCK, seconds_in, stated_rate
+from headwater.io._numbers import FAULT, is_number, is_word, unit_after, value_of
 from headwater.io.columns import TRANSPOSE_HINT
 
 Row = tuple[int, list[str]]  # a line number, and its cells without blanks around or after them
 
 _UNIT = re.compile(
-    r"[(\[].*[)\]]|[µμumk]?(?:V|s|A|Hz|g|T|m|Pa)|\w+/\w+\^?\d?|\w*(?:volt|sec|second)s?|°C|%|a\.u\.|-|"
+    r"[(\[].*[)\]]|[nµμumck]?(?:V|s|A|Hz|g|T|m|Pa|N|Nm|W|J|L|S|mol|Ω)|[\w°%^]+/[\w^²³/]+|°[CF]?|%|1|-|"
+    r"(?i:\w*(?:volt|sec|second|meter|metre|ohm)s?|deg\w*(?: ?[cf])?|a\.u\.|mmHg|[br]pm|ppm|dB|bar"
+    r"|counts|min|rad|years)"
 )
-_FAULT = re.compile(
-    r"#[A-Z/0]+[!?]?|err(?:or)?|over\w*|under\w*|ovf|ol|n\.?d\.?|bdl|b?lo[dq]|missing|invalid|fail\w*",
-    re.IGNORECASE,
+# Patterns for the label of a row that sums up others. The second could also name a sample.
+SUMMARY = (
+    r"(?:grand |sub-? ?|zwischen|gesamt)?(?:total[es]?|sum|summe|ergebnis)|gesamt|mean|average|avg"
+    r"|mittelwert|median|std|stdev|variance|minimum|maximum"
 )
-_SUMMARY = re.compile(
-    r"(?:grand )?(?:totals?|sum|summe|mean|average|avg|gesamt|median|std|stdev|variance|minimum"
-    r"|maximum|(?P<also_a_name>sd|sem|var|min|max|count))[.:]?",
-    re.IGNORECASE,
-)
-_MOST_FOOTNOTES = 20
-_MOST_DETAILS = 100
-_SAMPLE_ROWS = 400
+SUMMARY_OR_NAME = r"sd|sem|var|min|max|count|all"
+_FOOTER_LABEL = re.compile(rf"(?i)(?:{SUMMARY}|(?P<also_a_name>{SUMMARY_OR_NAME}))[.:]?")
 _INTEGER = re.compile(r"[+-]?[0-9]{1,15}")
-
-
-@dataclass(frozen=True)
-class Layout:
-    header: list[str] | None
-    heading: tuple[tuple[str, ...], ...]  # the header and the rows of units, as written
-    start: int  # the index of the first row of data
-    width: int
-    numeric: list[int]  # the columns that are mostly numbers
-    notes: list[str]
-    warnings: list[str]
+_MOST_FOOTNOTES = 20
+_ROWS_EXAMINED = 1000
+_CELLS_EXAMINED = 20_000
 
 
 def tidy(cells: Sequence[str]) -> list[str]:
+    """Without spaces around the cells, or blank cells at the end."""
     stripped = list(map(str.strip, cells))
     while stripped and not stripped[-1]:
         stripped.pop()
     return stripped
 
 
-def _is_word(cell: str) -> bool:
-    return not is_number(cell) and cell.casefold() not in MISSING
+def filled_rows(rows: Iterable[tuple[int, Sequence[str]]]) -> Iterator[Row]:
+    """The numbered rows that are not blank, made `tidy`."""
+    tidied = ((line, tidy(cells)) for line, cells in rows)
+    return (row for row in tidied if row[1])
+
+
+def on_lines(numbers: Sequence[int]) -> str:
+    """'line 3', 'lines 3 and 7'."""
+    return f"line{'s' if len(numbers) > 1 else ''} {listing(numbers, 6)}"
 
 
 def _is_marked(cells: list[str]) -> bool:
     """Whether a row begins as comments do. Errors such as #DIV/0! are cells."""
-    return cells[0][:1] in ("#", "%") and not _FAULT.fullmatch(cells[0])
+    return cells[0][:1] in ("#", "%") and not FAULT.fullmatch(cells[0]) and not is_missing(cells[0])
 
 
-def _lines(numbers: list[int]) -> str:
-    return f"line{'s' if len(numbers) > 1 else ''} {listing(numbers, 6)}"
-
-
-def mismatch(row: Row, width: int, path: Path) -> InputError:
-    return InputError(
-        f"Line {row[0]} of {path} has {counted(len(row[1]), 'field')} where the table has {width}. "
-        "Make every row the same length, and quote fields that contain the separator; or give "
-        "--delimiter or --header-row."
+def _count_names(cells: list[str]) -> int:
+    """How many different cells could name a column, unlike units, quantities and dates."""
+    return sum(
+        is_word(cell) and not (_UNIT.fullmatch(cell) or unit_after(cell) or CLOCK.match(cell))
+        for cell in set(cells)
+        if not cell.endswith("=")
     )
 
 
-class _Grid:
-    """Rows, with the width and the numeric columns of those that are surely data."""
+class TableLayout:
+    """Where a table's data begin, and what the rows above them say.
 
-    def __init__(self, rows: list[Row], path: Path) -> None:
-        self.rows, self.path = rows, path
-        numbered = (cells for _, cells in rows if any(map(is_number, cells)))
-        found = list(islice(numbered, _SAMPLE_ROWS))
-        if sum(map(_is_marked, found)) == _SAMPLE_ROWS:  # a long preamble, or labels such as #12
-            unmarked = (c for _, c in rows if not _is_marked(c) and any(map(is_number, c)))
-            found += islice(unmarked, _SAMPLE_ROWS)
-        found = [cells for cells in found if not _is_marked(cells)] or found
-        if not found:
+    Parameters
+    ----------
+    rows : iterable of Row
+        Those that are not blank. Only as many are taken as show the table's shape.
+    path : Path
+    header_row : int or None
+        The header's line, if the user gave it; 0 for no header.
+    spaced : bool
+        Whether nothing but spaces part the cells.
+
+    Attributes
+    ----------
+    head : list of Row
+        The rows that were taken.
+    start : int
+        The position of the first row of data among them.
+    width : int
+    header : list of str or None
+    heading : list of list of str
+        The header and the rows of units below it, as written.
+    rate : float or None
+        The sampling rate that a line above the data states.
+    notes : list of str
+    doubtful_footer : bool
+        Whether `body` kept a last row with a label such as Max.
+    """
+
+    def __init__(
+        self, rows: Iterable[Row], path: Path, header_row: int | None, spaced: bool
+    ) -> None:
+        self.path, self.notes, self.doubtful_footer = path, list[str](), False
+        self._find_shape(rows, header_row or 0)
+        if header_row is None:
+            header_at, self.start = self._guess_header(spaced)
+        else:
+            header_at, self.start = self._given_header(header_row)
+        self.heading = [] if header_at is None else self._heading(header_at, spaced)
+        self.header = _column_names(self.heading) if self.heading else None
+        self.width = max(self.width, len(self.header or ()))
+        above = self.head[: self.start]
+        self.rate = next(filter(None, (stated_rate(" ".join(cells)) for _, cells in above)), None)
+        skipped = [line for k, (line, _) in enumerate(above) if k != header_at]
+        if skipped:
+            self.notes.append(f"Skipped {on_lines(skipped)} of {path.name}, above the data.")
+
+    def _find_shape(self, rows: Iterable[Row], header_line: int) -> None:
+        """Find the width and the numeric columns of rows that are surely data."""
+        self.head: list[Row] = []
+        numbered, marked = list[list[str]](), list[list[str]]()
+        for line, cells in rows:
+            self.head.append((line, cells))
+            if line > header_line and any(map(is_number, cells)):
+                (marked if _is_marked(cells) else numbered).append(cells)
+            if len(numbered) == _ROWS_EXAMINED:
+                break
+        usual = marked if len(numbered) < 2 < len(marked) else numbered  # labels such as #12
+        divided = [cells for _, cells in self.head if len(cells) > 1 and not _is_marked(cells)]
+        if len(divided) > max(10 * len(usual), 2):
+            usual = divided  # a table of words
+        if not usual:
             raise InputError(
-                f"{path} holds no rows of numbers. Check that it is the right file; a text table "
-                "may need --delimiter or --encoding."
+                f"{self.path} holds no rows of data. Check that it is the right file; a text "
+                "table may need --delimiter or --encoding."
             )
-        self.sample = found[len(found) // 2 :][: max(20_000 // len(found[-1]), 3)]
-        self.width = Counter(map(len, self.sample)).most_common(1)[0][0]
+        sample = usual[len(usual) // 2 :][: max(_CELLS_EXAMINED // len(usual[-1]), 3)]
+        self.width = Counter(map(len, sample)).most_common(1)[0][0]
         if self.width > MAX_CHANNELS:
-            check_shape(len(rows), self.width, TRANSPOSE_HINT)
+            check_shape(len(self.head), self.width, TRANSPOSE_HINT)
         self.numeric = [
             k
             for k in range(self.width)
-            if 2 * sum(k < len(c) and is_number(c[k]) for c in self.sample) > len(self.sample)
+            if 2 * sum(k < len(cells) and is_number(cells[k]) for cells in sample) > len(sample)
         ]
+        first = [cells[0] for cells in sample]
+        steps = np.diff([value_of(cell) for cell in first])
+        # The first column holds times or row numbers, or else perhaps the rows' labels.
+        self.timed = bool(CLOCK.match(first[0])) or (steps > 0).sum() > 0.9 * max(len(steps), 10)
+        self.labelled = not self.timed and 0 not in self.numeric and any(first)
 
-    def measured(self, index: int) -> list[str]:
+    def _measured(self, cells: list[str]) -> list[str]:
         """A row's cells in the numeric columns."""
-        cells = self.rows[index][1]
         return [cells[k] for k in self.numeric if k < len(cells)]
 
-    def could_name(self, index: int) -> bool:
-        named, count = sum(map(bool, self.measured(index))), len(self.numeric)
-        return len(self.rows[index][1]) >= self.width - 1 and named >= max(count - 1, min(count, 2))
-
-    def is_names(self, index: int) -> bool:
-        """Whether a row of the table's width has a word over every numeric column."""
-        if index < 0 or len(self.rows[index][1]) < self.width:
-            return False
-        found = self.measured(index)[not self.rows[index][1][0] and 0 in self.numeric :]
-        return all(_is_word(cell) and not is_censored(cell) for cell in found)
-
-    def is_comment(self, index: int) -> bool:
-        """Not if the mark begins a label, as in #12, beside a full row of numbers."""
-        cells = self.rows[index][1]
-        labelled = 0 not in self.numeric and len(cells) == self.width and cells[0][1:2] != " "
-        return _is_marked(cells) and not (labelled and any(map(is_number, self.measured(index))))
-
-    def is_data(self, index: int, under_names: bool) -> bool:
-        """Whether a row is data, perhaps faulty. `under_names`: a header has come before it."""
-        if self.is_comment(index):
-            return False
-        cells, found = self.rows[index][1], self.measured(index)
-        numbers = [cell for cell in found if is_number(cell) or is_censored(cell)]
-        words = sum(map(_is_word, found)) - sum(map(is_censored, found))
-        if not numbers:
-            gaps = all(cell.casefold() in MISSING or _FAULT.fullmatch(cell) for cell in found)
-            dated = len(cells) == self.width and CLOCK.match(cells[0])
-            return under_names and bool(dated or (gaps and not all(map(_UNIT.fullmatch, cells))))
-        if under_names and len(cells) >= self.width:
-            return True
-        if words:  # data with a typo, unless the numbers are labels, as in time,400,410
-            fractions = not all(map(_INTEGER.fullmatch, numbers))
-            if len(cells) == self.width and self.is_typical(index) and not _counts_evenly(numbers):
-                return True
-            return fractions and (under_names or len(numbers) > words)
-        return under_names or 2 * len(numbers) >= len(self.numeric) or not any(map(_is_word, cells))
-
-    def is_typical(self, index: int) -> bool:
-        """Whether most of a row's numbers are in or near the range of their columns."""
-        cells, near = self.rows[index][1], []
-        for k in self.numeric[:64]:
-            if k < len(cells) and is_number(cells[k]):
-                below = [value_of(c[k]) for c in self.sample if k < len(c) and is_number(c[k])]
-                spread = max(below) - min(below)
-                near.append(min(below) - spread <= value_of(cells[k]) <= max(below) + spread)
-        return 2 * sum(near) > len(near)
-
-    def first_data(self, after: int | None) -> int:
-        """The first row of data below the header `after`, or else in the whole grid."""
-        named, faulty = after is not None, None
-        for index in range(0 if after is None else after + 1, len(self.rows)):
-            if self.is_data(index, named):
-                found = self.measured(index)
-                sound = len(found) == len(self.numeric) and not any(map(_is_word, found))
-                if sound or after is not None:
-                    return index if faulty is None else faulty
-                faulty = index if faulty is None else faulty
-            elif self.is_names(index) and not _is_marked(self.rows[index][1]):
-                named, faulty = True, None  # "Rate,250" above a header is a detail of the export
-            if faulty is not None and index > faulty + _MOST_DETAILS:
-                break
-        return faulty or 0
-
-    def numbers_as_header(self, index: int) -> tuple[bool, bool]:
-        """Whether a first row of numbers is a header, as pandas' 0,1,2 is, and if that is sure."""
-        cells = self.rows[index][1]
-        labels = cells[1:] if not cells[0] else cells
-        if len(labels) < 2 or not all(map(_INTEGER.fullmatch, labels)):
-            return False, True
-        numbers = [int(cell) for cell in labels]
-        body = [cell for row in self.sample for cell in row[1:] if is_number(cell)]
-        fractional = sum(not _INTEGER.fullmatch(cell) for cell in body) > 0.9 * len(body)
-        if numbers == list(range(len(numbers))) and (len(numbers) > 2 or not cells[0]):
-            return True, fractional or not cells[0] or not self.is_typical(index)
-        if not fractional or min(numbers) < 0 or len(set(numbers)) < len(numbers):
-            return False, True
-        labelled = _counts_evenly(labels) or not self.is_typical(index)
-        return labelled, labelled
-
-    def header_above(self, start: int) -> int | None:
-        """The last row above the data that names its columns, passing over rows of units."""
-
-        def are_units(cells: list[str], above: list[str]) -> bool:
-            repeats = len(set(cells)) < len(set(above)) == len(cells)
-            return repeats or all(map(_UNIT.fullmatch, cells))
-
-        found = [k for k in range(start) if self.could_name(k)]
-        while len(found) > 1 and are_units(self.rows[found[-1]][1], self.rows[found[-2]][1]):
-            found.pop()
-        return found[-1] if found else None
-
-    def header_at(self, index: int) -> list[str]:
-        """A row as written, with a blank first if it is R's, which leaves row names unnamed."""
-        cells = self.rows[index][1]
-        if len(cells) != self.width - 1:
-            return cells
-        first = [row[0] for row in self.sample]
-        counts = all(map(_INTEGER.fullmatch, first)) and first == sorted(set(first), key=int)
-        if 0 in self.numeric and not counts:
-            raise mismatch(self.rows[index], self.width, self.path)
-        return ["", *cells]
-
-
-def _counts_evenly(labels: list[str]) -> bool:
-    whole = all(map(_INTEGER.fullmatch, labels))
-    steps = set(np.diff([int(cell) for cell in labels]).tolist()) if whole else set()
-    return (
-        len(labels) >= 2
-        and len(steps) == 1
-        and (steps == {1} or (len(labels) > 2 and steps != {0}))
-    )
-
-
-def _guess(
-    grid: _Grid, spaced: bool, notes: list[str], unsure: list[str]
-) -> tuple[int | None, int]:
-    """The indices of the header and of the first row of data."""
-    rows, path, start = grid.rows, grid.path, grid.first_data(None)
-    if not any(map(grid.is_names, range(max(start - 5, 0), start))):
-        is_header, sure = grid.numbers_as_header(start)
-        taken = f"The numbers on line {rows[start][0]} of {path.name} were taken for "
-        if not sure:
-            other = 0 if is_header else rows[start][0]
-            taken += "a header" if is_header else "data"
-            unsure.append(f"{taken}. If that is wrong, give --header-row {other}.")
-        elif is_header:
-            notes.append(f"{taken}a header.")
-        start += is_header
-    index = grid.header_above(start)
-    if index is not None and spaced and len(rows[index][1]) > grid.width:
-        if not _is_marked(rows[index][1]):
-            raise mismatch(rows[index], grid.width, path)
-        index = None
-    above = rows[start - 1][1] if start and index is None else []
-    if len(above) > 1 and all(map(_is_word, above)) and not _is_marked(above):
-        raise mismatch(rows[start - 1], grid.width, path)
-    if index and grid.is_names(index - 1) and rows[index - 1][0] + 1 == rows[index][0]:
-        rival = rows[index - 1][1]
-        if len(set(rival)) == len(rival) == grid.width > 2 and not _is_marked(rival):
-            unsure.append(
-                f"Line {rows[index][0]} of {path.name} was taken for the header, though the line "
-                "above could be. Say which with --header-row."
-            )
-    return index, start
-
-
-def _given(grid: _Grid, line: int) -> tuple[int | None, int]:
-    rows = grid.rows
-    if line == 0:
-        full = (k for k, (_, cells) in enumerate(rows) if len(cells) >= grid.width)
-        return None, min(grid.first_data(None), next(k for k in full if not grid.is_comment(k)))
-    index = next((k for k, row in enumerate(rows) if row[0] == line), None)
-    if index is None or index == len(rows) - 1:
-        raise InputError(
-            f"--header-row is {line}, but that line of {grid.path} is blank or has no data below "
-            f"it. Lines count from 1, and the last is {rows[-1][0]}."
+    def _mismatch(self, row: Row) -> InputError:
+        return InputError(
+            f"Line {row[0]} of {self.path} has {counted(len(row[1]), 'field')} where the table has "
+            f"{self.width}. Make every row the same length, and quote fields that contain the "
+            "separator; or give --delimiter or --header-row."
         )
-    return index, max(grid.first_data(index), index + 1)
+
+    def _is_comment(self, cells: list[str]) -> bool:
+        """Not if the mark begins a label, as in #12, with a number beside it."""
+        label = self.labelled and cells[0][1:2] != " " and len(cells) <= self.width
+        return _is_marked(cells) and not (label and any(map(is_number, self._measured(cells))))
+
+    def _is_setting(self, cells: list[str]) -> bool:
+        """Whether a row begins with a key, as "Range=" or "Gain" where the time should be."""
+        key = cells[0].endswith(("=", ":")) or (self.timed and not re.search(r"\d", cells[0]))
+        return key and not self.labelled and is_word(cells[0])
+
+    def _share_recurring(self, index: int) -> float:
+        """The share of a row's words that their columns hold again, as they do a category."""
+        cells = self.head[index][1]
+        below = [other for _, other in self.head[-_ROWS_EXAMINED:] if other != cells]
+        words = [(k, cell) for k, cell in enumerate(cells[:50]) if is_word(cell)]
+        again = sum(sum(other[k : k + 1] == [cell] for other in below) > 1 for k, cell in words)
+        return again / max(len(words), 1)
+
+    def _could_be_data(self, index: int, under_header: bool) -> bool:
+        cells = self.head[index][1]
+        if self._is_comment(cells) or self._is_setting(cells):
+            return False
+        measured = self._measured(cells)
+        numbers, words = sum(map(is_number, measured)), sum(map(is_word, measured))
+        if under_header and all(map(_UNIT.fullmatch, cells[self.labelled :])) and words >= numbers:
+            return not any(measured) and self.labelled
+        if under_header and (numbers or not words) and self.numeric:
+            return not words or len(cells) >= self.width
+        if numbers and numbers >= words:
+            return 2 * numbers >= len(self.numeric) or not any(map(is_word, cells))
+        if self.timed or len(cells) < self.width - 1:
+            return under_header and bool(CLOCK.match(cells[0]))
+        if under_header:
+            return not self.numeric or self._share_recurring(index) >= 0.5
+        return self._share_recurring(index) > 0.5
+
+    def _could_name(self, cells: list[str]) -> bool:
+        named, count = sum(map(bool, self._measured(cells))), len(self.numeric)
+        wide = len(cells) >= (self.width - 1 if count else self.width)
+        return wide and named >= max(count - 1, min(count, 2))
+
+    def _first_data(self, after: int | None) -> tuple[int, bool]:
+        """The first row of data below the header `after`, or in all; and if names came before."""
+        under_header, first = after is not None, None
+        for index in range(0 if after is None else after + 1, len(self.head)):
+            cells = self.head[index][1]
+            if self._could_be_data(index, under_header):
+                first = index if first is None else first
+                complete = sum(map(is_number, self._measured(cells))) == len(self.numeric)
+                if after is not None or (complete and len(cells) >= self.width - 1):
+                    break
+            elif self._could_name(cells) and not _is_marked(cells):
+                under_header, first = True, None  # so what looked like data was a setting
+        if first is None:
+            raise InputError(f"{self.path} has a header but no rows of data.")
+        return first, under_header
+
+    def _is_header_of_numbers(self, index: int) -> bool:
+        """Whether a first row of numbers names the columns, as years or wavelengths do.
+
+        Two signs of that decide it. One sign gives a warning of how the row was read.
+        """
+        line, cells = self.head[index]
+        columns = [k for k in self.numeric if k < len(cells) and is_number(cells[k])][:64]
+        below = [row for _, row in self.head[index + 1 : index + 200] if len(row) >= len(cells)]
+        table = np.array([[value_of(row[k]) for k in columns] for row in (cells, *below)])
+        table = table[np.isfinite(table).all(axis=1)]
+        if not columns or len(table) < 2 or len(set(table[0])) < len(columns):
+            return False
+        values, rest, steps = table[0], table[1:], np.diff(table)
+        ordered = (steps > 0).all(axis=1) | (steps < 0).all(axis=1)
+        even = np.isclose(steps, steps[:, :1], rtol=1e-3, atol=0).all(axis=1)
+        whole = all(_INTEGER.fullmatch(cells[k]) for k in columns) and values.min() >= 0
+        outside = np.maximum(rest.min(axis=0) - values, values - rest.max(axis=0))
+        worded = any(map(is_word, self._measured(cells))) or not cells[0]
+        many = len(columns) > 1 and len(rest) >= 10
+        counting = len(columns) > 1 and values.tolist() == list(range(len(columns)))
+        spaced_evenly = many and len(columns) > 2 and even[0] and even[1:].mean() < 0.01
+        # By chance, eight values are in order once in 20,000 rows.
+        in_order = many and len(columns) >= 8 and ordered[0] and not ordered[1:].any()
+        signs = [
+            worded,
+            whole and (worded or len(columns) > 1) and (rest % 1 != 0).mean() > 0.6,
+            (worded or many) and (whole or ordered[0]) and (outside > np.ptp(rest, 0)).mean() > 0.5,
+            spaced_evenly or in_order or (counting and len(columns) > 2),
+        ]
+        signs.append(counting and any(signs[:3]))
+        header = sum(signs) > 1 or bool(signs[3] and (counting or len(columns) > 3))
+        taken = f"The numbers on line {line} of {self.path.name} were taken for"
+        if sum(signs) > 1:
+            self.notes.append(f"{taken} a header.")
+        elif any(signs[1:]):
+            kind, other = ("a header", 0) if header else ("data", line)
+            warn(f"{taken} {kind}. If that is wrong, give --header-row {other}.")
+        return header
+
+    def _guess_header(self, spaced: bool) -> tuple[int | None, int]:
+        """The positions of the header and of the first row of data."""
+        start, under_header = self._first_data(None)
+        if not under_header and self._is_header_of_numbers(start):
+            return start, self._first_data(start)[0]
+        rows = [cells for _, cells in self.head[:start]]
+        # Between spaces, any sentence has many cells.
+        prose = [spaced and len(cells) - cells[0].endswith("=") > self.width for cells in rows]
+        names = {
+            k: _count_names(cells)
+            for k, cells in enumerate(rows)
+            if self._could_name(cells) and not (prose[k] and _is_marked(cells))
+        }
+        naming = [k for k in names if 2 * names[k] > sum(map(bool, rows[k]))]
+        index = naming[-1] if naming else max(reversed(names), key=names.__getitem__, default=None)
+        if index is None:
+            last = rows[-1] if rows and not re.search("^[#%]|[=:]$", rows[-1][0]) else []
+            if len(last) > 1 and all(map(is_word, last)):  # names, but too few of them
+                raise self._mismatch(self.head[start - 1])
+        elif prose[index]:
+            raise self._mismatch(self.head[index])
+        elif names.get(index - 1, 0) == self.width > 2 and not _is_marked(rows[index - 1]):
+            warn(
+                f"Line {self.head[index][0]} of {self.path.name} was taken for the header, though "
+                "the line above could be. Say which with --header-row."
+            )
+        return index, start
+
+    def _given_header(self, line: int) -> tuple[int | None, int]:
+        """As `_guess_header`, for the line that the user gave."""
+        lines = [number for number, _ in self.head]
+        if line == 0:
+            full = (len(c) >= self.width and not self._is_comment(c) for _, c in self.head)
+            return None, int(np.argmax(list(full)))
+        if line not in lines[:-1]:
+            raise InputError(
+                f"--header-row is {line}, but that line of {self.path} is blank or has no data "
+                "below it. Lines count from 1."
+            )
+        return lines.index(line), self._first_data(lines.index(line))[0]
+
+    def _heading(self, index: int, spaced: bool) -> list[list[str]]:
+        """The header as written, with a cell over each column, and the rows of units below it."""
+        first, *rest = header = self.head[index][1]
+        if first.endswith("="):  # a key, which is no column's name
+            header = [*[""] * (self.width - len(rest)), *rest]
+        elif len(header) == self.width - 1:  # as R writes it, with no cell over the rows' names
+            if 0 in self.numeric and not self.timed:
+                raise self._mismatch(self.head[index])
+            header = ["", *header]
+        elif len(first) > 1 and re.match("#|%" if spaced else "#|% ", first):
+            header = [first.lstrip("#% "), *rest]  # as NumPy writes it; "#" and "%CO2" are names
+        below = [cells for _, cells in self.head[index + 1 : self.start]]
+        return [header, *(cells for cells in below if len(cells) > 1 and not _is_marked(cells))]
+
+    def _is_footnote(self, cells: list[str]) -> bool:
+        """Not a row of the table's width, nor a label with a number, which may be faulty data."""
+        if any(map(is_number, cells)):
+            return is_word(cells[0]) and 0 in self.numeric and 2 * len(cells) <= self.width
+        worded = all(map(is_word, filter(None, cells))) and not (self.labelled and len(cells) > 1)
+        return worded and len(cells) < self.width
+
+    def _footer_length(self, rows: list[Row]) -> int:
+        """How many of the last rows are totals and footnotes."""
+        labels = Counter(next(filter(None, cells)) for _, cells in rows)
+        count, summaries = 0, []
+        for _, cells in rows[:0:-1][:_MOST_FOOTNOTES]:
+            label = next(filter(None, cells))
+            summary = _FOOTER_LABEL.fullmatch(label) if labels[label] == 1 else None
+            if summary and self.numeric:
+                summaries.append((count, summary))
+            elif CLOCK.match(cells[0]) or not self._is_footnote(cells):
+                break
+            count += 1
+        # A lone "Max" may be a person. If it does sum up the other rows, its values will show that.
+        if len(summaries) == 1 and summaries[0][1]["also_a_name"] and self.labelled:
+            self.doubtful_footer = True
+            return summaries[0][0]
+        return count
+
+    def _is_remark(self, row: Row, above: dict[str, list[str]]) -> bool:
+        """Whether a row among the data is a comment, or repeats one from `above` the data.
+
+        An instrument that is restarted writes its heading again, which must say the same.
+        """
+        line, cells = row
+        earlier = above.get(cells[0])
+        if earlier and cells[0] and not is_number(cells[0]) and cells != earlier:
+            is_header = self.heading and earlier[1:] == self.heading[0][-len(earlier) + 1 :]
+            rate = stated_rate(" ".join(cells))
+            if (is_header and all(map(is_word, cells))) or (rate and rate != self.rate):
+                raise InputError(
+                    f"Line {line} of {self.path} begins a block with other columns or another rate "
+                    f"({' '.join(cells)[:60]!r}). Save each block as a file of its own."
+                )
+            return not self.labelled
+        alone = len(cells) == 1 < self.width and not self.labelled and not CLOCK.match(cells[0])
+        return cells == earlier or self._is_comment(cells) or (alone and is_word(cells[0]))
+
+    def body(self, rows: list[Row]) -> list[Row]:
+        """Of all the file's rows, the data: without comments, repeated headers and the footer."""
+        above = [cells for _, cells in self.head[: self.start] if any(map(is_word, cells))]
+        by_key, rows = {cells[0]: cells for cells in above}, rows[self.start :]
+        stop = len(rows) - self._footer_length(rows)
+        body, skipped = [], [line for line, _ in rows[stop:]]
+        for line, cells in rows[:stop]:
+            if cells in above or self._is_remark((line, cells), by_key):
+                skipped.append(line)
+                continue
+            if len(cells) > self.width:  # a comment after the values becomes one more column
+                comment = " ".join(cells[self.width :]).strip()
+                sound = self.width - 1 in self.numeric and not is_word(cells[self.width - 1])
+                worded = len(cells) < self.width + 20 and is_word(cells[-1])
+                if not (comment[0] == "#" or (worded and (sound or not self.header))):
+                    raise self._mismatch((line, cells))
+                cells = [*cells[: self.width], comment]
+            body.append((line, cells))
+        if skipped:
+            where = f"{on_lines(sorted(skipped))} of {self.path.name}"
+            self.notes.append(f"Skipped {where}: headers, comments or totals.")
+        return body
 
 
-def _names(heading: list[list[str]]) -> list[str]:
+def _column_names(heading: list[list[str]]) -> list[str]:
+    """The header's names, with any unit of time from the rows below, since that sets the rate."""
     header = [unguard_cell(" ".join(cell.split())) for cell in heading[0]]
-    for units in heading[1:]:  # a unit of time decides the sampling rate
+    for units in heading[1:]:
         for k, (name, unit) in enumerate(zip(header, units, strict=False)):
             if seconds_in(unit) and len(plain_name(unit).split()) == 1 and not seconds_in(name):
                 header[k] = f"{name} ({unit.strip('()[]')})"
     return header
-
-
-def find_layout(rows: list[Row], path: Path, header_row: int | None, spaced: bool) -> Layout:
-    """Work out where the data begin. `spaced` says that nothing but spaces part the cells."""
-    grid = _Grid(rows, path)
-    notes: list[str] = []
-    unsure: list[str] = []
-    index, start = (
-        _guess(grid, spaced, notes, unsure) if header_row is None else _given(grid, header_row)
-    )
-    header, heading = None, []
-    if index is not None:
-        first, *rest = grid.header_at(index)
-        # NumPy writes its header as a comment; "#" and "%CO2" are names.
-        if len(first) > 1 and (
-            first[0] == "#" or first[:2] == "% " or (spaced and first[0] == "%")
-        ):
-            first = first.lstrip("#% ")
-        units = [c for _, c in rows[index + 1 : start] if len(c) > 1 and not _is_marked(c)]
-        heading = [[first, *rest], *units]
-        header = _names(heading)
-    if skipped := [rows[k][0] for k in range(start) if k != index]:
-        notes.append(f"Skipped {_lines(skipped)} of {path.name}, above the data.")
-    width = max(grid.width, len(header or ()))
-    return Layout(header, tuple(map(tuple, heading)), start, width, grid.numeric, notes, unsure)
-
-
-def _is_footnote(cells: list[str], layout: Layout) -> bool:
-    """Not a row of the table's width, nor one with a label and a number, which may be faulty."""
-    if not any(map(_is_word, cells)) or any(_FAULT.fullmatch(c) or is_censored(c) for c in cells):
-        return False
-    if not any(map(is_number, cells)):
-        labelled = 0 not in layout.numeric and len(cells) > 1
-        return len(cells) < layout.width and not labelled
-    return _is_word(cells[0]) and 0 in layout.numeric and 2 * len(cells) <= layout.width
-
-
-def _footer(body: list[Row], layout: Layout, path: Path) -> tuple[int, list[str]]:
-    """How many of the last rows are totals and footnotes, and any warning about that."""
-    summaries = []
-    count = 0
-    for _, cells in body[:0:-1][:_MOST_FOOTNOTES]:
-        summary = _SUMMARY.fullmatch(next(filter(None, cells)))
-        if CLOCK.match(cells[0]) or not (summary or _is_footnote(cells, layout)):
-            break
-        count += 1
-        if summary:
-            summaries.append((count, summary))
-    if len(summaries) == 1 and summaries[0][1]["also_a_name"] and 0 not in layout.numeric:
-        place, summary = summaries[0]
-        if not CLOCK.match(body[0][1][0]):
-            return place - 1, [
-                f"Line {body[-place][0]} of {path.name}, labelled {summary[0]!r}, was read as "
-                "data. If it is a summary of the rows above, delete it."
-            ]
-    return count, []
-
-
-def body_of(rows: list[Row], layout: Layout, path: Path) -> tuple[list[Row], list[str], list[str]]:
-    """The rows of data, less comments, repeated headers, totals and footnotes; notes; warnings."""
-    body = rows[layout.start :]
-    count, unsure = _footer(body, layout, path)
-    skipped = [line for line, _ in body[len(body) - count :]]
-    headings = [*map(list, layout.heading), layout.header]
-    kept = []
-    for row in body[: len(body) - count]:
-        cells = row[1]
-        if cells in headings or (_is_marked(cells) and _is_remark(cells, layout)):
-            skipped.append(row[0])
-        elif len(cells) > layout.width and (
-            layout.header or len(cells) > 2 * layout.width + 8 or is_number(cells[-1])
-        ):
-            raise mismatch(row, layout.width, path)
-        else:
-            kept.append(row)
-    note = f"Skipped {_lines(sorted(skipped))} of {path.name}: headers, comments or totals."
-    return kept, [note] if skipped else [], unsure
-
-
-def _is_remark(cells: list[str], layout: Layout) -> bool:
-    """Whether a marked row within the data is a comment, and not a label such as #12."""
-    if not any(map(is_number, cells[1:])):
-        return True
-    labelled = 0 not in layout.numeric and cells[0][1:2] != " " and len(cells) < layout.width
-    return len(cells) != layout.width and not labelled

@@ -1,35 +1,85 @@
-"""Delimited text, in whatever encoding and with whatever separator it was saved."""
+"""Text files: delimited tables, with whatever encoding and separator, and word vectors."""
 
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from headwater.core.arrays import Array, peaks
-from headwater.core.errors import InputError
+from headwater.core.errors import InputError, silenced
+from headwater.core.labels import names_rows
 from headwater.core.storage.limits import check_unpacked
-from headwater.core.text import Decoded, read_as_text
+from headwater.core.text import read_as_text
 from headwater.core.validation import MAX_CHANNELS, check_shape
-from headwater.io._tables.grid import assembled, from_grid, warn_of_gaps
-from headwater.io._tables.layout import Row, find_layout, tidy
-from headwater.io._tables.numbers import is_decorated, is_number, parse_columns, proves
-from headwater.io._tables.word_vectors import read_word_vectors
+from headwater.io._clock import CLOCK
+from headwater.io._numbers import is_decorated, is_number
+from headwater.io._tables import from_rows, from_values, parse_rows, transposed
+from headwater.io._tables.layout import Row, TableLayout, filled_rows, tidy
 from headwater.io.columns import TRANSPOSE_HINT
 from headwater.io.options import ReadOptions
 from headwater.io.recording import Recording
 
-_WHITESPACE = " "
-_NAMED_SEPARATORS = {"tab": "\t", "\\t": "\t", "space": _WHITESPACE, "comma": ",", "semicolon": ";"}
-_SAMPLE_LINES = 400
+_SPACES = " "  # as a separator, any run of spaces and tabs
+_NAMED_SEPARATORS = {"tab": "\t", "\\t": "\t", "space": _SPACES, "comma": ",", "semicolon": ";"}
 _GROWTH = 2  # the bytes, and the text decoded from them
-_DIGIT = re.compile(r"\d")
 _FIELD = re.compile(r'"([^"]*)"|([^ \t\n]+)')
+_SHORTEST_VECTOR = 25  # GloVe's smallest; a narrower file without its sizes is read as a table
+
+
+def _word_vectors(raw: bytes, path: Path, encoding: str | None) -> Recording | None:
+    """The text format of word2vec, fastText and GloVe, or None if the file is not in it.
+
+    Each line holds a token and its numbers, after an optional line with the two sizes. A token can
+    be anything, such as #, 7, several words or half a character, so no rule for tables applies.
+    """
+    encoding = encoding or "utf-8-sig"
+    head = raw[: 2**20].decode(encoding, "replace").split("\n", 20)[:20]
+    sizes = re.fullmatch(r"(\d{1,9}) (\d{1,5})\s*", head[0])
+    separator = "\t" if "\t" in head[len(head) // 2] else " "
+    width = Counter(line.rstrip().count(separator) for line in head[1:]).most_common(1)
+    if not width or (width[0][0] != int(sizes[2]) if sizes else width[0][0] < _SHORTEST_VECTOR):
+        return None
+    tokens, rows, lines = [], [], []
+    for number, line in enumerate(raw.decode(encoding, "backslashreplace").split("\n"), 1):
+        line = line.rstrip(" \t\r")
+        if line and (number > 1 or not sizes):
+            *token, row = line.split(separator, max(line.count(separator) - width[0][0], 0) + 1)
+            tokens.append(separator.join(token))
+            rows.append(row)
+            lines.append(number)
+    worded = sum(bool(re.search(r"[^\W\deE]", t)) and not CLOCK.match(t) for t in tokens[:1000])
+    if not sizes and not (2 * worded > len(tokens[:1000]) and names_rows(tokens)):
+        return None
+    try:
+        data = np.loadtxt(rows, comments=None, delimiter=separator, ndmin=2)
+    except ValueError:
+        if not sizes:
+            return None
+        raise
+    if not (data[0] % 1).any() and (not sizes or len(data) != int(sizes[1])):
+        return None  # a header of numbers, or a table of integers
+    if sizes and len(data) != int(sizes[1]):
+        raise InputError(
+            f"The first line of {path} promises {int(sizes[1]):,} rows, and there are "
+            f"{len(data):,}. Check that the file is complete, or remove that line."
+        )
+    data, words = np.insert(data, 0, np.nan, axis=1), np.array(tokens, dtype=object)
+    return Recording(
+        "table",
+        (path,),
+        data,
+        tuple(f"column {k}" for k in range(data.shape[1])),
+        ("text",) + ("signal",) * (data.shape[1] - 1),
+        named=False,
+        text={0: words},
+        lines=np.array(lines),
+        cells=lambda wanted: [data[:, k] if k else words for k in wanted],
+    )
 
 
 def _lines(text: str, start: int = 0) -> Iterator[str]:
@@ -40,89 +90,59 @@ def _lines(text: str, start: int = 0) -> Iterator[str]:
         start = stop
 
 
-def _text_of(path: Path, encoding: str | None) -> Decoded:
-    if encoding is not None:
-        try:
-            "".encode(encoding)
-        except (LookupError, ValueError):
-            raise InputError(
-                f"--encoding is {encoding!r}, which names no encoding. Try one such as utf-8, "
-                "cp1251, shift_jis or gb18030."
-            ) from None
-    with path.open("rb") as handle:
-        head = handle.read(4096)
-    found = None
-    if bytes(8) not in head:  # no encoding of text has eight zero bytes together
-        check_unpacked(path, _GROWTH * path.stat().st_size, "Save it as .npy, which is streamed.")
-        found = read_as_text(path.read_bytes(), encoding)
-    # Almost any bytes can be read as UTF-16, but seldom as several lines of it.
-    if found is None or (found.encoding.startswith("utf_16_") and "\n" not in found.text):
-        raise InputError(
-            f"{path} is not a text table in {encoding or 'UTF-8, UTF-16 or Windows-1252'}, or it "
-            "holds NUL characters; and its name does not end in another format that Headwater "
-            "reads (.xlsx, .parquet, .npy, .npz, .safetensors, .mat, .h5, .wav, .flac, .edf, .bdf, "
-            ".fif, .set). Give its --encoding, or rename or convert it."
-        )
-    return found
-
-
-def _fields(line: str) -> list[str]:
+def _split_at_spaces(line: str) -> list[str]:
+    if line[:1] in "#%":  # the mark of a comment is no cell
+        line = re.sub(r"^(.)\s+", r"\1", line)
     if line.isascii() and '"' not in line:
         return line.split()
     return [quoted or bare for quoted, bare in _FIELD.findall(line)]
 
 
-def _rows(lines: list[str], separator: str) -> list[Row]:
-    if separator == _WHITESPACE:
-        split = [_fields(re.sub(r"^([#%])\s+", r"\1", s) if s[:1] in "#%" else s) for s in lines]
-        return [(k + 1, cells) for k, row in enumerate(split) if (cells := tidy(row))]
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    rows, line = [], 1
-    for row in reader:
+def _rows(lines: Iterable[str], separator: str) -> Iterator[Row]:
+    """The rows that are not blank."""
+    if separator == _SPACES:
+        yield from filled_rows(enumerate(map(_split_at_spaces, lines), 1))
+        return
+    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
+    for cells in map(tidy, reader):
         if reader.line_num - line > 20:
             raise csv.Error(f"the quotation mark on line {line} is never closed")
-        if cells := tidy(row):
-            rows.append((line, cells))
+        if cells:
+            yield line, cells
         line = reader.line_num + 1
-    return rows
 
 
-def _fit(lines: list[str], separator: str) -> float:
-    """The share of cells that this separator makes numbers, in rows of the usual width."""
-    try:
-        rows = [cells for _, cells in _rows(lines, separator)]
-    except csv.Error:
-        return 0.0
-    widths = Counter(map(len, rows))
-    if not rows or widths[1] > len(rows) / 2:
-        return 0.0
-    usual = [cells[:200] for cells in rows if len(cells) == widths.most_common(1)[0][0]]
-    return sum(sum(map(is_number, cells)) / len(cells) for cells in usual) / len(rows)
+def _fit(lines: list[str], separator: str) -> tuple[float, float]:
+    """The share of cells that this separator makes numbers, and of rows that it gives one width."""
+    rows = [cells for _, cells in _rows(lines, separator)]
+    width = Counter(map(len, rows)).most_common(1)
+    usual = [cells[:200] for cells in rows if len(cells) == width[0][0] > 1]
+    numbers = sum(sum(map(is_number, cells)) / len(cells) for cells in usual)
+    return numbers / max(len(rows), 1), len(usual) / max(len(rows), 1)
 
 
-def _separator(lines: list[str]) -> str:
-    """A tab, semicolon or bar never occurs inside a number, so any of them beats a comma."""
-    filled = [line[:5000].replace('"', "") for line in lines if _DIGIT.search(line)]
-    sample = filled[len(filled) // 2 :][:40]
-    for group in (("\t", ";", "|"), (",", _WHITESPACE)):
-        fits = {separator: _fit(sample, separator) for separator in group}
-        best = max(fits, key=fits.__getitem__)
-        if fits[best] > 0:
-            return best
-    return "," if any('"' in line for line in lines) else ";"
+def _sample(text: str) -> list[str]:
+    """Lines from late in the text, which are likely to be data; with digits, if many have any."""
+    lines = text[-(2**20) :].split("\n")[len(text) > 2**20 :]
+    filled = [line for line in lines if line.strip(" \t,;|")] or [text]
+    numbered = [line for line in filled if re.search(r"\d", line)]
+    lines = numbered if 10 * len(numbered) >= len(filled) else filled
+    return lines[len(lines) // 2 :][:40]
 
 
-def _sample(text: str, first: list[str]) -> list[str]:
-    """Lines that are sure to be data: all of a short file's, or some late in a long one."""
-    if len(first) < _SAMPLE_LINES:
-        return first
-    late = text.rfind("\n", 0, len(text) * 3 // 4) + 1
-    lines = list(islice(_lines(text, late), 80))
-    return (
-        lines
-        if sum(map(bool, map(_DIGIT.search, lines))) > 20
-        else [*first, *text[-5000:].split("\n")[1:]]
-    )
+def _guess_separator(sample: list[str]) -> str:
+    """The separator that yields the most numbers, or among words, rows of one width."""
+    lines = [line[:5000].replace('"', "") for line in sample]
+    fits = {separator: _fit(lines, separator) for separator in ("\t", ";", "|", ",", _SPACES)}
+    # A tab, semicolon or bar never occurs inside a number, so any of them beats a comma.
+    sure = max("\t;|", key=fits.__getitem__)
+    if fits[sure][0] > 0:
+        return sure
+    # Spaces part words as well as cells, so rows of one width say little for them.
+    scores = {s: fit[0] + fit[1] * (0.01 if s == _SPACES else 0.4) for s, fit in fits.items()}
+    best = max(scores, key=scores.__getitem__)
+    # A single column may have decimal commas, which is why a comma is not the default.
+    return best if scores[best] > 0.01 else ";"
 
 
 def _given_separator(delimiter: str) -> str:
@@ -135,104 +155,107 @@ def _given_separator(delimiter: str) -> str:
     return separator
 
 
-def _load(text: str, separator: str, first: int, columns: Sequence[int] | None = None) -> Array:
-    """The body from line `first` on: all its numbers, or the text of some columns."""
-    return np.loadtxt(
-        _lines(text),
-        float if columns is None else object,
-        comments=None,
-        delimiter=None if separator == _WHITESPACE else separator,
-        skiprows=first - 1,
-        usecols=columns,
-        ndmin=2,
-    )
-
-
-def _spelling(text: str, separator: str, first: int, columns: Sequence[int]) -> list[Array]:
-    table = _load(text, separator, first, columns)
-    return [np.array(list(map(str.strip, cells)), dtype=object) for cells in table.T]
-
-
 def _plain_table(
-    text: str, head: list[Row], separator: str, path: Path, options: ReadOptions
+    text: str, layout: TableLayout, separator: str, options: ReadOptions
 ) -> Recording | None:
-    """The quick way, for a body of nothing but plain numbers; None if it is anything else."""
-    if not any(any(map(is_number, cells)) for _, cells in head[-20:]):
-        return None
-    if (options.header_row or 0) >= head[-1][0]:
-        return None
-    layout = find_layout(head, path, options.header_row, separator == _WHITESPACE)
-    body = [cells for _, cells in head[layout.start :]]
-    if not body or any(map(is_decorated, body)):
-        return None
-    first = head[layout.start][0]
-    commas = options.decimal == "," or (
-        not options.decimal and any(proves(",", c) for c in body[:5])
-    )
-    if commas:
-        if separator == "," or "." in text[sum(map(len, islice(_lines(text), first - 1))) :]:
-            return None
-        text = text.replace(",", ".")
+    """A long table of nothing but plain numbers, or None if it is anything else.
+
+    NumPy parses it several times faster than `from_rows`, and makes no Python string of each cell.
+    """
+    head = layout.head[layout.start :]
+    first = head[0][0]
+
+    def load(columns: Sequence[int] | None = None) -> Array:
+        return np.loadtxt(
+            islice(_lines(text), first - 1, None),
+            float if columns is None else object,
+            comments=None,
+            delimiter=None if separator == _SPACES else separator,
+            usecols=columns,
+            ndmin=2,
+        )
+
     try:
-        data = _load(text, separator, first)
+        with silenced() as doubts:
+            columns, values, marks = parse_rows(head[:200], layout, options, separator == ";")
+        if "," in marks:
+            if separator == "," or any("." in s for s in islice(_lines(text), first - 1, None)):
+                return None
+            text = text.replace(",", ".")
+        data = load()
     except ValueError:
         return None
-    if data.shape[1] != layout.width or not (peaks(data) < 2**53).all():
+    unbroken = len(data) == text.rstrip().count("\n") + 2 - first
+    if doubts or not unbroken or data.shape[1] != len(columns) or any(map(is_decorated, columns)):
+        return None
+    # A point that first comes later, among whole numbers, may mark thousands.
+    whole = (values % 1 == 0).all(axis=0) & (peaks(data) < 1000)
+    if not (peaks(data) < 2**53).all() or (data[:, whole] % 1).any():
         return None
     lines = np.arange(first, first + len(data))
-    if text.count("\n", 0, len(text) - 1) >= lines[-1]:
-        lines = np.array([k for k, s in enumerate(_lines(text), 1) if k >= first and s.strip()])
-        layout.notes.extend(warn_of_gaps(lines, path))
-    cells = partial(_spelling, text, separator, first)
-    if options.decimal is None and not commas and "." in text:
-        proven = [proves(".", column[:50]) for column in zip(*body, strict=False)]
-        # Where a point may mark thousands, the whole column has to be looked at.
-        if small := [k for k in np.flatnonzero(peaks(data) < 1000).tolist() if not proven[k]]:
-            proof = [["0.5"] * len(data)] * any(proven)
-            columns = [*(column.tolist() for column in cells(small)), *proof]
-            parse_columns(
-                columns, None, lambda row: f"line {lines[row]} of {path}", separator == ";"
-            )
-    return replace(assembled(data, {}, lines, layout, path, options), cells=cells)
-
-
-def _refuse_if_wide(text: str, first: list[str], separator: str) -> None:
-    """Before any cell is looked at: a line of a transposed file can be megabytes long."""
-    for line in sorted(first, key=len)[len(first) // 2 :][:1]:
-        width = len(line.split(None if separator == _WHITESPACE else separator))
-        if width > 2 * MAX_CHANNELS and '"' not in line and line[-3:] != f"{separator * 2}\n":
-            check_shape(text.count("\n", 0, len(text) - 1) + 1, width, TRANSPOSE_HINT)
+    return from_values(
+        layout, data, {}, lines, lambda k: [*np.vectorize(str.strip, "O")(load(k).T)]
+    )
 
 
 def _table(text: str, path: Path, options: ReadOptions) -> Recording:
-    told = (options.delimiter, options.header_row, options.decimal, options.transpose or None)
-    if all(own is None for own in told) and (vectors := read_word_vectors(text, path)):
-        return vectors
     declared = re.match(r'"?sep=(.)"?[^\w\n]*\n', text)  # as Excel writes and reads
     if declared:
-        text = "\n" + text[declared.end() :]
-    first = list(islice(_lines(text), _SAMPLE_LINES))
+        text = text[declared.end() - 1 :]
+    sample = _sample(text)
     if options.delimiter is not None:
         separator = _given_separator(options.delimiter)
     else:
-        separator = declared.group(1) if declared else _separator(_sample(text, first))
+        separator = declared[1] if declared else _guess_separator(sample)
+    rows: Iterable[Row] = _rows(_lines(text), separator)
+    if options.transpose:
+        rows = transposed(list(rows), path)
+    elif len(sample[0]) > 20 * MAX_CHANNELS:  # refused before its cells are looked at
+        width = len(next(_rows(sample, separator))[1])
+        if width > MAX_CHANNELS:
+            check_shape(text.rstrip().count("\n") + 1, width, TRANSPOSE_HINT)
+    layout = TableLayout(rows, path, options.header_row, separator == _SPACES)
     if not options.transpose:
-        _refuse_if_wide(text, first, separator)
-        gappy_view = options.join == "views" and re.search(r"\n[ \t\r]*\n", text.rstrip())
-        if not gappy_view:
-            quick = _plain_table(text, _rows(first, separator), separator, path, options)
-            if quick is not None:
-                return quick
-    return from_grid(_rows(list(_lines(text)), separator), path, options, separator)
+        plain = options.join != "views" and _plain_table(text, layout, separator, options)
+        if plain:
+            return plain
+        rows = _rows(_lines(text), separator)
+    return from_rows(list(rows), layout, options, separator == ";")
 
 
 def read_text(path: Path, options: ReadOptions) -> Recording:
-    text, encoding = _text_of(path, options.encoding)
+    """A file of word vectors, or else a delimited table."""
     try:
-        recording = _table(text, path, options)
+        "".encode(options.encoding or "utf-8")
+    except (LookupError, ValueError):
+        raise InputError(
+            f"--encoding is {options.encoding!r}, which names no encoding. Try one such as utf-8, "
+            "cp1251, shift_jis or gb18030."
+        ) from None
+    with path.open("rb") as handle:
+        binary = bytes(8) in handle.read(4096)  # no encoding has eight zero bytes together
+    decoded = None
+    if not binary:
+        check_unpacked(path, _GROWTH * path.stat().st_size, "Save it as .npy, which is streamed.")
+        told = options.delimiter or options.decimal or options.transpose
+        if not told and options.header_row is None:
+            vectors = _word_vectors(path.read_bytes(), path, options.encoding)
+            if vectors:
+                return vectors
+        decoded = read_as_text(path.read_bytes(), options.encoding)
+    # Almost any bytes can be read as UTF-16, but seldom as several lines of it.
+    if decoded is None or (decoded.encoding.startswith("utf_16_") and "\n" not in decoded.text):
+        raise InputError(
+            f"{path} is not a text table in {options.encoding or 'UTF-8, UTF-16 or Windows-1252'}, "
+            "or it holds NUL characters; and its name does not end in another format that "
+            "Headwater reads (.xlsx, .parquet, .npy, .npz, .safetensors, .mat, .h5, .wav, .flac, "
+            ".edf, .bdf, .fif, .set). Give its --encoding, or rename or convert it."
+        )
+    try:
+        recording = _table(decoded.text, path, options)
     except csv.Error as error:
         raise InputError(f"{path} is not a well-formed table: {error}. Correct it.") from None
-    if options.encoding is not None or encoding.startswith("utf"):
+    if options.encoding or decoded.encoding.startswith("utf"):
         return recording
     note = f"{path.name} was read as Windows-1252; if its text looks wrong, give --encoding."
     return replace(recording, notes=(*recording.notes, note))

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self
 
 import numpy as np
 
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, warn
+from headwater.core.missing import is_missing
 
 _SPACES = " \u00a0\u202f\u2009'’"
 _FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
@@ -17,18 +17,14 @@ _SPECIAL = re.compile(r"[+-]?(?:nan|inf|infinity)", re.IGNORECASE)
 _SAY_WHICH = "Say which is the decimal mark with --decimal , or --decimal ."
 _NOT_IN_A_NUMBER = re.compile(r"[a-cf-zA-CF-Z:/_]|[0-9]-[0-9]")
 _CENSORED = re.compile(r"(?:[<>]=?|[≤≥≈~＜＞]) ?(.{1,40})")
-_WITH_UNIT = re.compile(r"([-+−]?[\d.,]{1,30}) ?([^\W\d][^\d]{0,11}|[*†°]{1,3}[CF]?|±.{1,20})")
-
-
-class Typed(str):
-    """A sheet's cell that is not a number, with the value that it is written again as."""
-
-    value: Any
-
-    def __new__(cls, text: str, value: Any = None) -> Self:
-        made = super().__new__(cls, text)
-        made.value = value
-        return made
+# What instruments, laboratories and spreadsheets write where a measurement failed.
+FAULT = re.compile(
+    r"#[A-Z/0]+[!?]?|err(?:or)?|over\w*|under\w*|ovf|ol|n\.?d\.?|bdl|b?lo[dq]|invalid|fail\w*",
+    re.IGNORECASE,
+)
+_WITH_UNIT = re.compile(
+    r"([-+−]?[\d.,]{1,30}) ?(?:([^\W\d][^\d]{0,11}|[*†°]{1,3}[CF]?)|(±).{1,20})"
+)
 
 
 def _pattern(point: str, group: str) -> re.Pattern[str]:
@@ -72,13 +68,19 @@ def is_number(cell: str) -> bool:
 
 def is_censored(cell: str) -> bool:
     """Whether the cell is a bound on a measurement, such as <0.5."""
-    return bool((match := _CENSORED.fullmatch(cell)) and is_number(match[1]))
+    match = _CENSORED.fullmatch(cell)
+    return bool(match and is_number(match[1]))
+
+
+def is_word(cell: str) -> bool:
+    """Whether the cell is text, and not a measurement, whether sound, failed or missing."""
+    return not (is_number(cell) or is_missing(cell) or is_censored(cell) or FAULT.fullmatch(cell))
 
 
 def unit_after(cell: str) -> str | None:
     """What follows the number in a cell such as 12.5 mg, 3.1* or 4 ± 1."""
     match = _WITH_UNIT.fullmatch(cell)
-    return match[2][:1] if match and match[2][0] == "±" else match and match[2]
+    return match and (match[2] or match[3])
 
 
 def value_of(cell: str) -> float:
@@ -124,7 +126,8 @@ def _evidence(cells: Sequence[str]) -> tuple[dict[str, int], int | None]:
 def _parse(cells: Sequence[str], mark: str) -> Array:
     pattern, table = _PATTERNS[mark], _TO_PYTHON[mark]
     ungrouped = mark == "," and "." not in "".join(cells)
-    if ungrouped and (quick := _plain([cell.replace(",", ".") for cell in cells])) is not None:
+    quick = _plain([cell.replace(",", ".") for cell in cells]) if ungrouped else None
+    if quick is not None:
         return quick
 
     def one(cell: str) -> float:
@@ -136,19 +139,24 @@ def _parse(cells: Sequence[str], mark: str) -> Array:
     return np.array([one(cell) for cell in cells], dtype=np.float64)
 
 
-def proves(mark: str, cells: Sequence[str]) -> bool:
-    """Whether some cell can only have this decimal mark, as 0.5 and 12.25 have a point."""
-    return mark in _evidence(cells)[0]
+def _refuse_if_ambiguous(cells: Sequence[str], example: str, settled: bool, comma: bool) -> None:
+    """Check a column whose cells, like `example`, could all be read with either decimal mark.
 
-
-def _thousands_beside(cells: Sequence[str]) -> tuple[int, str] | None:
-    """How many cells are like 1.013, and a larger whole number such as 916, if there is one."""
+    `settled` says that other columns have decimal points, which only strong evidence outweighs.
+    """
+    if comma and not settled:
+        raise InputError(
+            f"{example} could have a decimal comma or a thousands separator. {_SAY_WHICH}"
+        )
     sizes, dotted = np.abs(_parse(cells, ".")), np.array(["." in cell for cell in cells])
     whole = np.where(dotted | np.isnan(sizes), 0, sizes)
     # Numbers with a decimal point would be of the same size as the whole ones among them.
-    if not dotted.any() or whole.max() >= 1000 or whole.max() <= np.nanmin(sizes[dotted]):
-        return None
-    return int(dotted.sum()), cells[int(whole.argmax())]
+    unlike = dotted.any() and np.nanmin(sizes[dotted]) < whole.max() < 1000
+    if unlike and (not settled or (dotted.sum() >= 5 and whole.max() >= 100)):
+        raise InputError(
+            f"{example}, beside {cells[whole.argmax()]!r}, could have a decimal point or a "
+            f"thousands separator. {_SAY_WHICH}"
+        )
 
 
 def parse_columns(
@@ -165,33 +173,24 @@ def parse_columns(
     """
     plain = [_plain(cells) for cells in columns]
     evidence = [
-        ({".": 0}, None) if values is not None and proves(".", cells[:50]) else _evidence(cells)
+        _evidence(cells[:50] if values is not None and _evidence(cells[:50])[0] else cells)
         for cells, values in zip(columns, plain, strict=True)
     ]
     proven = {mark for proof, _ in evidence for mark in proof}
-    parsed, chosen, unsure = [], [], None
-    for k, (cells, (proof, doubtful)) in enumerate(zip(columns, evidence, strict=True)):
+    parsed, chosen, unsure = [], [], ""
+    for cells, quick, (proof, doubtful) in zip(columns, plain, evidence, strict=True):
         marks = {decimal} if decimal else set(proof) or proven
         if len(marks) != 1 and proof:  # the cells of the rarer spelling are reported as bad
             marks = {min(sorted(marks), key=lambda m: np.isnan(_parse(cells, m)).sum())}
+        settled = len(marks) == 1
         if doubtful is not None and not decimal and not proof and marks != {","}:
             cell = f"{cells[doubtful]!r} at {place(doubtful)}"
-            if len(marks) != 1 and "," in cells[doubtful]:
-                raise InputError(
-                    f"{cell} could have a decimal comma or a thousands separator. {_SAY_WHICH}"
-                )
-            beside = _thousands_beside(cells)
-            if beside and (len(marks) != 1 or (beside[0] >= 5 and value_of(beside[1]) >= 100)):
-                raise InputError(
-                    f"{cell}, beside {beside[1]!r}, could have a decimal point or a thousands "
-                    f"separator. {_SAY_WHICH}"
-                )
-            unsure = unsure or (
-                cell if semicolons and len(marks) != 1 and len(columns) > 1 else None
-            )
-        chosen.append(next(iter(marks)) if len(marks) == 1 else ".")
-        quick = plain[k] if chosen[k] == "." else None
-        parsed.append(_parse(cells, chosen[k]) if quick is None else quick)
+            _refuse_if_ambiguous(cells, cell, settled, "," in cells[doubtful])
+            if semicolons and not settled and len(columns) > 1:
+                unsure = unsure or cell
+        mark = min(marks) if settled else "."
+        chosen.append(mark)
+        parsed.append(_parse(cells, mark) if quick is None or mark == "," else quick)
     if unsure:
         warn(f"{unsure} was read with a decimal point. If it marks thousands, give --decimal ,")
     return np.column_stack(parsed), chosen

@@ -453,7 +453,7 @@ def _write_new(path: Path, recording: Recording, origin: _SourceVariables | None
             _write_npy(handle, data)
     elif suffix == ".npz":
         with path.open("wb") as handle:
-            np.savez(handle, **rate)
+            np.savez(handle, **rate)  # type: ignore[arg-type]
         with (
             zipfile.ZipFile(path, "a") as zipped,
             zipped.open("data.npy", "w", force_zip64=True) as f,

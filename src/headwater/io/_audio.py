@@ -1,6 +1,7 @@
 """WAV and FLAC. libsndfile decodes them, but believes their headers and drops their markers."""
 
 import io
+import mmap
 import re
 import struct
 from collections.abc import Iterator, Sequence
@@ -139,10 +140,9 @@ def _plain_subtype(subtype: str) -> str:
 
 def _flac_samples(handle: IO[bytes], stated: int, path: Path) -> Array:
     """Every sample, although the header may count too few, or none if written through a pipe."""
-    handle.seek(0)
-    start = handle.read(2**24).index(b"fLaC")  # tags may come first
-    handle.seek(start)
-    header = handle.read(26)
+    with mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        start = content.find(b"fLaC")  # tags may come first
+        header = content[start : start + 26]
     # The count is the last 36 bits. With 0 for "unknown", the decoder goes on to the end.
     header = header[:21] + bytes([header[21] & 0xF0, 0, 0, 0, 0])
     frames, more = 0 if stated == _UNKNOWN_LENGTH else stated, False
@@ -179,9 +179,10 @@ def read_audio(path: Path, options: ReadOptions) -> Recording:
                     "compressed, so the rest cannot be read. Repair it in an audio editor."
                 )
     if start or cut_off or stated not in (len(data), _UNKNOWN_LENGTH):
+        size = "longer" if start or len(data) > stated else "shorter"
         warn(
-            f"{path} is {'longer' if start or len(data) > stated else 'shorter'} than its header says, as "
-            f"when a recorder is cut off; all its {len(data):,} samples were read."
+            f"{path} is {size} than its header says, as when a recorder is cut off; all its "
+            f"{len(data):,} samples were read."
         )
     count = data.shape[1]
     return Recording(

@@ -154,7 +154,7 @@ def _refuse_if_ambiguous(cells: Sequence[str], example: str, settled: bool, comm
     unlike = dotted.any() and np.nanmin(sizes[dotted]) < whole.max() < 1000
     if unlike and (not settled or (dotted.sum() >= 5 and whole.max() >= 100)):
         raise InputError(
-            f"{example}, beside {cells[whole.argmax()]!r}, could have a decimal point or a "
+            f"{example}, beside {cells[int(whole.argmax())]!r}, could have a decimal point or a "
             f"thousands separator. {_SAY_WHICH}"
         )
 

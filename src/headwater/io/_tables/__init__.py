@@ -284,8 +284,9 @@ def from_rows(
     }
 
     def as_written(wanted: Sequence[int]) -> list[Array]:
-        """Numbers are always written again with a decimal point."""
-        spelled = (columns[k] if marks[k] == "." else map(with_point, columns[k]) for k in wanted)
-        return [np.array(list(cells), dtype=object) for cells in spelled]
+        """A text file's numbers are always written again with a decimal point."""
+        commas = [mark == "," and not sheet for mark in marks]
+        spelled = (list(map(with_point, columns[k])) if commas[k] else columns[k] for k in wanted)
+        return [np.array(cells, dtype=object) for cells in spelled]
 
     return from_values(layout, data, text, np.array([line for line, _ in body]), as_written, sheet)

@@ -64,7 +64,7 @@ def _cell(value: object) -> str:
 
 def _as_stored(cell: str) -> object:
     """Undo `_cell` for a number."""
-    if not cell or isinstance(cell, _Typed) or not is_number(cell):
+    if not cell or isinstance(cell, _Typed):
         return cell
     return int(cell) if re.fullmatch(r"-?\d+", cell) else float(cell)
 

@@ -42,7 +42,7 @@ _CELLS_EXAMINED = 20_000
 
 def tidy(cells: Sequence[str]) -> list[str]:
     """Without spaces around the cells, or blank cells at the end."""
-    stripped = list(map(str.strip, cells))
+    stripped = [cell.strip() for cell in cells]
     while stripped and not stripped[-1]:
         stripped.pop()
     return stripped
@@ -102,6 +102,8 @@ class TableLayout:
     doubtful_footer : bool
         Whether `body` kept a last row with a label such as Max.
     """
+
+    width: int
 
     def __init__(
         self, rows: Iterable[Row], path: Path, header_row: int | None, spaced: bool

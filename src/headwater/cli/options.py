@@ -27,9 +27,9 @@ Files = Annotated[
     list[Path],
     Argument(
         metavar="FILE...",
-        help="Text tables, .xlsx, .parquet, .npy, .npz, .safetensors, .mat, .h5, .wav, .flac, and "
-        "EEG or MEG files such as .edf, .fif, .set and .vhdr. For an autoencoder, also pictures or "
-        "a folder of them.",
+        help="Text tables, .xlsx, Parquet files or folders, .npy, .npz, .safetensors, .mat, .h5, "
+        ".wav, .flac, and EEG or MEG files such as .edf, .fif, .set and .vhdr. For an autoencoder, "
+        "also pictures or a folder of them.",
         show_default=False,
     ),
 ]

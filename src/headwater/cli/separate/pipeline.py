@@ -60,7 +60,7 @@ def _read(
         return recording_input(recording, options, method)
     given = ImagesInput(stack, paths, options) if stack else views_input(paths, reading, options)
     if options.groups is not None:
-        given.groups = np.array(read_labels(options.groups, given.facts["rows"]))
+        given.groups = np.array(read_labels(options.groups, given.facts["rows"], option="--groups"))
     return given
 
 

@@ -245,7 +245,7 @@ def with_groups(recording: Recording, name: str | None) -> tuple[Recording, Arra
     if name is None:
         return recording, None
     if name not in recording.names and Path(name).is_file():
-        groups = np.array(read_labels(name, len(recording.data)))
+        groups = np.array(read_labels(name, len(recording.data), option="--groups"))
     else:
         chosen = column_positions(recording, name, "--groups")
         columns = {k: _column(recording, k, "--groups") for k in chosen}

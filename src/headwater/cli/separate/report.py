@@ -54,7 +54,7 @@ class Fit:
 
 
 def _estimates(title: str, text: str, estimates: "Sequence[hw.measure.Estimate]") -> Section:
-    rows = [[e.quantity, e._cells()[0], e._cells()[2]] for e in estimates]
+    rows = [[e.quantity, e.cells[0], e.cells[2]] for e in estimates]
     return Section(title, text, [["quantity", "value", "95% interval"], *rows])
 
 

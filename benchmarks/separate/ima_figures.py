@@ -17,7 +17,7 @@ from headwater.measure import ima_contrast
 from headwater.nets import flows
 from headwater.nets.layers import Fixed
 from headwater.nets.training import Plan, Rows, train
-from headwater.separate._flows.unconditional import FREE_FORM
+from headwater.separate._flows.fitting import FREE_FORM
 
 SEEDS = range(3)
 COLOURS = {"Darmois": "#b3431e", "true mixing": "#1f6fb2", "linear ICA": "#777777"}

@@ -22,17 +22,17 @@ if TYPE_CHECKING:  # editors and the API pages cannot run what follows
     from headwater.core.version import __version__ as __version__
     from headwater.eeg import Labels as Labels
     from headwater.eeg import label as label
-    from headwater.generate._autoregressive import Autoregressive as Autoregressive
-    from headwater.generate._gan import GAN as GAN
+    from headwater.generate._estimators import GAN as GAN
+    from headwater.generate._estimators import Autoregressive as Autoregressive
     from headwater.io import load as load
     from headwater.io import save as save
-    from headwater.separate._autoencoders.vae import VAE as VAE
-    from headwater.separate._autoencoders.wae import WAE as WAE
+    from headwater.separate._autoencoders.estimators import VAE as VAE
+    from headwater.separate._autoencoders.estimators import WAE as WAE
     from headwater.separate._convolutive.estimator import ConvolutiveICA as ConvolutiveICA
-    from headwater.separate._flows.auxiliary import AuxiliaryICA as AuxiliaryICA
+    from headwater.separate._flows.conditional import AuxiliaryICA as AuxiliaryICA
+    from headwater.separate._flows.conditional import TemporalICA as TemporalICA
     from headwater.separate._flows.ima import IMA as IMA
     from headwater.separate._flows.post_nonlinear import PostNonlinearICA as PostNonlinearICA
-    from headwater.separate._flows.temporal import TemporalICA as TemporalICA
     from headwater.separate._linear.adaptive import AdaptiveICA as AdaptiveICA
     from headwater.separate._linear.ica import ICA as ICA
     from headwater.separate._linear.sobi import SOBI as SOBI

@@ -4,7 +4,7 @@ import pytest
 from scipy.special import logsumexp
 
 from headwater.nets.objectives import nonlinear_distortion, surface_contrast
-from headwater.nets.pairing import Agreement
+from headwater.nets.views import Agreement
 
 
 def test_the_contrast_on_a_surface_is_that_of_the_whole_mixing(rng):

@@ -8,8 +8,7 @@ from sklearn.base import clone
 
 import headwater as hw
 from headwater.nets.coders import Critic, Dense, Patches
-from headwater.nets.densities import Plateaus
-from headwater.nets.priors import FIXED, log_prior
+from headwater.nets.densities import FIXED, Plateaus, log_prior
 from headwater.separate._autoencoders.objectives import Wasserstein, mmd_terms
 from headwater.separate.contract import unmet
 

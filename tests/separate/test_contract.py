@@ -17,7 +17,7 @@ from headwater.core import arrays
 from headwater.core.validation import Observed
 from headwater.nets import training
 from headwater.separate import registry
-from headwater.separate._autoencoders import guides
+from headwater.separate._autoencoders import fitting as guides
 from headwater.separate.contract import Assumptions, Estimator, cleaned, sources_of
 from headwater.separate.runs import as_runs
 

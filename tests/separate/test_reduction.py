@@ -8,7 +8,7 @@ import headwater as hw
 from headwater.core.stats.whitening import whiten
 from headwater.nets import dimension
 from headwater.separate._flows.reduction import is_flat
-from headwater.separate._multiview.sharing import distinct_components, local_rank
+from headwater.separate._multiview.encoding import distinct_components, local_rank
 from headwater.separate.contract import right_count
 from headwater.separate.views import ViewStack
 from headwater.trust._checks.reduction import losses_of

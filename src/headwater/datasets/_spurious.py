@@ -65,7 +65,7 @@ def _darmois(
             f"{name} has {x.shape[1]} columns, of which {(np.ptp(x, axis=0) == 0).sum()} are "
             f"constant. Pass at most {_MOST_LEARNED}, all varying."
         )
-    from headwater.nets.triangular import learn_darmois
+    from headwater.nets.autoregressive import learn_darmois
 
     return learn_darmois(x, generator(random_state))
 

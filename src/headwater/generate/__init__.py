@@ -3,5 +3,5 @@
 import lazy_loader
 
 __getattr__, __dir__, __all__ = lazy_loader.attach(
-    __name__, submod_attrs={"_autoregressive": ["Autoregressive"], "_gan": ["GAN"]}
+    __name__, submod_attrs={"_estimators": ["Autoregressive", "GAN"]}
 )

@@ -115,7 +115,7 @@ class FunctionDecoder:
     ) -> None:
         import jax
 
-        from headwater.nets.priors import FIXED
+        from headwater.nets.densities import FIXED
 
         self.x, self.precision = as_table("X", X, 1), check_positive("precision", precision)
         self._prior, self._rng = FIXED[check_choice("prior", prior, list(FIXED))], rng
@@ -146,7 +146,7 @@ class FunctionDecoder:
         return self._precisely(self._slopes, z)
 
     def log_prior(self, z: Array, rows: Array) -> Array:
-        from headwater.nets.priors import log_prior
+        from headwater.nets.densities import log_prior
 
         return log_prior(self._prior, {}, z, {})
 

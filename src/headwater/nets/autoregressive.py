@@ -3,6 +3,7 @@
 Its shapes are part of the model format.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
@@ -14,6 +15,8 @@ from headwater.core.arrays import Array
 from headwater.nets.algebra import Params, Tensor
 from headwater.nets.coders import _apply, _bend, _first, _layer, _residual, _stack
 from headwater.nets.densities import Batch
+from headwater.nets.flows import evaluate
+from headwater.nets.training import Plan, Rows, train
 
 _NARROWEST = 1e-3  # of a column's standard deviation
 
@@ -70,3 +73,75 @@ class Masked:
             return x.at[j].set(jnp.take_along_axis(drawn, choice[None], axis=0)[0])
 
         return jax.lax.fori_loop(0, self.features, fill, jnp.zeros_like(batch["normal"]))
+
+
+_FARTHEST = 64.0
+RowMap = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Conditionals:
+    """Mixtures of logistic laws, set by one masked network."""
+
+    count: int = 8
+    width: int = 96
+
+    def init(self, d: int, rng: np.random.Generator) -> Params:
+        start = np.zeros((3, self.count, d, 1))
+        start[1], start[2] = np.linspace(-1.5, 1.5, self.count)[:, None, None], -1.2
+        return {
+            "first": rng.normal(size=(self.width, d)),
+            "second": rng.normal(size=(self.width, self.width)) / np.sqrt(self.width),
+            "bias": 0.7 * rng.normal(size=(2, self.width, 1)),
+            "last": np.zeros((3, self.count, d, self.width)),
+            "start": start,
+        }
+
+    def _mixtures(self, params: Params, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Log-weights, standardised values and log-scales, each (count, d, samples)."""
+        place = np.arange(len(x))
+        sees = np.arange(self.width) % max(len(x) - 1, 1)  # the last input that a unit may see
+        hidden = jnp.tanh(params["first"] * (place <= sees[:, None]) @ x + params["bias"][0])
+        hidden += jnp.tanh(params["second"] * (sees <= sees[:, None]) @ hidden + params["bias"][1])
+        last = (params["last"] * (sees < place[:, None])).reshape(-1, self.width)
+        weight, centre, spread = params["start"] + (last @ hidden / 8).reshape(
+            3, self.count, len(x), -1
+        )
+        return jax.nn.log_softmax(weight, axis=0), (x - centre) * jnp.exp(-spread), spread
+
+    def __call__(self, params: Params, batch: Batch) -> tuple[Tensor, Tensor]:
+        weight, z, spread = self._mixtures(params, batch["x"])
+        terms = weight - spread - jnp.abs(z) - 2 * jnp.log1p(jnp.exp(-jnp.abs(z)))
+        loss = -jax.nn.logsumexp(terms, axis=0).sum(axis=0)
+        return loss, jnp.zeros_like(loss)
+
+    def levels(self, params: Params, batch: Batch) -> Tensor:
+        weight, z, _ = self._mixtures(params, batch["x"])
+        return (jnp.exp(weight) * jax.nn.sigmoid(z)).sum(axis=0)
+
+
+def learn_darmois(x: Array, rng: np.random.Generator) -> tuple[Array, RowMap, RowMap]:
+    """The rows' conditional distribution functions; and for one row, their inverse and they."""
+    mean, scale, model = x.mean(axis=0), x.std(axis=0), Conditionals()
+    standard = ((x - mean) / scale).T
+    rows = Rows.split(lambda numbers: {"x": standard[:, numbers]}, np.arange(len(x)), rng)
+    params = train(model, model.init(x.shape[1], rng), rows, Plan(3000, 0.01), rng).params
+
+    def levels(point: Tensor) -> Tensor:
+        return model.levels(params, {"x": point[:, None]})[:, 0]
+
+    def mixing(target: Tensor) -> Tensor:
+        target = jnp.asarray(target)
+        wanted = jax.lax.stop_gradient(target)
+
+        def halve(step: int, point: Tensor) -> Tensor:
+            k, reach = step // 40, _FARTHEST / 2.0 ** (step % 40 + 1)
+            return point.at[k].add(jnp.where(levels(point)[k] < wanted[k], reach, -reach))
+
+        point = jax.lax.fori_loop(0, 40 * len(target), halve, jnp.zeros_like(wanted))
+        # A Newton step that moves nothing, and gives the bisection its first derivative.
+        change = jnp.linalg.solve(jax.jacfwd(levels)(point), target - wanted)
+        return (point + change) * scale + mean
+
+    found = evaluate(Conditionals.levels, model, params, {"x": standard}).T
+    return found, mixing, lambda row: levels((row - mean) / scale)

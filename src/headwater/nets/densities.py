@@ -10,6 +10,7 @@ import numpy as np
 
 from headwater.core.arrays import Array
 from headwater.nets.algebra import Params, Tensor
+from headwater.nets.flows import evaluate
 
 # Arrays by name, with samples along the last axis of each.
 Batch = Mapping[str, Tensor]
@@ -155,3 +156,47 @@ class Autoregressive:
     def log_prob(self, params: Params, y: Tensor, given: Batch) -> Tensor:
         both = self.modulation(params, given)
         return _shifted(self.base, params["base"], y, both[: len(y)], both[len(y) :])
+
+
+_HALF_WIDTH, _BLUR = 3**0.5, 0.03
+_LAPLACE_SCALE = 0.5**0.5
+
+
+@dataclass(frozen=True)
+class Laplace:
+    def init(self, d: int, rng: np.random.Generator) -> Params:
+        return {}
+
+    def log_prob(self, params: Params, y: Tensor, given: Batch) -> Tensor:
+        return -jnp.abs(y) / _LAPLACE_SCALE - np.log(2 * _LAPLACE_SCALE).item()
+
+    def sample(self, params: Params, d: int, n: int, rng: np.random.Generator) -> Array:
+        return rng.laplace(scale=_LAPLACE_SCALE, size=(d, n))
+
+
+@dataclass(frozen=True)
+class Box:
+    """A uniform law plus a little logistic noise, so that a Gaussian's KL to it is finite."""
+
+    def init(self, d: int, rng: np.random.Generator) -> Params:
+        return {}
+
+    def log_prob(self, params: Params, y: Tensor, given: Batch) -> Tensor:
+        walls = (jax.nn.log_sigmoid((_HALF_WIDTH + side) / _BLUR) for side in (y, -y))
+        return sum(walls) - np.log(2 * _HALF_WIDTH).item()
+
+    def sample(self, params: Params, d: int, n: int, rng: np.random.Generator) -> Array:
+        return rng.uniform(-_HALF_WIDTH, _HALF_WIDTH, (d, n)) + rng.logistic(0, _BLUR, (d, n))
+
+
+Prior = Normal | Laplace | Box | Plateaus
+FIXED: dict[str, Prior] = {"normal": Normal(), "laplace": Laplace(), "uniform": Box()}
+
+
+def _log_prob(prior: Density, params: Params, batch: Batch) -> Tensor:
+    return prior.log_prob(params, batch["z"], batch)
+
+
+def log_prior(prior: Density, params: Params, z: Array, given: Batch) -> Array:
+    """For each coordinate of NumPy rows, in float64."""
+    return evaluate(_log_prob, prior, params, {"z": z.T, **given}).T

@@ -1,7 +1,5 @@
 from .audit import dependence as dependence
 from .audit import stability as stability
-from .autoencoders import reconstructions as reconstructions
-from .autoencoders import traversals as traversals
 from .causal import graph as graph
 from .causal import interventions as interventions
 from .components import cleaning as cleaning
@@ -11,6 +9,8 @@ from .latent import comparison as comparison
 from .latent import curve as curve
 from .latent import dimensions as dimensions
 from .macro import macro_variables as macro_variables
-from .multiview import views as views
 from .networks import alignment as alignment
+from .nonlinear import reconstructions as reconstructions
 from .nonlinear import sensors as sensors
+from .nonlinear import traversals as traversals
+from .nonlinear import views as views

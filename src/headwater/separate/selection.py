@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, blocks_of
+from headwater.core.errors import InputError, counted, listing, warn
+from headwater.core.stats.whitening import Whitening
 from headwater.core.validation import check_count
 
 # In nats a row. Better source densities alone can gain about half of this.
@@ -52,3 +54,50 @@ class Selected:
     params: Any
     gain: Gain  # over linear ICA's sources, under the same kind of density
     steps: int
+
+
+def _why_deficient(white: Whitening, labels: list[str]) -> str:
+    causes = []
+    if dead := [labels[k] for k in np.flatnonzero(white.scale == 0)]:
+        causes.append(f"{listing(dead)} never change{'s' if len(dead) == 1 else ''}")
+    if white.average_referenced:
+        causes.append("the channels sum to zero, as after an average reference")
+    if len(white.redundant) > white.average_referenced:
+        share = np.linalg.norm(white.redundant, axis=0)
+        involved = [labels[k] for k in np.flatnonzero(share > 0.5 * share.max())]
+        causes.append(
+            f"there are copies or combinations of other channels among {listing(involved, 6)}"
+        )
+    return "; ".join(causes)
+
+
+def warn_of_glitch(data: Array, white: Whitening, labels: list[str]) -> None:
+    """One wild value takes a component for itself, and leaves the others blended."""
+    k = int(white.peak_share.argmax())
+    if len(data) >= 200 and white.peak_share[k] > 0.4:
+        distances = [np.abs(block[:, k] - white.mean[k]) for block in blocks_of(data)]
+        row = int(np.concatenate(distances).argmax())
+        warn(
+            f"One value, {data[row, k]:g} in {labels[k]} at row {row} of those fitted, makes up "
+            f"{white.peak_share[k]:.0%} of that channel's variance and will distort the fit. If "
+            "it is a glitch or a code for missing data, remove it."
+        )
+
+
+def component_count(asked: Any, white: Whitening, labels: list[str]) -> int:
+    """How many components to fit; warns when the rank allows fewer than were asked for."""
+    channels = len(labels)
+    wanted = channels if asked is None else check_count("n_components", asked)
+    if wanted > channels:
+        raise InputError(
+            f"{wanted} components were asked for, but {counted(channels, 'channel')} can give at "
+            f"most {channels}. Ask for fewer."
+        )
+    if white.rank == 0:
+        raise InputError("Every channel is constant, so there is nothing to separate.")
+    if white.rank < wanted:
+        warn(
+            f"The {channels} channels have rank {white.rank}: {_why_deficient(white, labels)}. "
+            f"Fitting {counted(white.rank, 'component')} instead of {wanted}."
+        )
+    return min(wanted, white.rank)

@@ -1,6 +1,7 @@
 """What `hw.VAE` and `hw.WAE` share: reading data, running the networks, and saving them."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -9,17 +10,23 @@ from sklearn.utils.validation import check_is_fitted
 from headwater.core.arrays import Array, blocks_of, column_means, extremes, row_blocks
 from headwater.core.errors import InputError, counted, warn
 from headwater.core.parallel import serial_blas
-from headwater.core.validation import Observed, as_observed, check_choice, check_count, generator
+from headwater.core.validation import (
+    Observed,
+    as_observed,
+    as_table,
+    check_choice,
+    check_count,
+    generator,
+)
 from headwater.measure import Mixture
 from headwater.measure.terms import pointwise_contrast
-from headwater.separate._autoencoders.prior import IndependentPrior
 from headwater.separate.base import BaseSeparator, Saved
 from headwater.separate.contract import Assumptions, Cue, Premise, State
 from headwater.separate.images import as_images, check_features, image_layout
 from headwater.separate.selection import Effort
 
 if TYPE_CHECKING:
-    from headwater.separate._autoencoders.running import Network
+    from headwater.separate._autoencoders.objectives import Network
 
 FIXED_PRIORS = ("normal", "laplace", "uniform")
 MAX_UNITS, MAX_WIDTH = 128, 1024
@@ -177,7 +184,7 @@ class Autoencoder(BaseSeparator):
 
     def _arrange(self, seen: Array, held_out: Array) -> None:
         """Put the most informative units first and collapsed ones last; measure the error."""
-        from headwater.separate._autoencoders.running import is_active
+        from headwater.separate._autoencoders.objectives import is_active
 
         network = self._network()
         mean, logvar = network.encode(seen)
@@ -194,7 +201,7 @@ class Autoencoder(BaseSeparator):
         return Patches(*image_layout(tuple(self._shape)), self.n_components_, self._width)
 
     def _network(self) -> "Network":
-        from headwater.separate._autoencoders.running import Network
+        from headwater.separate._autoencoders.objectives import Network
 
         objective = self._objective()
         return Network(objective.coder, objective.prior, self._params)
@@ -346,3 +353,52 @@ class Autoencoder(BaseSeparator):
         objective, rng = self._objective(), np.random.default_rng(0)
         template = objective.coder.init(rng) | {"prior": objective.prior.init(count, rng)}
         self._params = flows.filled(template, state.shaped_like(flows.named(template)))
+
+
+@dataclass(frozen=True, repr=False)
+class IndependentPrior:
+    """As a frozen SciPy distribution, but with a law of its own for each unit."""
+
+    density: Any
+    params: Any
+    order: Array  # of the network's units, as the user sees them
+
+    def logpdf(self, points: Any) -> Array:
+        """One log-density for each coordinate of the (m, d) points."""
+        from headwater.nets.densities import log_prior
+
+        z = as_table("points", points, 1)[:, np.argsort(self.order)]
+        return log_prior(self.density, self.params, z, {})[:, self.order]
+
+    def rvs(self, size: Any = 1, random_state: Any = None) -> Array:
+        """(m, d) draws; `size` is m or (m, d)."""
+        count, rng = int(np.ravel(size)[0]), generator(random_state)
+        return self.density.sample(self.params, len(self.order), count, rng).T[:, self.order]
+
+    def __repr__(self) -> str:
+        return f"<Prior of {len(self.order)} independent units>"
+
+
+class Fitted:
+    def __init__(self, model: Any, values: Array, given: Any) -> None:
+        self._model, self._given, self._network = model, given, model._network()
+        self.x, self.precision = model._inward(values), float(np.exp(model._level))
+        self.log_scale = -model.n_features_in_ * float(np.log(model._unit))
+        self.active = np.arange(model.n_components_) < model.n_active_
+
+    def encoded(self) -> tuple[Array, Array]:
+        mean, logvar = (part[:, self._model._order] for part in self._network.encode(self.x))
+        return mean, np.exp(logvar / 2)
+
+    def decode(self, z: Array) -> Array:
+        return self._network.decode(self._model._own_order(z))
+
+    def jacobian(self, z: Array) -> Array:
+        return self._network.jacobian(self._model._own_order(z))[..., self._model._order]
+
+    def log_prior(self, z: Array, rows: Array) -> Array:
+        from headwater.nets.densities import log_prior
+
+        prior, params = self._network.prior, self._network.params["prior"]
+        found = log_prior(prior, params, self._model._own_order(z), self._given(rows))
+        return found[:, self._model._order]

@@ -5,21 +5,22 @@ objective tells apart only weakly. So each start is first guided: by a simpler m
 or by linear ICA of the codes that a pilot run from random weights has found.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from scipy.linalg import expm
+from sklearn.utils.extmath import randomized_svd
 
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, standardise
 from headwater.core.parallel import fan_out
 from headwater.nets.algebra import Params
 from headwater.nets.coders import Dense
-from headwater.nets.densities import Batch
-from headwater.nets.priors import FIXED
+from headwater.nets.densities import FIXED, Batch
 from headwater.nets.training import Plan, Rows, Trained, train, train_each
-from headwater.separate._autoencoders import guides
-from headwater.separate._autoencoders.running import Network, is_active
+from headwater.separate._autoencoders.objectives import Network, is_active
+from headwater.separate._flows.frames import fit_moebius, linear_unmixing, moebius
 from headwater.separate.selection import Effort
 
 _MOST_ROWS_GUIDED, _MOST_CELLS_GUIDED = 20_000, 2**24
@@ -68,11 +69,11 @@ def fit(task: Task, effort: Effort, rng: np.random.Generator) -> tuple[Trained, 
 
     def own_sources(params: Params, own: np.random.Generator) -> Array:
         mean, logvar = Network(coder, objective.prior, params).encode(x)
-        return guides.independent(mean[:, is_active(mean, logvar)], own)
+        return independent(mean[:, is_active(mean, logvar)], own)
 
     def follow(params: Params, y: Array, own: np.random.Generator) -> Trained:
         if y.shape[1]:
-            guide, places = guides.shaped(y, draws, d), np.arange(len(seen))
+            guide, places = shaped(y, draws, d), np.arange(len(seen))
             led = Rows(lambda k: take(seen[k], guide[k]), places, places[:512], coder.batch, noise)
             params = train(objective, params, led, plan("guide"), own).params
         return train(objective, params, rows, plan("screen"), own)
@@ -85,11 +86,11 @@ def fit(task: Task, effort: Effort, rng: np.random.Generator) -> tuple[Trained, 
             for _ in range(_ROUNDS - 1):
                 params = follow(params, own_sources(params, own), own).params
             y = own_sources(params, own)
-        return follow(params, guides.twisted(y, own) if effort.kind else y, own)
+        return follow(params, twisted(y, own) if effort.kind else y, own)
 
     starts: list[Array | None] = [None] * effort.starts
     if isinstance(coder, Dense):
-        starts += guides.simple_guides(x, d, rng)
+        starts += simple_guides(x, d, rng)
     results = fan_out(screen, list(zip(starts, rng.spawn(len(starts)), strict=True)), "Starting")
     results.sort(key=lambda result: result.objective)
     best = [result.params for result in results[: 1 if effort.kind else _FINALISTS]]
@@ -97,3 +98,42 @@ def fit(task: Task, effort: Effort, rng: np.random.Generator) -> tuple[Trained, 
     winner = min(finals, key=lambda result: result.objective)
     polished = train(objective, winner.params, rows, plan("polish"), rng)
     return replace(polished, steps=winner.steps), rows
+
+
+_FAINT = 1e-4
+_TWIST = 0.55  # radians; a source turned this far correlates with the original by 0.85
+
+
+def independent(y: Array, rng: np.random.Generator) -> Array:
+    return y @ linear_unmixing(y, rng).T if len(y) > 2 * y.shape[1] > 2 else y
+
+
+def simple_guides(x: Array, count: int, rng: np.random.Generator) -> Iterator[Array]:
+    """Principal components, their linear ICA, and that after the best Möbius map."""
+    left, strength, _ = randomized_svd(x, min(count, len(x)), random_state=rng.integers(2**31))
+    y = (left * strength)[:, strength > _FAINT * strength[0]]
+    y /= np.sqrt((y**2).mean()) + 1e-30
+    yield y
+    if y.shape[1] > 1:
+        yield independent(y, rng)
+        yield independent(moebius(y, fit_moebius(y, np.zeros(y.shape[1])))[0], rng)
+
+
+def twisted(y: Array, rng: np.random.Generator) -> Array:
+    """For the audit: a blend of the guide, which only a real optimum can undo."""
+    if y.shape[1] < 2:
+        return y
+    skew = rng.normal(size=(y.shape[1],) * 2)
+    left, strength, right = np.linalg.svd(skew - skew.T)
+    return standardise(y) @ expm(_TWIST * (left * (strength > 1e-9)) @ right)
+
+
+def shaped(y: Array, draws: Array | None, count: int) -> Array:
+    """`count` columns: those of `y`, each spread like `draws` or else standardised, then zeros."""
+    guide = np.zeros((len(y), count))
+    if draws is None:
+        guide[:, : y.shape[1]] = standardise(y).clip(-8, 8)
+    else:
+        spread = np.quantile(draws, (np.arange(len(y)) + 0.5) / len(y))
+        guide[:, : y.shape[1]] = spread[y.argsort(axis=0).argsort(axis=0)]
+    return guide

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import stop_gradient
 
+from headwater.core.arrays import Array
 from headwater.measure.terms import (
     LOG_2PI,
     TV,
@@ -24,7 +25,9 @@ from headwater.measure.terms import (
 )
 from headwater.nets.algebra import Params, Tensor
 from headwater.nets.coders import Coder, Critic, posterior
-from headwater.nets.densities import Batch, Density
+from headwater.nets.densities import Batch, Conditioned, Density, scale_of
+from headwater.nets.flows import evaluate
+from headwater.nets.reduction import decoded, tangents
 
 _LOG_2PI = float(LOG_2PI)
 _KERNEL_WIDTHS = (0.1, 0.5, 2.0)  # in mean squared distances between draws from the prior
@@ -157,3 +160,58 @@ class Wasserstein:
         # One step serves both players: the critic's gradient is reversed, so that it ascends.
         rival = jax.tree.map(lambda p: 2 * stop_gradient(p) - p, params["critic"])
         return loss, self.bound_terms(rival, z, batch["reference"])
+
+
+# A unit has collapsed if its mean holds less than this share of its variance.
+_ACTIVE_SHARE = 0.01
+
+
+def _encode(coder: Coder, params: Params, batch: Batch) -> Tensor:
+    return jnp.stack(posterior(coder, params, batch["x"]))
+
+
+def _modulation(prior: Conditioned, params: Params, batch: Batch) -> Tensor:
+    location, spread = jnp.split(prior.modulation(params["prior"], batch), 2)
+    return jnp.stack([location, scale_of(spread)], axis=1)
+
+
+def _terms(parts: tuple[Coder, Density], params: Params, batch: Batch) -> Tensor:
+    error, kl = paired_terms(*parts, params, *posterior(parts[0], params, batch["x"]), batch)
+    return jnp.concatenate([error[None], kl])
+
+
+def is_active(mean: Array, logvar: Array) -> Array:
+    spread = mean.var(axis=0)
+    return spread > _ACTIVE_SHARE * (spread + np.exp(logvar).mean(axis=0))
+
+
+@dataclass(frozen=True)
+class Network:
+    coder: Coder
+    prior: Density
+    params: Params
+
+    def _run(self, function: Any, fixed: Any, batch: Batch) -> Array:
+        return evaluate(function, fixed, self.params, batch, 2 * self.coder.batch).T
+
+    def encode(self, x: Array) -> tuple[Array, Array]:
+        """Mean and log-variance."""
+        both = self._run(_encode, self.coder, {"x": x.T})
+        return both[..., 0], both[..., 1]
+
+    def decode(self, z: Array) -> Array:
+        return self._run(decoded, self.coder, {"z": z.T})
+
+    def jacobian(self, z: Array) -> Array:
+        """(rows, features, units)."""
+        return self._run(tangents, self.coder, {"z": z.T})
+
+    def modulations(self, given: Batch) -> Array:
+        """A conditional prior's location for each row, and below those its scale for each."""
+        return np.concatenate(self._run(_modulation, self.prior, given).swapaxes(0, 1))
+
+    def terms(self, x: Array, given: Batch, rng: np.random.Generator) -> tuple[Array, Array]:
+        """Each row's squared error and each of its units' KL, at one pair of draws."""
+        batch = {"x": x.T, "noise": rng.normal(size=(self.coder.latent, len(x))), **given}
+        both = self._run(_terms, (self.coder, self.prior), batch)
+        return both[:, 0], both[:, 1:]

@@ -14,8 +14,7 @@ from headwater.separate._flows.frames import Frame, standard_form
 from headwater.separate._flows.reduction import Reduction, is_flat
 from headwater.separate.base import BaseSeparator, Saved
 from headwater.separate.contract import Assumptions, Cue, State
-from headwater.separate.selection import Selected
-from headwater.separate.survey import component_count, warn_of_glitch
+from headwater.separate.selection import Selected, component_count, warn_of_glitch
 
 MAX_COMPONENTS = 32
 ROWS_A_COMPONENT = 250

@@ -1,5 +1,6 @@
 """`hw.IMA`: independent mechanism analysis."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, Self, final
 
 import numpy as np
@@ -13,7 +14,6 @@ from headwater.core.validation import check_choice, check_positive, generator
 from headwater.measure.terms import pointwise_contrast
 from headwater.separate._flows.base import FlowSeparator, check_flow_size
 from headwater.separate._flows.frames import principal_frame
-from headwater.separate._flows.orthogonality import ASSUMED_ORTHOGONAL, edged, low_contrast
 from headwater.separate.base import DEFAULT_CRITERIA, Saved
 from headwater.separate.contract import Assumptions, Premise
 from headwater.separate.selection import Effort
@@ -120,8 +120,8 @@ class IMA(FlowSeparator):
         -------
         self
         """
+        from headwater.separate._flows.fitting import FREE_FORM, LEAST_DISTORTION, fit_ima
         from headwater.separate._flows.reducing import fit_reduced
-        from headwater.separate._flows.unconditional import FREE_FORM, LEAST_DISTORTION, fit_ima
 
         principle = check_choice("principle", self.principle, ("orthogonality", "distortion"))
         free_form = LEAST_DISTORTION if principle == "distortion" else FREE_FORM
@@ -176,12 +176,12 @@ class IMA(FlowSeparator):
         return self._plain_score(X)
 
     def _objective(self) -> Any:
-        from headwater.separate._flows import unconditional
+        from headwater.separate._flows import fitting
 
         if self.mixing_kind_ not in ("linear", "conformal", "flow"):
             raise InputError(f"its mixing is {self.mixing_kind_!r}")
         free_form = self.mixing_kind_ == "flow" or self._learned
-        return unconditional.FREE_FORM if free_form else unconditional.CONFORMAL
+        return fitting.FREE_FORM if free_form else fitting.CONFORMAL
 
     def assumptions(self, criteria: Criteria = DEFAULT_CRITERIA) -> Assumptions:
         free_form = self.mixing_kind_ == "flow"
@@ -206,3 +206,38 @@ class IMA(FlowSeparator):
 
     def describe(self) -> str:
         return f"{super().describe()}; IMA contrast {self.contrast_:.3f}"
+
+
+ASSUMED_ORTHOGONAL = (
+    "The verdicts assume that the true mixing's Jacobian has orthogonal columns. A fit that has "
+    "them makes that likely, and does not prove it."
+)
+# The width of the outer 2% of a source over that of the next 18%: uniform 0.1, Gaussian 0.7.
+_EDGE_RATIO = 0.3
+
+
+def edged(sources: Array, mix: Callable[[Array], Array]) -> Array:
+    """For each source, whether the rows end abruptly along it, rather than thinning out."""
+    d = sources.shape[1]
+    levels = np.quantile(sources, [0.5, 0.002, 0.02, 0.2, 0.998, 0.98, 0.8], axis=0)
+    points = np.where(np.eye(d, dtype=bool)[:, None], levels[1:], levels[0]).reshape(-1, d)
+    outer, inner = np.linalg.norm(np.diff(mix(points).reshape(2 * d, 3, -1), axis=1), axis=2).T
+    return (outer < _EDGE_RATIO * inner).reshape(d, 2).all(axis=1)
+
+
+def pair_contrasts(jacobians: Array) -> Array:
+    """[i, j]: the mean contrast of two sources, from Jacobians (rows, channels, sources)."""
+    unit = jacobians / (np.linalg.norm(jacobians, axis=1, keepdims=True) + 1e-300)
+    cosines = (unit.swapaxes(1, 2) @ unit).clip(-0.999999, 0.999999)
+    return (-np.log1p(-(cosines**2)) / 2).mean(axis=0) * (1 - np.eye(jacobians.shape[2]))
+
+
+def low_contrast(contrast: float, d: int, criteria: Criteria, free_form: bool = False) -> Premise:
+    """A flow makes any two sources nearly orthogonal, so there "nearly" counts for little."""
+    limit = criteria.contrast * (0.5 if free_form and d == 2 else max(d * (d - 1) / 2, 2))
+    return Premise(
+        LimitCheck.at_most("IMA contrast", contrast, limit),
+        f"The fitted IMA contrast is {contrast:.2g}, and the limit is {limit:.2g}: "
+        "the fit found no mixing with orthogonal columns, which IMA relies on.",
+        "Check that the channels share one unit, or use another model.",
+    )

@@ -69,7 +69,7 @@ class PostNonlinearICA(FlowSeparator):
         -------
         self
         """
-        from headwater.separate._flows.unconditional import fit_post_nonlinear
+        from headwater.separate._flows.fitting import fit_post_nonlinear
 
         effort, rng = Effort.of(self), generator(self.random_state)
         observed = self._training_data(X)
@@ -124,6 +124,6 @@ class PostNonlinearICA(FlowSeparator):
         return self.rank_
 
     def _objective(self) -> Any:
-        from headwater.separate._flows.unconditional import POST_NONLINEAR
+        from headwater.separate._flows.fitting import POST_NONLINEAR
 
         return POST_NONLINEAR

@@ -18,7 +18,7 @@ from headwater.nets.layers import Fixed
 from headwater.nets.objectives import Contrastive, Likelihood
 from headwater.nets.reduction import Reduced
 from headwater.nets.training import Plan, Rows, Trained, train, train_each
-from headwater.separate._flows.alternatives import retrained_from_a_blend
+from headwater.separate._flows.fitting import retrained_from_a_blend
 from headwater.separate._flows.frames import linear_unmixing, rotation
 from headwater.separate._flows.reduction import Reduction, sample_of
 from headwater.separate.selection import Effort, Gain, Selected

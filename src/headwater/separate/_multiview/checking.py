@@ -11,7 +11,7 @@ from headwater.core.errors import InputError, counted, listing, warn
 from headwater.core.stats.whitening import Whitening, whiten
 from headwater.core.validation import check_count, check_shape
 from headwater.separate._multiview import aligning
-from headwater.separate.survey import warn_of_glitch
+from headwater.separate.selection import warn_of_glitch
 from headwater.separate.views import CHANCE, View
 
 MAX_VIEWS = 512

@@ -23,14 +23,12 @@ from headwater.core.validation import (
 from headwater.separate._flows.base import MAX_COMPONENTS, OBJECTIVES, describe_mixing
 from headwater.separate._flows.frames import Frame
 from headwater.separate._multiview import shared
-from headwater.separate._multiview.encoded import NOISELESS
+from headwater.separate._multiview.encoding import shared_by
 from headwater.separate._multiview.evoked import as_responses
 from headwater.separate._multiview.fitting import fit_views, with_view
 from headwater.separate._multiview.layout import Layout
-from headwater.separate._multiview.maps import ViewMaps
-from headwater.separate._multiview.one_view import OneView
+from headwater.separate._multiview.maps import NOISELESS, OneView, ViewMaps
 from headwater.separate._multiview.regularised import Penalties
-from headwater.separate._multiview.sharing import shared_by
 from headwater.separate.base import DEFAULT_CRITERIA, BaseModel, NotConvergedWarning, Saved
 from headwater.separate.contract import Assumptions, Premise, State, right_count
 from headwater.separate.selection import Effort

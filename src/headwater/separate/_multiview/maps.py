@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from headwater.core.arrays import Array
+from headwater.core.errors import InputError
 from headwater.separate._flows.frames import Frame
+from headwater.separate._flows.reduction import Reduction, coder_for
 from headwater.separate._multiview import shared
-from headwater.separate._multiview.encoded import EncodedView
-from headwater.separate.contract import State
+from headwater.separate.contract import Assumptions, State
 from headwater.separate.views import View, ViewStack
 
 
@@ -111,3 +112,102 @@ class ViewMaps:
     def stack(self, views: Sequence[View]) -> ViewStack:
         each = [self.unmix(k, view.values) for k, view in enumerate(views)]
         return replace(ViewStack.of(views, each), sees=self.sees)
+
+
+NOISELESS = 0.98  # a correlation between views whose shortfall may be all the encoders' own error
+UNSEEN_NOISE = 1e6  # that of a source in a view that lacks it
+
+
+@dataclass(frozen=True)
+class EncodedView:
+    """It takes the place of a `Frame`. The codes of `whole` are the shared sources, then the rest.
+
+    Only the last of those codes come from its own encoder. The audit's refits do not train it.
+    """
+
+    whole: Reduction
+    encoder: Any  # of the shared sources
+    weights: Array  # (2, d): what to take from each output, then multiply by, to give its source
+
+    @property
+    def private(self) -> int:
+        return self.whole.latent - self.weights.shape[1]
+
+    def apply(self, x: Array) -> Array:
+        centre, scale = self.weights
+        shared = replace(self.whole, latent=len(scale), params={"encoder": self.encoder})
+        return (shared.apply(x) - centre) * scale
+
+    def own(self, x: Array) -> Array:
+        """The private sources."""
+        return self.whole.apply(x)[:, self.weights.shape[1] :]
+
+    def undo(self, y: Array, own: Array | None = None) -> Array:
+        """With the private sources at their means, unless they are given."""
+        own = np.zeros((len(y), self.private)) if own is None else own
+        return self.whole.undo(np.hstack([y * (self.weights[1] != 0), own]))
+
+    def log_volume(self, x: Array, y: Array) -> Array:
+        own = self.own(x)
+        prior = -(own**2 + np.log(2 * np.pi)).sum(axis=1) / 2
+        return self.whole.log_volume(x, np.hstack([y, own])) + prior
+
+    def arrays(self, name: str) -> dict[str, Array]:
+        from headwater.nets.flows import named
+
+        shared = named({name: {"shared": self.encoder, "weights": self.weights}})
+        return self.whole.arrays(name) | shared
+
+    @classmethod
+    def read(
+        cls, state: State, name: str, shape: tuple[int, ...], d: int, private: int
+    ) -> "EncodedView":
+        from headwater.nets.flows import filled, named
+
+        if type(private) is not int or private < 0:
+            raise InputError(f"it claims {private!r} private sources")
+        whole = Reduction.read(state, name, shape, d + private)
+        template = {name: {"shared": coder_for(shape, d).init(np.random.default_rng(0))["encoder"]}}
+        encoder = filled(template, state.shaped_like(named(template)))[name]["shared"]
+        return cls(whole, encoder, state.array(f"{name}.weights", (2, d)))
+
+
+@dataclass(frozen=True)
+class OneView:
+    """The map between one view's channels and the sources."""
+
+    maps: ViewMaps
+    exit: Frame
+    index: int
+    feature_names_in_: list[str]
+    scale_: Array
+
+    @property
+    def n_components_(self) -> int:
+        return len(self.exit.forward)
+
+    @property
+    def n_sources(self) -> int:
+        """Those that it shares, and any of its own."""
+        if (sees := self.maps.sees) is None:
+            return self.n_components_
+        return int(sees[self.index].sum() + self.maps.entries[self.index].private)
+
+    @property
+    def n_features_in_(self) -> int:
+        return len(self.scale_)
+
+    def assumptions(self) -> Assumptions:
+        return Assumptions(frozenset({"views"}))
+
+    def unmixed(self, run: Array) -> Array:
+        sources, sees = self.exit.apply(self.maps.unmix(self.index, run)), self.maps.sees
+        return sources if sees is None else sources * (self.exit.forward != 0).dot(sees[self.index])
+
+    def mixed(self, sources: Array, run: Array | None = None) -> Array:
+        return self.maps.mix(self.index, self.exit.undo(sources), run)
+
+    def contribution(self, run: Array, components: list[int]) -> Array:
+        sources = self.unmixed(run)
+        kept = ~np.isin(np.arange(sources.shape[1]), components)
+        return self.mixed(sources, run) - self.mixed(sources * kept, run)

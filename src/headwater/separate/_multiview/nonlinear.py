@@ -9,7 +9,6 @@ from headwater.core.arrays import Array
 from headwater.nets import flows
 from headwater.nets.algebra import Params
 from headwater.nets.layers import Chain, Fixed, Monotone
-from headwater.nets.pairing import UnmixedViews
 from headwater.nets.training import Plan, Rows, Trained, successive_halving, train
 from headwater.nets.views import (
     JointContrastive,
@@ -17,6 +16,7 @@ from headwater.nets.views import (
     Matching,
     Paired,
     Shared,
+    UnmixedViews,
     stacked,
 )
 from headwater.separate._multiview.shared import LAW_SIZE, Law, PooledViews, first_law, first_noise

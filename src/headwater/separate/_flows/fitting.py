@@ -1,22 +1,146 @@
-"""Fit the models that need nothing but the rows: IMA and the post-nonlinear one."""
+"""For the audit's refits: try hard to find a different solution that fits as well."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 from scipy.special import expit
 
 from headwater.core.arrays import Array
+from headwater.core.parallel import fan_out
 from headwater.core.stats.whitening import whiten
 from headwater.nets import flows
 from headwater.nets.algebra import Params
-from headwater.nets.densities import Plateaus
+from headwater.nets.densities import Autoregressive, Batch, Conditioned, Density, Normal, Plateaus
 from headwater.nets.layers import Fixed, Linear, Monotone
-from headwater.nets.objectives import Likelihood
+from headwater.nets.objectives import Contrastive, Likelihood
+from headwater.nets.reduction import Reduced
 from headwater.nets.training import Plan, Rows, Trained, successive_halving, train, train_each
-from headwater.separate._flows.alternatives import retrained_from_a_blend
-from headwater.separate._flows.conformal import fit_moebius, moebius
-from headwater.separate._flows.frames import linear_unmixing, rotation, thinned
-from headwater.separate.selection import Effort, Gain, Selected
+from headwater.separate._flows.frames import (
+    blend,
+    fit_moebius,
+    linear_unmixing,
+    moebius,
+    rotation,
+    thinned,
+)
+from headwater.separate.selection import CLEAR_GAIN, Effort, Gain, Selected
+
+
+def retrained_from_a_blend(
+    objective: Likelihood | Contrastive | Reduced,
+    found: Trained,
+    rows: Rows,
+    plan: Plan,
+    rng: np.random.Generator,
+    codes: Array | None = None,
+) -> Trained:
+    """Mix the sources found and train on; keep that unless held-out rows clearly reject it.
+
+    Random starts are not enough. Early in training a flow is nearly linear, so all of them are
+    drawn to the same linear solution, and then agree whether or not the data compel them to.
+    `codes` are the flow's inputs in the held-out rows, if those are not the rows themselves.
+    """
+    flow = found.params["flow"]
+    codes = rows.take(rows.held_out)["x"].T if codes is None else codes
+    sources = flows.forward(objective.flow, flow, codes)
+    d = sources.shape[1]
+    mixed = Fixed.of(blend(d, rng) / (sources.std(axis=0) + 1e-9), sources.mean(axis=0))
+    params = {**found.params, **objective.init(d, rng), "flow": [*flow[:-1], mixed]}
+    only_density = replace(plan, steps=-(-plan.steps // 16), rate=0.03, frozen=("flow", "coder"))
+    params = train(objective, params, rows, only_density, rng).params
+    rival = train(objective, params, rows, replace(plan, steps=-(-plan.steps // 2)), rng)
+    return rival if rival.objective < found.objective + CLEAR_GAIN else found
+
+
+Objective = Likelihood | Contrastive
+# In nats for each component: what a Gaussian law loses on Laplace sources is 0.07.
+_LATER_LAW = 0.05
+_LAWS: dict[str, Density] = {"normal": Normal(), "learned": Plateaus()}
+
+
+def _objective(name: str, density: Density) -> Objective:
+    return (Likelihood if name == "likelihood" else Contrastive)(flows.FREE_FORM, density)
+
+
+def auxiliary_objective(name: str, law: str, labels: int, covariates: int) -> Objective:
+    return _objective(name, Conditioned(_LAWS[law], labels, covariates))
+
+
+def temporal_objective(name: str, lags: int) -> Objective:
+    density = Autoregressive(Plateaus(4 if name == "likelihood" else 2), lags)
+    return _objective(name, density)
+
+
+def with_past(x: Array, lags: int, rows: Array) -> Batch:
+    return {"x": x[rows].T, "past": x[rows - np.arange(1, lags + 1)[:, None]].transpose(2, 0, 1)}
+
+
+def _start(
+    objective: Objective,
+    d: int,
+    turn: Array | None,
+    rows: Rows,
+    steps: int,
+    rng: np.random.Generator,
+) -> Trained:
+    """The best linear model from linear ICA's solution, or from a rotation of it."""
+    params = objective.init(d, rng)
+    if turn is not None:
+        params["flow"][0] = Fixed.of(turn, np.zeros(d))
+    return train(objective, params, rows, Plan(steps, 0.03, frozen=flows.NONLINEAR_PARTS), rng)
+
+
+def _preferred(results: tuple[Trained, ...], d: int) -> tuple[int, Trained]:
+    """The first objective's result, unless another's is far better."""
+    handicaps = [result.objective + _LATER_LAW * d * k for k, result in enumerate(results)]
+    best = int(np.argmin(handicaps))
+    return best, results[best]
+
+
+def select_mixing(
+    objectives: list[Objective],
+    take: Callable[[Array], Batch],
+    usable: Array,
+    d: int,
+    effort: Effort,
+    rng: np.random.Generator,
+) -> tuple[int, Selected]:
+    """Fit linear, then free-form mixing, and say which objective did best on held-out rows.
+
+    The rows that `take` gives are in linear ICA's coordinates.
+    """
+    rows, short = Rows.split(take, usable, rng), -(-effort.steps // 8)
+    each = replace(effort, starts=-(-effort.starts // len(objectives)))
+
+    def attempt(entry: tuple[Objective, np.random.Generator]) -> tuple[Trained, ...]:
+        objective, own = entry
+        turn = None if effort.kind is None else rotation(d, own)
+        linear = _start(objective, d, turn, rows, short, own)
+        if effort.kind == "linear":
+            return linear, linear, linear
+        starts = [linear.params][effort.kind is not None :]
+        starts += [_scrambled(objective, d, own) for _ in range(each.starts - len(starts))]
+        plan = Plan(effort.steps, 0.012)
+        flow = successive_halving(objective, starts, rows, plan, own)
+        if effort.kind is not None:
+            return (retrained_from_a_blend(objective, flow, rows, plan, own),) * 3
+        only_density = Plan(short, 0.03, frozen=("flow",))
+        return train(objective, objective.init(d, own), rows, only_density, own), linear, flow
+
+    entries = list(zip(objectives, rng.spawn(len(objectives)), strict=True))
+    found = fan_out(attempt, entries, "Training") if len(entries) > 1 else [attempt(entries[0])]
+    (_, plain), (j, linear), (k, flow) = (_preferred(kind, d) for kind in zip(*found, strict=True))
+    nonlinear = effort.kind == "flow" or Gain.of(linear.losses, flow.losses).beats()
+    which, kind, best = (k, "flow", flow) if nonlinear else (j, "linear", linear)
+    return which, Selected(kind, best.params, Gain.of(plain.losses, best.losses), best.steps)
+
+
+def _scrambled(objective: Objective, d: int, rng: np.random.Generator) -> Params:
+    params = objective.init(d, rng)
+    params["flow"] = flows.scrambled(params["flow"], Fixed.of(rotation(d, rng), np.zeros(d)), rng)
+    return params
+
 
 CONFORMAL = Likelihood(flows.CONFORMAL, Plateaus(), penalised=True)
 FREE_FORM = Likelihood(flows.CONFORMAL_FREE_FORM, Plateaus(), penalised=True)
@@ -24,7 +148,7 @@ LEAST_DISTORTION = replace(FREE_FORM, distortion=True)
 POST_NONLINEAR = Likelihood(flows.POST_NONLINEAR, Plateaus(6))
 
 
-def _rows(x: Array, rng: np.random.Generator) -> Rows:
+def _table_rows(x: Array, rng: np.random.Generator) -> Rows:
     return Rows.split(lambda rows: {"x": x[rows].T}, np.arange(len(x)), rng)
 
 
@@ -53,7 +177,7 @@ def fit_ima(
     rng: np.random.Generator,
 ) -> Selected:
     """Select among linear, conformal and free-form mixing. `x` has one common scale."""
-    rows, d = _rows(x, rng), x.shape[1]
+    rows, d = _table_rows(x, rng), x.shape[1]
     seen = thinned(x[rows.training], rng)
     short = Plan(-(-effort.steps // 4), 0.02, strength)
     straight = _conformal_start(seen, np.zeros(d), rng)
@@ -122,7 +246,7 @@ def _reduced(x: Array, params: Params, count: int, rng: np.random.Generator) -> 
 
 def fit_post_nonlinear(x: Array, count: int, effort: Effort, rng: np.random.Generator) -> Selected:
     """Learn a curve for each of the standardised channels, then `count` sources."""
-    rows = _rows(x, rng)
+    rows = _table_rows(x, rng)
     seen, plan = thinned(x[rows.training], rng), Plan(effort.steps, 0.01)
     straight = _post_nonlinear_start(seen, _curves(seen, None), rng)
     linear = train(

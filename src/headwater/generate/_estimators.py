@@ -1,0 +1,375 @@
+"""What the generators share: standard units, drawing and saving."""
+
+from dataclasses import replace
+from typing import Any, ClassVar, Self, final
+
+import numpy as np
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from headwater.core.arrays import Array
+from headwater.core.errors import InputError, listing, warn
+from headwater.core.validation import MAX_CHANNELS, Observed, as_observed, check_count, generator
+from headwater.separate.base import BaseModel, Saved
+from headwater.separate.contract import State
+
+_FEWEST_ROWS, _WIDEST = 20, 4096
+
+
+def check_width(width: Any) -> int:
+    if check_count("width", width, 2) > _WIDEST:
+        raise InputError(f"width is {width:,}, and the limit is {_WIDEST:,}. Ask for less.")
+    return int(width)
+
+
+class BaseGenerator(BaseModel):
+    """A network that draws the columns that vary, in units of their standard deviations."""
+
+    _SAVED: ClassVar[Saved] = {
+        "n_features_in_": int,
+        "n_iter_": int,
+        "_width": int,
+        "mean_": ("n_features_in_",),
+        "scale_": ("n_features_in_",),
+    }
+
+    mean_: Array
+    scale_: Array
+    _params: Any
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_params")
+
+    def _blank(self) -> Any:
+        """Parameters of the fitted shapes."""
+        raise NotImplementedError
+
+    def _draw(self, count: int, rng: np.random.Generator) -> Array:
+        raise NotImplementedError
+
+    @property
+    def _varying(self) -> int:
+        return int(np.count_nonzero(self.scale_))
+
+    def _standardised(self, X: Any) -> tuple[Observed, Array, Array, Array]:
+        """The data, their varying columns in standard units, and each column's mean and scale."""
+        data = as_observed(X).compact()
+        (rows, columns), values = data.values.shape, data.values.astype(np.float64)
+        if rows < _FEWEST_ROWS or columns > MAX_CHANNELS:
+            raise InputError(
+                f"X has shape {(rows, columns)}. A generator needs at least {_FEWEST_ROWS} samples "
+                f"as rows, and at most {MAX_CHANNELS:,} columns."
+            )
+        if not (live := np.ptp(values, axis=0) > 0).any():
+            raise InputError("Every column is constant, so there is nothing to learn.")
+        mean, scale = np.where(live, values.mean(axis=0), values[0]), live * values.std(axis=0)
+        return data, (values - mean)[:, live] / scale[live], mean, scale
+
+    def _keep(self, data: Observed, mean: Array, scale: Array, params: Any, steps: int) -> None:
+        self.n_features_in_, self.mean_, self.scale_ = len(mean), mean, scale
+        self._params, self.n_iter_ = params, steps
+        self.__dict__.pop("feature_names_in_", None)
+        if data.names is not None:
+            self.feature_names_in_ = np.array(data.names, dtype=object)
+
+    def sample(self, n: int = 1, *, random_state: Any = None) -> Array:
+        """Draw new rows.
+
+        Parameters
+        ----------
+        n : int
+        random_state : int or Generator, optional
+            By default each call gives other rows.
+
+        Returns
+        -------
+        (n, columns) array
+        """
+        check_is_fitted(self)
+        drawn, live = self._draw(check_count("n", n), generator(random_state)), self.scale_ > 0
+        rows = np.tile(self.mean_, (n, 1))
+        rows[:, live] += drawn * self.scale_[live]
+        return rows
+
+    def _parameters(self) -> dict[str, Array]:
+        from headwater.nets.flows import named
+
+        return named(self._params)
+
+    def restore(self, state: State) -> None:
+        from headwater.nets.flows import filled, named
+
+        super().restore(state)
+        check_width(self._width)
+        self._params = filled(blank := self._blank(), state.shaped_like(named(blank)))
+
+
+_GAN_RATE, _BLUR, _BATCH = 0.01, (0.4, 0.0), 128
+_STRENGTH, _LIPSCHITZ_STRENGTH = 0.003, 1.0
+
+
+@final
+class GAN(BaseGenerator):
+    """A generative adversarial network for the rows of a table.
+
+    A critic T maximises a lower bound on the divergence of the data from the samples,
+    E_data T - E_samples f*(T) (Nowozin et al., 2016), and the generator moves its samples up the
+    critic's slope. For "wasserstein" the bound is E_data T - E_samples T (Arjovsky et al., 2017),
+    with a penalty on slopes above 1. Nothing in training shows whether the samples are good: ask
+    `hw.measure.compare_samples`.
+
+    Parameters
+    ----------
+    f : str or callable
+        "wasserstein", or any `f` of `hw.measure.divergence`. A function must suit JAX.
+    alpha, beta : float, optional
+        The order of those two families.
+    n_components : int, optional
+        The dimensions of the generator's noise; by default two more than the columns, up to 64.
+    width : int
+        The units in a layer.
+    max_iter : int
+        The steps of training.
+    random_state : int, Generator, RandomState or None
+
+    Attributes
+    ----------
+    mean_, scale_ : (columns,)
+        The networks work in these units.
+    n_components_, n_iter_ : int
+
+    Examples
+    --------
+    >>> import headwater as hw
+    >>> rows = hw.datasets.linear(d=2, random_state=0).observed
+    >>> hw.GAN(random_state=0).fit(rows).sample(5).shape  # doctest: +SKIP
+    (5, 2)
+    """
+
+    _SAVED: ClassVar[Saved] = {**BaseGenerator._SAVED, "n_components_": int}
+
+    def __init__(
+        self,
+        f: Any = "js",
+        *,
+        alpha: float | None = None,
+        beta: float | None = None,
+        n_components: int | None = None,
+        width: int = 64,
+        max_iter: int = 20_000,
+        random_state: Any = None,
+    ) -> None:
+        self.f = f
+        self.alpha = alpha
+        self.beta = beta
+        self.n_components = n_components
+        self.width = width
+        self.max_iter = max_iter
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Train the generator.
+
+        Parameters
+        ----------
+        X : (samples, columns)
+        y : ignored
+
+        Returns
+        -------
+        self
+        """
+        from headwater.generate._game import Game
+        from headwater.measure.terms import checked_generator
+        from headwater.nets.coders import Dense
+        from headwater.nets.training import Plan, Rows, train
+
+        if self.f != "wasserstein":
+            try:
+                checked_generator(self.f, self.alpha, self.beta)
+            except InputError as error:
+                raise InputError(f'{error} A GAN also takes f="wasserstein".') from None
+        elif (self.alpha, self.beta) != (None, None):
+            raise InputError('f="wasserstein" takes neither alpha nor beta. Leave them out.')
+        data, x, mean, scale = self._standardised(X)
+        d, rng, width = x.shape[1], generator(self.random_state), check_width(self.width)
+        latent = min(d + 2, 64) if self.n_components is None else self.n_components
+        latent = check_count("n_components", latent)
+        game = Game(Dense(d, latent, width), self.f, self.alpha, self.beta)
+
+        def noise(count: int, rng: np.random.Generator) -> dict[str, Array]:
+            shapes = {"z": (latent, count), "noise": (2 * d, count)}
+            return {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+
+        # No held-out objective can judge a game, so every row trains, and some watch for overflow.
+        every = np.arange(len(x))
+        rows = Rows(lambda numbers: {"x": x[numbers].T}, every, every[:_BATCH], _BATCH, noise)
+        steps, ramps = check_count("max_iter", self.max_iter), (("blur", *_BLUR),)
+        plan = Plan(steps, _GAN_RATE, _STRENGTH, ramps=ramps, keep_last=True)
+        if self.f == "wasserstein":
+            plan = replace(plan, strength=_LIPSCHITZ_STRENGTH)
+        found = train(game, game.init(rng), rows, plan, rng)
+        self.n_components_, self._width = latent, width
+        self._keep(data, mean, scale, {"decoder": found.params["decoder"]}, found.steps)
+        return self
+
+    def _coder(self) -> Any:
+        from headwater.nets.coders import Dense
+
+        return Dense(self._varying, self.n_components_, self._width)
+
+    def _blank(self) -> Any:
+        check_width(max(self.n_components_, 2))
+        return {"decoder": self._coder().init(np.random.default_rng(0))["decoder"]}
+
+    def _draw(self, count: int, rng: np.random.Generator) -> Array:
+        from headwater.generate._game import generated
+        from headwater.nets.flows import evaluate
+
+        z = rng.standard_normal((self.n_components_, count))
+        return evaluate(generated, self._coder(), self._params, {"z": z}).T
+
+
+_RATE, _MOST_GAUSSIANS = 0.03, 256
+
+
+@final
+class Autoregressive(BaseGenerator):
+    """A density with an exact likelihood: p(x) = Π_j p(x_j | x_1, ..., x_(j-1)).
+
+    Each factor is a mixture of Gaussians, whose parameters come from one masked network
+    (Germain et al., 2015). Training keeps the step with the best likelihood on a tenth of the rows.
+
+    Parameters
+    ----------
+    n_gaussians : int
+        In each factor.
+    width : int, optional
+        The units in a layer; by default 64, or two for each column if that is more.
+    max_iter : int
+        The most steps of training.
+    random_state : int, Generator, RandomState or None
+
+    Attributes
+    ----------
+    log_likelihood_ : float
+        The mean over the held-out rows, in nats.
+    mean_, scale_ : (columns,)
+        The network works in these units.
+    n_iter_ : int
+
+    Examples
+    --------
+    >>> import headwater as hw
+    >>> rows = hw.datasets.linear(d=2, random_state=0).observed
+    >>> hw.Autoregressive(random_state=0).fit(rows).sample(5).shape  # doctest: +SKIP
+    (5, 2)
+    """
+
+    _SAVED: ClassVar[Saved] = {**BaseGenerator._SAVED, "_gaussians": int, "log_likelihood_": float}
+
+    def __init__(
+        self,
+        n_gaussians: int = 10,
+        *,
+        width: int | None = None,
+        max_iter: int = 3000,
+        random_state: Any = None,
+    ) -> None:
+        self.n_gaussians = n_gaussians
+        self.width = width
+        self.max_iter = max_iter
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Maximise the likelihood.
+
+        Parameters
+        ----------
+        X : (samples, columns)
+        y : ignored
+
+        Returns
+        -------
+        self
+        """
+        from headwater.nets.training import Plan, Rows, train
+
+        data, x, mean, scale = self._standardised(X)
+        rng, plan = (
+            generator(self.random_state),
+            Plan(check_count("max_iter", self.max_iter), _RATE),
+        )
+        width = max(64, 2 * x.shape[1]) if self.width is None else self.width
+        network = _network(x.shape[1], width, self.n_gaussians)
+        levels = np.array([len(np.unique(column)) for column in x[:1000].T])
+        if len(coarse := np.flatnonzero(scale)[levels < min(len(x), 1000) / 20]):
+            warn(
+                f"There are few distinct values in {listing(data.labels()[k] for k in coarse)}. A "
+                "density can spike on them, which inflates the likelihood. Add uniform noise of "
+                "one step's width."
+            )
+        rows = Rows.split(lambda numbers: {"x": x[numbers].T}, np.arange(len(x)), rng)
+        found = train(network, network.init(rng), rows, plan, rng)
+        self._width, self._gaussians = network.width, network.gaussians
+        self.log_likelihood_ = float(-found.objective - np.log(scale[scale > 0]).sum())
+        self._keep(data, mean, scale, found.params, found.steps)
+        return self
+
+    def _fitted(self) -> Any:
+        return _network(self._varying, self._width, self._gaussians)
+
+    def _blank(self) -> Any:
+        return self._fitted().init(np.random.default_rng(0))
+
+    def _draw(self, count: int, rng: np.random.Generator) -> Array:
+        from headwater.nets.flows import evaluate
+
+        network, shape = self._fitted(), (self._varying, count)
+        draws = {"normal": rng.standard_normal(shape), "uniform": rng.random(shape)}
+        return evaluate(type(network).sample, network, self._params, draws).T
+
+    def score_samples(self, X: Any) -> Array:
+        """The exact log-density of each row, over the columns that varied in training.
+
+        Parameters
+        ----------
+        X : (samples, columns)
+
+        Returns
+        -------
+        (samples,) array
+            In nats; -inf where a constant column has another value.
+        """
+        from headwater.nets.flows import losses
+
+        check_is_fitted(self)
+        values, live = as_observed(X).values, self.scale_ > 0
+        try:
+            validate_data(self, X, reset=False, skip_check_array=True)
+        except ValueError as error:
+            raise InputError(str(error)) from None
+        x = (values - self.mean_)[:, live] / self.scale_[live]
+        found = -losses(self._fitted(), self._params, {"x": x.T}) - np.log(self.scale_[live]).sum()
+        return np.where((values == self.mean_)[:, ~live].all(axis=1), found, -np.inf)
+
+    def score(self, X: Any, y: Any = None) -> float:
+        """The mean of `score_samples`.
+
+        Parameters
+        ----------
+        X : (samples, columns)
+        y : ignored
+
+        Returns
+        -------
+        float
+        """
+        return float(self.score_samples(X).mean())
+
+
+def _network(features: int, width: Any, gaussians: Any) -> Any:
+    from headwater.nets.autoregressive import Masked
+
+    if check_count("n_gaussians", gaussians) > _MOST_GAUSSIANS:
+        raise InputError(f"n_gaussians is {gaussians:,}, and the limit is {_MOST_GAUSSIANS}.")
+    return Masked(features, check_width(width), int(gaussians))

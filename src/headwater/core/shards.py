@@ -47,9 +47,9 @@ def _by_rows(array: "DaskArray | Array", like: "DaskArray | None" = None) -> "Da
     """A Dask array in blocks of whole rows: its own, less the empty ones, or those of `like`."""
     import dask.array
 
-    array = dask.array.asarray(array)
-    rows = tuple(filter(None, (array if like is None else like).chunks[0]))
-    return array.rechunk((rows, *array.shape[1:]))
+    lazy = dask.array.asarray(array)
+    rows = tuple(filter(None, (lazy if like is None else like).chunks[0]))
+    return lazy.rechunk((rows, *array.shape[1:]))
 
 
 def from_row(start: int, message: str) -> str:

@@ -148,7 +148,7 @@ def rotated_gaussian(sources: ArrayLike, rotation: ArrayLike, *, law: str = "uni
 
     with jax.enable_x64(True):
         moved = np.asarray(jax.jit(lambda v: from_normal(to_normal(v) @ turn.T))(s))
-    return Spurious(moved, lambda v: from_normal(turn.T @ to_normal(v)))
+    return Spurious(moved, lambda v: from_normal(to_normal(v) @ turn))
 
 
 def rotated_darmois(

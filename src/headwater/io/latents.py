@@ -1,6 +1,7 @@
 """Read what a model wrote: posteriors (means and spreads), representations, or samples."""
 
 import re
+from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -32,7 +33,7 @@ from headwater.io.reading import (
     read_recording,
     unreadable,
 )
-from headwater.io.recording import Recording
+from headwater.io.recording import Recording, Role
 from headwater.measure import Mixture
 
 SPREADS = ("logvar", "logstd", "std", "var", "cov")
@@ -218,7 +219,9 @@ def _picked_table(
     """A table, and the columns that `pick` chooses; or the array or sheet that it chooses."""
     variable = pick if ending(path) in WITH_VARIABLES else None
     table = read_recording([path], replace(reading, variable=variable), guessing=False)
-    return table, None if pick == variable else choose_columns(table, pick).having("signal")
+    if pick is None or variable is not None:
+        return table, None
+    return table, choose_columns(table, pick).having("signal")
 
 
 def _table_codes(
@@ -312,46 +315,43 @@ def read_pair(
     return replace(a, labels=names), b, [*a.notes, *b.notes, *pairing]
 
 
+def _sample_frame(
+    path: Path, pick: str | None, reading: ReadOptions
+) -> tuple[pd.DataFrame, dict[str, Role], Sequence[str]]:
+    """Every column that the user sees, text included; the roles of those not chosen; and notes."""
+    stack = read_stack([path], replace(reading, variable=pick))
+    if stack:
+        return pd.DataFrame(stack.images.reshape(len(stack.images), -1)), {}, stack.notes
+    if ending(path) in _BY_NAME:
+        codes = read_codes(path, pick, reading)
+        return pd.DataFrame(codes.values.reshape(len(codes.values), -1)), {}, codes.notes
+    table, picked = _picked_table(path, pick, reading)
+    columns = picked or [k for k, role in enumerate(table.roles) if role != "empty"]
+    cells = [table.text.get(k, table.data[:, k]) for k in columns]
+    frame = pd.DataFrame(dict(enumerate(cells)))
+    if not table.named:
+        return frame, {}, table.notes
+    roles = {} if picked else dict(zip(table.names, table.roles, strict=True))
+    return frame.set_axis([table.names[k] for k in columns], axis=1), roles, table.notes
+
+
 def read_samples(
     paths: Sequence[Path], picks: Sequence[str | None], reading: ReadOptions
 ) -> tuple[list[pd.DataFrame], list[str]]:
-    """Each file's rows with every column that the user sees, text included; and notes.
+    """Each file's rows, and notes.
 
     A column that numbers the rows of one file is left out of all. A clock is left out only if it
-    runs forward in all, since otherwise it is a time that the generator had to learn.
+    runs forward in all, since otherwise it holds times that the generator had to learn.
     """
-    frames, notes = [], []
-    counters, clocks, others = set(), set(), set()
-    for path, pick in zip(paths, picks, strict=False):
-        stack = read_stack([path], replace(reading, variable=pick))
-        if stack or ending(path) in _BY_NAME:
-            source = stack or read_codes(path, pick, reading)
-            values = stack.images if stack else source.values
-            frames.append(pd.DataFrame(values.reshape(len(values), -1)))
-            notes += source.notes
-            continue
-        table, picked = _picked_table(path, pick, reading)
-        columns = picked or [k for k, role in enumerate(table.roles) if role != "empty"]
-        worded = [
-            k for k in columns if k in table.text and table.roles[k] in ("text", "time", "index")
-        ]
-        numeric = [k for k in columns if k not in worded]
-        frame = pd.DataFrame(table.values(numeric), columns=numeric)
-        for k in worded:
-            frame[k] = table.text[k]
-        names = [table.names[k] if table.named else k for k in columns]
-        for k, name in zip(columns, names, strict=True):
-            steady = not picked and frame[k].is_unique
-            if steady and table.roles[k] == "index":
-                counters.add(name)
-            is_clock = steady and table.roles[k] == "time" and frame[k].is_monotonic_increasing
-            (clocks if is_clock else others).add(name)
-        frames.append(frame[columns].set_axis(names, axis=1))
-        notes += table.notes
-    left_out = counters | (clocks - others)
+    files = [_sample_frame(path, pick, reading) for path, pick in zip(paths, picks, strict=False)]
+    uses = defaultdict(set)
+    for frame, roles, _ in files:
+        for name, column in frame.items():
+            runs_forward = name in roles and column.is_unique and column.is_monotonic_increasing
+            is_index = roles.get(name) == "index" and column.is_unique
+            uses[name].add(roles[name] if runs_forward or is_index else "signal")
+    left_out = [name for name, use in uses.items() if "index" in use or use == {"time"}]
+    notes = [note for _, _, notes_on_file in files for note in notes_on_file]
     if left_out:
-        notes.append(f"Left out, as row numbers or clocks: {listing(map(repr, sorted(left_out)))}.")
-    frames = [frame.drop(columns=left_out, errors="ignore") for frame in frames]
-    return [
-        f if f.columns.dtype.kind != "i" else f.set_axis(range(f.shape[1]), axis=1) for f in frames
-    ], notes
+        notes.append(f"Left out, as row numbers or clocks: {listing(map(repr, left_out))}.")
+    return [frame.drop(columns=left_out, errors="ignore") for frame, _, _ in files], notes

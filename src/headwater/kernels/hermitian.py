@@ -47,7 +47,7 @@ def constant(b: Array, value: float) -> Complex:
 
 @borrower
 def conjugate(a: Complex) -> Complex:
-    return a[0], 0.0 - a[1]
+    return a[0], 0.0 - a[1]  # type: ignore[return-value]
 
 
 @borrower

@@ -187,6 +187,27 @@ def _plain_sum(tiles: Array, points: Array, out: Array) -> None:
         out[p + 2], out[p + 3] = simd.lane_sum(s2), simd.lane_sum(s3)
 
 
+@kernel
+def interpolate(values: Array, positions: Array) -> Array:
+    """Eight-point interpolation in evenly spaced `values`, at positions from 3 to len - 5.
+
+    Where the two highest terms move the result by more than 3e-5 of itself, it is 0.
+    """
+    out, table = np.empty(len(positions)), np.empty(8)
+    for p, position in enumerate(positions):
+        cell = int(position)
+        table[:] = values[cell - 3 : cell + 5]
+        total, last, weight, x = table[3], 0.0, 1.0, position - cell
+        for order in range(1, 8):  # Gauss's forward formula
+            for k in range(8 - order):
+                table[k] = table[k + 1] - table[k]
+            weight *= (x - order // 2 if order % 2 == 0 else x + order // 2) / order
+            term = weight * table[3 - order // 2]
+            total, last = total + term, last + (abs(term) if order >= 6 else 0.0)
+        out[p] = total if last < 3e-5 * total else 0.0
+    return out
+
+
 def plain_sum(tiles: Array, points: Array) -> Array:
     """The summed densities of one-dimensional components whose heights are at most 0.
 

@@ -309,8 +309,8 @@ def classifier_divergence(
     ClassifierBound
     """
     x, y = two_samples(x, y, fewest=40)
-    f, rng = make_generator(f, alpha, beta), generator(random_state)
-    return with_warnings(Classified(x, y, rng).bound(f))
+    chosen, rng = make_generator(f, alpha, beta), generator(random_state)
+    return with_warnings(Classified(x, y, rng).bound(chosen))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,6 +22,7 @@ R = TypeVar("R")
 
 LOG_2PI = float(np.log(2 * np.pi))
 _FLOAT32_ERROR = 5e-4  # half of the error that `Mixture.log_prob` is documented to stay within
+_FEWEST_CELLS = 250  # of a grid to interpolate in
 _FEWEST_POINTS = 64  # for which condensing the components saves more than it costs
 _TRUSTED_TAIL = 1e-7  # of the summed peaks; what condensing cuts off is 1e-11 of them
 _STEP_OPERATIONS = 2e10  # between chances to show progress or be interrupted
@@ -205,6 +206,22 @@ def joint_log_sum(parts: Components, points: Array, without: Array | None) -> Ar
     return out
 
 
+def _densities(parts: Components, z: Array, top: float) -> Array:
+    """A one-dimensional mixture's density over exp(top), or 0 where it must be redone.
+
+    It has no detail finer than its narrowest component, so where there are many points, a grid
+    at a quarter of that width or less and interpolation give the same result sooner.
+    """
+    from headwater.kernels.mixture import interpolate, plain_sum
+
+    tiles, span = parts.tiles(parts.precision, top), float(np.ptp(z)) if len(z) else 0.0
+    step = min(float(parts.std.min()) / 4, span / _FEWEST_CELLS)
+    if not span < step * len(z) / 2:
+        return plain_sum(tiles, z)
+    grid = z.min() + step * np.arange(-3, int(span / step) + 7)
+    return interpolate(plain_sum(tiles, grid), (z - z.min()) / step + 3)
+
+
 def _condensed(parts: Components, count: int) -> tuple[Components, float]:
     """Fewer components for `count` points, and the least density that they can be trusted for."""
     from headwater.kernels.mixture import condense
@@ -220,11 +237,9 @@ def _condensed(parts: Components, count: int) -> tuple[Components, float]:
 
 def _one_marginal(parts: Components, points: Array, without: Array | None) -> Array:
     """Sum without a running maximum, and redo the points at which that loses digits."""
-    from headwater.kernels.mixture import plain_sum
-
     fewer, floor = _condensed(parts, len(points))
     top = float((fewer.log_weights + fewer.log_peak).max())
-    total = rest = plain_sum(fewer.tiles(fewer.precision, top), points[:, 0] - fewer.centre)
+    total = rest = _densities(fewer, points[:, 0] - fewer.centre, top)
     if without is not None:
         with np.errstate(divide="ignore"):
             log_own = np.log(parts.weights[without]) + parts.own_marginals(points, without)[:, 0]

@@ -74,17 +74,17 @@ def traced_components(
 ) -> tuple[JaxArray, ...]:
     """Mean, root and log-weights of a mixture whose values are not known yet."""
     mean, spread = jnp.asarray(mean) * 1.0, jnp.asarray(spread) * 1.0
-    to_root: Callable[..., JaxArray] = {
+    to_root: dict[str, Callable[..., JaxArray]] = {
         "logvar": lambda logvar: jnp.exp(logvar / 2),
         "std": lambda std: std,
         "var": jnp.sqrt,
         "cov": jnp.linalg.cholesky,
-    }[kind]
+    }
     shape = (*mean.shape, mean.shape[1]) if kind == "cov" else mean.shape
     weights = jnp.ones(len(mean), mean.dtype) if weights is None else jnp.asarray(weights)
     # The inner `where` keeps the gradient at a weight of 0 from being NaN.
     logs = jnp.where(weights > 0, jnp.log(jnp.where(weights > 0, weights, 1.0)), -jnp.inf)
-    return mean, jnp.broadcast_to(to_root(spread), shape), logs - jnp.log(weights.sum())
+    return mean, jnp.broadcast_to(to_root[kind](spread), shape), logs - jnp.log(weights.sum())
 
 
 def traced_log_prob(

@@ -390,7 +390,7 @@ class Mixture:
             )
         return without.astype(np.int64)
 
-    def _log_prob(self, points: Any, leave_out: Any, marginal: bool) -> Array:
+    def _log_prob(self, points: Any, leave_out: Any, marginal: bool) -> Any:
         points = points if _traced(points) else as_real("points", points)
         if points.ndim != 2 or points.shape[1] != self.dim:
             raise InputError(

@@ -1,6 +1,9 @@
 """ICA's passes over the data in JAX, for a GPU. The whitened rows stay on the device."""
 
+import operator
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +14,9 @@ from headwater.kernels.ica import Sums, dense_sums
 from headwater.separate._linear.fitting import minibatch_step
 
 # A GPU would otherwise multiply in ten bits, which is too coarse for the line search.
-_product = partial(jnp.matmul, precision="highest")
+_product: Callable[..., Any] = partial(jnp.matmul, precision="highest")
 _sums = jax.jit(lambda rows, unmixing: dense_sums(jnp, _product, rows.T, unmixing))
-jax_step = jax.jit(partial(minibatch_step, jnp, jnp.matmul))
+jax_step = jax.jit(partial(minibatch_step, jnp, operator.matmul))
 
 
 class JaxPasses:

@@ -30,7 +30,7 @@ from headwater.plot.scene import Scene
 from headwater.separate.contract import Decoding, sources_of
 from headwater.separate.preparation import warn_of_projectors
 from headwater.separate.registry import Method
-from headwater.separate.survey import component_count
+from headwater.separate.selection import component_count
 from headwater.trust import (
     Audit,
     Axes,

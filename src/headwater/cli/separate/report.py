@@ -16,9 +16,14 @@ from headwater.core.errors import counted, listing, silenced
 from headwater.core.progress import progress
 from headwater.core.result import Findings, Section
 from headwater.core.validation import Data, Observed
-from headwater.plot.autoencoders import MOST_UNITS, draw_reconstructions, draw_traversals
-from headwater.plot.multiview import draw_noise, draw_views
-from headwater.plot.nonlinear import draw_sensors
+from headwater.plot.nonlinear import (
+    MOST_UNITS,
+    draw_noise,
+    draw_reconstructions,
+    draw_sensors,
+    draw_traversals,
+    draw_views,
+)
 from headwater.plot.panels import busiest
 from headwater.plot.scene import Scene
 from headwater.plot.sound import draw_spectrograms
@@ -45,7 +50,7 @@ Details = tuple[list[Section], dict[str, object]]
 
 
 @dataclass(frozen=True)
-class Fit:
+class Fitted:
     method: Method
     model: Model
     data: Data  # what it learned from
@@ -174,7 +179,7 @@ def _view_details(model: Model, data: Data, titles: list[str], display: Display 
     }
 
 
-def _model_details(fit: Fit, given: Input, display: Display | None, seed: int) -> Details:
+def _model_details(fit: Fitted, given: Input, display: Display | None, seed: int) -> Details:
     """What only some kinds of model have."""
     model = fit.model
     if isinstance(model, Decoding):
@@ -222,7 +227,7 @@ def _mixture_section(scene: Scene, mixture: Array, rate: float, drawn: list[int]
     )
 
 
-def _source_sections(fit: Fit, display: Display | None) -> list[Section]:
+def _source_sections(fit: Fitted, display: Display | None) -> list[Section]:
     """For the report alone: every source's trace, and a card for each, most trustworthy first."""
     audit = fit.audit
     ranking = audit.ranking if audit else list(range(fit.model.n_components_))
@@ -259,7 +264,7 @@ def _source_sections(fit: Fit, display: Display | None) -> list[Section]:
     return [*sections, Section("Sources", text, cards=list(cards.values()), html_only=True)]
 
 
-def findings_of(fit: Fit, given: Input, seed: int, illustrated: bool) -> Findings:
+def findings_of(fit: Fitted, given: Input, seed: int, illustrated: bool) -> Findings:
     """Everything that the command prints, and if `illustrated`, the report's figures too."""
     model, audit = fit.model, fit.audit
     axes = given.axes(model, audit)

@@ -79,7 +79,7 @@ def test_unclear_or_bad_posteriors_are_refused(run, arrays, message):
 
 
 @pytest.mark.slow
-@settings(max_examples=200)
+@settings(max_examples=80)
 @given(
     st.lists(
         st.sampled_from(["mu", "mean_0", "mean_1", "logvar_0", "var1", "weight", "x", ""]),

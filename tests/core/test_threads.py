@@ -19,22 +19,26 @@ def blas_threads():
     return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
 
 
+@pytest.fixture(scope="module")
+def _processes():
+    """joblib keeps its worker processes between tests, which saves importing Headwater again."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("OMP_NUM_THREADS", raising=False)
+        yield
+    get_reusable_executor(reuse=True).shutdown()
+
+
 @pytest.mark.slow
+@pytest.mark.usefixtures("_processes")
 @pytest.mark.parametrize("backend", ["threading", "loky"])
 def test_fits_in_joblib_workers_equal_a_lone_one(mixed, backend):
     def fit(X):
         model = hw.ICA(random_state=0).fit(X)
-        stability = hw.audit(model, X, n_splits=2).stability
-        return np.vstack([model.components_, stability]), parallel.thread_count()
+        nested = parallel.fan_out(hw.ICA(random_state=0).fit_transform, [X], "")
+        return np.vstack([model.components_, *nested]), parallel.thread_count()
 
     known, before = fit(mixed.observed)[0], blas_threads()
-    try:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.delenv("OMP_NUM_THREADS", raising=False)
-            results = joblib.Parallel(2, backend)([joblib.delayed(fit)(mixed.observed)] * 2)
-    finally:
-        if backend == "loky":
-            get_reusable_executor(reuse=True).shutdown()
+    results = joblib.Parallel(2, backend)([joblib.delayed(fit)(mixed.observed)] * 2)
     for found, threads in results:
         np.testing.assert_allclose(found, known, rtol=1e-12)
         assert backend != "loky" or threads == max(joblib.cpu_count() // 2, 1)
@@ -42,13 +46,13 @@ def test_fits_in_joblib_workers_equal_a_lone_one(mixed, backend):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("_processes")
 def test_the_multiprocessing_backend_runs_closures_in_other_processes():
     def task(k, part):
         return k + part, os.getpid()
 
     with joblib.parallel_config("multiprocessing", n_jobs=2):
         sums, pids = zip(*parallel.fan_out(task, range(3), "", lambda k: 10 * k), strict=True)
-    get_reusable_executor(reuse=True).shutdown()
     assert sums == (0, 11, 22)
     assert os.getpid() not in pids
 

@@ -173,17 +173,19 @@ def test_how_each_kind_of_column_is_read(rng):
             "rooms": ["1", "2.0", "3+", " 2"] * 10,
             "name": [f"person {k}" for k in range(40)],
             "born": pd.date_range("2000-01-01", periods=40),
+            "smokes": "TRUE",
         }
     )
     fake = pd.DataFrame({"born": "2000-01-03", "name": real.name + "!", "rooms": [1, 2] * 20})
+    fake["smokes"] = [1.0, 0.0] * 20
     (x, y), categories, notes = _as_numbers({"real": real, "fake": fake})
-    np.testing.assert_array_equal(x[:2], [[0, 1, 0, 1, 0], [1, 0, 0, 1, 1]])
-    np.testing.assert_array_equal(y[:2], [[0, 1, 0, 1, 2], [1, 0, 0, 1, 2]])
-    assert [column.name for column in categories] == ["rooms", "name"]
+    np.testing.assert_array_equal(x[:2], [[0, 1, 0, 1, 0, 1, 0], [1, 0, 0, 1, 1, 1, 0]])
+    np.testing.assert_array_equal(y[:2], [[0, 1, 0, 1, 2, 1, 0], [1, 0, 0, 1, 2, 0, 1]])
+    assert [column.name for column in categories] == ["rooms", "name", "smokes"]
     assert "'name' has 80 rare values" in notes[0]
     typo = people(rng).astype({"height": object})
     typo.loc[7, "height"] = "17O"
-    with pytest.raises(hw.InputError, match="In fake, column 'height' holds numbers, but row 7"):
+    with pytest.raises(hw.InputError, match="In fake, column 'height' holds numbers.*row 7"):
         hw.measure.compare_samples(people(rng), typo)
     twice = people(rng).set_axis(["a", "a", "b"], axis=1)
     with pytest.raises(hw.InputError, match="repeated"):

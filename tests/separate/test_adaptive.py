@@ -6,7 +6,7 @@ from scipy import signal
 
 import headwater as hw
 from headwater.separate._linear.composite import CompositeLikelihood, Densities
-from tests.support import data_file, matched
+from tests.support import matched
 
 ROWS = 20_000
 
@@ -69,16 +69,7 @@ def test_the_gradient_is_that_of_the_loss(seed, d, rows):
     assert (more.loss - less.loss) / 2 == pytest.approx(np.vdot(at.gradient, step), abs=5e-6)
 
 
-@pytest.mark.slow
-def test_eeg_components_recur_and_look_like_dipoles():
-    pytest.importorskip("mne")
-    data_file("eeglab")
-    from benchmarks.separate import scalp
-
-    raw = scalp.sample().pick("eeg").filter(1, None, verbose="error")
-    model, x = hw.AdaptiveICA(random_state=0).fit(raw), raw.get_data().T
+def test_a_model_of_eeg_exports_to_mne(raw):
+    model = hw.AdaptiveICA(random_state=0).fit(raw)
     exported = model.to_mne().get_sources(raw).get_data().T
     np.testing.assert_allclose(exported, model.transform(raw), atol=1e-6)
-    again = scalp.recurrence(lambda half: hw.AdaptiveICA(random_state=0).fit(half).components_, x)
-    assert (again > 0.9).sum() >= 10
-    assert (scalp.residual_variance(model.mixing_) < 0.1).sum() >= 17

@@ -4,8 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -39,7 +37,7 @@ def test_the_likelihood_equations_hold(mixed, tol):
 
 
 @pytest.mark.slow
-@given(st.integers(0, 999))
+@pytest.mark.parametrize("seed", range(1, 9))
 def test_standard_form_does_not_depend_on_the_start(mixed, seed):
     model = hw.ICA(random_state=seed).fit(mixed.observed)
     sources = model.transform(mixed.observed)

@@ -19,6 +19,7 @@ from headwater.io._arrays import Held, loaded, npz_arrays, tensors_in
 from headwater.io.columns import (
     choose_columns,
     column_labels,
+    column_values,
     is_identifier,
     label_column,
     row_names,
@@ -248,13 +249,11 @@ def _table_codes(
         k = table.names.index(index[0])
         if table.roles[k] == "index" and k not in columns:
             named, rows, identifier = k, index[1], index[0] if is_identifier(index[0]) else None
-    worded = [k for k in columns if factors and table.roles[k] == "text"]
-    values = np.empty((len(table.data), len(columns)))
-    values[:, [k not in worded for k in columns]] = table.values(
-        [k for k in columns if k not in worded]
-    )
-    for k in worded:
-        values[:, columns.index(k)] = np.unique(table.text[k], return_inverse=True)[1]
+    if factors:
+        table = replace(table, data=table.data.astype(float))
+        for k in table.having("text"):
+            table.data[:, k] = np.unique(table.text[k], return_inverse=True)[1]
+    values = table.values(columns)
     used = {table.names[k] for k in (*columns, named) if k is not None}
     notes = [*table.notes, *_unused(path, table.names, used)]
     names = [table.names[k].removeprefix("column ") for k in columns]
@@ -327,7 +326,8 @@ def _sample_frame(
         return pd.DataFrame(codes.values.reshape(len(codes.values), -1)), {}, codes.notes
     table, picked = _picked_table(path, pick, reading)
     columns = picked or [k for k, role in enumerate(table.roles) if role != "empty"]
-    cells = [table.text.get(k, table.data[:, k]) for k in columns]
+    dates = set(table.having("time")) & set(table.text)
+    cells = [table.text[k] if k in dates else column_values(table, k) for k in columns]
     frame = pd.DataFrame(dict(enumerate(cells)))
     if not table.named:
         return frame, {}, table.notes

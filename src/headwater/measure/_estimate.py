@@ -114,9 +114,6 @@ class Estimate(Result):
     def sections(self) -> list[Section]:
         return [Section("", points=self.notes)]
 
-    def _cells(self) -> tuple[str, str, str]:
-        return self.cells
-
 
 def estimate_sections(estimates: Sequence[Estimate], text: str = "") -> list[Section]:
     """A table of estimates, and then each of their notes once."""

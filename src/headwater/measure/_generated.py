@@ -282,19 +282,20 @@ def _or_absent(share: Share, absent: list[list[int]], count: int) -> Share:
 
 
 def _numbers_or_text(column: pd.Series) -> pd.Series:
-    """Dates become days. In text, a number has one spelling, and a blank is a category."""
+    """Dates become days. In text, a number has one spelling, and a gap is a category."""
     if column.dtype.kind in "biufc":
         return column
     if column.dtype.kind == "m":
         return column / pd.Timedelta(days=1)
-    text = column.astype(object).fillna("").astype(str).str.strip()
-    numbers = pd.to_numeric(text, errors="coerce").astype(float)
+    text = column.astype(object).where(column.notna(), "").astype(str).str.strip()
+    digits = text.str.lower().replace({"true": "1", "false": "0"})
+    numbers = pd.to_numeric(digits, errors="coerce").astype(float)
     if numbers.nunique() > max(_MOST_CATEGORIES, text.nunique() / 2):
         return numbers  # measurements; a cell that is no number is refused later
     dates = pd.to_datetime(text.where(numbers.isna()), format="ISO8601", errors="coerce", utc=True)
-    if dates.notna().all():
+    if dates.nunique() > text.nunique() / 2:
         return (dates - dates.min()) / pd.Timedelta(days=1)
-    return text.where(numbers.isna(), numbers.map("{:.15g}".format))
+    return text.where(numbers.isna(), numbers.map("{:.15g}".format)).replace("", "missing")
 
 
 def _as_numbers(given: dict[str, Data]) -> tuple[list[Data], list[_Categories], list[str]]:
@@ -319,8 +320,8 @@ def _as_numbers(given: dict[str, Data]) -> tuple[list[Data], list[_Categories], 
             if column.isna().any():
                 role, row = column.isna().idxmax()
                 raise InputError(
-                    f"In {role}, column {name!r} holds numbers, but row {row} is missing or is no "
-                    "number. Fill it in, or leave out that row or column."
+                    f"In {role}, column {name!r} holds numbers or dates, but row {row} is missing "
+                    "or is not one. Fill it in, or leave out that row or column."
                 )
             columns.append(column)
             continue

@@ -29,7 +29,7 @@ from headwater.core.stats.whitening import (
 from headwater.core.validation import Data, Observed, as_observed, check_shape, warn_if_short
 from headwater.separate.base import BaseSeparator, Saved
 from headwater.separate.contract import Assumptions, Cue, Premise
-from headwater.separate.survey import component_count, warn_of_glitch
+from headwater.separate.selection import component_count, warn_of_glitch
 
 if TYPE_CHECKING:
     from headwater.separate._linear.fitting import Evaluate

@@ -16,7 +16,7 @@ def sample():
     raw = mne.io.read_raw_eeglab(data_file("eeglab/eeglab_data.set"), preload=True, verbose="error")
     montage = mne.channels.read_custom_montage(data_file("eeglab/eeglab_chan32.locs"))
     raw.rename_channels(dict(zip(raw.ch_names, montage.ch_names, strict=True)))
-    return raw.set_channel_types(dict.fromkeys(EYES, "eog")).set_montage(montage)
+    return raw.set_channel_types(dict.fromkeys(EYES, "eog")).set_montage(montage, verbose="error")
 
 
 @cache
@@ -49,13 +49,15 @@ def information_reduction(unmixing, x):
     return (before - after + np.linalg.slogdet(unmixing)[1]) / np.log(2)
 
 
-def cleaning_scores(before, after):
-    """The share by which the mean blink at FPz falls, and by which occipital alpha power rises."""
-    fpz = [raw.copy().filter(1, 15, verbose="error").get_data("FPz")[0] for raw in (before, after)]
-    peaks = signal.find_peaks(fpz[0], height=100e-6, distance=64)[0]
-    spectra = (
-        raw.compute_psd(fmin=8, fmax=13, picks=["O1", "Oz", "O2"], verbose="error")
-        for raw in (before, after)
-    )
-    alpha = [spectrum.get_data().sum() for spectrum in spectra]
-    return 1 - abs(fpz[1][peaks].mean() / fpz[0][peaks].mean()), alpha[1] / alpha[0] - 1
+def blinks_removed(before, after, channel):
+    """The share by which the mean blink, of 100 µV or more, falls in one channel."""
+    traces = [raw.copy().pick([channel]).filter(1, 15).get_data()[0] for raw in (before, after)]
+    peaks = signal.find_peaks(traces[0], height=100e-6, distance=before.info["sfreq"] / 2)[0]
+    return 1 - abs(traces[1][peaks].mean() / traces[0][peaks].mean())
+
+
+def alpha_change(before, after, channels):
+    """The share by which the power from 8 to 13 Hz rises, in these channels together."""
+    spectra = (raw.compute_psd(fmin=8, fmax=13, picks=channels) for raw in (before, after))
+    old, new = (spectrum.get_data().sum() for spectrum in spectra)
+    return new / old - 1

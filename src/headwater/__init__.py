@@ -20,7 +20,10 @@ if TYPE_CHECKING:  # editors and the API pages cannot run what follows
     from headwater.core.errors import InputError as InputError
     from headwater.core.storage.checkpoints import checkpoints as checkpoints
     from headwater.core.version import __version__ as __version__
+    from headwater.eeg import Cleaning as Cleaning
     from headwater.eeg import Labels as Labels
+    from headwater.eeg import clean as clean
+    from headwater.eeg import clean_together as clean_together
     from headwater.eeg import label as label
     from headwater.generate._estimators import GAN as GAN
     from headwater.generate._estimators import Autoregressive as Autoregressive
@@ -47,7 +50,7 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
     __name__,
     submodules=["causal", "datasets", "measure", "plot"],
     submod_attrs={
-        "eeg": ["Labels", "label"],
+        "eeg": ["Cleaning", "Labels", "clean", "clean_together", "label"],
         "core.errors": ["HeadwaterWarning", "InputError"],
         "core.criteria": ["Criteria"],
         "core.storage.checkpoints": ["checkpoints"],

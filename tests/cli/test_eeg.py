@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import headwater as hw
+from tests.eeg.heads import head, left_of
 from tests.support import data_file
 
 mne = pytest.importorskip("mne")
@@ -66,3 +67,19 @@ def test_removing_the_blink_cleans_fpz(run):
     before, after = (mne.io.read_raw(p, preload=True).filter(1, None) for p in (path, "clean.edf"))
     assert after.n_times == before.n_times
     assert np.abs(after.get_data("FPz")).max() < 0.3 * np.abs(before.get_data("FPz")).max()
+
+
+@pytest.mark.slow
+def test_labels_choose_what_apply_removes(run):
+    raw, sources, maps = head()
+    raw.save("x_raw.fif")
+    quickly = "--method", "adaptive", "--audit", "none", "--no-report"
+    result = run("separate", "x_raw.fif", *quickly, "--out", "out", "--json")
+    labels = json.loads(result.stdout)["labels"]
+    result = run(
+        "apply", "out/model.hw", "x_raw.fif", "--remove", "eye,muscle", "--out", "y.fif", "--json"
+    )
+    removed = json.loads(result.stdout)["removed"]
+    assert sorted(labels[k]["label"] for k in removed) == ["eye", "muscle"]
+    left = left_of(mne.io.read_raw("y.fif", verbose="error"), sources, maps)
+    np.testing.assert_allclose(left[:5], [0, 1, 1, 0, 1], atol=0.15)

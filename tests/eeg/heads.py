@@ -10,13 +10,21 @@ KINDS = ["eye", "heart", "line", "muscle", "brain", "brain"]
 RATE = 200
 
 
+def bumps(times, width, rows=8000):
+    return np.exp(-(((np.arange(rows)[:, None] / RATE - times) / width) ** 2)).sum(axis=1)
+
+
+def cap():
+    """The info of 32 electrodes, and their positions."""
+    montage = mne.channels.make_standard_montage("biosemi32")
+    info = mne.create_info(montage.ch_names, RATE, "eeg").set_montage(montage)
+    return info, np.array([channel["loc"][:3] for channel in info["chs"]])
+
+
 def head(seed=0, seconds=40):
     """The recording, with an ECG channel; its sources, the first of which are KINDS; their maps."""
     rng, n = np.random.default_rng(seed), seconds * RATE
     t = np.arange(n) / RATE
-
-    def bumps(times, width):
-        return np.exp(-(((t[:, None] - times) / width) ** 2)).sum(axis=1)
 
     def band(low, high):
         sections = signal.butter(2, [low, high], "bandpass", fs=RATE, output="sos")
@@ -24,9 +32,9 @@ def head(seed=0, seconds=40):
         return signal.sosfilt(sections, rng.normal(size=n)) * swell
 
     slow = (signal.lfilter([1], [1, -a], rng.laplace(size=n)) for a in (0.95, 0.9, 0.85, 0.8))
-    beat = bumps(np.cumsum(rng.normal(0.8, 0.02, 2 * seconds)), 0.012)
+    beat = bumps(np.cumsum(rng.normal(0.8, 0.02, 2 * seconds)), 0.012, n)
     hum = np.sin(2 * np.pi * 50 * t)
-    blink = bumps(np.cumsum(rng.uniform(1.5, 5, seconds)), 0.08)
+    blink = bumps(np.cumsum(rng.uniform(1.5, 5, seconds)), 0.08, n)
     sources = np.column_stack([blink, beat, hum, band(25, 90), band(8, 12), band(9, 11), *slow])
     sources = sources / sources.std(axis=0) + 0.02 * rng.normal(size=sources.shape)
     places = np.repeat(np.arange(5), 2)

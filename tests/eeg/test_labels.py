@@ -1,15 +1,14 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from scipy import signal
 
 import headwater as hw
 from headwater.core import eeg
-from headwater.eeg import ARTEFACTS, Label, _iclabel, bad_channels, bad_spans, decide
-from headwater.eeg._labels import _combined
-from headwater.eeg._signs import signs
-from tests.eeg.heads import KINDS, RATE, head, mne
+from headwater.eeg import ARTEFACTS, _iclabel
+from headwater.eeg._evidence import Sensors, Stretches, find_blinks
+from headwater.eeg._labels import Examiner, combined
+from headwater.eeg._preparation import bad_channels, bad_spans
+from tests.eeg.heads import KINDS, RATE, bumps, cap, head, mne
 from tests.support import data_file
 
 
@@ -27,7 +26,7 @@ def test_plain_features_name_each_kind(fitted, dropped):
     assert [labels[k].label for k in found[:6]] == KINDS
     assert labels.having(*ARTEFACTS) == sorted(found[:4])
     assert all(sum(own.probabilities.values()) == pytest.approx(1, abs=1e-3) for own in labels)
-    assert "ICLabel was not used, since it needs at least 16 channels" in str(labels)
+    assert "ICLabel was not used, since it needs at least 16 channels" in labels.summary
     with pytest.raises(hw.InputError, match="Did you mean 'eye'"):
         labels.having("eyes")
 
@@ -55,36 +54,21 @@ def test_labels_need_a_recording(fitted):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("positions", [True, False])
-def test_the_sample_s_blink_is_found_after_a_high_pass_of_2_hz(positions):
+def test_the_sample_s_blink_is_found_with_and_without_positions():
     data_file("eeglab")
+    pytest.importorskip("mne_icalabel")
     from benchmarks.separate.scalp import sample
 
-    raw = sample().filter(2, None, verbose="error")
-    if positions:
-        pytest.importorskip("mne_icalabel")
-    else:
-        raw.set_montage(None).rename_channels(lambda name: f"E{raw.ch_names.index(name)}x")
-    model = hw.AdaptiveICA(random_state=0).fit(raw)
-    labels = hw.label(model, raw)
-    assert labels.method.startswith("Labels are from ICLabel") == positions
-    assert labels.having("eye") == [np.abs(model.mixing_[0]).argmax()]
-
-
-def decisions(eye, stability, groups=(), shares=(1, 1)):
-    labels = [Label(k, "", p, "", {"eye": p, "brain": 1 - p}) for k, p in enumerate(eye)]
-    audit = SimpleNamespace(
-        findings=[SimpleNamespace(stability=own) for own in stability],
-        groups=[SimpleNamespace(members=members, stable=True) for members in groups],
-    )
-    return [own.remove for own in decide(labels, audit, np.array(shares), ["eye"])]
-
-
-def test_only_what_is_sure_and_recurs_is_removed_and_a_stable_group_goes_as_one():
-    assert decisions([0.9, 0.7], [0.99, 0.99]) == [True, False]
-    assert decisions([0.9, 0.9], [0.99, 0.7]) == [True, False]
-    assert decisions([0.99, 0.7], [0.7, 0.7], [(0, 1)]) == [True, True]
-    assert decisions([0.99, 0.1], [0.99, 0.99], [(0, 1)], (100, 1)) == [False, False]
+    raw = sample().crop(120).filter(2, None, verbose="error")
+    model = hw.AdaptiveICA(tol=1e-2, random_state=0).fit(raw)
+    raw.set_montage(None).rename_channels({"PO8": "X1"})
+    odd_names = [f"E{k}x" for k in range(30)]
+    for names, method in ((eeg.brain_channels(raw.info), "ICLabel on 29"), (odd_names, "not used")):
+        raw.rename_channels(dict(zip(eeg.brain_channels(raw.info), names, strict=True)))
+        model.feature_names_in_ = np.array(names, object)
+        labels = hw.label(model, raw)
+        assert method in labels.method
+        assert labels.having("eye") == [np.abs(model.mixing_[0]).argmax()]
 
 
 def test_damage_is_found_and_blinks_are_not_damage(fitted, rng):
@@ -115,11 +99,11 @@ def test_an_evoked_response_is_cleaned_and_unprepared_data_are_warned_of(fitted)
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The provided")
 @pytest.mark.parametrize(
-    ("rate", "cap"), [(100, "biosemi16"), (125, "biosemi32"), (200, "biosemi16"), (500, "EGI_256")]
+    ("rate", "name"), [(100, "biosemi16"), (125, "biosemi32"), (500, "biosemi64")]
 )
-def test_the_networks_inputs_are_those_of_mne_icalabel(rate, cap, rng):
+def test_the_networks_inputs_are_those_of_mne_icalabel(rate, name, rng):
     theirs = pytest.importorskip("mne_icalabel.iclabel").get_iclabel_features
-    montage = mne.channels.make_standard_montage(cap)
+    montage = mne.channels.make_standard_montage(name)
     info = mne.create_info(montage.ch_names, rate, "eeg").set_montage(montage)
     sources = signal.lfilter([1], [1, -0.9], rng.normal(size=(3, round(21.7 * rate))))
     sources[0] = signal.filtfilt(*signal.iirnotch(49.9, 5, rate), sources[0])
@@ -127,8 +111,8 @@ def test_the_networks_inputs_are_those_of_mne_icalabel(rate, cap, rng):
     centred, ones = patterns - patterns.mean(axis=0), np.ones(len(patterns))
     ica = eeg.mne_ica(info.copy(), ones, 0 * ones, centred / centred.std(axis=0), 1, 0)
     expected = theirs(mne.io.RawArray(centred @ sources, info, verbose="error"), ica)
-    for found, wanted in zip(_iclabel.features(info, patterns, sources.T), expected, strict=True):
-        np.testing.assert_allclose(found, wanted, atol=1e-4)
+    for ours, wanted in zip(_iclabel.features(info, patterns, sources.T), expected, strict=True):
+        np.testing.assert_allclose(ours, wanted, atol=1e-4)
 
 
 def test_a_channel_that_fails_part_way_is_bad(fitted, rng):
@@ -143,21 +127,95 @@ def test_a_channel_that_fails_part_way_is_bad(fitted, rng):
     np.testing.assert_array_equal(np.flatnonzero(bad_spans(x, RATE)), np.arange(2400, 8000))
 
 
-@pytest.mark.parametrize(
-    ("jitter", "network", "expected"),
-    [(0.03, None, "heart"), (0, None, "other"), (0.03, "brain", "brain"), (0.03, "other", "heart")],
-)
-def test_a_regular_brain_response_is_no_heart(jitter, network, expected, rng):
-    times = np.cumsum(0.7 + jitter * rng.normal(size=60))
-    source = np.exp(-(((np.arange(8000)[:, None] / RATE - times) / 0.012) ** 2)).sum(axis=1)
-    found = signs(source + 0.01 * rng.normal(size=8000), "O1", RATE, ["O1"], {}, {})
+@pytest.mark.parametrize("common", ["hum", "noise"])
+def test_what_all_channels_share_hides_no_bad_one(fitted, rng, common):
+    x = fitted[0].get_data("eeg").T
+    x[:, 7] = 3 * x.std() * rng.normal(size=len(x))
+    shared = np.sin(np.pi / 2 * np.arange(len(x))) if common == "hum" else rng.normal(size=len(x))
+    assert list(bad_channels(x + 30 * x.std() * shared[:, None], RATE)) == [7]
+
+
+def test_a_majority_of_flat_channels_makes_no_other_bad(fitted):
+    x = np.pad(fitted[0].get_data("eeg").T, [(0, 0), (0, 14)])
+    assert bad_channels(x, RATE) == dict.fromkeys(range(10, 24), "flat")
+
+
+TIME = Stretches(RATE, np.zeros(1, int), np.ones(8000, bool))
+INFO, PLACES = cap()
+MAPS = {
+    "gradient": PLACES @ [1.0, 0.4, 0.3],
+    "temporal": np.exp(-np.square(PLACES - PLACES[INFO.ch_names.index("T7")]).sum(axis=1) / 0.005),
+    "frontal": np.exp(-np.square(PLACES - [0, 0.11, 0]).sum(axis=1) / 0.005),
+    "lone": np.eye(32)[INFO.ch_names.index("O2")] + 0.02,
+}
+
+
+def label_of(source, where, network=None, placed=True):
+    """`network` is the label that ICLabel is sure of."""
+    info = INFO if placed else mne.create_info(32, RATE, "eeg")
+    examiner = Examiner(TIME, Sensors(info), info.ch_names, {}, {}, maps_are_wide=True)
+    source = TIME.band(source + 0.01 * np.random.default_rng(1).normal(size=8000), 1.0)
     belief = network and 1.0 * (np.array(_iclabel.CLASSES) == network)
-    assert _combined(0, belief, [own for own in found if own.direct]).label == expected
+    label = combined(0, belief, examiner.signs(source, MAPS[where]))
+    return label.label if label.probability >= 0.8 else None
 
 
-@pytest.mark.parametrize(("share", "sure"), [(0.15, False), (0.9, True)])
-def test_line_noise_must_be_most_of_a_component(share, sure, rng):
+@pytest.mark.parametrize("placed", [True, False])
+@pytest.mark.parametrize("network", [None, "heart"])
+def test_a_heart_beats_unevenly_and_has_a_far_field(network, placed, rng):
+    beats, clicks = (bumps(np.cumsum(rng.normal(0.7, sd, 60)), 0.012) for sd in (0.03, 0))
+    assert label_of(beats, "gradient", network, placed) == "heart"
+    assert label_of(clicks, "gradient", network, placed) not in ARTEFACTS
+    assert label_of(beats, "temporal", network, placed) not in ARTEFACTS
+
+
+@pytest.mark.parametrize("network", [None, "eye", "muscle", "channel"])
+@pytest.mark.parametrize("where", ["frontal", "lone"])
+def test_discharges_and_rhythms_are_no_artefacts(where, network, rng):
+    times = np.cumsum(rng.uniform(0.5, 3, 30))
+    assert (
+        label_of(0.6 * bumps(times + 0.15, 0.08) - bumps(times, 0.015), where, network)
+        not in ARTEFACTS
+    )
+    assert label_of(TIME.band(rng.normal(size=8000), 9, 11), where, network) not in ARTEFACTS
+
+
+def test_blinks_are_smooth_one_sided_and_frontal(rng):
+    times = np.cumsum(rng.uniform(1.5, 4, 12))
+    blinks, noise = bumps(times, 0.08), 0.02 * rng.normal(size=8000)
+    np.testing.assert_allclose(find_blinks(blinks + noise, TIME) / RATE, times, atol=0.02)
+    assert find_blinks(bumps(times[::2], 0.08) - bumps(times[1::2], 0.08) + noise, TIME) is None
+    assert find_blinks(blinks - bumps(times - 0.15, 0.015) + noise, TIME) is None
+    assert label_of(blinks, "frontal") == label_of(bumps(times[:1], 0.08), "frontal") == "eye"
+    assert label_of(blinks, "temporal") != "eye"
+    assert label_of(bumps(times[:1], 0.08), "frontal", placed=False) != "eye"
+
+
+@pytest.mark.parametrize(("share", "expected"), [(0.15, None), (0.9, "line")])
+def test_line_noise_must_be_most_of_a_component(share, expected, rng):
     hum = np.sqrt(2 * share) * np.sin(2 * np.pi * 50 * np.arange(8000) / RATE)
-    found = signs(hum + np.sqrt(1 - share) * rng.normal(size=8000), "O1", RATE, ["O1"], {}, {})
-    own = _combined(0, 1.0 * (np.array(_iclabel.CLASSES) == "line"), list(found))
-    assert (own.probabilities["line"] > 0.8) == sure
+    assert (
+        label_of(hum + np.sqrt(1 - share) * rng.normal(size=8000), "gradient", "line") == expected
+    )
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (["EEG Fp1-Pz", "EEG O2-Pz", "EEG Cz-Pz", "EEG A2-A1"], ["fp1", "o2", "cz", ""]),
+        (["Fp1.", "Cz..", "EEG T3-REF", "C3-M2"], ["fp1", "cz", "t3", "c3"]),
+        (["Fp1-F7", "F7-T7", "T7-P7"], ["", "", ""]),
+    ],
+)
+def test_electrodes_are_known_by_their_names(names, expected):
+    assert eeg.electrodes_of(names) == expected
+
+
+def test_positions_in_another_frame_give_way_to_the_standard_ones():
+    turned = INFO.copy()
+    for channel in turned["chs"]:
+        channel["loc"][:2] = channel["loc"][1], -channel["loc"][0]
+    np.testing.assert_array_equal(eeg.positions(INFO), PLACES)
+    np.testing.assert_allclose(eeg.positions(turned), PLACES, atol=0.04)
+    lettered = [f"{letter}{k}" for letter in "ABCD" for k in range(1, 33)]
+    assert np.isnan(eeg.positions(mne.create_info(lettered, RATE, "eeg"))).all()

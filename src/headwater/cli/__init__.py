@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from headwater.cli import apply, check, coarsen, compare, demo, discover, measure
-from headwater.cli.clean import command as clean_command
+from headwater.cli.clean import clean as clean_command
 from headwater.cli.console import guarded
 from headwater.cli.options import Command
 from headwater.cli.process import exit_on_interrupt, keep_compiled_code
@@ -35,7 +35,7 @@ for _command, _summary, _example in (
         "out/model.hw x.csv --remove 0,3 --out cleaned.csv",
     ),
     (
-        clean_command.clean,
+        clean_command,
         "Remove the artefacts from a study's EEG or MEG.",
         "raw/*.vhdr --out clean",
     ),

@@ -60,13 +60,18 @@ def is_epochs(data: object) -> bool:
     return isinstance(data, mne.BaseEpochs)
 
 
-def brain_channels(info: "Info") -> list[str]:
-    """The channels that an ICA is fitted on: those that measure the brain, less the bad ones."""
+def all_brain_channels(info: "Info") -> list[str]:
+    """The channels that measure the brain, bad or not."""
     import mne
 
     kinds = dict.fromkeys(("meg", "eeg", "seeg", "ecog", "dbs", "fnirs", "csd"), True)
-    picks = mne.pick_types(info, ref_meg=False, exclude="bads", **kinds)
+    picks = mne.pick_types(info, ref_meg=False, exclude=[], **kinds)
     return [info["ch_names"][k] for k in picks]
+
+
+def brain_channels(info: "Info") -> list[str]:
+    """The channels that an ICA is fitted on: those that measure the brain, less the bad ones."""
+    return [name for name in all_brain_channels(info) if name not in info["bads"]]
 
 
 def _indices(info: "Info", names: Sequence[str]) -> list[int]:
@@ -261,19 +266,32 @@ def has_positions(info: "Info") -> bool:
     return bool(np.isfinite(places).all() and len(np.unique(places, axis=0)) >= 4)
 
 
-def placed(info: "Info") -> "Info | None":
-    """A copy of the info with every sensor's position, or None if some have none."""
+def placed_channels(info: "Info") -> Array:
+    """The indices of the channels whose positions are known."""
+    return np.flatnonzero(np.isfinite(positions(info)).all(axis=1))
+
+
+def with_positions(info: "Info") -> "Info":
+    """A copy in which the electrodes are where `positions` puts them."""
     info = info.copy()
     kinds = info.get_channel_types()
     for channel, kind, place in zip(info["chs"], kinds, positions(info), strict=True):
         if kind == "eeg":
             channel["loc"][:3] = place
+    return info
+
+
+def placed_part(info: "Info") -> "Info | None":
+    """The info of the `placed_channels`, or None if they are too few for a map."""
+    names = [info["ch_names"][k] for k in placed_channels(info)]
+    part = sub_info(with_positions(info), names) if names else None
+    return part if part and has_positions(part) else None
+
+
+def placed(info: "Info") -> "Info | None":
+    """A copy of the info with every sensor's position, or None if some have none."""
+    info = with_positions(info)
     return info if has_positions(info) else None
-
-
-def placed_channels(info: "Info") -> Array:
-    """The indices of the channels whose positions are known."""
-    return np.flatnonzero(np.isfinite(positions(info)).all(axis=1))
 
 
 def flattened(info: "Info") -> Array:

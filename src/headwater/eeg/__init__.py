@@ -1,19 +1,38 @@
-"""What in an EEG or MEG recording is not the brain: components, channels and spans."""
+"""What in an EEG or MEG recording is not the brain, and removing it."""
 
-from headwater.eeg._labels import SURE, Label, Labels, checked_kinds, label, labelled
-from headwater.eeg._removal import ARTEFACTS, Decision, decide
-from headwater.eeg._screening import bad_channels, bad_spans
+from headwater.eeg._cleaning import (
+    CleanOptions,
+    Decomposition,
+    Session,
+    clean,
+    clean_together,
+    layout,
+)
+from headwater.eeg._labels import ARTEFACTS, SURE, Label, Labels, checked_kinds, label, labelled
+from headwater.eeg._preparation import DamagedRecordingError, Run, prepare
+from headwater.eeg._removal import PART_NAMES
+from headwater.eeg._reports import CleanedStudy, Cleaning, Component, Record
 
 __all__ = [
     "ARTEFACTS",
+    "PART_NAMES",
     "SURE",
-    "Decision",
+    "CleanOptions",
+    "CleanedStudy",
+    "Cleaning",
+    "Component",
+    "DamagedRecordingError",
+    "Decomposition",
     "Label",
     "Labels",
-    "bad_channels",
-    "bad_spans",
+    "Record",
+    "Run",
+    "Session",
     "checked_kinds",
-    "decide",
+    "clean",
+    "clean_together",
     "label",
     "labelled",
+    "layout",
+    "prepare",
 ]

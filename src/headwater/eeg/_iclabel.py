@@ -5,7 +5,7 @@ pixels of every map; a test holds the two to the same values.
 """
 
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy import fft, signal
@@ -14,20 +14,33 @@ from scipy.special import xlogy
 
 from headwater.core import eeg
 from headwater.core.arrays import Array
+from headwater.eeg._evidence import MAINS
+
+if TYPE_CHECKING:
+    from mne import Info
 
 CLASSES = ("brain", "muscle", "eye", "heart", "line", "channel", "other")  # in its order
-_FEWEST_CHANNELS, _LOWEST_RATE, _FEWEST_SECONDS = 16, 100, 10
-_PIXELS, _POINTS, _MAINS = 32, 100, (50, 60)
+_FEWEST_ELECTRODES = 16
+_LOWEST_RATE = 100  # Hz
+_FEWEST_SECONDS = 10
+_PIXELS = 32  # along each side of a map
+_POINTS = 100  # of a spectrum, and of an autocorrelation
+# The size of a typical electrode's EEG, in volts: as usual, and the range that is believed.
+_USUAL_VOLTS = 1e-5
+_PLAUSIBLE_VOLTS = (2e-7, 1e-3)
 
 
-def obstacle(info: Any, seconds: float) -> str | None:
+def _obstacle(info: "Info", electrodes: Array, seconds: float) -> str | None:
     """Why ICLabel cannot label components of these channels, if it cannot."""
     if set(info.get_channel_types()) != {"eeg"}:
         return "it knows only scalp EEG"
-    if len(info["ch_names"]) < _FEWEST_CHANNELS:
-        return f"it needs at least {_FEWEST_CHANNELS} channels"
-    if eeg.placed(info) is None:
-        return "some electrodes have no position"
+    if len(info["ch_names"]) < _FEWEST_ELECTRODES:
+        return f"it needs at least {_FEWEST_ELECTRODES} channels"
+    if len(electrodes) < _FEWEST_ELECTRODES:
+        return (
+            f"it needs the positions of {_FEWEST_ELECTRODES} electrodes, and {len(electrodes)} "
+            "have one; a montage gives them"
+        )
     if info["sfreq"] < _LOWEST_RATE or seconds < _FEWEST_SECONDS:
         return f"it needs {_FEWEST_SECONDS} s at {_LOWEST_RATE} Hz or more"
     if not find_spec("mne_icalabel") or not (find_spec("onnxruntime") or find_spec("torch")):
@@ -63,8 +76,9 @@ def _spectrum(source: Array, rate: int) -> Array:
     power = 2 * np.median(power, axis=0) / (rate * window @ window)
     power[-1] /= 1 + (highest == rate // 2)
     levels = np.pad(20 * np.log10(power + 1e-300), (0, _POINTS - highest), mode="edge")
-    for hertz in _MAINS:
-        if ((beside := levels[[hertz - 2, hertz]]) > levels[hertz - 1] + 5).all():
+    for hertz in MAINS:
+        beside = levels[[hertz - 2, hertz]]
+        if (beside > levels[hertz - 1] + 5).all():
             levels[hertz - 1] = beside.mean()
     return levels / np.abs(levels).max()
 
@@ -77,20 +91,35 @@ def _autocorrelation(source: Array, rate: int) -> Array:
     return signal.resample_poly(products / (products[0] + 1e-300), _POINTS, rate)[1:]
 
 
-def features(info: Any, patterns: Array, sources: Array) -> list[Array]:
+def features(info: "Info", patterns: Array, sources: Array) -> list[Array]:
     """The network's three inputs, of sources that have been filtered to 1-100 Hz."""
     patterns, rate = patterns - patterns.mean(axis=0), round(info["sfreq"])
     # As in EEGLAB, maps have a root mean square of 1 and time courses are in microvolts.
     courses = np.ascontiguousarray((1e6 * np.sqrt(np.mean(patterns**2, axis=0)) * sources).T)
-    found = [_maps(eeg.flattened(eeg.placed(info)), patterns)]
+    inputs = [_maps(eeg.flattened(info), patterns)]
     for kind in (_spectrum, _autocorrelation):
-        found.append(np.column_stack([kind(own, rate) for own in courses])[None])
-    return [(0.99 * own[:, :, None]).astype(np.float32) for own in found]
+        inputs.append(np.column_stack([kind(course, rate) for course in courses])[None])
+    return [(0.99 * values[:, :, None]).astype(np.float32) for values in inputs]
 
 
-def probabilities(info: Any, patterns: Array, sources: Array) -> Array:
-    """(components, classes)."""
+def beliefs(info: "Info", patterns: Array, sources: Array) -> tuple[Array | None, str]:
+    """The (components, classes) probabilities if ICLabel can be used, and a sentence on that."""
+    electrodes = eeg.placed_channels(info)
+    obstacle = _obstacle(info, electrodes, len(sources) / info["sfreq"])
+    if obstacle:
+        return None, (
+            "Labels are from plain signal features, so their probabilities are rules of thumb. "
+            f"ICLabel was not used, since {obstacle}."
+        )
     from mne_icalabel.iclabel import run_iclabel
 
-    backend = "onnx" if find_spec("onnxruntime") else "torch"
-    return np.asarray(run_iclabel(*features(info, patterns, sources), backend=backend), float)
+    patterns = patterns[electrodes]
+    volts = np.median(np.linalg.norm(patterns * sources.std(axis=0), axis=1))
+    if not _PLAUSIBLE_VOLTS[0] < volts < _PLAUSIBLE_VOLTS[1]:  # the file's unit is wrong
+        patterns = patterns * _USUAL_VOLTS / volts
+    inputs = features(eeg.placed_part(info), patterns, sources)
+    network = run_iclabel(*inputs, backend="onnx" if find_spec("onnxruntime") else "torch")
+    return np.asarray(network, float), (
+        f"Labels are from ICLabel on {len(electrodes)} electrodes, with each component's own "
+        "events, field and spectrum."
+    )

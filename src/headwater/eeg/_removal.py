@@ -1,43 +1,301 @@
-"""Which components the evidence justifies removing."""
+"""What is removed from a session's components, and whether that did its job without harm.
 
-from collections.abc import Sequence
+A component is rarely an artefact and nothing else. So only the artefact's own part of it goes: its
+events, or its band. Rhythms that stand out of its spectrum are spared.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from scipy import ndimage, signal
 
 from headwater.core.arrays import Array
-from headwater.core.errors import listing
-from headwater.eeg._labels import SURE, Labels
-from headwater.trust import Audit
+from headwater.eeg._evidence import (
+    BLINK_SECONDS,
+    MAINS,
+    QRS_BAND,
+    Beats,
+    Sensors,
+    Spectrum,
+    Stretches,
+    below,
+    find_beats,
+    find_blinks,
+)
+from headwater.eeg._labels import Label
 
-ARTEFACTS = ("eye", "muscle", "heart", "line", "channel")
-_RECURS, _BRAIN = 0.9, 0.5
+# The part that goes of a component with each label. Other labels take all of it.
+PARTS = {
+    "eye": "slow waves",
+    "muscle": "high band",
+    "heart": "heartbeats",
+    "line": "mains",
+    "channel": "all but rhythms",
+}
+PART_NAMES = ("all", "blinks", *PARTS.values())
+EVENTS_PROBABILITY = 0.95  # what events with the right timing, shape and field count as
+
+_EYE_BAND = 3.0  # Hz: below it an eye component is the eyes' position, and above it mostly brain
+_MUSCLE_BAND = 18.0  # Hz: far enough above the alpha band to spare it
+_DEFLECTION = 4.0  # standard deviations, past which an eye or muscle component goes at any band
+_DEFLECTION_BANDS = {"slow waves": (1.0, 10.0), "high band": (_MUSCLE_BAND, np.inf)}  # Hz
+_TAPER_SECONDS = 0.1
+_BEAT_WINDOW = (0.3, 0.6)  # shares of the interval before and after the R peak: the P to T waves
+_HEART_RANK = 3  # the heart's field is that of a dipole that turns
+_LEAST_PULSE = 0.005  # of some channel's variance; a fainter pulse is left alone
 
 
-class Decision(NamedTuple):
-    remove: bool
+class Events(NamedTuple):
+    """The blinks or the heartbeats of a session."""
+
+    rows: Array
+    component: int  # which holds most of them
+    before: float  # seconds that each lasts before its row, and after it
+    after: float
+
+
+@dataclass(frozen=True)
+class Sources:
+    """A session's components, over its runs end to end."""
+
+    highpassed: Array  # (rows, components)
+    maps: Array  # (channels, components), with every type of channel on one scale
+    time: Stretches
+    sensors: Sensors
+    eog: Sequence[Array]  # high-passed leads
+    ecg: Sequence[Array]
+
+    def _main_component(self, average: Array) -> int:
+        """That which holds most of an event-locked average of the sources."""
+        return int((np.square(average).sum(axis=0) * np.square(self.maps).sum(axis=0)).argmax())
+
+    def _field(self, average: Array) -> Array:
+        """The map of an event-locked average of the sources, where that is largest."""
+        channels = average @ self.maps.T
+        return channels[np.linalg.norm(channels, axis=1).argmax()]
+
+    @cached_property
+    def blinks(self) -> Events | None:
+        """From the component, frontal channel or EOG lead in which they are largest."""
+        frontal = self.highpassed @ self.maps[self.sensors.frontal()[:8]].T
+        best, most = None, 0.0
+        for k, trace in enumerate((*self.highpassed.T, *frontal.T, *self.eog)):
+            # A channel hears the brain too, so its peaks must be taller and more.
+            is_channel = k >= self.maps.shape[1]
+            rows = find_blinks(trace, self.time, 5.0 if is_channel else 4.0)
+            if rows is None or (is_channel and len(rows) < 5):
+                continue
+            average = self.time.average(self.highpassed, rows, 0.05, 0.05)
+            field = self._field(average)
+            size = len(rows) * field @ field
+            if size > most and self.sensors.could_be_blinks(field, len(rows)):
+                main = self._main_component(average)
+                best, most = Events(rows, main, BLINK_SECONDS, BLINK_SECONDS), size
+        return best
+
+    def _refined(self, fast: Array, beats: Beats) -> Beats | None:
+        """The beats found again, by the filter in space and time that matches their average."""
+        average = self.time.average(fast, beats.rows, 0.06, 0.06)
+        waveforms, _, weights = np.linalg.svd(average, full_matrices=False)
+        matched = signal.correlate(fast @ weights[0], waveforms[:, 0], "same")
+        return find_beats(matched, self.time)
+
+    def _candidate_beats(self, fast: Array) -> Iterator[Beats]:
+        """An ECG lead's. Or else a component's or MNE's synthetic ECG's, if the field agrees."""
+        yield from filter(None, (find_beats(lead, self.time, 0.5) for lead in self.ecg))
+        traces = list(self.highpassed.T)
+        if self.sensors.kind != "eeg":  # MNE's synthetic ECG is the mean of the sensors
+            traces.append(self.highpassed @ self.maps[self.sensors.picks].mean(axis=0))
+        rough = filter(None, (find_beats(trace, self.time, 0.5) for trace in traces))
+        for first in sorted(rough, key=lambda beats: -beats.steadiness):
+            beats = self._refined(fast, first) or first
+            average = self.time.average(fast, beats.rows, 0.05, 0.05) * self._fast_sizes
+            if beats.steadiness >= 0.75 and not self.sensors.is_from_brain(self._field(average)):
+                yield beats
+
+    @cached_property
+    def _fast(self) -> Array:
+        return self.time.band(self.highpassed, *QRS_BAND)
+
+    @cached_property
+    def _fast_sizes(self) -> Array:
+        return self._fast[self.time.usable].std(axis=0) + 1e-300
+
+    @cached_property
+    def beats(self) -> Events | None:
+        """The heartbeats, if they show in the channels."""
+        beats = next(self._candidate_beats(self._fast / self._fast_sizes), None)
+        if beats is None:
+            return None
+        before, after = (share * beats.interval for share in _BEAT_WINDOW)
+        pulse = self._pulse(self.highpassed, Events(beats.rows, 0, before, after))
+        variances = np.square(self.maps) @ self.highpassed[self.time.usable].var(axis=0)
+        if (np.square(pulse @ self.maps.T).mean(axis=0) / variances).max() < _LEAST_PULSE:
+            return None
+        return Events(beats.rows, self._main_component(pulse), before, after)
+
+    def _pulse(self, sources: Array, beats: Events) -> Array:
+        """(lags, components): the beat-locked average, in the directions that rise above noise."""
+        even, odd = (self.time.average(sources, beats.rows[k::2], *beats[2:]) for k in (0, 1))
+        waveforms, sizes, maps = np.linalg.svd((even + odd) / 2, full_matrices=False)
+        # The halves share the pulse and not the noise, so their difference shows the noise.
+        noise = np.linalg.norm((even - odd) / 2, 2)
+        rank = min(int((sizes > 1.5 * noise).sum()), _HEART_RANK)
+        pulse = waveforms[:, :rank] * sizes[:rank] @ maps[:rank]
+        return pulse * signal.windows.tukey(len(pulse), 0.2)[:, None]
+
+    def _heartbeats(self, highpassed: Array, beats: Events) -> Array:
+        """The average beat at every beat, fitted to that beat's size and timing."""
+        pulse = self._pulse(highpassed, beats)
+        rows, inside = self.time.windows(beats.rows, beats.before, beats.after)
+        shapes = np.stack([pulse, np.gradient(pulse, axis=0)])
+        # Differences weigh the QRS complex, and not the slower waves, where the brain is louder.
+        steps = np.diff(highpassed, axis=0, prepend=highpassed[:1])
+        scale = steps[self.time.usable].std(axis=0) + 1e-300
+        basis = np.diff(shapes, axis=1, prepend=shapes[:, :1]) / scale
+        solver = np.linalg.pinv(basis.reshape(2, -1))
+
+        def weights(windows: Array) -> Array:
+            return np.array([(steps[at] / scale).ravel() @ solver for at in windows])
+
+        at_beats = weights(rows)
+        between = weights((rows + rows.shape[1] // 2).clip(0, len(steps) - 1))
+        # Beats differ in truth only by what exceeds the differences between such windows.
+        sure = self.time.usable[beats.rows]
+        trust = 1 - between[sure].var(axis=0) / (at_beats[sure].var(axis=0) + 1e-300)
+        changes = (at_beats - at_beats[sure].mean(axis=0)).clip(-1, 1) * trust.clip(0, 1)
+        part = np.zeros_like(highpassed)
+        for at, kept, change in zip(rows, inside, changes * sure[:, None], strict=True):
+            part[at[kept]] += (pulse + np.tensordot(change, shapes, 1))[kept]
+        return part
+
+    def _gate(self, mask: Array) -> Array:
+        """1 within the mask, falling smoothly to 0 outside it."""
+        width = self.time.rows(_TAPER_SECONDS / 2)
+        window = signal.windows.hann(2 * width + 3)
+        wide = self.time.near(mask, _TAPER_SECONDS / 2)
+        return ndimage.convolve1d(wide.astype(float), window / window.sum())
+
+    def _blinks(self, sources: Array, blinks: Events) -> Array:
+        """The main component during the blinks, and what the others hold of that."""
+        source = sources[:, blinks.component]
+        gate = self._gate(self.time.near(blinks.rows, BLINK_SECONDS))
+        # The level from which each blink rises is drawn across it from either side.
+        outside = np.flatnonzero(gate < 0.5)
+        level = np.interp(np.arange(len(source)), outside, source[outside])
+        return self._in_all(gate * (source - self.time.band(level, 0, _EYE_BAND)), blinks.component)
+
+    def _in_all(self, course: Array, k: int) -> Array:
+        """A part of component k, with what has leaked of it into the others, by least squares."""
+        seen = self.time.band(course, 1.0) * self.time.usable
+        return np.outer(course, seen @ self.highpassed / (seen @ self.highpassed[:, k] + 1e-300))
+
+    def _mains(self, source: Array, k: int) -> Array:
+        """Within 2 Hz of the mains and its harmonics."""
+        spectrum = Spectrum(self.highpassed[:, k], self.time)
+        mains = max(MAINS, key=lambda hertz: spectrum.share(hertz - 2, hertz + 2))
+
+        def gain(hertz: Array) -> Array:
+            return below(hertz - mains * np.maximum(np.round(hertz / mains), 1), 2)
+
+        return self._in_all(self.time.filtered(source, gain), k)
+
+    def _deflections(self, k: int, part: str) -> Array:
+        """A mask of the rows in which an eye or a muscle moves."""
+        trace = self.time.band(self.highpassed[:, k], *_DEFLECTION_BANDS[part])
+        return self.time.near(np.abs(trace) > _DEFLECTION * self.time.noise(trace), 0.05)
+
+    def _band_part(self, source: Array, k: int, part: str) -> Array:
+        """A part that is a band of the source, and more while the artefact is large."""
+        time, spectrum = self.time, Spectrum(self.highpassed[:, k], self.time)
+        rhythms = spectrum.rhythms()
+        source = time.filtered(source, lambda f: np.interp(f, spectrum.hertz, ~rhythms))
+        if part == "slow waves":
+            band = time.band(source, 0, _EYE_BAND)
+            return band + self._gate(self._deflections(k, part)) * (source - band)
+        if part == "high band":
+            band = time.band(source, _MUSCLE_BAND)
+            return band + self._gate(self._deflections(k, part)) * time.band(
+                source, 1, _MUSCLE_BAND
+            )
+        return source
+
+    def disturbed(self, parts: Mapping[int, Sequence[str]]) -> Array:
+        """A mask of the rows in which these parts take more than their bands."""
+        mask = np.zeros(len(self.highpassed), bool)
+        for k, chosen in parts.items():
+            if "blinks" in chosen and self.blinks:
+                mask |= self.time.near(self.blinks.rows, BLINK_SECONDS)
+            for part in set(chosen) & set(_DEFLECTION_BANDS):
+                mask |= self._deflections(k, part)
+        return mask
+
+    def artefacts(self, sources: Array, parts: Mapping[int, Sequence[str]]) -> tuple[Array, Array]:
+        """What goes from the unfiltered and centred sources; and the heartbeats' share of that."""
+        wanted = {part for chosen in parts.values() for part in chosen}
+        removed, pulse = np.zeros_like(sources), np.zeros_like(sources)
+        if "blinks" in wanted and self.blinks:
+            removed += self._blinks(sources, self.blinks)
+        if "heartbeats" in wanted and self.beats:
+            pulse = self._heartbeats(self.highpassed - self.time.band(removed, 1.0), self.beats)
+            removed += pulse
+        for k in (k for k, chosen in parts.items() if "mains" in chosen):
+            removed += self._mains(sources[:, k] - removed[:, k], k)
+        for k, chosen in parts.items():
+            for part in (part for part in chosen if part not in ("blinks", "heartbeats", "mains")):
+                left = sources[:, k] - removed[:, k]
+                removed[:, k] += left if part == "all" else self._band_part(left, k, part)
+        return removed, pulse
+
+
+class Choice(NamedTuple):
+    parts: list[str]  # none if the component is kept
     reason: str
 
 
-def decide(labels: Labels, audit: Audit, shares: Array, kinds: Sequence[str]) -> list[Decision]:
-    """A stable group goes or stays as one, by its members' `shares` of the variance."""
-    wanted = np.array([max((own.probabilities[k] for k in kinds), default=0) for own in labels])
-    decisions = []
-    for own, finding in zip(labels, audit.findings, strict=True):
-        group = next((g for g in audit.groups if g.stable and own.component in g.members), None)
-        members = list(group.members) if group else [own.component]
-        sure = float(np.average(wanted[members], weights=shares[members]))
-        what = f"Its stable group ({listing(members)})" if group else "It"
-        brain = [k for k in members if labels[k].probabilities["brain"] >= _BRAIN]
-        if sure < SURE:
-            said = f"{what} is an artefact with probability {sure:.2f}, under {SURE}."
-            decisions.append(Decision(False, said if wanted[members].max() >= _BRAIN else ""))
-        elif brain and "brain" not in kinds:
-            decisions.append(Decision(False, f"{what} holds brain activity, in {listing(brain)}."))
-        elif not group and finding.stability < _RECURS:
-            said = f"It does not recur (stability {finding.stability:.2f}), so it may be a blend."
-            decisions.append(Decision(False, said))
-        else:
-            said = f"{what} recurs, and is an artefact with probability {sure:.2f}."
-            decisions.append(Decision(True, said))
-    return decisions
+def choose(
+    labels: Sequence[Label], sources: Sources, kinds: Sequence[str], threshold: float
+) -> list[Choice]:
+    """For each component, the parts of it that the evidence justifies removing."""
+    by_events: dict[int, list[tuple[str, int]]] = {}
+    for kind, part in (("eye", "blinks"), ("heart", "heartbeats")):
+        if kind in kinds and threshold <= EVENTS_PROBABILITY:
+            events = sources.blinks if kind == "eye" else sources.beats
+            if events:
+                by_events.setdefault(events.component, []).append((part, len(events.rows)))
+    choices = []
+    for label in labels:
+        held = by_events.get(label.component, [])
+        parts = [part for part, _ in held]
+        reasons = [f"It holds most of the {part} ({count} found)." for part, count in held]
+        if label.label in kinds:
+            said = f"It is {label.label} with probability {label.probability:.2f}"
+            if label.probability < threshold:
+                reasons.append(f"{said}, under {threshold:g}.")
+            elif label.label != "heart":
+                parts.append(PARTS.get(label.label, "all"))
+                reasons.append(f"{said}.")
+            elif "heartbeats" not in parts:
+                reasons.append(f"{said}; heartbeats go with the component that holds most of them.")
+        choices.append(Choice(parts, " ".join(reasons)))
+    return choices
+
+
+def share_left(before: Array, after: Array, events: Events, time: Stretches) -> float | None:
+    """How much of the channels' event-locked average is left, or None if it is too faint to say.
+
+    The averages of alternate events are multiplied, so that the brain's noise adds nothing.
+    """
+    rows = events.rows[time.usable[events.rows]]
+    if len(rows) < 4:
+        return None
+    even, odd, even_after, odd_after = (
+        time.average(values, rows[k::2], 0.05, 0.05) for values in (before, after) for k in (0, 1)
+    )
+    size = np.vdot(even, odd)
+    if size < np.sum(np.square(even - odd)) / 2:
+        return None
+    return max(float(np.vdot(even_after, odd) + np.vdot(odd_after, even)) / (2 * size), 0.0)

@@ -1,14 +1,22 @@
-"""What jobs need of EEG files: their libraries, and the electrodes' places and types."""
+"""What commands need of EEG files: their libraries, the electrodes' places, and new samples."""
 
+from dataclasses import replace
 from importlib import import_module
-from typing import Any
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from headwater.core import eeg
 from headwater.core.errors import InputError
 from headwater.io.recording import Recording
 
+if TYPE_CHECKING:
+    from mne import Info
 
-def optional(library: str, purpose: str, extra: str = "mne") -> Any:
+    from headwater.core.eeg import Recorded
+
+
+def optional(library: str, purpose: str, extra: str = "mne") -> ModuleType:
     """Import one of the libraries of an extra."""
     try:
         return import_module(library)
@@ -19,7 +27,7 @@ def optional(library: str, purpose: str, extra: str = "mne") -> Any:
         ) from None
 
 
-def head_info(recording: Recording) -> Any:
+def head_info(recording: Recording) -> "Info | None":
     """The signals' positions, from the file or from their standard electrode names.
 
     Parameters
@@ -37,11 +45,12 @@ def head_info(recording: Recording) -> Any:
     return eeg.placed(eeg.sub_info(recording.native.info, names))
 
 
-def role_types(recording: Recording) -> dict[str, str]:
-    """The right MNE type for each channel that the file wrongly calls a brain channel."""
-    brain = set(eeg.brain_channels(recording.native.info))
-    return {
-        name: {"EOG": "eog", "ECG": "ecg"}.get(role, "misc")
-        for name, role in zip(recording.names, recording.roles, strict=True)
-        if name in brain and role != "signal"
-    }
+def with_native(recording: Recording, native: "Recorded", path: Path) -> Recording:
+    """The recording with another MNE object's samples, of the same channels, for writing there."""
+    if not path.name.lower().endswith((".fif", ".fif.gz")):  # which alone can mark bad channels
+        native = native.copy()
+        native.info["bads"] = []
+    data, rate = eeg.rows_of(native, native.ch_names), native.info["sfreq"]
+    # At a new rate, the input's header and markers no longer fit.
+    origins = recording.origins if rate == recording.rate else ()
+    return replace(recording, data=data, native=native, rate=rate, origins=origins)

@@ -1,107 +1,155 @@
-"""What cleaning did to one recording: the components' maps, and traces and spectra."""
+"""What cleaning did to a recording: to its channels, and to each component.
+
+A study has dozens of these figures, so they have fixed layouts and few ticks, which draw quickly.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from headwater.core import eeg
 from headwater.core.arrays import Array
 from headwater.core.stats.filtering import mean_power
-from headwater.core.validation import Observed
-from headwater.plot import panels
+from headwater.plot.panels import busiest
 from headwater.plot.scalp import Scalp
-from headwater.plot.style import FAINT, INK, blank, label, tidy
+from headwater.plot.style import INK, label
 
-_REMOVED, _COLUMNS, _SECONDS, _TRACES = "#b3261e", 8, 15, 8
+if TYPE_CHECKING:
+    from mne import Info
+
+_BEFORE = "#c8372d"
+_COLUMNS = 10  # of maps
+_SECONDS = 12  # of a trace
+_TRACES = 6
+_HIGHEST = 100  # Hz, in a spectrum
 
 
-@dataclass(frozen=True)
-class Change:
-    """Of the high-passed rows that were fitted."""
+class ComponentView(NamedTuple):
+    pattern: Array
+    source: Array
+    removed: Array  # of the source
+    averages: Array  # (lags, 2): the event-locked average with and without that
+    events: str  # what it is the average of
 
-    before: Array
-    after: Array
-    patterns: Array
-    info: Any
 
-    @classmethod
-    def of(cls, model: Any, data: Observed, removed: list[int], info: Any) -> "Change":
-        """Channels of different types are made comparable."""
-        before = data.usable_values()
-        part = before @ model.components_[removed].T @ model.mixing_[:, removed].T
-        scale = eeg.scale_by_kind(model.scale_, data.kinds or [])
-        patterns = model.mixing_ / scale[:, None]
-        return cls(
-            before / scale, (before - part) / scale, patterns, eeg.sub_info(info, data.names or [])
-        )
+def _panel(figure: Figure, box: tuple[float, float, float, float], title: str) -> Axes:
+    axes = figure.add_axes(box, frameon=False)
+    axes.yaxis.set_visible(False)
+    axes.xaxis.set_visible(False)
+    axes.margins(x=0)
+    figure.text(box[0], box[1] + box[3], title, size=8, va="bottom")
+    return axes
 
-    @property
-    def rate(self) -> float:
-        return float(self.info["sfreq"])
 
-    @property
-    def share(self) -> float:
-        """Of the variance, that was removed."""
-        return float(np.square(self.before - self.after).sum() / np.square(self.before).sum())
+def _compare(axes: Axes, x: Array, before: Array, after: Array) -> None:
+    axes.plot(x, before, color=_BEFORE, lw=0.7)
+    axes.plot(x, after, color=INK, lw=0.7)
 
-    def draw_maps(self, titles: Sequence[str], removed: list[int], figure: Figure | None) -> Figure:
-        rows = -(-len(titles) // _COLUMNS)
-        figure = blank(figure, 10, 1.3 * rows)
-        figure.set_layout_engine("none")
-        axes, scalp = figure.add_axes((0, 0, 1, 1)), Scalp.of(eeg.placed(self.info))
-        cell = 2.5 * (scalp.reach if scalp else 1)
-        for k, (title, weights) in enumerate(zip(titles, self.patterns.T, strict=True)):
-            x, y = cell * (k % _COLUMNS), -1.04 * cell * (k // _COLUMNS)
-            colour, weight = (_REMOVED, "bold") if k in removed else (INK, "normal")
-            if scalp:
-                scalp.draw(axes, weights, (x, y))
-            else:
-                edges = x + np.linspace(-1, 1, len(weights) + 1)
-                heights = y + weights / np.abs(weights).max()
-                axes.stairs(heights, edges, baseline=y, fill=True, color=colour)
-            axes.text(x, y + 0.43 * cell, title, size=8, color=colour, weight=weight, ha="center")
-        axes.set_xlim(-cell / 2, (_COLUMNS - 0.5) * cell)
-        axes.set_ylim((0.58 - 1.04 * rows) * cell, 0.58 * cell)
-        axes.set_axis_off()
-        return figure
 
-    def draw_traces(self, figure: Figure | None) -> Figure:
-        """Where most was removed, in channels from the most changed to the least."""
-        change = self.before - self.after
-        order = np.argsort(-change.var(axis=0), kind="stable")
-        shown = order[np.unique(np.geomspace(1, len(order), _TRACES).round().astype(int) - 1)]
-        rows = panels.busiest(change[:, order[0]], round(_SECONDS * self.rate))
-        figure = blank(figure, 10, 0.8 + 0.5 * len(shown))
-        axes, times = figure.subplots(), np.arange(rows.start, rows.stop) / self.rate
-        lanes = -max(6, np.ptp(self.before[rows, shown], axis=0).max() / 2) * np.arange(len(shown))
-        for values, colour, name in ((self.before, _REMOVED, "before"), (self.after, INK, "after")):
-            axes.plot(times, values[rows, shown] + lanes, color=colour, lw=0.6)[0].set_label(name)
-        axes.set_yticks(lanes, [label(self.info["ch_names"][k]) for k in shown])
-        axes.margins(x=0)
-        figure.legend(frameon=False, ncols=2, fontsize=8, loc="outside upper right")
-        tidy(axes, xlabel="seconds of usable data")
-        return figure
+def _marks(axes: Axes, places: Sequence[float], unit: str) -> None:
+    """Faint upright lines with their values."""
+    where = axes.get_xaxis_transform()
+    axes.vlines(places, 0, 1, transform=where, color="#d9dde2", lw=0.6, zorder=0)
+    for place in places:
+        text = f"{place:g} {unit}" if place == places[-1] else f"{place:g}"
+        axes.text(place, -0.02, text, transform=where, size=7, ha="center", va="top")
 
-    def draw_spectra(self, figure: Figure | None) -> Figure:
-        figure = blank(figure, 10, 2.8)
-        top, length = (self.before - self.after).var(axis=0).argmax(), round(2 * self.rate)
-        titles = "Mean of the channels", f"{label(self.info['ch_names'][top])}, the most changed"
-        spectra = [
-            [mean_power(own, self.rate, min(length, len(own))) for own in values.T]
-            for values in (self.before, self.after)
-        ]
-        hertz = spectra[0][0][0]
-        band = (hertz >= 1) & (hertz <= min(100, hertz[-2]))
-        powers = np.array([[power[band] for _, power in own] for own in spectra]) + 1e-30
-        for axes, title, own in zip(
-            figure.subplots(1, 2), titles, (powers.mean(axis=1), powers[:, top]), strict=True
-        ):
-            for values, colour, name in zip(own, (_REMOVED, INK), ("before", "after"), strict=True):
-                axes.plot(hertz[band], 10 * np.log10(values), color=colour, lw=0.9, label=name)
-            axes.grid(color=FAINT, alpha=0.3)
-            tidy(axes, title, "Hz", "dB")
-        axes.legend(frameon=False, fontsize=8)
-        return figure
+
+def _lanes(axes: Axes, before: Array, after: Array, names: Sequence[str]) -> None:
+    """Traces one above the other, on one scale."""
+    offsets = -max(np.ptp(before, axis=0).max() / 1.5, 6 * after.std()) * np.arange(len(names))
+    _compare(axes, np.arange(len(before)), before + offsets, after + offsets)
+    for offset, name in zip(offsets, names, strict=True):
+        axes.text(0, offset, f"{label(name, 12)} ", size=8, ha="right", va="center")
+
+
+def _spectra(axes: Axes, before: Array, after: Array, rate: float) -> None:
+    """The mean over the columns, in decibels, down to 10 below the least that there was."""
+    length, levels = min(round(2 * rate), len(before)), []
+    for values in (before, after):
+        hertz, powers = zip(*(mean_power(trace, rate, length) for trace in values.T), strict=True)
+        band = (hertz[0] >= 1) & (hertz[0] <= min(_HIGHEST, hertz[0][-2]))
+        levels.append(10 * np.log10(np.mean(powers, axis=0)[band] + 1e-300))
+    _compare(axes, hertz[0][band], levels[0], np.maximum(levels[1], levels[0].min() - 10))
+    _marks(axes, [mark for mark in (10, 30, 50, 80) if mark < hertz[0][band][-1]], "Hz")
+
+
+def _stretch(change: Array, rate: float) -> tuple[slice, str]:
+    rows = busiest(change, round(_SECONDS * rate))
+    return rows, f"{rows.start / rate:.0f} to {rows.stop / rate:.0f} s of the usable data"
+
+
+def _draw_map(axes: Axes, scalp: Scalp | None, weights: Array, x: float, y: float) -> None:
+    """On the head if there is one, and otherwise as a bar for each channel."""
+    if scalp:
+        scalp.draw(axes, weights, (x, y))
+    else:
+        edges = x + np.linspace(-1, 1, len(weights) + 1)
+        axes.stairs(y + weights / np.abs(weights).max(), edges, baseline=y, fill=True, color=INK)
+
+
+def _scalp(info: "Info") -> tuple[Scalp | None, Array | slice]:
+    """The head, and the channels on it."""
+    scalp = Scalp.of(eeg.placed_part(info))
+    return scalp, eeg.placed_channels(info) if scalp else slice(None)
+
+
+def maps(
+    info: "Info", patterns: Array, titles: Sequence[str], removed: Sequence[bool], figure: Figure
+) -> None:
+    """Every component's map, with those that were removed named in bold red."""
+    rows = -(-len(titles) // _COLUMNS)
+    figure.set_size_inches(10, 10.4 / _COLUMNS * rows)
+    axes, (scalp, shown) = figure.add_axes((0, 0, 1, 1)), _scalp(info)
+    cell = 2.5 * (scalp.reach if scalp else 1)
+    for k, title in enumerate(titles):
+        x, y = cell * (k % _COLUMNS), -1.04 * cell * (k // _COLUMNS)
+        colour, weight = (_BEFORE, "bold") if removed[k] else (INK, "normal")
+        _draw_map(axes, scalp, patterns[shown, k], x, y)
+        axes.text(x, y + 0.43 * cell, title, size=7, color=colour, weight=weight, ha="center")
+    axes.set_xlim(-cell / 2, (_COLUMNS - 0.5) * cell)
+    axes.set_ylim((0.58 - 1.04 * rows) * cell, 0.58 * cell)
+    axes.set_axis_off()
+
+
+def channels(info: "Info", before: Array, after: Array, figure: Figure) -> None:
+    """Traces from the most changed channel to the least, and spectra."""
+    figure.set_size_inches(10, 3.4)
+    order, rate = np.argsort(-(before - after).var(axis=0), kind="stable"), info["sfreq"]
+    shown = order[np.unique(np.geomspace(1, len(order), _TRACES).round().astype(int) - 1)]
+    names = [info["ch_names"][k] for k in shown]
+    rows, when = _stretch((before - after)[:, order[0]], rate)
+    axes = _panel(figure, (0.09, 0.02, 0.63, 0.92), f"Before in red and after in black, {when}")
+    _lanes(axes, before[rows, shown], after[rows, shown], names)
+    axes = _panel(figure, (0.75, 0.56, 0.24, 0.38), "Spectrum of all the channels, in dB")
+    _spectra(axes, before, after, rate)
+    axes = _panel(figure, (0.75, 0.06, 0.24, 0.38), f"Spectrum of {label(names[0])}")
+    _spectra(axes, before[:, order[:1]], after[:, order[:1]], rate)
+
+
+def component(
+    info: "Info", view: ComponentView, shown: Array, traces: Array, figure: Figure
+) -> None:
+    """Its map, trace, spectrum and event-locked average; and the `traces` of those `shown`."""
+    figure.set_size_inches(10, 2.6)
+    rate, (scalp, placed) = info["sfreq"], _scalp(info)
+    _draw_map(_panel(figure, (0, 0.2, 0.15, 0.6), ""), scalp, view.pattern[placed], 0, 0)
+    rows, when = _stretch(view.removed, rate)
+    source, left = view.source[:, None], (view.source - view.removed)[:, None]
+    _lanes(
+        _panel(figure, (0.23, 0.62, 0.54, 0.3), f"Its trace, {when}"),
+        source[rows],
+        left[rows],
+        [""],
+    )
+    axes = _panel(figure, (0.23, 0.02, 0.54, 0.52), "The channels with and without it")
+    without = traces[rows] - np.outer(view.removed[rows], view.pattern[shown])
+    _lanes(axes, traces[rows], without, [info["ch_names"][k] for k in shown])
+    _spectra(_panel(figure, (0.8, 0.6, 0.18, 0.32), "Spectrum, in dB"), source, left, rate)
+    axes = _panel(figure, (0.8, 0.08, 0.18, 0.34), view.events)
+    lags = (np.arange(len(view.averages)) - len(view.averages) // 2) / rate
+    _compare(axes, lags, *view.averages.T)
+    _marks(axes, [-0.3, 0, 0.3], "s")

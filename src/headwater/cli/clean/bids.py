@@ -3,25 +3,34 @@
 import json
 import shutil
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from headwater.cli.clean.options import CleanOptions
+from headwater.core import eeg
 from headwater.core.errors import InputError
 from headwater.core.storage.atomic import staged_folder
 from headwater.core.version import __version__
+from headwater.eeg import Cleaning, CleanOptions, Record
 from headwater.io.eeg import optional
 from headwater.io.reading import EEG_ENDINGS
 
+if TYPE_CHECKING:
+    from mne_bids import BIDSPath
+
+    from headwater.core.eeg import Recorded
+
 DESCRIPTION = "dataset_description.json"
 _KINDS = ("eeg", "meg", "ieeg")
-_SIDECARS = ("channels.tsv", "events.tsv", "events.json", "electrodes.tsv", "coordsystem.json")
+_TABLES = ("channels", "events")
+_POSITIONS = ("electrodes.tsv", "electrodes.json", "coordsystem.json")
+# What we write that BIDS has no name for.
+_IGNORED = ("*report.html", "*_cleaning.json", "*_components.tsv", "*_model.hw", "*.changed-*")
 
 
-def _library() -> Any:
+def _library() -> ModuleType:
     return optional("mne_bids", "Reading a BIDS data set", "study")
 
 
@@ -29,85 +38,141 @@ def is_root(path: Path) -> bool:
     return (path / DESCRIPTION).is_file()
 
 
-def recordings(root: Path) -> list[Any]:
-    endings = [own for own in EEG_ENDINGS if own != ".eeg"]
-    found = _library().find_matching_paths(root, suffixes=_KINDS, extensions=endings)
-    found = [
-        path
-        for path in found
+def recordings(root: Path) -> "list[BIDSPath]":
+    endings = [ending for ending in EEG_ENDINGS if ending != ".eeg"]
+    paths = {
+        path.fpath: path
+        for path in _library().find_matching_paths(root, suffixes=_KINDS, extensions=endings)
         if path.fpath.exists()  # and so is not a derivative's, whose folder MNE-BIDS drops
         and path.fpath.relative_to(root).parts[0].startswith("sub-")
         and path.subject != "emptyroom"
         and path.acquisition not in ("calibration", "crosstalk")
         and int(path.split or 1) == 1
-    ]
-    if not found:
+    }
+    if not paths:
         raise InputError(f"The BIDS data set {root} holds no EEG, MEG or iEEG recording.")
-    return [path for _, path in sorted({path.fpath: path for path in found}.items())]
+    return [paths[file] for file in sorted(paths)]
 
 
-def sidecars(path: Any) -> dict[str, Path]:
-    """By the end of their names, wherever in the data set they are inherited from."""
-    names = (f"{path.suffix}.json", *_SIDECARS)
-    found = (
-        path.find_matching_sidecar(*name.replace(".", " .").split(), on_error="ignore")
-        for name in names
-    )
-    return {name: Path(own) for name, own in zip(names, found, strict=True) if own}
+def _inherited(path: "BIDSPath", ending: str) -> list[Path]:
+    """The sidecars with this ending that apply to a recording, from the data set's top down."""
+    entities = set(path.fpath.name.split("_")[:-1])
+    folders = [path.root / each for each in path.fpath.relative_to(path.root).parents[::-1]]
+    return [
+        file
+        for folder in folders
+        for file in sorted(folder.glob(f"*{ending}"), key=lambda file: len(file.name))
+        if file.name.split("_")[-1] == ending
+        and all(each in entities or each.startswith("space-") for each in file.name.split("_")[:-1])
+    ]
 
 
-def described(path: Any) -> Any:
-    """The recording, unloaded, with its sidecars' types, positions, bad channels and events."""
+def _merged(path: "BIDSPath", ending: str) -> Record:
+    """BIDS merges JSON sidecars, with the nearer one winning."""
+    texts = (file.read_text(encoding="utf-8-sig") for file in _inherited(path, ending))
+    return {key: value for text in texts for key, value in json.loads(text).items()}
+
+
+def sidecar_files(path: "BIDSPath") -> list[Path]:
+    tables = (f"{name}.{kind}" for name in _TABLES for kind in ("tsv", "json"))
+    endings = (f"{path.suffix}.json", *tables, *_POSITIONS)
+    return [file for ending in endings for file in _inherited(path, ending)]
+
+
+def described(native: "Recorded", path: "BIDSPath") -> "Recorded":
+    """A copy with its sidecars' channel types, bad channels, positions and BAD events."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # of sidecars that are optional
-        return _library().read_raw_bids(path, verbose="error")
+        told = _library().read_raw_bids(path, verbose="error")
+    if told.ch_names != native.ch_names:
+        raise InputError("Its channels.tsv names other channels than the file. Correct that.")
+    native = native.copy().load_data()
+    types = zip(told.ch_names, told.get_channel_types(), strict=True)
+    native.set_channel_types(
+        {n: kind for n, kind in types if kind != "eeg"}, on_unit_change="ignore"
+    )
+    native.info["bads"] = told.info["bads"]
+    # Positions mean nothing in a frame or a unit that is only described in words.
+    frame = _merged(path, "coordsystem.json")
+    stated = {frame.get(f"EEGCoordinate{field}", "n/a") for field in ("System", "Units")}
+    if told.get_montage() and stated.isdisjoint({"Other", "n/a"}):
+        native.set_montage(told.get_montage(), on_missing="ignore")
+    for note in told.annotations if eeg.is_raw(native) else ():
+        onset, text = note["onset"] - told.first_time + native.first_time, note["description"]
+        marked = native.annotations.onset[native.annotations.description == text]
+        if text.lower().startswith("bad") and not (abs(marked - onset) < 1e-3).any():
+            native.annotations.append(onset, note["duration"], text)
+    return native
+
+
+def _update_channels(table: pd.DataFrame, cleaning: Cleaning, options: CleanOptions) -> None:
+    for column, blank in (("status", "good"), ("status_description", "n/a")):
+        table[column] = table.get(column, blank)
+    reasons = table["name"].map(cleaning.bad_channels)
+    new = reasons.notna() & (table["status"] != "bad")
+    table.loc[new, "status"], table.loc[new, "status_description"] = "bad", reasons[new]
+    table.loc[table["name"].isin(cleaning.interpolated), ["status", "status_description"]] = (
+        "good",
+        "interpolated",
+    )
+    filtered = table["name"].isin(cleaning.channels)
+    for column, hertz in (("low_cutoff", options.highpass), ("high_cutoff", options.lowpass)):
+        if hertz and column in table:
+            old = pd.to_numeric(table[column], errors="coerce")
+            narrower = old > hertz if column == "low_cutoff" else old < hertz
+            table.loc[filtered & ~narrower, column] = str(hertz)
+    if options.reference and "reference" in table:
+        table.loc[filtered & reasons.isna(), "reference"] = options.reference
+    if options.resample and "sampling_frequency" in table:
+        table["sampling_frequency"] = str(options.resample)
+
+
+def _update_fields(
+    fields: Record, path: "BIDSPath", cleaning: Cleaning, options: CleanOptions
+) -> None:
+    fields["Description"] = f"Cleaned by Headwater. {cleaning.summary}"
+    fields["Sources"] = [f"bids:raw:{path.fpath.relative_to(path.root).as_posix()}"]
+    fields["Cleaning"] = options.settings()
+    filters = {name: {"Hz": hertz} for name, hertz in options.filters().items()}
+    if filters:
+        earlier = fields.get("SoftwareFilters")
+        fields["SoftwareFilters"] = (earlier if isinstance(earlier, dict) else {}) | filters
+    if options.reference:
+        fields["iEEGReference" if path.suffix == "ieeg" else "EEGReference"] = options.reference
+    if options.resample:
+        fields["SamplingFrequency"] = options.resample
 
 
 def write_sidecars(
-    path: Any,
-    folder: Path,
-    stem: str,
-    bad: Mapping[str, str],
-    filtered: list[str],
-    options: CleanOptions,
+    path: "BIDSPath", folder: Path, stem: str, cleaning: Cleaning, options: CleanOptions
 ) -> None:
-    """Copy the sidecars into `folder`, with what cleaning found and did."""
-    for name, source in sidecars(path).items():
-        target = folder / f"{stem}_{name}"
-        if name == "channels.tsv":
-            table = pd.read_csv(source, sep="\t", dtype=str, keep_default_na=False)
-            for column, blank in (("status", "good"), ("status_description", "n/a")):
-                table[column] = table.get(column, blank)
-            reasons = table["name"].map(bad)
-            new = reasons.notna() & (table["status"] != "bad")
-            table.loc[new, "status"], table.loc[new, "status_description"] = "bad", reasons[new]
-            for column, hertz in (
-                ("low_cutoff", options.highpass),
-                ("high_cutoff", options.lowpass),
-            ):
-                if hertz and column in table:
-                    old = pd.to_numeric(table[column], errors="coerce")
-                    held = old > hertz if column == "low_cutoff" else old < hertz
-                    table.loc[table["name"].isin(filtered) & ~held, column] = str(hertz)
-            table.to_csv(target, sep="\t", index=False)
-        elif name == f"{path.suffix}.json":
-            fields = json.loads(source.read_text(encoding="utf-8-sig"))
-            fields["Description"] = "Artefact components were removed by Headwater."
-            fields["Sources"] = [f"bids:raw:{path.fpath.relative_to(path.root).as_posix()}"]
-            fields["Cleaning"] = options.settings()
-            if filters := {name: {"Hz": hertz} for name, hertz in options.filters().items()}:
-                earlier = fields.get("SoftwareFilters")
-                fields["SoftwareFilters"] = (earlier if isinstance(earlier, dict) else {}) | filters
-            target.write_text(json.dumps(fields, indent=2), encoding="utf-8")
-        else:
-            shutil.copyfile(source, folder / source.name if name in _SIDECARS[3:] else target)
+    """Write into `folder` the sidecars that apply, with what cleaning found and did."""
+    for name in (path.suffix, *_TABLES):
+        fields = _merged(path, f"{name}.json")
+        if name == path.suffix:
+            _update_fields(fields, path, cleaning, options)
+        if fields:
+            text = json.dumps(fields, indent=2)
+            (folder / f"{stem}_{name}.json").write_text(text, encoding="utf-8")
+        for nearest in _inherited(path, f"{name}.tsv")[-1:]:
+            table = pd.read_csv(nearest, sep="\t", dtype=str, keep_default_na=False)
+            if name == "channels":
+                _update_channels(table, cleaning, options)
+            elif options.resample and "sample" in table:
+                rows = pd.to_numeric(table["onset"], errors="coerce") * options.resample
+                table["sample"] = rows.round().astype("Int64")
+            table.to_csv(folder / f"{stem}_{name}.tsv", sep="\t", index=False, na_rep="n/a")
+    for file in (file for ending in _POSITIONS for file in _inherited(path, ending)):
+        shutil.copyfile(file, folder / file.name)
 
 
 def describe(root: Path, out: Path) -> None:
     """Mark `out` as a derivative of `root`, unless it is described already."""
-    if is_root(out):
-        return
     with staged_folder(out) as stage:
+        if not (out / ".bidsignore").exists():
+            (stage / ".bidsignore").write_text("\n".join([*_IGNORED, ""]), encoding="utf-8")
+        if is_root(out):
+            return
         _library().make_dataset_description(
             path=stage,
             name=f"{root.resolve().name}, cleaned",

@@ -1,88 +1,349 @@
-"""Clean every recording side by side, and report on the whole."""
+"""Clean a study's sessions side by side, doing only what is missing, and write the results."""
 
 import json
+import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import asdict, dataclass
-from functools import partial
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import joblib
+import numpy as np
 
-from headwater.cli.clean import bids
-from headwater.cli.clean.cleaning import clean
-from headwater.cli.clean.options import CleanOptions
-from headwater.cli.clean.reports import Record, study_findings
-from headwater.cli.clean.subjects import RECORD, REPORT, Subject, find_subjects
-from headwater.cli.outputs import check_outputs, write_report
-from headwater.core.errors import InputError
+from headwater.cli.clean import bids, folder
+from headwater.cli.clean.folder import RECORD, REPORT, Entry, digest, read_record
+from headwater.cli.outputs import check_outputs
+from headwater.core.errors import InputError, listing, silenced, warn
 from headwater.core.parallel import cluster_in_use, fan_out, thread_count
-from headwater.eeg import checked_kinds
-from headwater.io.eeg import optional
-from headwater.report.findings import Findings, findings_report
+from headwater.core.render import to_page
+from headwater.core.result import plain
+from headwater.core.storage.atomic import staged_file, staged_folder
+from headwater.eeg import (
+    CleanedStudy,
+    Cleaning,
+    CleanOptions,
+    Component,
+    DamagedRecordingError,
+    Decomposition,
+    Record,
+    Run,
+    Session,
+    layout,
+    prepare,
+)
+from headwater.io import load, save
+from headwater.io.eeg import optional, with_native
+from headwater.io.options import ReadOptions
+from headwater.io.reading import read_recording
+from headwater.io.recording import Recording
+from headwater.io.writing import write_recording
 
-_FEWEST_FOR_PROCESSES = 4  # each takes seconds to start
+_FEWEST_FOR_PROCESSES = 4  # sessions; each process takes seconds to start
+
+
+def _montage_file(options: CleanOptions) -> list[Path]:
+    path = Path(options.montage or "")
+    return [path.absolute()] if path.is_file() else []
+
+
+def _as_recorded(options: CleanOptions) -> Record:
+    """A montage's file goes by its name, and its content is part of the context."""
+    recorded: Record = plain(options)
+    return recorded | {"montage": options.montage and Path(options.montage).name}
+
+
+@dataclass
+class _Job:
+    """One recording while its session is cleaned."""
+
+    entry: Entry
+    context: str  # the digest of its sidecars and montage
+    earlier: Record | None
+    warnings: list[str] = field(default_factory=list)
+    edits: dict[int, str] = field(default_factory=dict)
+    outcome: Record | None = None
+    recording: Recording = field(init=False)
+    run: Run = field(init=False)
+
+    def is_intact(self, name: str) -> bool:
+        """Whether one of the earlier outputs is as it was written."""
+        assert self.earlier
+        path = self.entry.cleaned.with_name(name)
+        stated = self.earlier["outputs"].get(name)
+        return path.exists() and (digest([path]) == stated if stated else path.stat().st_size > 0)
+
+    def is_complete(self) -> bool:
+        assert self.earlier
+        names = {*self.earlier["outputs"], *(path.name for path in self.entry.outputs())}
+        return all(map(self.is_intact, names))
+
+
+@contextmanager
+def _attempting(jobs: Sequence[_Job]) -> Iterator[None]:
+    """Whatever goes wrong within is these recordings' failure, and the others go on."""
+    with silenced() as said:
+        try:
+            yield
+        except Exception as error:
+            cause = "" if isinstance(error, InputError | OSError) else f"{type(error).__name__}: "
+            refused = not isinstance(error, DamagedRecordingError)
+            failure = {"status": "failed", "error": f"{cause}{error}", "refused": refused}
+            for job in jobs:
+                job.outcome = job.outcome or failure
+    for job in jobs:
+        job.warnings += said
+
+
+def _outcome(record: Record, status: str) -> Record:
+    if record["passed"]:
+        return record | {"status": status}
+    return record | {"status": "failed", "error": record["failure"]}
 
 
 @dataclass(frozen=True)
-class Study:
-    findings: Findings
-    failed: int
-    written: list[Path]
+class _Cleaner:
+    options: CleanOptions
+    force: bool
+
+    def _look_back(self, job: _Job) -> None:
+        """Refuse to replace what is not ours, or another data set's, and read any edits."""
+        entry, record = job.entry, job.earlier
+        check_outputs(
+            entry.cleaned.parent, entry.outputs(), entry.files, self.force or bool(record)
+        )
+        if not record or self.force:
+            return
+        is_same = record["content"] == entry.content or record["source"] == str(entry.source)
+        if record["source"] and not is_same:
+            raise InputError(
+                f"{entry.cleaned} holds the cleaning of {record['source']}. Choose another --out, "
+                "or add --force to replace it."
+            )
+        job.edits = folder.table_edits(entry.table, [c["part"] for c in record["components"]])
+
+    def _still_holds(self, jobs: Sequence[_Job]) -> bool:
+        """Whether the earlier fit was of these very recordings, with these options."""
+        together = sorted(job.entry.content for job in jobs)
+        for job in jobs:
+            record = job.earlier
+            if self.force or not record or not job.is_intact(job.entry.model.name):
+                return False
+            if _as_recorded(CleanOptions()) | record["options"] != _as_recorded(self.options):
+                return False
+            if record["format"] == 1:  # its content is checked once it has been read
+                return len(jobs) == 1 and job.entry.may_be_of(record)
+            stated = record["content"], record["context"], record["together"]
+            if stated != (job.entry.content, job.context, together):
+                return False
+        return True
+
+    def _skip_if_done(self, jobs: Sequence[_Job]) -> bool:
+        done = self._still_holds(jobs) and all(job.is_complete() and not job.edits for job in jobs)
+        for job in jobs if done else ():
+            assert job.earlier
+            job.outcome = _outcome(job.earlier, "skipped")
+        return done
+
+    def _read(self, job: _Job) -> None:
+        entry = job.entry
+        job.recording = read_recording([entry.source], ReadOptions())
+        if job.recording.kind != "eeg":
+            kind = job.recording.kind
+            raise InputError(f"It holds {kind} data, not EEG or MEG. Use headwater separate.")
+        native = job.recording.native
+        job.run = prepare(
+            bids.described(native, entry.bids_path) if entry.bids_path else native, self.options
+        )
+
+    def _resumed(self, jobs: Sequence[_Job]) -> Session:
+        """With the earlier fit. The last job's record is never ahead of the others'."""
+        record = jobs[-1].earlier
+        assert record
+        model = load(jobs[-1].entry.model)
+        components = [Component(**each) for each in record["components"]]
+        shared = (record[name] for name in ("bad_channels", "groups", "labelled_by", "edited"))
+        earlier = Decomposition(model, components, *shared)
+        edits = {k: part for job in jobs for k, part in job.edits.items()}
+        session = Session([job.run for job in jobs], self.options, earlier.overruled(edits))
+        # The first format has no digest, but its model is centred on its recording's means.
+        if (
+            record["format"] == 1
+            and (np.abs(session.means() - model.mean_) > 1e-6 * model.scale_).any()
+        ):
+            raise InputError(
+                f"{jobs[0].entry.cleaned} holds the cleaning of other data. Choose another --out, "
+                "or add --force to replace it."
+            )
+        return session
+
+    def _fitted(self, jobs: Sequence[_Job]) -> Session:
+        for job in jobs:
+            edited = job.earlier and job.earlier["edited"] and job.entry.table.exists()
+            if not self.force and (edited or job.edits):
+                raise InputError(
+                    "Its files or the options have changed, and a new fit would lose the edits in "
+                    f"{job.entry.table}. Add --force to fit it again."
+                )
+        return Session([job.run for job in jobs], self.options)
+
+    def _set_aside(self, job: _Job) -> None:
+        """Keep a copy of cleaned data that someone has changed since."""
+        for name, stated in job.earlier["outputs"].items() if job.earlier else ():
+            path = job.entry.cleaned.with_name(name)
+            if path.exists() and path.stat().st_size and digest([path]) != stated:
+                copy = shutil.copy2(path, f"{path}.changed-{digest([path])[:8]}")
+                warn(f"{name} had changed since it was written, and is now {Path(copy).name}.")
+
+    def _write(self, job: _Job, cleaning: Cleaning, together: list[str], resumed: bool) -> Record:
+        entry, options = job.entry, self.options
+        with staged_folder(entry.cleaned.parent) as stage, silenced() as said:
+            cleaned = with_native(job.recording, cleaning.cleaned, entry.cleaned)
+            write_recording(stage / entry.cleaned.name, cleaned)
+            if resumed:
+                shutil.copyfile(entry.model, stage / entry.model.name)
+            else:
+                save(cleaning.model, stage / entry.model.name)
+            outputs = {file.name: digest([file]) for file in sorted(stage.iterdir())}
+            self._set_aside(job)
+            kept = entry.table if resumed and entry.table.exists() else None
+            if not kept or folder.table_edits(kept, [each.part for each in cleaning.components]):
+                folder.write_table(stage / entry.table.name, cleaning.components, kept)
+            if entry.bids_path:
+                bids.write_sidecars(entry.bids_path, stage, entry.stem, cleaning, options)
+            before = job.earlier["warnings"] if resumed and job.earlier else []
+            record = cleaning.to_dict() | {
+                "format": folder.FORMAT,
+                "name": entry.name,
+                "source": str(entry.source),
+                "content": entry.content,
+                "context": job.context,
+                "together": together,
+                "options": _as_recorded(options),
+                "outputs": outputs,
+                "warnings": list(dict.fromkeys(before + job.warnings + said)),
+            }
+            settings = options.settings() | {"Method": record["method"]}
+            if len(together) > 1:
+                settings["Session"] = f"{len(together)} recordings, which share the model"
+            page = to_page(cleaning, f"Cleaning of {entry.name}", settings, record["warnings"])
+            (stage / entry.report.name).write_text(page, encoding="utf-8")
+            (stage / entry.record.name).write_text(json.dumps(record, indent=1), encoding="utf-8")
+        return record
+
+    def _clean_alike(self, jobs: list[_Job]) -> None:
+        """Recordings that share a model."""
+        # An edited table is written last, so that after an interruption its edit still waits.
+        jobs.sort(key=lambda job: bool(job.edits))
+        with _attempting(jobs):
+            resumed = self._still_holds(jobs)
+            session = self._resumed(jobs) if resumed else self._fitted(jobs)
+            if self._skip_if_done(jobs):
+                return
+            cleanings = session.cleanings()
+        together = sorted(job.entry.content for job in jobs)
+        for job, cleaning in zip(jobs, cleanings, strict=True) if not jobs[0].outcome else ():
+            with _attempting([job]):
+                record = self._write(job, cleaning, together, resumed)
+                job.outcome = _outcome(record, "applied" if resumed else "cleaned") | {
+                    "written": True
+                }
+
+    def __call__(self, entries: Sequence[Entry]) -> list[Record]:
+        """What became of each recording of a session."""
+        import mne
+
+        montage = _montage_file(self.options)
+        jobs = [_Job(e, digest(e.sidecars() + montage), read_record(e.record)) for e in entries]
+        with _attempting(jobs):
+            for job in jobs:
+                self._look_back(job)
+            if all(job.earlier and job.earlier["format"] > 1 for job in jobs):
+                self._skip_if_done(jobs)
+        alike: dict[object, list[_Job]] = {}
+        with mne.use_log_level("error"):
+            for job in (job for job in jobs if not job.outcome):
+                with _attempting([job]):
+                    self._read(job)
+                    # A BIDS session may hold several kinds of recording.
+                    alike.setdefault(job.entry.bids_path and layout(job.run), []).append(job)
+            for group in alike.values():
+                self._clean_alike(group)
+        return [{"name": job.entry.name} | (job.outcome or {}) for job in jobs]
 
 
-def _attempt(options: CleanOptions, force: bool, subject: Subject) -> Record:
-    try:
-        status, record = clean(subject, options, force)
-    except Exception as error:  # whatever it is, the other recordings go on
-        cause = "" if isinstance(error, InputError | OSError) else f"{type(error).__name__}: "
-        return {"name": subject.name, "status": "failed", "error": f"{cause}{error}"}
-    return record | {"status": status}
+def _sessions(entries: list[Entry], together: bool | None, force: bool) -> list[list[Entry]]:
+    sessions: dict[object, list[Entry]] = {}
+    for entry in entries:
+        path, record = entry.bids_path, read_record(entry.record)
+        # The first format cleaned each run alone, and those fits hold until others are asked for.
+        alone = together is None and not force and record and record["format"] == 1
+        if together is False or alone or not (path or together):
+            sessions[entry.source] = [entry]
+        else:
+            sessions.setdefault(path and (path.subject, path.session, path.suffix), []).append(
+                entry
+            )
+    return list(sessions.values())
 
 
-def _each(task: Any, subjects: list[Subject]) -> list[Record]:
+def _each(cleaner: _Cleaner, sessions: list[list[Entry]]) -> list[list[Record]]:
     """Threads would wait for each other in MNE and Matplotlib."""
     if cluster_in_use() is not None:
-        return fan_out(task, subjects, "Cleaning")
-    if len(subjects) < _FEWEST_FOR_PROCESSES or thread_count() == 1:
-        return [task(subject) for subject in subjects]
-    with joblib.parallel_config("loky", n_jobs=min(thread_count(), len(subjects))):
-        return fan_out(task, subjects, "Cleaning")
+        return fan_out(cleaner, sessions, "Cleaning")
+    if len(sessions) < _FEWEST_FOR_PROCESSES or thread_count() == 1:
+        return [cleaner(entries) for entries in sessions]
+    with joblib.parallel_config("loky", n_jobs=min(thread_count(), len(sessions))):
+        return fan_out(cleaner, sessions, "Cleaning")
 
 
-def _cleaned_before(out: Path, subjects: list[Subject]) -> Iterator[Record]:
+def _cleaned_before(out: Path, entries: list[Entry]) -> Iterator[Record]:
     """The folder's other recordings, which stay in the study's report."""
-    for path in sorted(set(out.rglob(f"*_{RECORD}")) - {subject.record for subject in subjects}):
-        report = path.with_name(path.name.removesuffix(RECORD) + REPORT)
-        with suppress(OSError, ValueError, TypeError):
-            record = json.loads(path.read_text(encoding="utf-8"))
-            if "variance_removed" in record and report.exists():
-                yield record | {"status": "earlier", "report": report.relative_to(out).as_posix()}
+    for path in sorted(set(out.rglob(f"*_{RECORD}")) - {entry.record for entry in entries}):
+        record, report = read_record(path), path.with_name(path.name.removesuffix(RECORD) + REPORT)
+        if record and report.exists():
+            yield _outcome(record, "earlier") | {"report": report.relative_to(out).as_posix()}
 
 
-def clean_study(paths: Sequence[Path], out: Path, options: CleanOptions, force: bool) -> Study:
-    checked_kinds(options.remove)
+def clean_study(
+    paths: Sequence[Path], out: Path, options: CleanOptions, together: bool | None, force: bool
+) -> tuple[CleanedStudy, list[Path]]:
+    """What became of these recordings, and the files that were written."""
     optional("mne", "headwater clean", "study")
-    subjects = find_subjects(paths, out)
-    sources = [subject.source for subject in subjects]
-    check_outputs(out, [subject.cleaned for subject in subjects], sources, True)
+    root = out.absolute()  # a worker has a working folder of its own
+    options = replace(options, montage=next(map(str, _montage_file(options)), options.montage))
+    entries = folder.find_entries(paths, root)
+    inputs = [file for entry in entries for file in entry.files]
+    check_outputs(out, [entry.cleaned for entry in entries], inputs, True)
     if not any(out.rglob(f"*_{RECORD}")):
         check_outputs(out, [out / REPORT], [], force)
-    if subjects[0].bids_path:
+    if entries[0].bids_path:
         bids.describe(paths[0], out)
-    records, written = _each(partial(_attempt, options, force), subjects), list[Path]()
-    for subject, record in zip(subjects, records, strict=True):
-        record["file"] = str(subject.source)
-        if record["status"] != "failed":
-            record["cleaned"] = str(subject.cleaned)
-            record["report"] = subject.report.relative_to(out).as_posix()
-            written += subject.outputs() * (record["status"] != "skipped")
-    failed = sum(record["status"] == "failed" for record in records)
-    findings = study_findings(records, options.settings(), asdict(options))
-    if failed < len(records):
-        whole = [*records, *_cleaned_before(out, subjects)]
-        shown = study_findings([dict(own) for own in whole], options.settings(), asdict(options))
-        write_report(out / REPORT, findings_report(shown, "mne"))
+    sessions = _sessions(entries, together, force)
+    entries = [entry for session in sessions for entry in session]
+    records = [each for done in _each(_Cleaner(options, force), sessions) for each in done]
+    written: list[Path] = []
+    warned: dict[str, list[str]] = {}
+    for entry, record in zip(entries, records, strict=True):
+        record["file"] = str(entry.given)
+        if "components" in record and not entry.record.exists():
+            raise InputError(
+                f"The workers do not share {root} with this machine. Use a folder that they do."
+            )
+        if "components" in record:
+            record["cleaned"] = str(out / entry.cleaned.relative_to(root))
+            record["report"] = entry.report.relative_to(root).as_posix()
+        if record.pop("written", False):
+            written += [out / path.relative_to(root) for path in entry.outputs()]
+            for message in record["warnings"]:
+                warned.setdefault(message, []).append(entry.name)
+    for message, names in warned.items():
+        warn(f"{listing(names, 4)}: {message}")
+    study = CleanedStudy(records, _as_recorded(options))
+    if any(root.rglob(f"*_{RECORD}")):
+        whole = replace(study, records=[*records, *_cleaned_before(root, entries)])
+        failures = [f"{each['name']} failed. {each['error']}" for each in whole.failed]
+        with staged_file(out / REPORT) as stage:
+            page = to_page(whole, "Cleaning of a study", options.settings(), failures)
+            stage.write_text(page, encoding="utf-8")
         written.append(out / REPORT)
-    return Study(findings, failed, written)
+    return study, written

@@ -1,0 +1,408 @@
+"""`hw.clean`: fit one model to a session's recordings, decide what goes, remove it and check."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from headwater.core import eeg
+from headwater.core.arrays import Array
+from headwater.core.errors import InputError, listing, warn
+from headwater.core.result import LimitCheck
+from headwater.core.stats.whitening import whiten
+from headwater.core.validation import Observed, as_observed, as_sequence, check_positive
+from headwater.eeg._evidence import Sensors, Stretches, sphere_centre
+from headwater.eeg._labels import ARTEFACTS, SURE, checked_kinds, labelled, scaled_maps
+from headwater.eeg._preparation import FIT_HIGHPASS, Run, check_enough_good, prepare, spans
+from headwater.eeg._removal import EVENTS_PROBABILITY, Sources, choose, share_left
+from headwater.eeg._reports import Change, Cleaning, Component
+from headwater.separate import AdaptiveICA
+from headwater.trust import audit
+
+if TYPE_CHECKING:
+    from headwater.core.eeg import Recorded
+
+_MOST_LEFT = {"blinks": 0.25, "heartbeats": 0.5}  # of the event-locked average
+_MOST_ALPHA_LOST = 0.25  # of any channel's, between the artefacts
+_ALPHA = (8.0, 13.0)  # Hz
+
+
+@dataclass(frozen=True)
+class CleanOptions:
+    """What cleaning can be told. `hw.clean` describes each."""
+
+    remove: Sequence[str] = ARTEFACTS
+    highpass: float | None = None
+    lowpass: float | None = None
+    notch: float | None = None
+    reference: str | None = None
+    components: int | None = None
+    seed: int = 0
+    montage: str | None = None
+    exclude: Sequence[str] = ()
+    eog: Sequence[str] = ()
+    ecg: Sequence[str] = ()
+    threshold: float = SURE
+    resample: float | None = None
+    interpolate: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("remove", "exclude", "eog", "ecg"):
+            object.__setattr__(self, name, tuple(dict.fromkeys(as_sequence(getattr(self, name)))))
+        checked_kinds(self.remove)
+        for name in ("highpass", "lowpass", "notch", "resample"):
+            if getattr(self, name) is not None:
+                check_positive(f"--{name}", getattr(self, name))
+        if self.highpass and self.lowpass and self.highpass >= self.lowpass:
+            raise InputError(
+                f"--highpass is {self.highpass:g} Hz; it must be under --lowpass, {self.lowpass:g}."
+            )
+        if not 0 < self.threshold <= 1:
+            raise InputError(f"--threshold is {self.threshold:g}; it must be above 0, up to 1.")
+
+    def filters(self) -> dict[str, float]:
+        steps = {"high-pass": self.highpass, "low-pass": self.lowpass, "notch": self.notch}
+        return {name: hertz for name, hertz in steps.items() if hertz}
+
+    def settings(self) -> dict[str, str]:
+        """In words, for reports and sidecars."""
+        filters = [f"{name} at {hertz:g} Hz" for name, hertz in self.filters().items()]
+        settings = {
+            "Filter": f"{', '.join(filters) or 'none'}; the fit saw a copy high-passed at "
+            f"{max(self.highpass or 0, FIT_HIGHPASS):g} Hz",
+            "Resampled": f"to {self.resample:g} Hz" if self.resample else "",
+            "Reference": self.reference or "as recorded",
+            "Montage": self.montage or "",
+            "Excluded": listing(self.exclude),
+            "Leads": listing([*self.eog, *self.ecg]),
+            "Bad channels": "interpolated" if self.interpolate else "",
+            "To remove": f"{', '.join(self.remove)}, from a probability of {self.threshold:g}"
+            if self.remove
+            else "nothing",
+            "Seed": str(self.seed),
+        }
+        return {name: text for name, text in settings.items() if text}
+
+
+@dataclass(frozen=True)
+class Decomposition:
+    """What the recordings of a session share."""
+
+    model: AdaptiveICA
+    components: Sequence[Component]
+    bad_channels: dict[str, str]
+    groups: list[list[int]]  # of components that recur only together
+    labelled_by: str
+    edited: bool = False  # a user has overruled some decision
+
+    def overruled(self, parts: Mapping[int, str]) -> "Decomposition":
+        """With a user's choice for some components: "all" to remove one, or "" to keep it."""
+        components = list(self.components)
+        for k, part in parts.items():
+            status, reason = "bad" if part else "good", "The table was edited."
+            components[k] = replace(
+                components[k], status=status, part=part, status_description=reason
+            )
+        return replace(self, components=components, edited=self.edited or bool(parts))
+
+
+def layout(run: Run) -> tuple[object, ...]:
+    """What runs must have in common to share a model."""
+    return run.native.info["sfreq"], frozenset(run.names)
+
+
+class Session:
+    """Runs that share their bad channels, a model and the decisions. It changes them in place."""
+
+    def __init__(
+        self, runs: Sequence[Run], options: CleanOptions, earlier: Decomposition | None = None
+    ) -> None:
+        if len(set(map(layout, runs))) > 1:
+            raise InputError(
+                "Recordings that are cleaned together need the same channels and rate. Use "
+                "--exclude or --resample to make them alike, or clean them apart."
+            )
+        self.runs, self.options = runs, options
+        if earlier:
+            self.bad, self.names = earlier.bad_channels, list(earlier.model.feature_names_in_)
+        else:
+            self.bad = {name: reason for run in runs[::-1] for name, reason in run.bad.items()}
+            self.names = [name for name in runs[0].names if name not in self.bad]
+            check_enough_good(self.bad, runs[0].names)
+        for run in runs:
+            run.rereference(self.bad, options.reference)
+        self.info = eeg.sub_info(runs[0].native.info, self.names)
+        self.leads = {
+            name: kind
+            for name, kind in runs[0].leads.items()
+            if name not in self.bad and all(name in run.leads for run in runs)
+        }
+        parts, self._wild = zip(*(run.fit_rows(self.names) for run in runs), strict=True)
+        self._ends = np.cumsum([len(part.values) for part in parts])
+        offsets = zip(parts, [0, *self._ends], strict=False)
+        self._data = replace(
+            parts[0],
+            values=np.vstack([part.values for part in parts]),
+            usable=np.concatenate([part.usable for part in parts]),
+            starts=np.concatenate([part.starts + offset for part, offset in offsets]),
+        )
+        self.decomposition = earlier or self._decompose()
+
+    def _by_run(self, values: Array) -> list[Array]:
+        return np.split(values, self._ends[:-1])
+
+    @cached_property
+    def _time(self) -> Stretches:
+        gaps = np.flatnonzero(np.diff(np.isfinite(self._data.values).all(axis=1))) + 1
+        assert self._data.usable is not None
+        return Stretches(self.info["sfreq"], np.union1d(self._data.starts, gaps), self._data.usable)
+
+    @cached_property
+    def _lead_rows(self) -> Array:
+        """(rows, leads), high-passed."""
+        if not self.leads:
+            return np.empty((self._ends[-1], 0))
+        rows = np.vstack([eeg.rows_of(run.native, list(self.leads)) for run in self.runs])
+        return self._time.band(np.nan_to_num(rows), FIT_HIGHPASS)
+
+    def _sources(self, model: AdaptiveICA) -> Sources:
+        highpassed = np.nan_to_num(self._data.values @ model.components_.T)
+        kinds = np.array(list(self.leads.values()), str)
+        eog, ecg = (list(self._lead_rows.T[kinds == kind]) for kind in ("eog", "ecg"))
+        maps = scaled_maps(model, self.info)
+        return Sources(highpassed, maps, self._time, Sensors(self.info), eog, ecg)
+
+    @cached_property
+    def sources(self) -> Sources:
+        return self._sources(self.decomposition.model)
+
+    def means(self) -> Array:
+        """Of the fitted channels in the first run, which the model keeps as its centre."""
+        return as_observed(self.runs[0].native, self.names).usable_values().mean(axis=0)
+
+    def _decompose(self) -> Decomposition:
+        data, options, count = self._data, self.options, self.options.components
+        if options.reference and not count:  # which costs a dimension, and that needs no warning
+            count = whiten(data.usable_values()).rank
+        model = AdaptiveICA(count, random_state=options.seed).fit(data)
+        trust = audit(model, data, n_splits=2, random_state=options.seed)
+        with_leads = Observed(
+            np.hstack([data.values, self._lead_rows]), None, data.usable, data.starts
+        )
+        labels = labelled(model, self.info, with_leads, self.leads)
+        if "not used" in labels.method and set(self.info.get_channel_types()) == {"eeg"}:
+            warn(labels.method)
+        self.sources = self._sources(model)
+        choices = choose(labels, self.sources, options.remove, options.threshold)
+        model.centre_on(self.means(), model.rank_)
+        components = [
+            Component(
+                **asdict(label),
+                status="bad" if choice.parts else "good",
+                part=", ".join(choice.parts),
+                status_description=choice.reason,
+                verdict=finding.verdict,
+                stability=finding.stability,
+                purity=finding.purity,
+                purity_lower=finding.purity_lower,
+                variance=float(share),
+            )
+            for label, choice, finding, share in zip(
+                labels, choices, trust.findings, model.explained_variance_ratio_, strict=True
+            )
+        ]
+        groups = [list(group.members) for group in trust.groups if group.stable]
+        return Decomposition(model, components, self.bad, groups, labels.method)
+
+    def _unfiltered_sources(self, run: Run) -> Array:
+        """Centred in each run, so that cleaning keeps every channel's mean."""
+        data = as_observed(run.native, self.names)
+        centred = data.values - data.usable_values().mean(axis=0)
+        return np.nan_to_num(centred @ self.decomposition.model.components_.T)
+
+    def _output(self, run: Run, removed: Array) -> tuple["Recorded", list[str]]:
+        """The recording as it came, with new brain channels; and those that were interpolated."""
+        change, baseline = (
+            removed @ self.decomposition.model.mixing_.T,
+            eeg.baseline_rows(run.given),
+        )
+        if baseline is not None:
+            by_epoch = change.reshape(-1, len(baseline), change.shape[1])
+            by_epoch -= by_epoch[:, baseline].mean(axis=1, keepdims=True)
+        native = eeg.with_rows(run.native, self.names, eeg.rows_of(run.native, self.names) - change)
+        native, interpolated = _interpolated(native) if self.options.interpolate else (native, [])
+        cleaned = eeg.with_rows(run.given, run.names, eeg.rows_of(native, run.names))
+        cleaned.info["bads"] = native.info["bads"]
+        with cleaned.info._unlock():
+            for name in ("highpass", "lowpass", "custom_ref_applied"):
+                cleaned.info[name] = native.info[name]
+        if self.options.reference:
+            _drop_eeg_projectors(cleaned)
+        return cleaned, interpolated
+
+    def _checks(
+        self, before: Array, after: Array, pulse: Array, time: Stretches
+    ) -> list[LimitCheck]:
+        """Of the high-passed channels, in the rows that `time` calls usable."""
+        options, checks, quiet = self.options, [], time.usable.copy()
+        for kind, name in (("eye", "blinks"), ("heart", "heartbeats")):
+            if kind in options.remove and options.threshold <= EVENTS_PROBABILITY:
+                events = self.sources.blinks if kind == "eye" else self.sources.beats
+                left = share_left(before, after, events, time) if events else None
+                if left is not None:
+                    checks.append(LimitCheck.at_most(f"{name} left", left, _MOST_LEFT[name]))
+        # What was not meant to go is judged between the artefacts, and away from loose electrodes.
+        judged = np.ones(before.shape[1], bool)
+        for component in self.decomposition.components:
+            if component.part and component.label == "channel":
+                judged[np.abs(self.sources.maps[:, component.component]).argmax()] = False
+        quiet &= ~self.sources.disturbed(self._parts())
+        if quiet.any() and judged.any():
+            kept, meant = (_alpha(rows[:, judged], time, quiet) for rows in (after, before - pulse))
+            lost = max(1 - (kept / meant).min(), 0)
+            checks.append(
+                LimitCheck.at_most("alpha lost between artefacts", lost, _MOST_ALPHA_LOST)
+            )
+        return checks
+
+    def _parts(self) -> dict[int, list[str]]:
+        components = self.decomposition.components
+        return {each.component: each.part.split(", ") for each in components if each.part}
+
+    def cleanings(self) -> list[Cleaning]:
+        """Each run, cleaned and checked."""
+        shared, sources, time = self.decomposition, self.sources, self._time
+        unfiltered = np.vstack([self._unfiltered_sources(run) for run in self.runs])
+        removed, pulse = sources.artefacts(unfiltered, self._parts())
+        # All three get one filter, so that they differ only by what was removed.
+        shown, shown_removed, pulse = (
+            time.band(x, FIT_HIGHPASS) for x in (unfiltered, removed, pulse)
+        )
+        before = shown @ sources.maps.T
+        after, pulse = before - shown_removed @ sources.maps.T, pulse @ sources.maps.T
+        events = {"blinks": sources.blinks, "heartbeats": sources.beats}
+        # The user answers for what an edit, or a label that is no artefact, keeps or removes.
+        by_user = shared.edited or not set(self.options.remove) <= set(ARTEFACTS)
+        cleanings, rows = [], np.arange(len(before))
+        for run, wild, span in zip(self.runs, self._wild, self._by_run(rows), strict=True):
+            here = replace(time, usable=time.usable & np.isin(rows, span))
+            cleaned, interpolated = self._output(run, removed[span])
+            checks = self._checks(before, after, pulse, here)
+            old, new = before[here.usable], after[here.usable]
+            alpha = _alpha(after, here, here.usable) / _alpha(before, here, here.usable)
+            cleanings.append(
+                Cleaning(
+                    cleaned=cleaned,
+                    model=shared.model,
+                    components=tuple(shared.components),
+                    passed=by_user or all(check.passed for check in checks),
+                    checks=tuple(checks),
+                    channels=run.names,
+                    bad_channels=self.bad,
+                    interpolated=interpolated,
+                    bad_spans=spans(wild, time.rate),
+                    seconds=len(span) / time.rate,
+                    variance_removed=float(np.square(old - new).sum() / np.square(old).sum()),
+                    alpha_change=float(np.median(alpha[sources.sensors.posterior()]) - 1),
+                    groups=shared.groups,
+                    labelled_by=shared.labelled_by,
+                    edited=shared.edited,
+                    _change=Change(shown, shown_removed, sources.maps, self.info, here, events),
+                )
+            )
+        return cleanings
+
+
+def _alpha(channels: Array, time: Stretches, rows: Array) -> Array:
+    """Each channel's power in the alpha band, from the whole seconds among these rows."""
+    length = time.rows(1)
+    starts = np.flatnonzero(np.convolve(rows, np.ones(length), "valid") == length)[:: length // 2]
+    window = np.hanning(length)[:, None]
+    lags = np.arange(length)[:, None] / time.rate
+    waves = window * np.exp(2j * np.pi * lags * np.arange(_ALPHA[0], _ALPHA[1] + 1))
+    waves = np.hstack([waves.real, waves.imag])
+    powers = (np.square(waves.T @ channels[start : start + length]).sum(axis=0) for start in starts)
+    return sum(powers, np.full(channels.shape[1], 1e-300))
+
+
+def _interpolated(native: "Recorded") -> tuple["Recorded", list[str]]:
+    """With MNE's estimates for the bad channels that have positions; and their names."""
+    import mne
+
+    brain = eeg.sub_info(native.info, eeg.all_brain_channels(native.info))
+    placed = eeg.placed_part(brain)
+    names = placed["bads"].copy() if placed else []
+    unplaced = [name for name in brain["bads"] if name not in names]
+    if unplaced:
+        warn(f"Interpolation needs positions, so {listing(unplaced)} stayed bad. Give --montage.")
+    if not (placed and names):
+        return native, []
+    rows = eeg.rows_of(native, placed["ch_names"])
+    rows[:, np.isin(placed["ch_names"], names)] = 0  # they may hold NaN
+    centre = sphere_centre(eeg.positions(placed)[Sensors(placed).picks])
+    estimates = mne.io.RawArray(rows.T, placed).interpolate_bads(origin=centre)
+    native = eeg.with_rows(native, names, eeg.rows_of(estimates, names))
+    native.info["bads"] = [name for name in native.info["bads"] if name not in names]
+    return native, names
+
+
+def _drop_eeg_projectors(cleaned: "Recorded") -> None:
+    """MNE applies projectors when it cuts epochs, which would undo a new reference."""
+    kinds = zip(cleaned.ch_names, cleaned.get_channel_types(), strict=True)
+    electrodes, projectors = {name for name, kind in kinds if kind == "eeg"}, cleaned.info["projs"]
+    dropped = [p["desc"] for p in projectors if electrodes & set(p["data"]["col_names"])]
+    if dropped:
+        warn(f"The projector {listing(map(repr, dropped))} was for the old reference, and is gone.")
+        projectors[:] = [each for each in projectors if each["desc"] not in dropped]
+
+
+def clean_together(recordings: Sequence["Recorded"], **options: Any) -> list[Cleaning]:
+    """Clean the runs of one person's session with one model and one set of decisions.
+
+    Cleaned apart, runs can lose different components, which would look like an effect.
+
+    Parameters
+    ----------
+    recordings : sequence of mne.io.Raw or mne.Epochs
+        With the same channels and rate, from one fitting of the cap. They are not changed.
+    **options
+        As for `clean`.
+
+    Returns
+    -------
+    list of Cleaning
+    """
+    import mne
+
+    chosen = CleanOptions(seed=options.pop("random_state", 0), **options)
+    with mne.use_log_level("error"):
+        runs = [prepare(recording, chosen) for recording in recordings]
+        cleanings = Session(runs, chosen).cleanings()
+    for cleaning in cleanings:
+        if not cleaning.passed:
+            warn(cleaning.failure)
+    return cleanings
+
+
+def clean(recording: "Recorded", **options: Any) -> Cleaning:
+    """Remove the artefacts from an EEG or MEG recording, as `headwater clean` does.
+
+    It finds bad channels and spans, fits `AdaptiveICA`, and labels the components. From each
+    artefact's component it removes that artefact's events or band, and then checks the result.
+
+    Parameters
+    ----------
+    recording : mne.io.Raw or mne.Epochs
+        It is not changed.
+    **options
+        The command's, by the same names: `remove`, `highpass`, `lowpass`, `notch`, `resample`,
+        `reference`, `montage`, `exclude`, `eog`, `ecg`, `interpolate`, `threshold` and
+        `components`; and `random_state`, a whole number.
+
+    Returns
+    -------
+    Cleaning
+    """
+    return clean_together([recording], **options)[0]

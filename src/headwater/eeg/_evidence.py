@@ -1,0 +1,297 @@
+"""What marks an artefact, whatever a classifier says: its events, its field and its spectrum."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from scipy import fft, ndimage, signal, stats
+
+from headwater.core import eeg
+from headwater.core.arrays import Array
+from headwater.core.stats.filtering import mean_power
+
+if TYPE_CHECKING:
+    from mne import Info
+
+MAINS = (50, 60)  # Hz
+QRS_BAND = (8.0, 35.0)  # Hz: above the T wave and blinks, and below the mains
+BLINK_SECONDS = 0.25  # to either side of its peak
+FEWEST_BLINKS = 3  # fewer count only if they are twice as tall, and known to be frontal
+
+_BLINK_BAND = 10.0  # Hz: a blink has next to no power above it
+_BLINK_WIDTHS = (0.05, 0.6)  # seconds, at half height
+_MOST_BLINKS_A_SECOND = 1.0
+_MOST_SPIKE = 0.018  # of a blink's energy, above 15 Hz; real blinks had 0.003 and 0.007
+_FEWEST_BEATS = 8
+_BEAT_INTERVALS = (0.33, 1.7)  # seconds: 180 to 35 beats a minute
+_STEADY = 0.2  # the most by which a heart's interval changes from one beat to the next, as a share
+_CLOCKWORK = 0.01  # a stimulator's intervals vary by less than this share, and a heart's by more
+_FEWEST_FOR_A_FIELD = 8  # sensors; with fewer, a dipole fits anything
+_FOCAL = 0.8  # of a map's energy, in a fifth of the sensors; a heart's field puts half there
+
+
+@dataclass(frozen=True)
+class Stretches:
+    """When the rows of some recordings were taken. No filter or window crosses a break."""
+
+    rate: float
+    starts: Array  # the first row of each unbroken stretch
+    usable: Array  # a mask of the rows to take evidence from
+
+    def rows(self, seconds: float) -> int:
+        return max(round(seconds * self.rate), 1)
+
+    def filtered(self, values: Array, gain: Callable[[Array], Array]) -> Array:
+        """With a gain that is a function of frequency, and no shift of phase."""
+        parts = []
+        for start, stop in pairwise([*self.starts, len(values)]):
+            size = fft.next_fast_len(stop - start, real=True)
+            padding = [(0, 0)] * (values.ndim - 1) + [(0, size - stop + start)]
+            spectrum = fft.dct(np.pad(values[start:stop].T, padding, "symmetric"))
+            spectrum *= gain(np.arange(size) * self.rate / (2 * size))
+            parts.append(fft.idct(spectrum).T[: stop - start])
+        return np.concatenate(parts)
+
+    def band(self, values: Array, low: float, high: float = np.inf) -> Array:
+        return self.filtered(values, lambda hertz: below(hertz, high) - below(hertz, low))
+
+    def noise(self, trace: Array) -> float:
+        """The standard deviation between events."""
+        return float(stats.median_abs_deviation(trace[self.usable], scale="normal")) + 1e-300
+
+    def stretch_of(self, rows: Array) -> Array:
+        return np.searchsorted(self.starts, rows, "right")
+
+    def windows(self, events: Array, before: float, after: float) -> tuple[Array, Array]:
+        """The (events, lags) rows around events, and which of them lie in the event's stretch."""
+        wanted = events[:, None] + np.arange(-self.rows(before), self.rows(after) + 1)
+        rows = wanted.clip(0, len(self.usable) - 1)
+        return rows, (rows == wanted) & (self.stretch_of(rows) == self.stretch_of(events)[:, None])
+
+    def average(self, values: Array, events: Array, before: float, after: float) -> Array:
+        """The event-locked average of usable rows, as (lags, ...)."""
+        rows, inside = self.windows(events, before, after)
+        counted = inside & self.usable[rows]
+        lags = zip(rows.T, counted.T, strict=True)
+        return np.array([values[at[kept]].sum(axis=0) / max(kept.sum(), 1) for at, kept in lags])
+
+    def near(self, marked: Array, seconds: float) -> Array:
+        """A mask of the rows within so long of those that a mask or indices mark."""
+        mask = np.zeros(len(self.usable), bool)
+        mask[marked] = True
+        return ndimage.maximum_filter1d(mask, 2 * self.rows(seconds) + 1)
+
+
+def below(hertz: Array, edge: float) -> Array:
+    """The gain of a fourth-order Butterworth low-pass that is run both ways."""
+    return 1 / (1 + (hertz / edge) ** 8) if edge else np.zeros_like(hertz)
+
+
+def _upright(trace: Array, time: Stretches) -> Array:
+    """Centred, with its largest peaks upwards."""
+    trace = trace - np.median(trace[time.usable])
+    kept = trace[time.usable]
+    return trace if (kept * kept) @ kept > 0 else -trace
+
+
+def find_blinks(trace: Array, time: Stretches, height: float = 4.0) -> Array | None:
+    """The rows of a high-passed trace's peaks, if they are tall, smooth and all on one side.
+
+    `height` is in standard deviations of the trace between them.
+    """
+    slow = _upright(time.band(trace, 0, _BLINK_BAND), time)
+    least, apart = height * time.noise(slow), time.rows(BLINK_SECONDS)
+    widths = [time.rate * seconds for seconds in _BLINK_WIDTHS]
+    peaks = signal.find_peaks(
+        slow, least, distance=apart, prominence=least, width=widths, wlen=6 * apart
+    )[0]
+    sure = peaks[time.usable[peaks]]
+    if not len(sure):
+        return None
+    tall = np.quantile(slow[sure], 0.75)
+    peaks, sure = peaks[slow[peaks] > 0.3 * tall], sure[slow[sure] > 0.3 * tall]
+    opposite = signal.find_peaks(-slow * time.usable, 0.6 * tall, distance=apart)[0]
+    too_many = len(sure) > _MOST_BLINKS_A_SECOND * time.usable.sum() / time.rate
+    too_few = len(sure) < FEWEST_BLINKS and tall < 2 * least
+    if too_many or too_few or len(sure) < 3 * len(opposite):
+        return None
+    fast, during = time.band(trace, 15, 40), time.near(sure, BLINK_SECONDS)
+    spike = np.mean(fast[during] ** 2) - np.mean(fast[time.usable] ** 2)
+    return peaks if spike < _MOST_SPIKE * (1 - during.mean()) * np.mean(slow[during] ** 2) else None
+
+
+class Beats(NamedTuple):
+    rows: Array
+    interval: float  # the median, in seconds
+    steadiness: float  # the share of intervals that are like the one before
+
+
+def find_beats(trace: Array, time: Stretches, steadiness: float = 0.75) -> Beats | None:
+    """The brief peaks of a high-passed trace, if they come as a heart's do."""
+    fast = _upright(time.band(trace, *QRS_BAND), time)
+    starts = np.arange(0, len(fast), time.rows(_BEAT_INTERVALS[1]))
+    tall = np.median(np.maximum.reduceat(fast, starts)[time.usable[starts]])
+    if not tall > 3 * time.noise(fast):
+        return None
+    peaks = signal.find_peaks(fast, 0.55 * tall, distance=time.rows(0.25))[0]
+    sure = peaks[time.usable[peaks]]
+    gaps = np.diff(sure)[np.diff(time.stretch_of(sure)) == 0]
+    if len(gaps) < _FEWEST_BEATS:
+        return None
+    usual = np.median(gaps)
+    steady = float(np.mean(np.abs(np.diff(np.log(gaps))) < _STEADY))
+    varied = np.ptp(np.quantile(gaps, [0.1, 0.9])) > max(1, _CLOCKWORK * usual)
+    shape = np.abs(time.average(trace, sure, 0.05, 0.05))
+    brief = min(shape[0], shape[-1]) < 0.5 * shape.max()  # blinks can be regular too
+    paced = _BEAT_INTERVALS[0] <= usual / time.rate <= _BEAT_INTERVALS[1]
+    if steady >= steadiness and varied and brief and paced:
+        return Beats(peaks, float(usual / time.rate), steady)
+    return None
+
+
+def has_discharges(trace: Array, time: Stretches) -> bool:
+    """Whether its sharp peaks repeat one waveform, as epileptic spikes do and muscle does not."""
+    fast = _upright(time.band(trace, 5, 45), time)
+    peaks = signal.find_peaks(fast * time.usable, 4 * time.noise(fast), distance=time.rows(0.2))[0]
+    if len(peaks) < _FEWEST_BEATS:
+        return False
+    waves = fast[time.windows(peaks, 0.1, 0.1)[0]]
+    waves /= np.linalg.norm(waves, axis=1, keepdims=True)
+    return bool(np.sum(waves.mean(axis=0) ** 2) > 0.55)
+
+
+class Spectrum:
+    """Of one trace, at every hertz."""
+
+    def __init__(self, trace: Array, time: Stretches) -> None:
+        trace = trace[time.usable]
+        self.hertz, self.power = mean_power(trace, time.rate, min(len(trace), time.rows(1) + 1))
+        self._seconds = len(trace) / time.rate
+
+    def share(self, low: float, high: float) -> float:
+        inside = (self.hertz >= low) & (self.hertz <= high)
+        return float(self.power[inside].sum() / (self.power.sum() + 1e-300))
+
+    def slope(self, low: float, high: float) -> float:
+        """Of log power on log frequency; NaN if the recording lacks that band."""
+        inside = (self.hertz >= low) & (self.hertz <= high) & (self.power > 1e-4 * self.power.max())
+        if inside.sum() < 8 or self.hertz[inside][-1] < 3 * low:
+            return np.nan
+        return float(np.polyfit(np.log(self.hertz[inside]), np.log(self.power[inside]), 1)[0])
+
+    def rhythms(self) -> Array:
+        """A mask of the frequencies from 4 to 30 Hz that stand out of the spectrum as peaks."""
+        power = self.power.copy()
+        power[:3] = power[:3].max()  # which the high-pass lowered
+        floor = ndimage.grey_opening(power, 9, mode="nearest")  # without peaks under 9 Hz wide
+        chance = 4 / np.sqrt(self._seconds)
+        peaks = (power > (1.5 + chance) * floor) & (self.hertz > 3.5) & (self.hertz < 30.5)
+        return ndimage.binary_dilation(peaks)
+
+
+def sphere_centre(places: Array) -> Array:
+    """Of the sphere that fits the places best. If they lie in a plane, it is in that plane."""
+    mean = places.mean(axis=0)
+    squares = np.square(places - mean).sum(axis=1)
+    return mean + np.linalg.lstsq(2 * (places - mean), squares - squares.mean(), rcond=0.1)[0]
+
+
+def _grid(half_width: float, step: float) -> Array:
+    side = np.arange(step / 2 - half_width, half_width, step)
+    return np.stack(np.meshgrid(side, side, side), axis=-1).reshape(-1, 3)
+
+
+class Sensors:
+    """Where the fitted channels are, in units of the head's radius, and so what a map can be."""
+
+    def __init__(self, info: "Info") -> None:
+        places, kinds = eeg.positions(info), np.array(info.get_channel_types())
+        known = np.isfinite(places).all(axis=1)
+        # Maps are judged in one type of sensor: the first of these with enough that are placed.
+        placed = [kind for kind in ("eeg", "mag", "grad") if (known & (kinds == kind)).sum() >= 4]
+        self.kind = placed[0] if placed else None
+        self.picks = np.flatnonzero(known & (kinds == self.kind) if placed else kinds == kinds[0])
+        self.directions = None
+        if placed:
+            outward = places[self.picks] - sphere_centre(places[self.picks])
+            self.directions = outward / (np.linalg.norm(outward, axis=1, keepdims=True) + 1e-300)
+
+    def posterior(self) -> Array:
+        """The hindmost third of the channels, or all if their places are unknown."""
+        if self.directions is None:
+            return self.picks
+        return self.picks[np.argsort(self.directions[:, 1])[: len(self.picks) // 3]]
+
+    def frontal(self) -> Array:
+        """The low channels near the eyes, and the foremost however high. Foremost first."""
+        if self.directions is None:
+            return np.empty(0, int)
+        _, forward, up = self.directions.T
+        near = (forward > 0.35) & ((up < 0.4) | (forward > forward.max() - 0.1))
+        return self.picks[near][np.argsort(-forward[near])]
+
+    def _referenced(self, pattern: Array) -> Array:
+        """The map in the picked sensors. That of electrodes is freed of their reference."""
+        values = pattern[self.picks]
+        return values if self.kind in ("mag", "grad") else values - np.median(values)
+
+    def is_frontal(self, pattern: Array) -> bool | None:
+        """Whether a map is largest near the eyes; None if the sensors' places are unknown."""
+        if self.directions is None:
+            return None
+        return self.picks[np.abs(self._referenced(pattern)).argmax()] in self.frontal()
+
+    def could_be_blinks(self, pattern: Array, count: int) -> bool:
+        """Whether so many peaks with this map can be taken for blinks."""
+        frontal = self.is_frontal(pattern)
+        return count >= FEWEST_BLINKS if frontal is None else frontal
+
+    def _dipole_maps(self, places: Array) -> Array:
+        """(places, sensors, 3): an orthonormal basis for the maps of a dipole at each place."""
+        assert self.directions is not None
+        offsets = self.directions - places[:, None]
+        fields = offsets / np.linalg.norm(offsets, axis=2, keepdims=True) ** 3
+        if self.kind == "mag":  # the radial field, by the law of Biot and Savart
+            fields = np.cross(fields, self.directions)
+        else:
+            fields -= fields.mean(axis=1, keepdims=True)
+        basis, sizes, _ = np.linalg.svd(fields, full_matrices=False)
+        return basis * (sizes > 1e-6 * sizes[:, :1])[:, None]
+
+    @cached_property
+    def _brain_maps(self) -> Array:
+        places = _grid(0.9, 0.15)
+        radii = np.linalg.norm(places, axis=1)
+        return self._dipole_maps(places[(radii > 0.2) & (radii < 0.9) & (places[:, 2] > -0.2)])
+
+    @cached_property
+    def _body_maps(self) -> Array:
+        """Of places in the chest, and of far ones, whose field is a plain gradient."""
+        places = _grid(1.0, 0.5) * (1, 1, 0.5) - (0, 0, 1.2)
+        return self._dipole_maps(np.vstack([3 * places, 30 * places]))
+
+    def unexplained(self, pattern: Array) -> tuple[float, float]:
+        """The shares of a map that the best dipole leaves: in the brain, and below the head."""
+        values = pattern[self.picks]
+        values = values if self.kind == "mag" else values - values.mean()
+        values = values / (np.linalg.norm(values) + 1e-300)
+        in_brain, in_body = (
+            1 - float(np.square(values @ maps).sum(axis=1).max())
+            for maps in (self._brain_maps, self._body_maps)
+        )
+        return in_brain, in_body
+
+    def is_from_brain(self, pattern: Array) -> bool:
+        """Whether a map is that of a source in the brain, rather than of the heart."""
+        count = len(self.picks)
+        if self.kind in ("eeg", "mag") and count >= _FEWEST_FOR_A_FIELD:
+            in_brain, in_body = self.unexplained(pattern)
+            by_chance = 1 - 7 / count  # a dipole and a reference have seven parameters
+            return in_brain < min(0.8 * in_body, 0.35 * by_chance)
+        energy = np.sort(self._referenced(pattern) ** 2)
+        return (
+            count >= _FEWEST_FOR_A_FIELD and energy[-(count // 5) :].sum() > _FOCAL * energy.sum()
+        )

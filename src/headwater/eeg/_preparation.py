@@ -1,0 +1,335 @@
+"""A recording made ready for a fit: typed, filtered, screened for damage, and referenced.
+
+Damage is found by the criteria of PREP (Bigdely-Shamlo et al., 2015). Blinks and other artefacts
+that a component can take must not count.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from scipy import fft
+from scipy.ndimage import binary_dilation
+
+from headwater.core import eeg
+from headwater.core.arrays import Array, cross_correlation
+from headwater.core.errors import InputError, counted, listing, suggestion, warn
+from headwater.core.validation import Observed, as_observed
+
+if TYPE_CHECKING:
+    from headwater.core.eeg import Recorded
+    from headwater.eeg._cleaning import CleanOptions
+
+FIT_HIGHPASS = 1.0  # Hz; slower drift spoils a fit
+
+_FEWEST_SECONDS = 10
+_FEWEST_GOOD_CHANNELS = 3
+_FEWEST_TO_COMPARE = 8  # channels; among fewer, only a flat one is known to be bad
+_MOST_WINDOWS = 120  # of two seconds, in which channels are compared
+_SCREENED_BELOW = 45.0  # Hz, which leaves out the mains
+_FLAT = 1e-3  # of the usual channel's size
+_LOUD = 8.0  # times the usual channel's size
+_UNRELATED = 0.4  # PREP's least correlation with some other channel
+_MOST_UNRELATED = 0.25  # where more of the channels are, the electrodes are just far apart
+_OFTEN = 0.1  # the share of the time for which a good channel may fail
+_WILD = 4.0  # times the usual range
+_MOST_STATUS_LEVELS = 32  # distinct values; even 8-bit EEG has more
+_BREAK = "headwater break"  # marks, on our own copy, what no filter may cross
+
+
+class DamagedRecordingError(InputError):
+    """Most of a recording's channels are bad."""
+
+
+def _live(sizes: Array) -> Array:
+    """From (windows, channels), the windows in which most channels are not flat."""
+    typical = np.median(sizes, axis=1)
+    return typical >= _FLAT * np.quantile(typical, 0.9)
+
+
+def _often(failing: Array, reason: str) -> dict[int, str]:
+    shares = enumerate(failing.mean(axis=0))
+    return {k: f"{reason} for {share:.0%} of the time" for k, share in shares if share > _OFTEN}
+
+
+def _unlike_the_rest(windows: Array, least_size: float) -> dict[int, str]:
+    """Channels that are loud, or unrelated to the others and `least_size` times the usual one."""
+    levels = windows.std(axis=1)
+    relative = levels / (np.median(levels, axis=1, keepdims=True) + 1e-300)
+    apart = 1 - np.eye(windows.shape[2])
+    related = np.array([(np.abs(cross_correlation(w, w)) * apart).max(axis=1) for w in windows])
+    size, best = np.median(relative, axis=0), np.median(related, axis=0)
+    bad = _often((relative > _LOUD) & (related < _UNRELATED), "loud and unrelated to the others")
+    for k in np.flatnonzero(size > _LOUD).tolist():
+        bad[k] = f"{size[k]:.0f} times as loud as the others"
+    if (best < _UNRELATED).mean() <= _MOST_UNRELATED:
+        for k in np.flatnonzero((best < _UNRELATED) & (size >= least_size)).tolist():
+            bad[k] = f"unrelated to the others, at r = {best[k]:.2f}"
+    return bad
+
+
+def bad_channels(values: Array, rate: float) -> dict[int, str]:
+    """Of high-passed channels of one type, each bad one with the reason."""
+    length = min(max(round(2 * rate), 32), len(values))
+    windows = values[: len(values) // length * length].reshape(-1, length, values.shape[1])
+    windows = windows[:: -(-len(windows) // _MOST_WINDOWS)]
+    levels = windows.std(axis=1)
+    flat = levels <= _FLAT * np.quantile(levels, 0.75, axis=1, keepdims=True)
+    live = _live(np.quantile(levels, 0.75, axis=1, keepdims=True))
+    bad = _often(flat[live], "flat")
+    bad |= dict.fromkeys(np.flatnonzero(flat[live].mean(axis=0) > 0.5).tolist(), "flat")
+    others = [k for k in range(values.shape[1]) if k not in bad]
+    if values.shape[1] < _FEWEST_TO_COMPARE or len(others) < _FEWEST_GOOD_CHANNELS:
+        return bad
+    band = round(2 * length * _SCREENED_BELOW / rate)
+    windows = fft.idct(fft.dct(windows[live][:, :, others], axis=1)[:, :band], axis=1)
+    # What all the channels share, as without a reference, makes even a broken one look related.
+    # Without that, a quiet channel near the middle can look unrelated, so it must be large too.
+    distinct = windows - np.median(windows, axis=2, keepdims=True)
+    unlike = _unlike_the_rest(windows, 0.0)
+    for k, reason in _unlike_the_rest(distinct, 1.5).items():
+        if windows.std() > 3 * distinct.std() or reason.startswith("unrelated"):
+            unlike.setdefault(k, reason)
+    return dict(sorted((bad | {others[k]: reason for k, reason in unlike.items()}).items()))
+
+
+def bad_spans(values: Array, length: int, ringing: bool = True) -> Array:
+    """A mask of the rows in windows of that length in which most channels are wild or flat.
+
+    With `ringing`, as from a filter, the windows to either side of a wild one count too.
+    """
+    starts = np.arange(0, max(len(values) - length // 2, 1), length)
+    ranges = np.maximum.reduceat(values, starts) - np.minimum.reduceat(values, starts)
+    usual = np.median(ranges[_live(ranges)], axis=0)
+    typical = np.median(ranges / np.where(usual > 0, usual, 1), axis=1)
+    wild = binary_dilation(typical > _WILD) if ringing else typical > _WILD
+    return (wild | (typical < 0.05)).repeat(np.diff(starts, append=len(values)))
+
+
+def spans(mask: Array, rate: float) -> list[list[float]]:
+    """The start and stop of each run of marked rows, in seconds."""
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
+    return (edges.reshape(-1, 2) / rate).tolist()
+
+
+def check_names(option: str, names: Iterable[str], recording: "Recorded") -> None:
+    for name in names:
+        if name not in recording.ch_names:
+            hint = suggestion(name, recording.ch_names)
+            raise InputError(f"{option} names {name!r}, which is no channel here.{hint}")
+
+
+def set_montage(recording: "Recorded", montage: str) -> None:
+    """In place, from a file or one of MNE's. Names match as in `EEG Fp1-Pz` and `Fp1.`."""
+    import mne
+
+    known = mne.channels.get_builtin_montages()
+    try:
+        is_file = Path(montage).is_file()
+        read = mne.channels.read_custom_montage if is_file else mne.channels.make_standard_montage
+        places = eeg.montage_positions(read(montage))
+    except ValueError as error:
+        raise InputError(
+            f"The montage {montage!r} cannot be used.{suggestion(montage, known)} {error}"
+        ) from None
+    names = [recording.ch_names[k] for k in mne.pick_types(recording.info, eeg=True, exclude=[])]
+    electrodes = zip(names, eeg.electrodes_of(names), strict=True) if names else ()
+    matched = {
+        name: places.get(name.casefold(), places.get(electrode)) for name, electrode in electrodes
+    }
+    matched = {name: place for name, place in matched.items() if place is not None}
+    if not matched:
+        raise InputError(f"The montage {montage!r} has none of these electrodes' names.")
+    placed = mne.channels.make_dig_montage(matched, coord_frame="head")
+    recording.set_montage(placed, on_missing="ignore")
+
+
+def _status_channels(recording: "Recorded", names: list[str]) -> list[str]:
+    """Those without a position that count, or step among a few levels, as no electrode does."""
+    placed = eeg.placed_channels(eeg.sub_info(recording.info, names))
+    status = []
+    for name in (name for k, name in enumerate(names) if k not in placed):
+        values = eeg.rows_of(recording, [name])[:, 0]
+        steps = np.diff(values)
+        usual = np.median(steps)
+        if np.mean(np.abs(steps - usual) <= 0.1 * abs(usual)) > 0.8:
+            # A constant channel may be a dead electrode, unless the electrodes have positions.
+            fewest = 1 if len(placed) else 2
+            if usual or fewest <= len(np.unique(values)) <= _MOST_STATUS_LEVELS:
+                status.append(name)
+    return status
+
+
+def _set_types(native: "Recorded", options: "CleanOptions") -> dict[str, str]:
+    """Give the channels their true types, in place. Returns the type of each EOG and ECG lead."""
+    given = dict.fromkeys(options.eog, "eog") | dict.fromkeys(options.ecg, "ecg")
+    # An electrode of the scalp that stands in for a lead is cleaned like the rest.
+    scalp = {native.ch_names[k] for k in eeg.placed_channels(native.info)}
+    types = {name: kind for name, kind in given.items() if name not in scalp}
+    types = eeg.types_by_name(native.info) | types | dict.fromkeys(options.exclude, "misc")
+    native.set_channel_types(types, on_unit_change="ignore")
+    names = eeg.all_brain_channels(native.info)
+    if not names:
+        raise InputError("It has no EEG or MEG channels. Check the channels' types and names.")
+    status = _status_channels(native, names)
+    if status:
+        warn(f"{listing(status)} hold counts or states, not EEG, and were left as they are.")
+        native.set_channel_types(dict.fromkeys(status, "misc"), on_unit_change="ignore")
+    kinds = dict(zip(native.ch_names, native.get_channel_types(), strict=True)) | given
+    good = (name for name in kinds if name not in (*native.info["bads"], *options.exclude))
+    return {name: kinds[name] for name in good if kinds[name] in ("eog", "ecg")}
+
+
+def _mark_breaks(native: "Recorded", names: list[str]) -> list[str]:
+    """Mark the joins and gaps, in place. Returns the channels that mostly lack values.
+
+    A join is an instant. The duration of EEGLAB's counts samples that were cut out.
+    """
+    missing = ~np.isfinite(eeg.rows_of(native, names))
+    empty = missing.mean(axis=0) > 0.5
+    if eeg.is_raw(native):
+        rate, notes = native.info["sfreq"], native.annotations
+        gaps = missing[:, ~empty & ~np.isin(names, native.info["bads"])].any(axis=1)
+        usable = eeg.usable_rows(native)
+        if (gaps if usable is None else gaps & usable).any():
+            count = counted(len(spans(gaps, rate)), "span")
+            warn(f"Values are missing in {count}, which the fit left out.")
+        for start, stop in spans(gaps, rate):
+            notes.append([start + native.first_time] * 2, stop - start, ["BAD_missing", _BREAK])
+        for row in eeg.run_starts(native)[1:]:
+            notes.append(row / rate + native.first_time, 0, _BREAK)
+    return [name for name, is_empty in zip(names, empty, strict=True) if is_empty]
+
+
+def _filter(native: "Recorded", names: list[str], low: float | None, high: float | None) -> None:
+    """In place. Epochs are too short for a finite filter."""
+    top, limit = max(low or 0, high or 0), native.info["sfreq"] / 2
+    if top >= limit:
+        raise InputError(f"A filter at {top:g} Hz is past half the sampling rate, {limit:g} Hz.")
+    if eeg.is_raw(native):
+        native.filter(low, high, names, skip_by_annotation=(_BREAK, "bad_acq_skip"))
+    else:
+        native.filter(low, high, names, method="iir")
+
+
+def _notch(native: "Recorded", names: list[str], hertz: float) -> None:
+    import mne
+
+    rate = native.info["sfreq"]
+    lines = np.arange(hertz, rate / 2 - 1.5, hertz)
+    if not len(lines):
+        raise InputError(f"--notch is {hertz:g} Hz, and the limit here is {rate / 2 - 1.5:g} Hz.")
+    if eeg.is_raw(native):
+        native.notch_filter(lines, names, skip_by_annotation=(_BREAK, "bad_acq_skip"))
+        return
+    for line in lines:
+        native.apply_function(mne.filter.notch_filter, names, Fs=rate, freqs=line, method="iir")
+
+
+def recorded_reference(highpassed: "Recorded") -> str | None:
+    """The electrode recorded against: all zeros, and unlike a dead one with quiet neighbours."""
+    good = eeg.brain_channels(highpassed.info)
+    info = eeg.placed_part(eeg.sub_info(highpassed.info, good))
+    if info is None or set(info.get_channel_types()) != {"eeg"}:
+        return None
+    sizes = np.nanstd(eeg.rows_of(highpassed, info["ch_names"]), axis=0)
+    zero, places = np.flatnonzero(sizes == 0), eeg.flattened(info)
+    if len(zero) != 1:
+        return None
+    nearest = np.argsort(np.linalg.norm(places - places[zero], axis=1))[1:4]
+    return info["ch_names"][zero[0]] if sizes[nearest].max() < np.median(sizes) else None
+
+
+def check_enough_good(bad: Mapping[str, str], names: list[str]) -> None:
+    good = len(set(names) - set(bad))
+    if good < len(names) / 2:
+        which = listing((f"{name} ({reason})" for name, reason in bad.items()), 4)
+        raise DamagedRecordingError(
+            f"{len(names) - good} of its {len(names)} channels are bad: {which}. If some were "
+            "never connected, leave them out with --exclude."
+        )
+    if good < _FEWEST_GOOD_CHANNELS:
+        raise InputError(f"It has {good} good channels, and needs {_FEWEST_GOOD_CHANNELS}.")
+
+
+@dataclass(frozen=True)
+class Run:
+    """One recording on its way through cleaning."""
+
+    given: "Recorded"  # as it came, but for a new rate or montage
+    native: "Recorded"  # with true types, and filtered as asked
+    highpassed: "Recorded"  # the same, for the fit
+    names: list[str]  # of the brain channels, with the bad ones
+    leads: dict[str, str]  # the type of each EOG and ECG lead
+    bad: dict[str, str]  # each bad channel, and why it is
+
+    def rereference(self, bad: Mapping[str, str], reference: str | None) -> None:
+        """In place, with these bad channels, which keep their old reference."""
+        electrodes = [name.strip() for name in (reference or "").split(",")]
+        if reference not in (None, "average"):
+            check_names("--reference", electrodes, self.native)
+            if set(electrodes) & set(bad):
+                which = listing(set(electrodes) & set(bad))
+                raise InputError(f"The reference {which} is a bad channel. Choose another.")
+        for copy in (self.native, self.highpassed):
+            copy.info["bads"] = [name for name in bad if name in copy.ch_names]
+            if reference:
+                copy.set_eeg_reference(reference if reference == "average" else electrodes)
+
+    def fit_rows(self, names: list[str]) -> tuple[Observed, Array]:
+        """The high-passed channels with the rows to learn from, and a mask of the wild rows."""
+        data, continuous = as_observed(self.highpassed, names), eeg.is_raw(self.native)
+        usable = np.ones(len(data.values), bool) if data.usable is None else data.usable
+        window = round(self.native.info["sfreq"]) if continuous else len(self.native.times)
+        wild = np.zeros_like(usable)
+        wild[usable] = bad_spans(data.usable_values(), window, ringing=continuous)
+        return replace(data, usable=usable & ~wild), wild
+
+
+def prepare(recording: "Recorded", options: "CleanOptions") -> Run:
+    """Everything that is done to a recording before it joins the others of its session."""
+    if not eeg.is_mne(recording):
+        raise InputError(f"Cleaning needs an MNE Raw or Epochs, not a {type(recording).__name__}.")
+    for option in ("exclude", "eog", "ecg"):
+        check_names(f"--{option}", getattr(options, option), recording)
+    if options.montage or options.resample or not recording.preload:
+        recording = recording.copy().load_data()
+    if options.montage:
+        set_montage(recording, options.montage)
+    if options.resample:
+        recording.resample(options.resample, method="polyphase")
+    native = recording.copy()
+    # The fit and the output are of the samples as they are, without the projectors that wait.
+    native.info["projs"][:] = [each for each in native.info["projs"] if each["active"]]
+    leads, names = _set_types(native, options), eeg.all_brain_channels(native.info)
+    bad = dict.fromkeys(native.info["bads"], "marked bad")
+    bad |= dict.fromkeys(_mark_breaks(native, names), "missing values")
+    check_enough_good(bad, names)
+    native.info["bads"] = list(bad)
+    seconds = len(as_observed(native).usable_values()) / native.info["sfreq"]
+    if seconds < _FEWEST_SECONDS:
+        raise InputError(
+            f"It has {seconds:.3g} s of usable data, and a fit needs {_FEWEST_SECONDS}. Clean a "
+            "longer recording, and pass its model to headwater apply, with --remove and the "
+            "numbers that its table marks as bad."
+        )
+    if options.notch:
+        _notch(native, names, options.notch)
+    if options.highpass or options.lowpass:
+        _filter(native, names, options.highpass, options.lowpass)
+    highpassed = native.copy()
+    if (options.highpass or 0) < FIT_HIGHPASS:
+        _filter(highpassed, names, FIT_HIGHPASS, None)
+    data = as_observed(highpassed)
+    values, good, kinds = data.usable_values(), np.array(data.names), np.array(data.kinds)
+    for kind in dict.fromkeys(kinds):
+        reasons = bad_channels(values[:, kinds == kind], native.info["sfreq"])
+        bad |= {str(good[kinds == kind][k]): reason for k, reason in reasons.items()}
+    electrode = recorded_reference(highpassed) if options.reference else None
+    if electrode:
+        bad.pop(electrode, None)
+        warn(f"{electrode} is all zeros, and was taken for the reference. If it is dead, mark it.")
+    check_enough_good(bad, names)
+    return Run(recording, native, highpassed, names, leads, bad)

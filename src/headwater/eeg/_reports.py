@@ -1,0 +1,391 @@
+"""The results of cleaning: one for each recording, and one for a study."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from scipy import signal
+
+from headwater.core.arrays import Array
+from headwater.core.errors import counted, listing
+from headwater.core.result import Hyperlink, LimitCheck, Result, Section, plain
+from headwater.eeg._evidence import Stretches
+from headwater.eeg._labels import ARTEFACTS, Label
+from headwater.eeg._removal import Events
+from headwater.separate import AdaptiveICA
+from headwater.trust import purity_text
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from mne import Info
+
+    from headwater.core.eeg import Recorded
+
+Record = dict[str, Any]  # of one recording, as its JSON file holds it
+
+_DOUBTFUL = 0.5  # a kept component is shown if it is this likely to be an artefact
+_MOST_DOUBTFUL = 8
+_OUTLYING = 3.5  # robust standard deviations from the study's median (Iglewicz and Hoaglin, 1993)
+# For each measure, the least difference from the study's median that can make an outlier.
+_LEAST_DIFFERENCE = {
+    "bad channels": 2.0,
+    "bad time": 0.05,
+    "components removed": 3.0,
+    "variance removed": 0.15,
+    "alpha lost": 0.1,
+}
+_STATUS_WORDS = {
+    "cleaned": "cleaned",
+    "applied": "written again",
+    "skipped": "up to date",
+    "earlier": "from earlier runs, with their own options",
+    "failed": "failed",
+}
+
+
+@dataclass(frozen=True)
+class Component(Label):
+    """A component's label, its audit, and what was done with it."""
+
+    status: str  # "bad" if some of it is removed, and otherwise "good"
+    part: str  # which, as in "blinks, slow waves" or "all"
+    status_description: str
+    verdict: str
+    stability: float
+    purity: float
+    purity_lower: float
+    variance: float  # its share of the channels'
+
+    @property
+    def title(self) -> str:
+        return f"{self.component}: {self.label} {self.probability:.2f}"
+
+    @property
+    def artefact_probability(self) -> float:
+        return max(self.probabilities[kind] for kind in ARTEFACTS)
+
+
+@dataclass(frozen=True)
+class Change:
+    """What the figures show: a session's high-passed sources, of which `time` picks one run."""
+
+    sources: Array
+    removed: Array
+    maps: Array
+    info: "Info"
+    time: Stretches
+    events: Mapping[str, Events | None]
+
+    def _channels(self) -> tuple[Array, Array]:
+        before = self.sources[self.time.usable] @ self.maps.T
+        return before, before - self.removed[self.time.usable] @ self.maps.T
+
+    def draw_maps(self, components: Sequence[Component], figure: "Figure") -> None:
+        from headwater.plot import eeg
+
+        titles, removed = [c.title for c in components], [bool(c.part) for c in components]
+        eeg.maps(self.info, self.maps, titles, removed, figure)
+
+    def draw_channels(self, figure: "Figure") -> None:
+        from headwater.plot import eeg
+
+        eeg.channels(self.info, *self._channels(), figure)
+
+    def draw_component(self, component: Component, figure: "Figure") -> None:
+        """For one that is kept, "without it" shows what removing all of it would do."""
+        from headwater.plot import eeg
+
+        k, time = component.component, self.time
+        source = self.sources[:, k]
+        name = next((name for name in self.events if name in component.part), None)
+        events = self.events[name] if name else None
+        if events:
+            rows = events.rows
+        else:
+            size = source * np.sign(np.sum(source[time.usable] ** 3)) * time.usable
+            rows = signal.find_peaks(size, np.quantile(size[time.usable], 0.99), None, time.rate)[0]
+        rows = rows[time.usable[rows]]
+        removed = self.removed[:, k] if component.part else source
+        view = eeg.ComponentView(
+            self.maps[:, k],
+            source[time.usable],
+            removed[time.usable],
+            time.average(np.column_stack([source, source - removed]), rows, 0.4, 0.4),
+            f"Mean of {len(rows)} {name if events else 'largest peaks'}",
+        )
+        shown = np.argsort(-np.abs(view.pattern))[:3]
+        channels = self.sources[time.usable] @ self.maps[shown].T
+        eeg.component(self.info, view, shown, channels, figure)
+
+
+def _removed(components: Sequence[Mapping[str, Any]]) -> str:
+    """As in "0 (eye 0.99) and the heartbeats in 7 (brain 0.85)"."""
+    named = []
+    for each in (each for each in components if each["status"] == "bad"):
+        name = f"{each['component']} ({each['label']} {each['probability']:.2f})"
+        events = {"blinks": "eye", "heartbeats": "heart"}.get(each["part"], each["label"])
+        named.append(name if events == each["label"] else f"the {each['part']} in {name}")
+    return listing(named) or "nothing"
+
+
+def _bad_time(spans: Sequence[Sequence[float]], seconds: float) -> float:
+    return sum(stop - start for start, stop in spans) / seconds
+
+
+@dataclass(frozen=True, eq=False)
+class Cleaning(Result):
+    """The result of `hw.clean`. Print it for a summary; in a notebook it shows its figures.
+
+    Attributes
+    ----------
+    cleaned : mne.io.Raw or mne.Epochs
+    passed : bool
+        False if a check failed. Do not use the data then without reading the report.
+    checks : tuple of LimitCheck
+        What is left of the blinks and heartbeats, and how much alpha was lost between them.
+    components : tuple
+        Each has a label's fields, the audit's `verdict`, `stability`, `purity` and `purity_lower`,
+        its `status`, and the `part` of it that was removed.
+    removed : list of int
+        The components of which some part was removed.
+    model : AdaptiveICA
+    channels : list of str
+        The brain channels, bad or not. All others are as they came.
+    bad_channels : dict
+        Each with the reason. Those in `interpolated` were replaced.
+    bad_spans : list
+        The start and stop in seconds of what was too wild to fit. It was cleaned all the same.
+    variance_removed, alpha_change : float
+        Shares of the variance above 1 Hz, and of the alpha power in a typical posterior channel.
+    """
+
+    cleaned: "Recorded" = field(repr=False)
+    model: AdaptiveICA
+    components: tuple[Component, ...] = field(repr=False)
+    passed: bool
+    checks: tuple[LimitCheck, ...]
+    channels: list[str]
+    bad_channels: dict[str, str]
+    interpolated: list[str]
+    bad_spans: list[list[float]]
+    seconds: float
+    variance_removed: float
+    alpha_change: float
+    groups: list[list[int]]
+    labelled_by: str
+    edited: bool
+    _change: Change = field(repr=False)
+
+    @property
+    def removed(self) -> list[int]:
+        return [each.component for each in self.components if each.part]
+
+    @property
+    def failure(self) -> str:
+        """Which checks failed, and what to do; empty if it passed."""
+        if self.passed:
+            return ""
+        failed = (
+            f"{c.name} is {c.value:.0%}, over {c.limit:.0%}" for c in self.checks if not c.passed
+        )
+        return (
+            f"The cleaning failed its check: {listing(failed)}. Read its report, and then choose "
+            "the components in its table."
+        )
+
+    @property
+    def summary(self) -> str:
+        """What was removed, and what was left out."""
+        sentences = [] if self.passed else [self.failure]
+        sentences.append(
+            f"Of {counted(len(self.components), 'component')}, cleaning removed "
+            f"{_removed(plain(self.components))}: {self.variance_removed:.0%} of the variance "
+            f"above 1 Hz. Posterior alpha power changed by {self.alpha_change:+.0%}."
+        )
+        if self.bad_channels:
+            which = listing((f"{name} ({why})" for name, why in self.bad_channels.items()), 40)
+            sentences.append(f"Bad channels were neither fitted nor cleaned: {which}.")
+        if self.interpolated:
+            sentences.append(f"Interpolation replaced {listing(self.interpolated, 40)}.")
+        if self.bad_spans:
+            which = listing(f"{start:.0f}–{stop:.0f} s" for start, stop in self.bad_spans)
+            share = _bad_time(self.bad_spans, self.seconds)
+            sentences.append(f"The fit left out {share:.1%} of the time: {which}.")
+        return " ".join(sentences)
+
+    def _cards(self, components: Sequence[Component]) -> list[Section]:
+        return [
+            Section(
+                f"Component {each.title}",
+                f"Removed: {each.part or 'nothing'}. {each.status_description} {each.evidence}",
+                draw=partial(self._change.draw_component, each),
+                verdict=each.verdict,
+                anchor=f"component-{each.component}",
+            )
+            for each in components
+        ]
+
+    def sections(self) -> Sequence[Section]:
+        removed = [each for each in self.components if each.part]
+        kept = [each for each in self.components if not each.part]
+        doubtful = [each for each in kept if each.artefact_probability >= _DOUBTFUL]
+        doubtful = doubtful[:_MOST_DOUBTFUL]  # they are in order of variance
+        heading = ("component", "label", "probability", "removed", "variance", "verdict", "purity")
+        rows = [
+            (
+                str(each.component),
+                each.label,
+                f"{each.probability:.2f}",
+                each.part,
+                f"{each.variance:.1%}",
+                each.verdict,
+                purity_text(each.purity, each.purity_lower),
+                f"{each.status_description} {each.evidence}",
+            )
+            for each in removed + kept
+        ]
+        sections = [
+            Section("", self.labelled_by, [heading, *(row[:-1] for row in rows[: len(removed)])]),
+            Section(
+                "Channels",
+                "High-passed, where most was removed. Only the artefacts should differ.",
+                draw=self._change.draw_channels,
+                html_only=True,
+            ),
+            Section(
+                "Removed",
+                "Red is with the component, and black is without the part that was removed.",
+                cards=self._cards(removed),
+                html_only=True,
+            ),
+            Section(
+                "Doubtful",
+                "These may be artefacts, and were kept. Black is what removing each would leave.",
+                cards=self._cards(doubtful),
+                html_only=True,
+            ),
+            Section(
+                "All components",
+                "To overrule a decision of headwater clean, edit the status in the components "
+                "table beside this report, and run the same command again.",
+                [(*heading, "why"), *rows],
+                partial(self._change.draw_maps, self.components),
+                html_only=True,
+            ),
+        ]
+        return [each for each in sections if each.cards or each.table or each.draw]
+
+    def to_dict(self) -> Record:
+        """All but the data and the model, ready for JSON.
+
+        Returns
+        -------
+        dict
+        """
+        names = [each.name for each in fields(self)[2:-1]] + ["summary", "removed", "failure"]
+        record = {name: plain(getattr(self, name)) for name in names}
+        return record | {"method": f"adaptive ICA; {self.model.describe()}"}
+
+
+def flagged(records: Sequence[Record]) -> list[Record]:
+    """The records with `flags` for what is unlike the others, the most unusual first."""
+    if not records:
+        return []
+    values = np.array(
+        [
+            (
+                len(each["bad_channels"]),
+                _bad_time(each["bad_spans"], each["seconds"]),
+                len(each["removed"]),
+                each["variance_removed"],
+                np.nan if each["alpha_change"] is None else -each["alpha_change"],
+            )
+            for each in records
+        ]
+    )
+    values = np.ma.masked_invalid(values)
+    off = (values - np.ma.median(values, axis=0)).filled(0)
+    spread = _OUTLYING * 1.48 * np.median(np.abs(off), axis=0)
+    scores = off / np.maximum(spread, list(_LEAST_DIFFERENCE.values()))
+    ranked = []
+    for record, row in zip(records, scores, strict=True):
+        pairs = zip(_LEAST_DIFFERENCE, row, strict=True)
+        flags = [
+            f"{'more' if score > 0 else 'less'} {name}" for name, score in pairs if abs(score) >= 1
+        ]
+        if not record["removed"]:
+            flags.append("nothing removed")
+        ranked.append((np.abs(row).max() + len(flags), record | {"flags": flags}))
+    return [record for _, record in sorted(ranked, key=lambda pair: -pair[0])]
+
+
+@dataclass(frozen=True)
+class CleanedStudy(Result):
+    """Several recordings' records, each with a `name` and a `status`."""
+
+    records: Sequence[Record]
+    options: Mapping[str, object]
+
+    @property
+    def failed(self) -> list[Record]:
+        return [each for each in self.records if each["status"] == "failed"]
+
+    def _ordered(self) -> list[Record]:
+        return self.failed + flagged([each for each in self.records if each["status"] != "failed"])
+
+    @property
+    def summary(self) -> str:
+        counts = Counter(each["status"] for each in self.records)
+        done = listing(
+            f"{counts[key]} {word}" for key, word in _STATUS_WORDS.items() if counts[key]
+        )
+        return f"Of {counted(len(self.records), 'recording')}: {done}."
+
+    def _rows(self) -> Iterator[Sequence[str]]:
+        for each in self._ordered():
+            name = Hyperlink(each["name"], each["report"]) if "report" in each else each["name"]
+            if "components" not in each:
+                yield name, "", "", "", "", "", "failed"
+                continue
+            notes = list(each.get("flags", ["failed"]))
+            if each["warnings"]:
+                notes.append(counted(len(each["warnings"]), "warning"))
+            yield (
+                name,
+                f"{each['seconds'] / 60:.1f}",
+                str(len(each["bad_channels"])),
+                f"{_bad_time(each['bad_spans'], each['seconds']):.1%}",
+                f"{each['variance_removed']:.0%}",
+                "" if each["alpha_change"] is None else f"{each['alpha_change']:+.0%}",
+                ", ".join(notes),
+            )
+
+    def sections(self) -> Sequence[Section]:
+        heading = "recording", "minutes", "bad channels", "bad time", "removed", "alpha", "look at"
+        text = (
+            "Removed is a share of the variance, and alpha the change in its posterior power. "
+            "Failures come first, and then those that differ most from the study's median."
+        )
+        done = [each for each in self.records if "components" in each]
+        alike: dict[tuple[str, str], list[str]] = {}
+        for each in done:
+            alike.setdefault((each["labelled_by"], _removed(each["components"])), []).append(
+                each["name"]
+            )
+        sections = [Section("Recordings", text, [heading, *self._rows()])]
+        for method in dict.fromkeys(method for method, _ in alike):
+            points = [
+                f"{listing(names)}: {what}" for (by, what), names in alike.items() if by == method
+            ]
+            sections.append(Section("Removed", method, points=points))
+        return sections
+
+    def to_dict(self) -> Record:
+        return {
+            "summary": self.summary,
+            "options": plain(self.options),
+            "subjects": self._ordered(),
+        }

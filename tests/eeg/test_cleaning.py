@@ -1,0 +1,195 @@
+"""What `hw.clean` removes, spares and checks."""
+
+import numpy as np
+import pytest
+from scipy import signal
+
+import headwater as hw
+from headwater.eeg import CleanOptions, DamagedRecordingError, Session, prepare
+from headwater.eeg._evidence import Sensors, Stretches
+from headwater.eeg._preparation import recorded_reference
+from headwater.eeg._removal import Sources
+from headwater.eeg._reports import flagged
+from tests.eeg.heads import NAMES, RATE, bumps, cap, head, left_of, mne
+from tests.support import data_file
+
+pytestmark = pytest.mark.filterwarnings("ignore:Labels are from plain")
+
+
+@pytest.fixture(autouse=True)
+def _quietly():
+    with mne.use_log_level("error"):
+        yield
+
+
+@pytest.fixture(scope="module")
+def cleaning():
+    with pytest.warns(hw.HeadwaterWarning, match="ICLabel was not used"):
+        return hw.clean(head()[0])
+
+
+def resumed(raw, cleaning, **options):
+    """A session with the fixture's fit, which saves another."""
+    from headwater.eeg import Decomposition
+
+    options = CleanOptions(**options)
+    earlier = Decomposition(cleaning.model, cleaning.components, {}, [], "")
+    return Session([prepare(raw, options)], options, earlier)
+
+
+def test_artefacts_go_and_the_rest_stays(cleaning):
+    raw, sources, maps = head()
+    np.testing.assert_allclose(
+        left_of(cleaning.cleaned, sources, maps), [0] * 4 + [1] * 6, atol=0.1
+    )
+    np.testing.assert_array_equal(cleaning.cleaned.get_data("ECG"), raw.get_data("ECG"))
+    parts = {each.label: each.part for each in cleaning.components if each.part}
+    assert parts == {
+        "eye": "blinks, slow waves",
+        "heart": "heartbeats",
+        "line": "mains",
+        "muscle": "high band",
+    }
+    assert [check.passed for check in cleaning.checks] == [True] * 3
+    assert "(eye 0.9" in str(cleaning)
+    assert "at least" in str(cleaning)
+
+
+@pytest.mark.parametrize(
+    ("kind", "part", "hertz"),
+    [
+        ("blinks", "blinks, slow waves", 10),
+        ("beats", "heartbeats", 10),
+        ("muscle", "high band", 22),
+        ("muscle", "all but rhythms", 10),
+    ],
+)
+def test_a_rhythm_that_shares_a_component_with_an_artefact_is_spared(rng, kind, part, hertz):
+    time = Stretches(RATE, np.zeros(1, int), np.ones(8000, bool))
+    artefact = {
+        "blinks": 30 * bumps(np.cumsum(rng.uniform(5, 10, 4)), 0.08),
+        "beats": 20 * bumps(np.cumsum(rng.normal(0.8, 0.03, 60)), 0.012),
+        "muscle": 2 * time.band(rng.normal(size=8000), 30),
+    }[kind]
+    rhythm = time.band(rng.normal(size=8000), hertz - 1, hertz + 1)
+    rhythm = signal.sosfiltfilt(
+        signal.butter(2, [hertz - 1, hertz + 1], "band", fs=RATE, output="sos"), rhythm
+    )
+    rhythm, source = rhythm / rhythm.std(), (artefact + rhythm / rhythm.std())[:, None]
+    sensors = Sensors(mne.create_info(4, RATE, "eeg"))
+    sources = Sources(time.band(source, 1.0), np.ones((4, 1)), time, sensors, [], [])
+    left = time.band(source - sources.artefacts(source, {0: part.split(", ")})[0], 1.0)[:, 0]
+    shares = np.linalg.lstsq(np.c_[time.band(artefact, 1.0), rhythm], left)[0]
+    assert abs(shares[0]) < 0.1
+    assert shares[1] > 0.9
+
+
+def test_blinks_that_stay_or_alpha_that_goes_fail_the_check_unless_the_user_chose_so(cleaning):
+    session = resumed(head()[0], cleaning)
+    sound = session.decomposition
+    by_label = {each.label: each.component for each in cleaning.components[::-1]}
+    for edit, name in (({by_label["eye"]: ""}, "blinks"), ({by_label["brain"]: "all"}, "alpha")):
+        session.decomposition = sound.overruled(edit)
+        assert session.cleanings()[0].passed
+        object.__setattr__(session.decomposition, "edited", False)
+        (failed,) = session.cleanings()
+        assert not failed.passed
+        assert failed.summary.startswith(f"The cleaning failed its check: {name}")
+
+
+def test_a_recording_of_mostly_bad_channels_is_refused():
+    raw = head()[0].apply_function(lambda x: 0 * x, NAMES[4:])
+    with pytest.raises(DamagedRecordingError, match="6 of its 10 channels are bad"):
+        hw.clean(raw)
+    assert not prepare(raw, CleanOptions(exclude=NAMES[4:])).bad
+
+
+def test_status_channels_are_not_eeg_and_a_scalp_electrode_can_be_a_lead():
+    raw, rows = head()[0], np.arange(8000)
+    others = {"CQ_O1": rows // 900, "GYROX": np.sin(rows), "X1": rows % 128, "X2": rows // 900 % 2}
+    others |= {"X3": np.cos(rows), "X4": np.cos(rows**2)}
+    raw.add_channels(
+        [
+            mne.io.RawArray(
+                1e-6 * np.array([*others.values()]), mne.create_info([*others], RATE, "eeg")
+            )
+        ]
+    )
+    with pytest.warns(hw.HeadwaterWarning, match="X1 and X2 hold counts or states"):
+        run = prepare(raw, CleanOptions(eog=["Fp1", "X3"], exclude=["X4"]))
+    assert (run.names, run.leads) == (NAMES, {"Fp1": "eog", "ECG": "ecg", "X3": "eog"})
+    with pytest.raises(hw.InputError, match="Did you mean 'Fp1'"):
+        prepare(raw, CleanOptions(exclude=["fp1"]))
+
+
+@pytest.mark.parametrize(("text", "duration"), [("boundary", 10), ("New Segment/", 1 / RATE)])
+def test_a_join_is_an_instant_that_no_filter_crosses(text, duration):
+    raw = head()[0].set_annotations(mne.Annotations([20], [duration], [text]))
+    raw.apply_function(lambda x: x + np.where(np.arange(8000) < 4000, 0.01, -0.02))
+    assert np.abs(prepare(raw, CleanOptions(highpass=1)).native.get_data("eeg")).max() < 1e-3
+
+
+def test_a_new_reference_is_not_undone_and_the_input_is_not_changed(cleaning):
+    raw = head()[0].set_eeg_reference(projection=True)
+    with pytest.warns(hw.HeadwaterWarning, match="projector 'Average EEG reference'"):
+        (result,) = resumed(raw, cleaning, reference="O1,O2").cleanings()
+    assert (result.cleaned.info["projs"], len(raw.info["projs"])) == ([], 1)
+    np.testing.assert_array_equal(raw.get_data(), head()[0].get_data())
+
+
+def test_the_recordings_own_reference_is_told_from_a_dead_channel(rng):
+    info, places = cap()
+    smooth = np.exp(-np.square(places[:, None] - places).sum(axis=2) / 0.08**2)
+    field = smooth / np.linalg.norm(smooth, axis=1, keepdims=True) @ rng.normal(size=(32, 2000))
+    for dead, expected in (("Cz", "Cz"), ("P7", None)):
+        x = field - field[info["ch_names"].index("Cz")]
+        x[info["ch_names"].index(dead)] = 0
+        raw = mne.io.RawArray(x, info).drop_channels([] if dead == "Cz" else ["Cz"])
+        assert recorded_reference(raw) == expected
+
+
+@pytest.mark.slow
+def test_a_montage_lets_a_bad_channel_be_interpolated(rng):
+    info, places = cap()
+    x = 1e-3 * places @ rng.laplace(size=(3, 3000))
+    raw = mne.io.RawArray(
+        x.copy(), mne.create_info([f"EEG {n}-Ref" for n in info.ch_names], RATE, "eeg")
+    )
+    raw.apply_function(lambda x: 0 * x, [7])
+    result = hw.clean(raw, montage="biosemi32", interpolate=True, remove=[], components=3)
+    assert (result.interpolated, result.cleaned.info["bads"]) == ([raw.ch_names[7]], [])
+    np.testing.assert_allclose(result.cleaned.get_data(), x, atol=0.03 * np.abs(x[7]).max())
+    with pytest.raises(hw.InputError, match="Did you mean 'biosemi32'"):
+        hw.clean(raw, montage="biosemi_32")
+
+
+@pytest.mark.slow
+def test_meg_without_leads_or_positions_loses_its_blinks_and_pulse_in_epochs_too():
+    raw, sources, maps = head()
+    meg = mne.io.RawArray(raw.get_data(NAMES), mne.create_info(NAMES, RATE, "mag"))
+    epochs = hw.clean(mne.make_fixed_length_epochs(meg, 4.0, preload=True)).cleaned
+    cleaned = mne.io.RawArray(np.hstack(epochs.get_data()), meg.info)
+    np.testing.assert_allclose(left_of(cleaned, sources, maps)[:6], [0, 0, 0, 0, 1, 1], atol=0.2)
+
+
+@pytest.mark.slow
+def test_eight_channels_of_the_sample_lose_their_blinks_and_keep_their_alpha():
+    data_file("eeglab")
+    from benchmarks.separate.scalp import alpha_change, blinks_removed, sample
+
+    raw = sample().pick(["FPz", "F3", "Fz", "FC5", "T7", "C3", "C4", "Cz"]).crop(0, 100)
+    cleaned = hw.clean(raw).cleaned
+    assert blinks_removed(raw, cleaned, "FPz") > 0.85
+    assert np.abs(alpha_change(raw, cleaned, ["C3", "C4", "Cz"])) < 0.05
+
+
+def test_a_recording_whose_alpha_changed_unlike_the_others_comes_first():
+    usual = {
+        "bad_channels": {},
+        "bad_spans": [],
+        "seconds": 60,
+        "removed": [0],
+        "variance_removed": 0.3,
+    }
+    records = flagged([usual | {"alpha_change": change} for change in (0, -0.02, -0.3, None, 0.01)])
+    assert [each["flags"] for each in records] == [["more alpha lost"], [], [], [], []]

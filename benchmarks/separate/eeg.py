@@ -1,14 +1,10 @@
-"""AdaptiveICA beside Picard and AMICA, `clean` beside MNE, and foetal beats in real leads.
+"""AdaptiveICA beside Picard and AMICA, and foetal beats in real leads.
 
-python -m benchmarks.separate.eeg [components] [study] [foetal]
+python -m benchmarks.separate.eeg [components] [foetal]
 """
 
-import subprocess
-import sys
-import tempfile
 import warnings
 from functools import partial
-from pathlib import Path
 
 import mne
 import numpy as np
@@ -19,21 +15,6 @@ from sklearn.decomposition import FastICA
 import headwater as hw
 from benchmarks.common import chosen, data_file, timed
 from benchmarks.separate import scalp
-
-SUBJECTS = 10
-PEER = """
-import sys, mne
-from mne_icalabel import label_components
-mne.set_log_level("error")
-for path in sys.argv[1:]:
-    raw = mne.io.read_raw(path, preload=True).set_eeg_reference("average")
-    copy = raw.copy().filter(1, None)
-    ica = mne.preprocessing.ICA(method="picard", random_state=0,
-                                fit_params={"ortho": False, "extended": True}).fit(copy)
-    labels = label_components(copy, ica, "iclabel")["labels"]
-    ica.apply(raw, exclude=[k for k, own in enumerate(labels) if own not in ("brain", "other")])
-    raw.save(path.replace("_raw", "_peer_raw"))
-"""
 
 
 def with_ours(name, x):
@@ -62,30 +43,6 @@ def components():
         dipolar = (scalp.residual_variance(np.linalg.inv(unmixing)) < 0.1).sum()
         bits = scalp.information_reduction(unmixing, x)
         print(f"| {name} | {recur} | {dipolar} | {bits:.1f} | {seconds:.1f} |", flush=True)
-
-
-def study():
-    """Each subject is the sample, turned in time, with its own gains and a little noise."""
-    sample, rng = scalp.sample(), np.random.default_rng(0)
-    with tempfile.TemporaryDirectory() as folder:
-        paths = [str(Path(folder, f"s{k}_raw.fif")) for k in range(SUBJECTS)]
-        for path in paths:
-            x = np.roll(sample.get_data(), rng.integers(sample.n_times), axis=1)
-            x = x * rng.uniform(0.9, 1.1, (len(x), 1)) + 3e-7 * rng.normal(size=x.shape)
-            mne.io.RawArray(x, sample.info).save(path)
-        command = [sys.executable, "-m", "headwater", "clean", *paths, "--out", f"{folder}/out"]
-        ours = timed(subprocess.run, command, check=True)[0]
-        theirs = timed(subprocess.run, [sys.executable, "-c", PEER, *paths], check=True)[0]
-        print(f"{ours:.0f} s against {theirs:.0f} s: {ours / theirs:.2f} of their time")
-        for path in paths:
-            pair = (
-                mne.io.read_raw(p, preload=True) for p in (path, f"{folder}/out/{Path(path).name}")
-            )
-            print(
-                "blinks fall by {:.1%}, and alpha changes by {:+.1%}".format(
-                    *scalp.cleaning_scores(*pair)
-                )
-            )
 
 
 def beat_f1(source, beats):
@@ -118,5 +75,5 @@ def foetal():
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     mne.set_log_level("error")
-    for part in chosen(["components", "study", "foetal"]):
+    for part in chosen(["components", "foetal"]):
         globals()[part]()

@@ -1,4 +1,4 @@
-"""The EEGLAB sample, and how its components are scored."""
+"""The public EEG recordings, and how their components and their cleaning are scored."""
 
 from functools import cache
 
@@ -17,6 +17,19 @@ def sample():
     montage = mne.channels.read_custom_montage(data_file("eeglab/eeglab_chan32.locs"))
     raw.rename_channels(dict(zip(raw.ch_names, montage.ch_names, strict=True)))
     return raw.set_channel_types(dict.fromkeys(EYES, "eog")).set_montage(montage, verbose="error")
+
+
+def motor(run):
+    """One of PhysioNet's motor imagery runs, 3 to 5, with names such as Fpz for `Fpz.`."""
+    raw = mne.io.read_raw(data_file(f"eeg_motor/S001R0{run}.edf"), preload=True, verbose="error")
+    mne.datasets.eegbci.standardize(raw)
+    return raw
+
+
+def arithmetic(subject):
+    """One of PhysioNet's people at rest, "00" or "02", whom its makers have cleaned."""
+    path = data_file(f"eeg_arithmetic/Subject{subject}_1.edf")
+    return mne.io.read_raw(path, preload=True, verbose="error")
 
 
 @cache

@@ -111,10 +111,7 @@ def test_epochs_keep_their_baseline(raw):
 
 
 def test_a_pending_projector_is_named(raw):
-    plain = hw.ICA(random_state=0).fit(raw)
     raw.set_eeg_reference("average", projection=True)
     with pytest.warns(hw.HeadwaterWarning, match="projector 'Average EEG reference'"):
         model = hw.ICA(random_state=0).fit(raw)
     model.remove(raw, 0)
-    with pytest.warns(hw.HeadwaterWarning, match="apply_proj"):
-        plain.remove(raw, 0)

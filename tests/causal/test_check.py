@@ -6,7 +6,7 @@ import pytest
 
 import headwater as hw
 from headwater.causal import SEM, Transformation, check, read_problem, write
-from headwater.causal._scm.laws import SIGNATURES
+from headwater.causal._scm.distributions import SIGNATURES
 from tests.causal.random_problems import nonlinear_pair, random_problem
 
 CASES = Path(__file__).parent / "cases"
@@ -81,7 +81,9 @@ def test_laws_are_compared_beyond_their_moments(a, b, total, verdict):
 @pytest.mark.parametrize("law", sorted(set(SIGNATURES) - {"categorical"}))
 def test_every_law_is_proven_equal_to_itself(law):
     values = {"uniform": "1, 3", "bernoulli": "0.3", "binomial": "4, 0.3"}
-    text = f"{law}({values.get(law, ', '.join('2' * len(SIGNATURES[law][0])))}) + normal(0, 1)"
+    text = (
+        f"{law}({values.get(law, ', '.join('2' * len(SIGNATURES[law][0].split())))}) + normal(0, 1)"
+    )
     same, moved = (
         Transformation(SEM({"A": text}), SEM({"A": text + s}), {"A": "A"}) for s in ("", "+1")
     )

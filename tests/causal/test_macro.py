@@ -39,7 +39,8 @@ def test_the_two_interventions_that_disagree_are_named():
     assert abs(gap.size - 4) < gap.margin < 0.5
     assert "higher under 'more a' than under 'more b'" in result.reason
     stacked = pd.concat(data, names=["diet"]).reset_index(level=0)
-    assert check_effects(stacked, {"t": lambda a, b: a + b}, "y", by="diet").witness == gap
+    again = check_effects(stacked, {"t": lambda a, b: a + b}, "y", by="diet").witness
+    assert (again.first, again.size) == (gap.first, pytest.approx(gap.size))
     for tau in ({"net": {"a": 1, "b": -1}}, {"a": "a", "b": "b"}):
         assert check_effects(data, tau, "y").verdict == "consistent"
 

@@ -9,10 +9,9 @@ import pytest
 import headwater as hw
 from headwater import causal
 from headwater.causal import SEM, Table, Transformation, check
-from headwater.causal._scm.algebra import evaluate
+from headwater.causal._scm.arithmetic import evaluate
 from headwater.causal._scm.syntax import parse
-from headwater.causal._symbolic import polynomials as pl
-from headwater.causal._symbolic.terms import Terms
+from headwater.causal._symbolic.polynomials import ONE, Terms, constant
 from headwater.causal._symbolic.translation import Expressions
 from tests.causal.nonlinear_problems import random_nonlinear_problem
 
@@ -47,7 +46,7 @@ def test_polynomials_have_their_expressions_values_and_domains():
     x, y = np.array(list(itertools.product([-1.5, -1, 0, 0.5, 2, 0.37], repeat=2))).T
     for text in (random_expression(rng, 4) for _ in range(300)):
         node, into = parse(text, ""), Expressions(terms := Terms())
-        poly = into.of(node, {key: terms.atom("parameter", key) for key in "xy"})
+        poly = into.of(node, {key: terms.atom("parameter", label=key) for key in "xy"})
         found, *undefined = terms.evaluate([poly, *into.undefined], {0: x, 1: y})
         defined = (sum(undefined, 0 * x) == 0) & np.isfinite(found)
         expected = np.broadcast_to(evaluate(node, {"x": x, "y": y}), x.shape)
@@ -57,8 +56,8 @@ def test_polynomials_have_their_expressions_values_and_domains():
 
 
 def test_rounded_constants_cancel_and_typed_ones_do_not():
-    assert pl.equal(pl.constant(0.1 + 0.2), pl.constant(0.3))
-    assert not pl.equal(pl.add(pl.constant(1e20), pl.ONE), pl.constant(1e20))
+    assert constant(0.1 + 0.2).equals(constant(0.3))
+    assert not (constant(1e20) + ONE).equals(constant(1e20))
 
 
 @pytest.mark.parametrize(

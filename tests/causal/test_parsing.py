@@ -9,7 +9,7 @@ import pytest
 
 import headwater as hw
 from headwater import causal
-from headwater.causal._scm.algebra import affine, evaluate
+from headwater.causal._scm.arithmetic import affine, evaluate
 from headwater.causal._scm.syntax import parse, show
 from tests.support import data_file
 

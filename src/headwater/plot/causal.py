@@ -9,7 +9,6 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from headwater.causal import SEM, Check, Transformation
-from headwater.causal.inspection import intervention_order, tau_inputs
 from headwater.core.errors import InputError
 from headwater.plot.style import FAINT, INK, blank, label
 
@@ -106,7 +105,7 @@ def graph(model: SEM | Transformation, *, figure: Figure | None = None) -> Figur
     if isinstance(model, SEM):
         return Sheet(figure, [model.graph()], [""]).figure
     sheet = Sheet(figure, [model.micro.graph(), model.macro.graph()], ["Micro", "Macro"])
-    for key, sources in tau_inputs(model).items():
+    for key, sources in model.inputs.items():
         for source in sources:
             sheet.arrow((0, source), (1, key), _MAP, -0.12, linestyle=":")
     return sheet.figure
@@ -137,7 +136,7 @@ def interventions(
         (problem.micro, problem.macro), (omega, omega.values()), witness, strict=True
     ):
         shown = [text for text in dict.fromkeys([*texts, *marked]) if " more)" not in text]
-        sides.append(intervention_order(model, shown))
+        sides.append(model.order(shown))
     sheet = Sheet(figure, sides, ["Micro interventions", "Macro interventions"])
     for micro, macro in omega.items():
         sheet.arrow(

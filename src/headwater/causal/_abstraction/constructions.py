@@ -1,78 +1,63 @@
 """Macro models that are exact by construction (Rubenstein, Weichwald et al., 2017)."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from itertools import compress
+from typing import NamedTuple
 
+import networkx as nx
 import numpy as np
 import scipy.linalg
 from scipy import sparse
 
-from headwater.causal._abstraction.contraction import check_contraction
 from headwater.causal._scm import syntax
-from headwater.causal._scm.geometry import TOLERANCE
-from headwater.causal._scm.interventions import Family, NonlinearFamily
-from headwater.causal._scm.laws import law_node
-from headwater.causal._scm.linear import LinearSystem
+from headwater.causal._scm.arithmetic import FUNCTIONS, Function
+from headwater.causal._scm.geometry import TOLERANCE, Families
+from headwater.causal._scm.interventions import Family
 from headwater.causal._scm.sem import SEM, renamed
-from headwater.causal._scm.structure import CONSTANTS
-from headwater.causal._scm.syntax import Node
-from headwater.causal._scm.transformation import Transformation, rules_of
+from headwater.causal._scm.structure import CONSTANTS, Names
+from headwater.causal._scm.syntax import Node, Nodes, identity, weighted_sum
+from headwater.causal._scm.transformation import Transformation
 from headwater.causal.measurements import fresh
 from headwater.core.arrays import Array
-from headwater.core.errors import InputError, listing, suggestion
+from headwater.core.errors import InputError, listing
 
-_MOST_DYNAMICS = 3000
+_MOST_DYNAMICS = 3000  # variables, of whose dense matrix the eigenvalues are needed
 
-
-def _known(model: SEM, names: Iterable[str]) -> list[str]:
-    for key in (names := [names] if isinstance(names, str) else list(names)):
-        if key not in model._equations:
-            raise InputError(
-                f"There is no variable {key!r}." + suggestion(str(key), model.variables)
-            )
-    return names
+Source = Mapping[str, Nodes]  # a model's "equations", "noise" and perhaps "definitions"
 
 
 def _as_allowed(image: Family, serial: int) -> Family:
     """The same set of interventions, with no more parameters than it needs."""
-    used = np.flatnonzero(image.slope.any(axis=0))
-    rank = np.linalg.matrix_rank(image.slope) if len(used) else 0
-    if rank < len(used) and np.isfinite(image.bounds[used]).any():
-        if ((image.slope != 0).sum(axis=0) > 1).any():
+    slope = image.slope
+    used = np.flatnonzero(slope.any(axis=0))
+    rank = np.linalg.matrix_rank(slope) if len(used) else 0
+    is_bounded = np.isfinite(image.bounds[used]).any()
+    if rank < len(used) and is_bounded:
+        if np.count_nonzero(slope, axis=0).max() > 1:
             raise InputError(
                 "A bounded family's image is not a box. Give each group its own parameters."
             )
-        rows = np.flatnonzero(image.slope.any(axis=1))
-        ends = [
-            np.sort(row[row != 0, None] * image.bounds[row != 0]).sum(axis=0)
-            for row in image.slope[rows]
-        ]
+        rows = np.flatnonzero(slope.any(axis=1))
+        ends = np.sort(slope[..., None] * np.where(slope[..., None], image.bounds, 0)).sum(axis=1)
         names = tuple(f"{image.targets[k]}_{serial}" for k in rows)
-        return replace(
-            image,
-            slope=np.eye(len(image.targets))[:, rows],
-            parameters=names,
-            bounds=np.array(ends),
-        )
+        return Family(image.targets, image.offset, np.eye(len(slope))[:, rows], names, ends[rows])
     if rank < len(used):
-        used = np.sort(scipy.linalg.qr(image.slope, mode="r", pivoting=True)[1][:rank])
-    slope, names = image.slope[:, used], tuple(image.parameters[k] for k in used)
-    if rank == len(image.targets) and not np.isfinite(image.bounds[used]).any():
-        image, slope = replace(image, offset=0 * image.offset), np.eye(rank)
-    return replace(image, slope=slope, parameters=names, bounds=image.bounds[used])
+        used = np.sort(scipy.linalg.qr(slope, mode="r", pivoting=True)[1][:rank])
+    names = tuple(image.parameters[k] for k in used)
+    if rank == len(slope) and not is_bounded:
+        return Family(image.targets, np.zeros(rank), np.eye(rank), names, image.bounds[used])
+    return Family(image.targets, image.offset, slope[:, used], names, image.bounds[used])
 
 
-def _assemble(
-    model: SEM,
-    source: Mapping[str, Mapping[str, Node]],
-    tau: Mapping[str, Node],
-    images: Sequence[Family],
-) -> Transformation:
+def _assemble(model: SEM, source: Source, tau: Nodes, images: Families) -> Transformation:
     allowed = [_as_allowed(image, k) for k, image in enumerate(images)]
     macro = SEM(
         source["equations"], source["noise"], allowed, definitions=source.get("definitions")
     )
-    return Transformation(model, macro, tau, rules_of(model._allowed, images))  # type: ignore[arg-type]
+    return Transformation(model, macro, tau)._with_omega(model._allowed, images)
 
 
 def relabel(model: SEM, names: Mapping[str, str]) -> Transformation:
@@ -88,20 +73,22 @@ def relabel(model: SEM, names: Mapping[str, str]) -> Transformation:
     -------
     Transformation
     """
-    new = {key: key for key in model.variables} | {key: names[key] for key in _known(model, names)}
+    model._known(names)
+    new = {key: names.get(key, key) for key in model.variables}
     if len(set(new.values())) < len(new):
         raise InputError("Two variables would get the same name. Give each its own.")
     # A variable that takes a constant's name must not capture that constant's uses.
     captured = (CONSTANTS.keys() & new.values()) - model._structure.nodes.keys()
     constants = {key: syntax.number(CONSTANTS[key]) for key in captured}
     source = {
-        s: {
-            new.get(k, k): renamed(syntax.substitute(n, constants), names) for k, n in nodes.items()
+        section: {
+            new.get(key, key): renamed(syntax.substitute(node, constants), names)
+            for key, node in nodes.items()
         }
-        for s, nodes in model._source.items()
+        for section, nodes in model._source.items()
     }
     images = [replace(f, targets=tuple(new[t] for t in f.targets)) for f in model._allowed]
-    images = [image.restricted(sorted(image.targets)) for image in images]
+    images = [image.restricted(image.targets) for image in images]  # sorted again
     return _assemble(model, source, {new[key]: syntax.name(key) for key in new}, images)
 
 
@@ -119,72 +106,68 @@ def compose(first: Transformation, second: Transformation) -> Transformation:
     """
     if first.macro is not second.micro:
         raise InputError("The second transformation must start from the first one's macro model.")
-    tau = {key: syntax.substitute(node, first._readout) for key, node in second._readout.items()}
-    rules = None
-    if first._rules is not None and second._rules is not None:
-        middle = [first._image(family) for family in first._items()]
-        if not any(isinstance(image, NonlinearFamily) for image in middle):
-            rules = rules_of(first._items(), [second._image(image) for image in middle])
-    return Transformation(first.micro, second.macro, tau, rules)  # type: ignore[arg-type]
+    tau = syntax.substitute_all(second._readout, first._readout)
+    composed = Transformation(first.micro, second.macro, tau)
+    if first._rules and second._rules:
+        middle = list(map(first._image, first._items()))
+        if all(image.is_linear for image in middle):
+            return composed._with_omega(first._items(), list(map(second._image, middle)))
+    return composed
 
 
-def direct_effects(
-    model: SEM, system: LinearSystem, names: Sequence[str], weights: Array | None = None
-) -> tuple[Array, Array, Array, list[str]]:
-    """The equations of `names`, or weighted sums of them, in terms of `names` and noise alone."""
-    inputs, rows = model._structure.inputs, [system.index[key] for key in names]
-    system.check_cycles(names, "marginalisation")
-    readout, shift = system.effects[rows], system.constants[rows]
-    if weights is not None:
-        summed, size = (sparse.csr_array(weights) @ x for x in (readout, abs(readout)))
-        readout, shift = summed.multiply(abs(summed) > 1e-13 * size), weights @ shift
-    found = system.respond(readout, shift, [*names, *inputs])
-    return found.gain[:, : len(names)], found.gain[:, len(names) :], found.mean, inputs
+class LinearEquations(NamedTuple):
+    """x = effects @ x + loadings @ (the model's named noise) + constants."""
 
+    effects: Array
+    loadings: Array
+    constants: Array
 
-def _linear_source(
-    model: SEM,
-    names: Sequence[str],
-    effects: Array,
-    loadings: Array,
-    shift: Array,
-    inputs: Sequence[str],
-) -> dict[str, dict[str, Node]]:
-    """Equations free of self-loops where possible, each with one noise that is a sum of the old."""
-    structure, own = model._structure, 1 - np.diag(effects)
-    own = np.where(np.abs(own) > 1e-6, own, 1.0)
-    effects = (effects - np.diag(1 - own)) / own[:, None]
-    effects[np.diag_indices(len(own))] *= own == 1
-    used = structure.ancestors(
-        [key for key, column in zip(inputs, loadings.T, strict=True) if column.any()]
-    )
-    taken = {*names, *structure.nodes}
-    old: dict[str, str] = {}
-
-    for key in structure.nodes:
-        if key in used:  # laws that were written inline need names, as do those that would clash
-            old[key] = (
-                key
-                if key in model._source["noise"] and key not in names
-                else fresh(f"E_{len(old)}", taken)
+    @staticmethod
+    def of(model: SEM, names: Names, weights: Array | None = None) -> "LinearEquations":
+        """The equations of `names`, or weighted sums of them, in terms of `names` and noise."""
+        system = model._system
+        if not system.is_linear(names, any_noise=True):
+            nonlinear = [key for key in names if not system.is_linear([key], any_noise=True)]
+            raise InputError(
+                f"This needs linear equations, and those of {listing(nonlinear)} are not."
             )
-    written = {k: model._source["noise"].get(k) or law_node(structure.nodes[k].value) for k in old}
-    inner = {key for k in old if k in model._source["noise"] for key in structure.parents[k]}
-    noise = {
-        old[k]: renamed(n, old)
-        for k, n in written.items()
-        if k in model._source["noise"] or k not in inner
-    }
-    equations = {}
-    for key, row, load, constant in zip(
-        names, effects.tolist(), loadings / own[:, None], (shift / own).tolist(), strict=True
-    ):
-        terms = [(old[inputs[k]], float(load[k])) for k in np.flatnonzero(load).tolist()]
-        if len(terms) > 1:
-            noise[total := fresh(f"E_{key}", taken)] = syntax.weighted_sum(terms)
-            terms = [(total, 1.0)]
-        equations[key] = syntax.weighted_sum([*zip(names, row, strict=True), *terms], constant)
-    return {"noise": noise, "equations": equations}
+        system.check_cycles(names, "marginalisation")
+        mix = sparse.eye_array(len(names)) if weights is None else sparse.csr_array(weights)
+        rows = system.effects[system.rows(names)]
+        sums = (mix @ rows).multiply(abs(mix @ rows) > 1e-13 * (mix @ abs(rows)))
+        response = system.respond_to_sums(sums, [*names, *model._structure.inputs])
+        constants = response.mean + mix @ system.constants[system.rows(names)]
+        return LinearEquations(*np.hsplit(response.gain, [len(names)]), constants)
+
+    def source(self, model: SEM, names: Sequence[str]) -> Source:
+        """Free of self-loops where possible, each with one noise that is a sum of the old."""
+        structure = model._structure
+        written = model._source["noise"]
+        used = structure.ancestors(compress(structure.inputs, self.loadings.any(axis=0)))
+        taken = {*names, *structure.nodes}
+        # Draws that were written inside an equation need names, as does noise whose name is taken.
+        new: dict[str, str] = {}
+        for key in filter(used.__contains__, structure.nodes):
+            new[key] = key if key in written and key not in names else fresh(f"E_{len(new)}", taken)
+        noise = {
+            new[key]: renamed(written.get(key) or structure.nodes[key].value.expression(), new)
+            for key in new
+            if key in written or key in structure.inputs
+        }
+        equations = {}
+        for k, (key, effects, loadings, constant) in enumerate(zip(names, *self, strict=True)):
+            share = 1.0
+            if abs(1 - effects[k]) > 1e-6:
+                share -= effects[k]
+                effects = effects * (np.arange(len(names)) != k)
+            terms = [(new[structure.inputs[j]], loadings[j] / share) for j in loadings.nonzero()[0]]
+            if terms[1:]:
+                total = fresh(f"E_{key}", taken)
+                noise[total] = weighted_sum(terms)
+                terms = [(total, 1.0)]
+            causes = zip(names, (effects / share).tolist(), strict=True)
+            equations[key] = weighted_sum([*causes, *terms], constant / share)
+        return {"noise": noise, "equations": equations}
 
 
 def marginalise(model: SEM, keep: Iterable[str]) -> Transformation:
@@ -203,37 +186,25 @@ def marginalise(model: SEM, keep: Iterable[str]) -> Transformation:
     -------
     Transformation
     """
-    kept, structure = list(dict.fromkeys(_known(model, keep))), model._structure
-    causes = structure.ancestors(kept)
+    kept = list(dict.fromkeys(model._known(keep)))
+    causes = model._structure.ancestors(kept)
     for family in model._allowed:
-        if blocked := [t for t in family.targets if t in causes and t not in kept]:
+        if blocked := [key for key in family.targets if key in causes and key not in kept]:
             raise InputError(
                 f"{listing(blocked)} cannot be dropped: {model._label(family)} sets it, and it "
                 "affects the variables kept. Keep it too, or do not allow that intervention."
             )
-    source: dict[str, dict[str, Node]]
-    if system := LinearSystem.of(structure, kept, ignore_noise=True):
-        source = _linear_source(model, kept, *direct_effects(model, system, kept))
+    if model._system.is_linear(kept, any_noise=True):
+        source = LinearEquations.of(model, kept).source(model, kept)
     else:
-        inner = model._source["definitions"] | model._equations
-        source = {
-            "noise": {key: node for key, node in model._source["noise"].items() if key in causes},
-            "definitions": {k: node for k, node in inner.items() if k in causes and k not in kept},
-            "equations": {key: model._equations[key] for key in kept},
-        }
-    images = [f.restricted([t for t in f.targets if t in causes]) for f in model._allowed]
-    return _assemble(model, source, {key: syntax.name(key) for key in kept}, images)
-
-
-def linear_system(model: SEM, what: str) -> LinearSystem:
-    if system := LinearSystem.of(model._structure, model.variables, ignore_noise=True):
-        return system
-    nonlinear = [
-        k
-        for k, form in model._structure.forms.items()
-        if not form and k not in model._structure.exogenous
-    ]
-    raise InputError(f"{what} needs linear equations, and those of {listing(nonlinear)} are not.")
+        noise, definitions, equations = (
+            {key: node for key, node in nodes.items() if key in causes}
+            for nodes in model._source.values()
+        )
+        source = {"noise": noise, "equations": {key: equations.pop(key) for key in kept}}
+        source = {**source, "definitions": definitions | equations}
+    images = [family.restricted(causes & family.targets) for family in model._allowed]
+    return _assemble(model, source, identity(kept), images)
 
 
 def average(model: SEM, groups: Mapping[str, Sequence[str]]) -> Transformation:
@@ -252,46 +223,192 @@ def average(model: SEM, groups: Mapping[str, Sequence[str]]) -> Transformation:
     -------
     Transformation
     """
-    system, titles = linear_system(model, "Averaging"), list(groups)
-    members = [_known(model, groups[title]) for title in titles]
-    names = [key for group in members for key in group]
-    if not all(members) or sorted(names) != sorted(model.variables):
+    members = {title: model._known(group) for title, group in groups.items()}
+    titles = tuple(members)
+    names = [key for group in members.values() for key in group]
+    if not all(members.values()) or sorted(names) != sorted(model.variables):
         odd = [key for key in model.variables if names.count(key) != 1] or ["an empty group"]
         raise InputError(
             f"Each variable must be in exactly one group: see {listing(odd)}. Marginalise "
             "others first."
         )
-    owner = np.repeat(np.arange(len(titles)), list(map(len, members)))
-    weights = (owner == np.arange(len(titles))[:, None]) / np.bincount(owner)[:, None]
-    effects, loadings, shift, inputs = direct_effects(model, system, names, weights)
-    for (h, target), (g, title) in ((a, b) for a in enumerate(titles) for b in enumerate(titles)):
-        sums = effects[h, owner == g] * len(members[h])
-        if np.ptp(sums) > TOLERANCE * np.abs(sums).max():
-            low, high = members[g][sums.argmin()], members[g][sums.argmax()]
-            raise InputError(
-                f"The members of {title} must have equal total effects on {target}, but {low} has "
-                f"{sums.min():.10g} and {high} has {sums.max():.10g}: {np.ptp(sums):.3g} "
-                "apart. Split the group."
-            )
-    images, place = [], {key: k for k, key in enumerate(names)}
+    weights = scipy.linalg.block_diag(*(np.full(len(g), 1 / len(g)) for g in members.values()))
+    means = LinearEquations.of(model, names, weights)
+    for target, effects in zip(titles, means.effects, strict=True):
+        for title, row in zip(titles, weights, strict=True):
+            totals = effects[row > 0] * len(members[target])
+            if np.ptp(totals) > TOLERANCE * np.abs(totals).max():
+                raise InputError(
+                    f"The members of {title} must have equal total effects on {target}, but "
+                    f"{members[title][totals.argmin()]} has {totals.min():.10g} and "
+                    f"{members[title][totals.argmax()]} has {totals.max():.10g}: "
+                    f"{np.ptp(totals):.3g} apart. Split the group."
+                )
+    place = {key: k for k, key in enumerate(names)}
+    images = []
     for family in model._allowed:
-        block = weights[:, [place[t] for t in family.targets]]
-        share = block.sum(axis=1)
-        if (partial := np.flatnonzero((share > 0) & (share < 1 - 1e-9))).size:
+        block = weights[:, [place[key] for key in family.targets]]
+        shares = block.sum(axis=1)
+        for k in np.flatnonzero((shares > 0) & (shares < 1 - 1e-9)):
             raise InputError(
-                f"{model._label(family)} sets {share[partial[0]]:.0%} of the group "
-                f"{titles[partial[0]]}, and must set all of it or none."
+                f"{model._label(family)} sets {shares[k]:.0%} of the group {titles[k]}, and must "
+                "set all of it or none."
             )
         whole = replace(
-            family, targets=tuple(titles), offset=block @ family.offset, slope=block @ family.slope
+            family, targets=titles, offset=block @ family.offset, slope=block @ family.slope
         )
-        images.append(whole.restricted(sorted(titles[k] for k in np.flatnonzero(share))))
-    source = _linear_source(model, titles, effects @ (weights > 0).T, loadings, shift, inputs)
-    tau = {
-        t: syntax.weighted_sum((k, 1 / len(group)) for k in group)
-        for t, group in zip(titles, members, strict=True)
-    }
+        images.append(whole.restricted(compress(titles, shares)))
+    source = means._replace(effects=means.effects @ (weights > 0).T).source(model, titles)
+    tau = {t: weighted_sum((key, 1 / len(group)) for key in group) for t, group in members.items()}
     return _assemble(model, source, tau, images)
+
+
+@dataclass(frozen=True)
+class _Interval:
+    """All the numbers from `low` to `high`, for bounding an expression over all its inputs."""
+
+    low: float
+    high: float
+
+    @staticmethod
+    def around(*values: float) -> "_Interval":
+        return _REALS if np.isnan(values).any() else _Interval(min(values), max(values))
+
+    def __iter__(self) -> Iterator[float]:
+        return iter((self.low, self.high))
+
+    def __add__(self, other: "_Interval") -> "_Interval":
+        return self.around(self.low + other.low, self.high + other.high)
+
+    def __mul__(self, other: Iterable[float]) -> "_Interval":
+        return self.around(*(x and y and x * y for x in self for y in other))
+
+    def __abs__(self) -> "_Interval":
+        return _Interval(max(self.low, -self.high, 0.0), max(-self.low, self.high))
+
+    @np.errstate(all="ignore")
+    def under(self, monotone: Function) -> "_Interval":
+        return self.around(*map(float, map(monotone, self)))
+
+    def __pow__(self, power: float) -> "_Interval":
+        if power < 0 and self.low <= 0 <= self.high:
+            return _REALS
+        return (self if power % 2 else abs(self)).under(lambda x: np.float_power(x, power))
+
+
+_REALS = _Interval(-math.inf, math.inf)
+_ZERO = _Interval(0, 0)
+_UNIT = _Interval(0, 1)
+_RISING = ("tanh", "sigmoid", "atan", "softplus", "relu", "exp", "sqrt", "log", "log1p", "sinh")
+
+
+class _Bounded(NamedTuple):
+    """An expression's value, and its derivative in each variable, over all states."""
+
+    value: _Interval
+    slopes: dict[str, _Interval]
+
+
+def _chain(value: _Interval, *parts: tuple[Iterable[float], _Bounded]) -> _Bounded:
+    """The chain rule, from the derivative with respect to each argument."""
+    slopes: dict[str, _Interval] = {}
+    for derivative, arg in parts:
+        for key, slope in arg.slopes.items():
+            slopes[key] = slopes.get(key, _ZERO) + slope * derivative
+    return _Bounded(value, slopes)
+
+
+def _either(choose: Callable[[float, float], float], a: _Bounded, b: _Bounded) -> _Bounded:
+    """The minimum or maximum, which always follows one of its arguments."""
+    slopes = {
+        key: _Interval.around(*a.slopes.get(key, _ZERO), *b.slopes.get(key, _ZERO))
+        for key in a.slopes | b.slopes
+    }
+    return _Bounded(_Interval(*map(choose, a.value, b.value)), slopes)
+
+
+def _raised(x: _Bounded, power: float) -> _Bounded:
+    return _chain(x.value**power, (x.value ** (power - 1) * [power], x))
+
+
+def _bound(node: Node, known: Mapping[str, _Bounded]) -> _Bounded:
+    args = [_bound(arg, known) for arg in node.args]
+    match node.op, node.value, *args:
+        case "number", value:
+            return _Bounded(_Interval(value, value), {})
+        case "name", key:
+            return known[key]
+        case "draw", distribution:
+            return _Bounded(_Interval(*map(float, distribution.scipy().support())), {})
+        case "sum", symbols, *_:
+            parts = [([-1 if s == "-" else 1], x) for s, x in zip(symbols, args, strict=True)]
+            return _chain(sum((x.value * sign for sign, x in parts), _ZERO), *parts)
+        case "product", symbols, a, *others if "%" not in symbols:
+            for symbol, x in zip(symbols[1:], others, strict=True):
+                b = x if symbol == "*" else _raised(x, -1)
+                a = _chain(a.value * b.value, (b.value, a), (a.value, b))
+            return a
+        case "power", _, x, power if power.value.low == power.value.high:
+            return _raised(x, power.value.low)
+        case "call", "min" | "max", *_:
+            return reduce(partial(_either, min if node.value == "min" else max), args)
+        case "call", "clip", x, lowest, highest:
+            return _either(min, _either(max, x, lowest), highest)
+        case "call", "where", test, a, b if not test.slopes:
+            return _either(min, a, b)._replace(value=_Interval.around(*a.value, *b.value))
+        case "call", "sin" | "cos" | "abs", x:
+            return _chain(abs(x.value) if node.value == "abs" else _Interval(-1, 1), ([-1, 1], x))
+        case "call", title, x if title in _RISING:
+            value = x.value.under(FUNCTIONS[title][0])
+            derivatives = {
+                "sigmoid": _UNIT * [0.25],
+                "exp": value,
+                "sinh": abs(x.value).under(np.cosh),
+                "sqrt": value**-1 * [0.5],
+                "log": value.under(np.exp) ** -1,
+                "log1p": value.under(np.exp) ** -1,
+            }
+            return _chain(value, (derivatives.get(title, _UNIT), x))
+    value = _UNIT if node.op in ("compare", "and", "or", "not") else _REALS
+    return _chain(value, *((_REALS, x) for x in args))
+
+
+def _check_contraction(dynamics: SEM) -> None:
+    """Each loop must contract under each allowed intervention; what lies between loops follows.
+
+    If no derivative exceeds L[i, j] in size and L has spectral radius below 1, the update contracts
+    in a weighted maximum norm. It then has one fixed point, which every start leads to.
+    """
+    structure = dynamics._structure
+    known = {key: _Bounded(_REALS, {key: _Interval(1, 1)}) for key in dynamics.variables}
+    for block in structure.blocks(dynamics.variables):
+        if structure.is_cycle(block):
+            raise InputError(
+                f"The definitions {listing(block)} form a circle. Make them variables."
+            )
+        known[block[0]] = _bound(structure.nodes[block[0]], known)
+    slopes = {key: _bound(structure.nodes[key], known).slopes for key in dynamics.variables}
+    graph = nx.DiGraph({key: list(causes) for key, causes in slopes.items()})
+    for family in dynamics._by_targets():
+        free = nx.restricted_view(graph, family.targets, [])
+        for block in map(sorted, nx.strongly_connected_components(free)):
+            ends = np.array([[list(slopes[i].get(j, _ZERO)) for j in block] for i in block])
+            factor = math.inf
+            if np.isfinite(ends).all():  # the better of that bound and one in the Euclidean norm
+                middle = np.linalg.norm(ends.mean(axis=2), 2)
+                euclidean = middle + np.linalg.norm(np.ptp(ends, axis=2), 2) / 2
+                factor = min(_spectral_radius(np.abs(ends).max(axis=2)), euclidean)
+            if factor >= 1 - TOLERANCE:
+                size = f"by a factor of {factor:.6g}" if factor < math.inf else "without bound"
+                raise InputError(
+                    f"Under {dynamics._label(family)} the dynamics cannot be shown to settle: an "
+                    f"update of {listing(block)} may stretch a difference {size}, and that must be "
+                    "below 1. Damp or bound the dynamics, or do not allow that intervention."
+                )
+
+
+def _spectral_radius(matrix: Array) -> float:
+    return np.abs(np.linalg.eigvals(matrix)).max(initial=0.0)
 
 
 def equilibrium(dynamics: SEM) -> Transformation:
@@ -311,26 +428,25 @@ def equilibrium(dynamics: SEM) -> Transformation:
         Its micro model stands for the limit of the process. Its macro model is x = f(x, noise),
         which in the linear case is rewritten without self-loops.
     """
-    names = list(dynamics.variables)
+    names = dynamics.variables
     if len(names) > _MOST_DYNAMICS:
         raise InputError(
             f"There are {len(names):,} variables; stability is checked for at most "
             f"{_MOST_DYNAMICS:,}. Marginalise first."
         )
-    tau = {key: syntax.name(key) for key in names}
-    if not (system := LinearSystem.of(dynamics._structure, names, ignore_noise=True)):
-        check_contraction(dynamics)
-        return _assemble(dynamics, dynamics._source, tau, dynamics._allowed)
-    effects, loadings, shift, inputs = direct_effects(dynamics, system, names)
-    for family in {family.targets: family for family in dynamics._allowed}.values():
+    if not dynamics._system.is_linear(names, any_noise=True):
+        _check_contraction(dynamics)
+        return _assemble(dynamics, dynamics._source, identity(names), dynamics._allowed)
+    equations = LinearEquations.of(dynamics, names)
+    for family in dynamics._by_targets():
         free = ~np.isin(names, family.targets)
-        radius = np.abs(np.linalg.eigvals(effects[np.ix_(free, free)])).max(initial=0.0)
+        radius = _spectral_radius(equations.effects[free][:, free])
         if radius >= 1 - TOLERANCE:
             raise InputError(
                 f"Under {dynamics._label(family)} the dynamics do not settle: the block of "
-                f"{listing(np.array(names)[free])} has spectral radius {radius:.6g}, and it "
-                "must be "
-                "below 1. Damp the dynamics, or do not allow that intervention."
+                f"{listing(compress(names, free))} has spectral radius {radius:.6g}, and it must "
+                "be below 1. Damp the dynamics, or do not allow that intervention."
             )
-    source = _linear_source(dynamics, names, effects, loadings, shift, inputs)
-    return _assemble(dynamics, source, tau, dynamics._allowed)
+    return _assemble(
+        dynamics, equations.source(dynamics, names), identity(names), dynamics._allowed
+    )

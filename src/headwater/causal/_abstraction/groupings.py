@@ -6,16 +6,17 @@ and refining, again and again, reaches them all (Neuberger, Sieben and Swift, 20
 """
 
 import heapq
-from collections.abc import Iterator, Sequence
-from itertools import combinations
+from collections.abc import Iterable, Iterator
+from itertools import combinations, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from headwater.causal._abstraction.building import average, direct_effects, linear_system
 from headwater.causal._abstraction.check import check
+from headwater.causal._abstraction.constructions import LinearEquations, average
 from headwater.causal._abstraction.result import Check
 from headwater.causal._scm.geometry import TOLERANCE
+from headwater.causal._scm.interventions import subsets
 from headwater.causal._scm.sem import SEM
 from headwater.causal._scm.transformation import Transformation
 from headwater.causal.measurements import fresh
@@ -26,8 +27,8 @@ from headwater.core.validation import check_count
 
 MAX_VARIABLES = 300
 _MOST_SPLITS = 5000
-# With no more groups than this, every set of them is intervened on.
-_EVERY_SET = 4
+_MOST_WORK = 10**7  # splits times the square of the number of variables
+_EVERY_SET = 4  # with no more groups than this, every set of them is intervened on
 
 Labels = tuple[int, ...]  # each variable's group, numbered as they first appear
 
@@ -76,81 +77,78 @@ class Groupings(tuple[Grouping, ...], Result):
         return {"summary": self.summary, "groupings": plain(entries)}
 
 
-def _numbered(keys: Sequence[object]) -> Labels:
+def _numbered(keys: Iterable[object]) -> Labels:
     seen: dict[object, int] = {}
     return tuple(seen.setdefault(key, len(seen)) for key in keys)
 
 
 def _refined(labels: Labels, effects: Array) -> Labels:
     """The coarsest refinement in which members have equal total effects on each group."""
-    while True:
-        members = np.arange(max(labels) + 1)[:, None] == labels
-        totals, sizes = members @ effects, members @ np.abs(effects)
-        order = totals.argsort(axis=1)
-        totals, sizes = (np.take_along_axis(x, order, axis=1) for x in (totals, sizes))
-        apart = np.diff(totals) > TOLERANCE * np.maximum(sizes[:, 1:], sizes[:, :-1])
-        levels = np.zeros(totals.shape, int)
-        np.put_along_axis(levels, order[:, 1:], apart.cumsum(axis=1), axis=1)
-        finer = _numbered([(k, c.tobytes()) for k, c in zip(labels, levels.T, strict=True)])
-        if finer == labels:
-            return labels
-        labels = finer
+    members = np.arange(max(labels) + 1)[:, None] == labels
+    totals = members @ effects
+    order = np.arange(len(totals))[:, None], totals.argsort()
+    sizes = (members @ np.abs(effects))[order]
+    apart = np.diff(totals[order]) > TOLERANCE * np.maximum(sizes[:, 1:], sizes[:, :-1])
+    levels = np.zeros(totals.shape, int)
+    levels[order[0], order[1][:, 1:]] = apart.cumsum(axis=1)
+    finer = _numbered(zip(labels, map(np.ndarray.tobytes, levels.T), strict=True))
+    return labels if finer == labels else _refined(finer, effects)
+
+
+def _members(labels: Labels) -> list[Array]:
+    return [np.flatnonzero(np.equal(labels, k)) for k in range(max(labels) + 1)]
 
 
 def _splits(labels: Labels) -> Iterator[Labels]:
     """Each way to cut one group in two; the smallest cuts first."""
-    groups = [np.flatnonzero(np.equal(labels, k)).tolist() for k in range(max(labels) + 1)]
-    for size in range(1, max(map(len, groups)) // 2 + 1):
-        for group in (group for group in groups if len(group) >= 2 * size):
-            for cut in combinations(group, size):
-                yield _numbered([-1 if k in cut else label for k, label in enumerate(labels)])
+    groups = _members(labels)
+    for size in range(1, len(labels)):
+        for group in groups:
+            for cut in combinations(group, size) if len(group) >= 2 * size else ():
+                yield _numbered(-1 if k in cut else label for k, label in enumerate(labels))
 
 
-class _Lattice:
-    """Yields partitions with the fewest groups first, for as long as the search is `complete`."""
-
-    def __init__(self, start: Labels, effects: Array) -> None:
-        self.effects, self.top, self.complete = effects, _refined(start, effects), True
-
-    def __iter__(self) -> Iterator[Labels]:
-        waiting, seen = [(max(self.top), self.top)], {self.top}
-        budget = min(_MOST_SPLITS, 10**7 // len(self.top) ** 2)
-        while waiting:
-            labels = heapq.heappop(waiting)[1]
-            if max(labels) + 1 < len(labels):
-                yield labels
-            for split in _splits(labels):
-                if (budget := budget - 1) < 0:
-                    self.complete = False
-                    break
-                if (found := _refined(split, self.effects)) not in seen:
-                    seen.add(found)
-                    heapq.heappush(waiting, (max(found), found))
-
-
-def _named(labels: Labels, variables: Sequence[str]) -> dict[str, tuple[str, ...]]:
-    groups, taken = {}, set(variables)
-    for k in range(max(labels) + 1):
-        members = tuple(name for name, label in zip(variables, labels, strict=True) if label == k)
-        stem = (
-            "_".join(members) if len(members) <= 3 else f"{members[0]}_and_{len(members) - 1}_more"
+def _partitions(start: Labels, effects: Array) -> Iterator[Labels]:
+    """Those with equal total effects, the fewest groups first. It warns if it cannot try all."""
+    top = _refined(start, effects)
+    waiting = [(max(top), top)]
+    seen = {top}
+    budget = min(_MOST_SPLITS, _MOST_WORK // len(top) ** 2)
+    while waiting:
+        highest, labels = heapq.heappop(waiting)
+        if highest + 1 < len(labels):
+            yield labels
+        for split in islice(_splits(labels), budget):
+            budget -= 1
+            finer = _refined(split, effects)
+            if finer not in seen:
+                seen.add(finer)
+                heapq.heappush(waiting, (max(finer), finer))
+    if not budget:
+        warn(
+            "The groups are too large to try every split of them, so finer groupings may be "
+            "missing. Give a grouping to hw.causal.average to test it."
         )
-        groups[fresh(stem, taken) if len(members) > 1 else stem] = members
-    return groups
 
 
-def _setting_groups(groups: dict[str, tuple[str, ...]]) -> list[str]:
-    """Interventions that give any values to whole groups."""
-    count = len(groups)
-    sizes = range(count + 1) if count <= _EVERY_SET else (0, 1, count)
-    return [
-        f"do({', '.join(f'{name}=v_{name}' for members in chosen for name in members)})"
-        for size in sizes
-        for chosen in combinations(groups.values(), size)
-    ]
+def _grouping(model: SEM, labels: Labels) -> Grouping:
+    """A model that allows only do() is checked with any values given to whole groups."""
+    groups = {}
+    taken = set(model.variables)
+    for positions in _members(labels):
+        members = tuple(model.variables[k] for k in positions)
+        title = f"{members[0]}_and_{len(members) - 1}_more" if members[3:] else "_".join(members)
+        groups[fresh(title, taken) if members[1:] else title] = members
+    if not any(family.targets for family in model._allowed):
+        sets = subsets(groups) if len(groups) <= _EVERY_SET else [(), *zip(groups), groups]
+        model = model.allowing(
+            {m: f"v_{m}" for title in some for m in groups[title]} for some in sets
+        )
+    transformation = average(model, groups)
+    return Grouping(groups, transformation, check(transformation))
 
 
-def exact_groupings(model: SEM, *, limit: int = 10) -> tuple[Grouping, ...]:
+def exact_groupings(model: SEM, *, limit: int = 10) -> Groupings:
     """The ways to replace a linear model's variables by group means, fewest groups first.
 
     Each is built by `average` and proven by `check`. If the model allows interventions, a grouping
@@ -169,8 +167,8 @@ def exact_groupings(model: SEM, *, limit: int = 10) -> tuple[Grouping, ...]:
 
     Returns
     -------
-    tuple of Grouping
-        Each has `groups`, `transformation` and `check`.
+    Groupings
+        A tuple, in which each has `groups`, `transformation` and `check`.
 
     Examples
     --------
@@ -183,42 +181,32 @@ def exact_groupings(model: SEM, *, limit: int = 10) -> tuple[Grouping, ...]:
     limit = check_count("limit", limit)
     if not isinstance(model, SEM):
         raise InputError(f"The model is a {type(model).__name__}; it must be a hw.causal.SEM.")
-    if len(names := model.variables) > MAX_VARIABLES:
+    names = model.variables
+    if len(names) > MAX_VARIABLES:
         raise InputError(
             f"There are {len(names):,} variables and the limit is {MAX_VARIABLES}. Marginalise "
             "first, or give the groups yourself to hw.causal.average."
         )
-    effects = direct_effects(model, linear_system(model, "Grouping"), names)[0]
-    targets = [set(family.targets) for family in model._allowed if family.targets]
-    lattice = _Lattice(_numbered([tuple(n in t for t in targets) for n in names]), effects)
-    found: list[Grouping] = []
+    start = _numbered(tuple(key in f.targets for f in model._by_targets()) for key in names)
+    exact: list[Grouping] = []
     failures: list[str] = []
-    more = False
-    for labels in lattice:
-        if more := (len(found) == limit or len(failures) == 10 * limit):
+    for labels in _partitions(start, LinearEquations.of(model, names).effects):
+        if len(exact) == limit or len(failures) == 10 * limit:
+            warn(f"There are more groupings than the {len(exact)} given. Raise the limit.")
             break
-        groups = _named(labels, names)
         try:
             with silenced():
-                micro = model if targets else model.allowing(_setting_groups(groups))
-                result = check(transformation := average(micro, groups))
+                grouping = _grouping(model, labels)
         except InputError as error:
             failures.append(str(error))
             continue
-        if result.verdict == "exact":
-            found.append(Grouping(groups, transformation, result))
+        if grouping.check.verdict == "exact":
+            exact.append(grouping)
         else:
-            failures.append(result.reason)
+            failures.append(grouping.check.reason)
     if failures:
         warn(
             f"Left out: {counted(len(failures), 'grouping')} with equal effects that the check "
             f"did not prove exact. For the first: {failures[0]}"
         )
-    if more:
-        warn(f"There are more groupings than the {len(found)} given. Raise the limit to see them.")
-    elif not lattice.complete:
-        warn(
-            "The groups are too large to try every split of them, so finer groupings may be "
-            "missing. Give a grouping to hw.causal.average to test it."
-        )
-    return tuple(found)
+    return Groupings(exact)

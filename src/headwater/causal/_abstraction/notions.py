@@ -13,259 +13,297 @@ In a finite model a variable ranges over the values that it can take; otherwise,
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import combinations, product
+from itertools import compress, product
 from typing import NamedTuple
 
 import numpy as np
 
-from headwater.causal._abstraction.comparing import MACRO, MICRO, Algebra, Comparator
+from headwater.causal._abstraction.distribution_tests import Algebra, DistributionTest, Enumeration
 from headwater.causal._scm import syntax
-from headwater.causal._scm.algebra import evaluate
-from headwater.causal._scm.finite import IntractableError, distinct, finite_distribution
-from headwater.causal._scm.geometry import close
-from headwater.causal._scm.interventions import Family, NonlinearFamily
-from headwater.causal._scm.linear import LinearSystem, Response
+from headwater.causal._scm.arithmetic import Rounded, affine, evaluate
+from headwater.causal._scm.finite import IntractableError, distinct, finite_outcomes
+from headwater.causal._scm.geometry import Families, close, row_sizes
+from headwater.causal._scm.interventions import Family, Targets, subsets
+from headwater.causal._scm.linear import Response
 from headwater.causal._scm.sem import SEM
 from headwater.causal._scm.solving import solve
-from headwater.causal._scm.syntax import Node
-from headwater.causal._scm.transformation import Transformation
-from headwater.causal._symbolic.profiles import Profiles, symbolic_profiles
-from headwater.causal._symbolic.terms import time_limited
+from headwater.causal._scm.structure import Names, Structure
+from headwater.causal._scm.transformation import Side, Transformation
+from headwater.causal._symbolic.coupling import MicroSide, NoiseValues, Pairing
+from headwater.causal._symbolic.polynomials import Poly, Terms, single, time_limited
+from headwater.causal._symbolic.solver import nonzero, scattered
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError
 
-_MOST_CONTEXTS, _MOST_CELLS = 2**16, 2**24
-_MOST_STATES, _MOST_INTERVENTIONS, _MOST_VARIABLES, _MOST_LINEAR = 4096, 6561, 10, 500
+# Beyond these limits the answer is "unknown".
+_MOST_CONTEXTS = 2**16
+_MOST_CELLS = 2**24  # contexts times interventions times variables
+_MOST_STATES = 4096  # of all the variables of a finite micro model
+_MOST_INTERVENTIONS = 3**8  # all those of eight binary variables
+_MOST_VARIABLES = 10  # of a continuous model whose every subset is set
+_MOST_LINEAR = 500  # variables under a linear τ
 _SECONDS = 10.0
 
-Pairs = Sequence[tuple[Family, Family]]
+Pairs = list[tuple[Family, Family]]  # micro interventions or families, each with its image
+# Whether the micro profiles are among the macro ones, and whether they are all of them.
+Profiles = tuple[bool | None, bool | None]
 
 
-def _readouts(problem: Transformation) -> tuple[dict[str, Node], dict[str, Node]]:
-    return problem._readout, {key: syntax.name(key) for key in problem.macro.variables}
-
-
-def _members(pairs: Pairs) -> Pairs:
-    """Single interventions that stand for linear families."""
-    rng, found = np.random.default_rng(0), []
-    for item, image in pairs:
-        points = rng.normal(size=(2, len(item.parameters)))
-        found += [(item.at(x), image.at(x)) for x in points] if item.parameters else [(item, image)]
-    return found
-
-
-def _linear(pairs: Pairs, respond: Callable[[int, tuple[str, ...]], Response]) -> Profiles:
+def _linear_profiles(
+    problem: Transformation, pairs: Pairs, respond: Callable[[Side, Targets], Response]
+) -> Profiles:
     """Stacked over interventions, the micro outcomes must lie in the span of the macro ones."""
-    stacks, pairs = [], _members(pairs)
-    for side in (MICRO, MACRO):
-        blocks = []
-        for single in (pair[side] for pair in pairs):
-            found = respond(side, single.targets)
-            blocks.append(
-                np.column_stack([found.baseline + found.gain @ single.offset, found.drive])
-            )
-        stacks.append(np.vstack(blocks))
-    wanted, span = stacks[MICRO].copy(), stacks[MACRO][:, 1:]
-    wanted[:, 0] -= stacks[MACRO][:, 0]
-    scale = np.abs(np.hstack(stacks)).reshape(len(pairs), len(found.mean), -1).max(axis=(0, 2))
-    scale = np.tile(np.where(scale > 0, scale, 1.0), len(pairs))[:, None]
-    wanted, span = wanted / scale, span / scale
+    rng = np.random.default_rng(0)
+    # Of the micro noise's many directions, a few more at random than the macro noise has will do.
+    micro_count, macro_count = (len(side.structure.inputs) for side in problem._sides)
+    directions = rng.normal(size=(micro_count, macro_count + 3)), np.eye(macro_count)
+    stacks: tuple[list[Array], list[Array]] = [], []
+    for pair in pairs:
+        for point in rng.normal(size=(2 if pair[0].parameters else 1, len(pair[0].parameters))):
+            for side, item, mix, stack in zip(
+                problem._sides, pair, directions, stacks, strict=True
+            ):
+                response = respond(side, item.targets)
+                level = response.baseline + response.gain @ item.at(point).offset
+                stack.append(np.c_[level, response.drive @ mix])
+    scale = row_sizes(np.hstack([*stacks[0], *stacks[1]]))
+    micro, macro = (np.vstack(stack / scale) for stack in stacks)
+    micro[:, 0] -= macro[:, 0]
 
     def within(some: Array, others: Array) -> bool:
-        others = others / np.maximum(np.abs(others).max(axis=0, initial=0.0), 1e-300)
-        left = others @ np.linalg.lstsq(others, some)[0] - some
-        return bool(np.abs(left).max(initial=0.0) < 1e-7)
+        others = others / row_sizes(others.T).T
+        return np.allclose(others @ np.linalg.lstsq(others, some)[0], some, rtol=0, atol=1e-7)
 
-    return within(wanted, span), within(span, wanted[:, 1:])
+    return within(micro, macro[:, 1:]), within(macro[:, 1:], micro[:, 1:])
 
 
-def _outcomes(model: SEM, readout: dict[str, Node], singles: Sequence[Family]) -> Array:
-    """One column for each value of the noise: the outcomes of all the interventions."""
-    structure = model._structure
+def _in_every_context(structure: Structure, names: Names, singles: Families) -> list[Rounded]:
+    """Each name under each intervention in turn, with one entry for each value of the noise."""
     if structure.has_table_equations:
         raise IntractableError("A table does not say how its noise acts across interventions.")
-    laws = (node.value for node in structure.nodes.values() if node.op == "law")
-    binomials = (law.shape for law in laws if law.family == "binomial")
-    if any(0 < p < 1 and min(p, 1 - p) ** n < 1e-100 for n, p in binomials):
-        raise IntractableError("Some values of the noise are too rare to be listed.")
+    for family, shape in structure.distributions(structure.nodes):
+        if (
+            family == "binomial"
+            and 0 < shape[1] < 1
+            and min(shape[1], 1 - shape[1]) ** shape[0] < 1e-100
+        ):
+            raise IntractableError("Some values of the noise are too rare to be listed.")
     domains = [
-        finite_distribution(structure, {k: syntax.name(k)}, {}, "do()").values[0]
-        for k in structure.inputs
+        finite_outcomes(structure, {}, [key], "").values[0].tidied() for key in structure.inputs
     ]
     count = math.prod(map(len, domains))
-    if count > _MOST_CONTEXTS or count * len(singles) * len(readout) > _MOST_CELLS:
+    if count > _MOST_CONTEXTS or count * len(singles) * len(names) > _MOST_CELLS:
         raise IntractableError("The noise has too many values.")
-    noise = dict(zip(structure.inputs, np.array(list(product(*domains))).T, strict=True))
-    wanted, rows = [key for node in readout.values() for key in syntax.names_in(node)], []
-    for single in singles:
-        values = solve(
-            structure, noise | single.settings, wanted, count, np.random.default_rng(0), ""
-        )
-        rows += [np.broadcast_to(evaluate(node, values), count) for node in readout.values()]
-    return np.array(rows)
+    noise = dict(zip(structure.inputs, np.transpose(list(product(*domains))), strict=True))
+    solutions = (solve(structure, noise | single.settings, names, count, "") for single in singles)
+    return [values[key] for values in solutions for key in names]
 
 
-def _finite(problem: Transformation, pairs: Pairs) -> Profiles:
+def _finite_profiles(problem: Transformation, pairs: Pairs) -> Profiles:
     micro, macro = (
-        _outcomes(model, _readouts(problem)[side], [pair[side] for pair in pairs])
-        for side, model in enumerate((problem.micro, problem.macro))
+        _in_every_context(side.structure, side.outputs, singles)
+        for side, singles in zip(problem._sides, zip(*pairs, strict=True), strict=True)
     )
-    codes = np.array([distinct(row)[1] for row in np.hstack([micro, macro])]).T
-    columns = [code.tobytes() for code in codes]
-    ours, theirs = set(columns[: micro.shape[1]]), set(columns[micro.shape[1] :])
+    profiles = [
+        row.tobytes() for row in np.transpose([codes for _, codes in map(distinct, micro, macro)])
+    ]
+    count = len(micro[0].value)
+    ours = set(profiles[:count])
+    theirs = set(profiles[count:])
     return ours <= theirs, theirs <= ours
 
 
-def _continuous(problem: Transformation, pairs: Pairs) -> Profiles:
-    models = problem.micro, problem.macro
-    systems = [LinearSystem.of(m._structure, m.variables, ignore_noise=True) for m in models]
-    nonlinear = any(isinstance(image, NonlinearFamily) for _, image in pairs)
-    if nonlinear or not (all(systems) and all(problem._forms)):
-        return symbolic_profiles(problem, pairs)
-    forms = problem._forms, [({key: 1.0}, 0.0) for key in problem.macro.variables]
-
-    def respond(side: int, targets: tuple[str, ...]) -> Response:
-        system = systems[side]
-        assert system
-        system.check_cycles(targets, "")
-        return system.respond(*system.matrix(list(filter(None, forms[side]))), targets)
-
-    return _linear(pairs, respond)
+def _serves(pairing: Pairing, values: NoiseValues) -> bool:
+    """Whether each macro equation gives τ, with these values for the macro noise."""
+    gaps = (
+        pairing.micro.as_effects[key] - mechanism
+        for block in pairing.blocks
+        for key, mechanism in pairing.mechanisms(block, values)[0].items()
+    )
+    return all(nonzero(pairing.terms, gap, pairing.micro.bounds).impossible for gap in gaps)
 
 
-def is_uniform(problem: Transformation, pairs: Pairs, method: Comparator) -> bool | None:
-    """Given every allowed intervention or family with its image; None if it is unknown."""
-    if isinstance(method, Algebra):
-        return _linear(pairs, lambda side, targets: method.response(side, targets)[0])[0]
+def _is_onto(terms: Terms, values: list[Poly]) -> bool:
+    """It surely is if each macro noise in turn has a micro noise added to it that the rest lack."""
+    for k, poly in enumerate(values):
+        rest = values[:k] + values[k + 1 :]
+        if set(terms.additive(poly, "micro")) - terms.leaves(*rest):
+            return _is_onto(terms, rest)
+    return not values
+
+
+def _surely_nonzero(pairing: Pairing, gap: Poly) -> bool:
+    """At a random point, so that a difference only at ties does not count."""
+    points = scattered(pairing.terms, gap, pairing.micro.bounds)
+    return bool((abs(pairing.terms.evaluate([gap], points)[0]) > 1e-8).any())
+
+
+def _symbolic_profiles(problem: Transformation, pairs: Pairs) -> Profiles:
+    """Look for one map from micro to macro noise that serves under every intervention at once."""
+    if any(side.structure.has_table_equations for side in problem._sides):
+        return None, None
+    terms = Terms()
+    pairings = [Pairing(MicroSide(terms, problem, a, any_noise=True), b) for a, b in pairs]
+    residuals: dict[int, Poly] = {}
+    guesses: dict[int, Poly] = {}
+    for pairing in pairings:
+        for key, mechanism, noises in pairing.additive_mechanisms():
+            gap = mechanism - pairing.micro.as_effects[key]
+            if len(noises) == 1:  # noise that is added has no choice: it is the equation's residual
+                residual = gap.solved_for(*noises)
+                if not terms.of_kind("parameter", residual):
+                    residuals.setdefault(noises[0], residual)
+                gap = residual - residuals.get(noises[0], residual)
+            if not noises[1:] and _surely_nonzero(pairing, gap):
+                return False, False
+        # Other noise is tried as the micro noise that is met at the same turn.
+        micro_noise = map(single, pairing.micro.translation.noise.values())
+        guesses = dict(zip(pairing.translation.noise.values(), micro_noise, strict=False)) | guesses
+    needed = {atom for pairing in pairings for atom in pairing.translation.noise.values()}
+    for values in (guesses | residuals, guesses):
+        if all(_serves(pairing, values) for pairing in pairings):
+            return True, (needed <= values.keys() and _is_onto(terms, [*values.values()])) or None
+    return None, None
+
+
+def _continuous_profiles(problem: Transformation, pairs: Pairs) -> Profiles:
+    is_linear = all(side.system.is_linear(side.outputs, any_noise=True) for side in problem._sides)
+    if not is_linear or not all(image.is_linear for _, image in pairs):
+        return _symbolic_profiles(problem, pairs)
+    for pair in pairs:  # these may be interventions that are not allowed
+        for side, item in zip(problem._sides, pair, strict=True):
+            side.system.check_cycles(item.targets, "")
+    return _linear_profiles(problem, pairs, Side.respond)
+
+
+def is_uniform(test: DistributionTest, pairs: Pairs) -> bool | None:
+    """For a pair that this test has proven exact; None if it is unknown."""
+    if isinstance(test, Algebra):
+        return _linear_profiles(test.problem, pairs, test.respond)[0]
+    profiles = _finite_profiles if isinstance(test, Enumeration) else _continuous_profiles
     # A model may be too large, or unsolvable for noise that has no probability.
     with suppress(InputError, OverflowError):
-        return (_finite if method.is_conclusive else _continuous)(problem, pairs)[0]
+        return profiles(test.problem, pairs)[0]
     return None
 
 
 class _Induced(NamedTuple):
     """What τ alone says."""
 
-    onto: bool
-    disjoint: bool
+    is_onto: bool
+    is_disjoint: bool
     image: Callable[[Family], Family | None]
-    everything: list[Family] | None  # all micro interventions, if there are few enough
+    everything: list[Family]  # all micro interventions, if there are few enough
     macro_count: int  # of all macro interventions, or of their sets of targets
 
 
-def _subsets(names: Sequence[str]) -> Iterator[tuple[str, ...]]:
-    return (s for k in range(len(names) + 1) for s in combinations(sorted(names), k))
-
-
 def _linear_tau(problem: Transformation) -> _Induced:
-    names, titles = problem.micro.variables, problem.macro.variables
-    if len(names) > _MOST_LINEAR or not all(problem._forms):
+    names = problem.micro.variables
+    titles = problem.macro.variables
+    forms = list(filter(None, map(affine, problem._readout.values())))
+    if len(names) > _MOST_LINEAR or len(forms) < len(titles):
         raise IntractableError("τ is nonlinear, or too large.")
-    forms = list(filter(None, problem._forms))
-    matrix = np.array([[weights.get(key, 0.0) for key in names] for weights, _ in forms])
+    matrix = np.array([[form.weights.get(key, 0.0) for key in names] for form in forms])
 
     def rank(rows: Array) -> int:
-        rows = rows[rows.any(axis=1)]
-        return np.linalg.matrix_rank(rows / np.abs(rows).max(axis=1)[:, None]) if rows.size else 0
+        return np.linalg.matrix_rank(rows / row_sizes(rows)) if rows.size else 0
 
     def image(family: Family) -> Family | None:
         free = matrix[:, ~np.isin(names, family.targets)]
-        if rank(free) < (moves := free.any(axis=1)).sum():
-            return None
-        fixed = (titles[k] for k in np.flatnonzero(~moves))
+        moves = free.any(axis=1)
+        fixed = {key: problem._readout[key] for key in compress(titles, ~moves)}
         values = dict.fromkeys(names, syntax.number(0)) | family.expressions()
-        return family.mapped({k: syntax.substitute(problem._readout[k], values) for k in fixed})
+        return (
+            family.mapped(syntax.substitute_all(fixed, values))
+            if rank(free) == moves.sum()
+            else None
+        )
 
-    everything = None
-    if len(names) <= _MOST_VARIABLES:
-        settings = ({key: syntax.name(key) for key in some} for some in _subsets(names))
-        everything = list(filter(None, (Family.of(each, {}) for each in settings)))
-    disjoint = bool(((matrix != 0).sum(axis=0) <= 1).all())
-    return _Induced(rank(matrix) == len(titles), disjoint, image, everything, 2 ** len(titles))
+    sets = subsets(names) if len(names) <= _MOST_VARIABLES else ()
+    everything = [Family.of(syntax.identity(targets), {}) for targets in sets]
+    is_disjoint = np.count_nonzero(matrix, axis=0).max() <= 1
+    return _Induced(rank(matrix) == len(titles), is_disjoint, image, everything, 2 ** len(titles))
 
 
-def _ranges(model: SEM) -> list[Array]:
-    rows = _outcomes(model, {key: syntax.name(key) for key in model.variables}, model._allowed)
-    by_variable = rows.reshape(len(model._allowed), len(model.variables), -1).swapaxes(0, 1)
-    return [distinct(values.ravel())[0] for values in by_variable]
+def _ranges(model: SEM) -> dict[str, Array]:
+    """The values that each variable of a finite model can take."""
+    names = model.variables
+    rows = _in_every_context(model._structure, names, model._allowed)
+    return {key: distinct(*rows[k :: len(names)])[0].tidied() for k, key in enumerate(names)}
 
 
 def _finite_tau(problem: Transformation) -> _Induced:
-    names, titles = problem.micro.variables, problem.macro.variables
-    low, high = _ranges(problem.micro), _ranges(problem.macro)
-    if math.prod(map(len, low)) > _MOST_STATES or len(low) > 32:
-        raise IntractableError("There are too many states.")
-    grid = dict(zip(names, np.array(list(product(*low))).T, strict=True))
-    count, rows, inside = len(grid[names[0]]), [], True
-    for node, own in zip(problem._readout.values(), high, strict=True):
-        values = np.broadcast_to(evaluate(node, grid), count)
-        rows.append(np.abs(values[:, None] - own).argmin(axis=1))
-        inside &= close(values, own[rows[-1]], np.abs(own).max())
-    codes, sizes = np.array(rows), np.array([len(own) for own in high])
-    if not inside:
-        raise IntractableError("τ leaves the macro ranges at a state that cannot occur.")
+    micro = _ranges(problem.micro)
+    macro = _ranges(problem.macro)
+    shape = list(map(len, micro.values()))
+    sizes = np.array(list(map(len, macro.values())), object)
+    if math.prod(shape) > _MOST_STATES or len(shape) > 32 or sizes.min() < 2:
+        raise IntractableError("There are too many states, or a constant may count as set or free.")
+    grid = dict(zip(micro, np.transpose(list(product(*micro.values()))), strict=True))
+    codes = np.empty((len(macro), math.prod(shape)), int)  # τ of each micro state, by position
+    for row, (key, levels) in zip(codes, macro.items(), strict=True):
+        values = evaluate(problem._readout[key], grid)
+        row[:] = np.abs(np.subtract.outer(values, levels)).argmin(axis=-1)
+        if not close(values, levels[row], np.abs(levels).max()):
+            raise IntractableError("τ leaves the macro ranges at a state that cannot occur.")
 
     def image(single: Family) -> Family | None:
-        kept = np.ones(count, bool)
+        kept = np.ones(codes.shape[1], bool)
         for key, value in single.settings.items():
             kept &= np.isclose(grid[key], value, rtol=1e-12, atol=0)
-        left = codes[:, kept]
-        fixed = (left == left[:, :1]).all(axis=1)
-        if np.unique(left, axis=1).shape[1] != math.prod(sizes[~fixed].tolist()):
+        left = np.unique(codes[:, kept], axis=1)
+        moves = np.ptp(left, axis=1) > 0
+        if left.shape[1] != sizes[moves].prod():
             return None
-        return Family.single({titles[k]: high[k][left[k, 0]] for k in np.flatnonzero(fixed)})
+        fixed = compress(zip(macro, left[:, 0], strict=True), ~moves)
+        return Family.of({key: syntax.number(macro[key][code]) for key, code in fixed}, {})
 
-    everything = None
-    if math.prod(len(own) + 1 for own in low) <= _MOST_INTERVENTIONS:
-        choices = product(*([None, *own] for own in low))
-        settings = (zip(names, choice, strict=True) for choice in choices)
-        everything = [Family.single({k: x for k, x in s if x is not None}) for s in settings]
-    if sizes.min() < 2:
-        raise IntractableError("A constant may count as set or as free.")
-    shaped = codes.reshape(len(titles), *map(len, low))
-    reads = [
-        np.ptp(shaped, axis=k + 1).reshape(len(titles), -1).any(axis=1) for k in range(len(low))
+    few = math.prod(size + 1 for size in shape) <= _MOST_INTERVENTIONS
+    everything = [
+        Family.single(targets, values)
+        for targets in (subsets(sorted(micro)) if few else ())
+        for values in product(*map(micro.__getitem__, targets))
     ]
-    onto = np.unique(codes, axis=1).shape[1] == math.prod(sizes.tolist())
-    return _Induced(
-        onto, np.sum(reads, axis=1).max() <= 1, image, everything, math.prod((sizes + 1).tolist())
-    )
-
-
-def _both(first: bool | None, second: bool | None) -> bool | None:
-    return False if False in (first, second) else first and second
+    by_axis = codes.T.reshape(*shape, -1)
+    reads = [np.ptp(by_axis, axis=k).reshape(-1, len(macro)).any(axis=0) for k in range(len(shape))]
+    is_onto = np.unique(codes, axis=1).shape[1] == sizes.prod()
+    return _Induced(is_onto, max(map(sum, reads)) <= 1, image, everything, (sizes + 1).prod())
 
 
 def _notions(problem: Transformation, pairs: Pairs) -> Iterator[bool | None]:
-    models = problem.micro, problem.macro
-    laws = (n.value for m in models for n in m._structure.nodes.values() if n.op == "law")
-    finite = all(law.support() for law in laws) and not any(i.parameters for i, _ in pairs)
-    tau, profiles = (
-        (_finite_tau(problem), _finite) if finite else (_linear_tau(problem), _continuous)
+    draws = (
+        d for side in problem._sides for d in side.structure.distributions(side.structure.nodes)
     )
-    images = [tau.image(item) for item, _ in pairs]
-    induced = [(item, image) for (item, _), image in zip(pairs, images, strict=True) if image]
-    if not tau.onto or len(induced) < len(pairs):
+    is_finite = all(d.support() for d in draws) and not any(item.parameters for item, _ in pairs)
+    tau = _finite_tau(problem) if is_finite else _linear_tau(problem)
+
+    def same_profiles(pairs: Pairs) -> bool | None:
+        among, onto = (_finite_profiles if is_finite else _continuous_profiles)(problem, pairs)
+        return False if onto is False else among and onto
+
+    def induced(items: Families) -> Pairs:
+        return [(item, image) for item in items if (image := tau.image(item))]
+
+    allowed = induced([item for item, _ in pairs])
+    if not tau.is_onto or len(allowed) < len(pairs):
         yield False
-        return
-    if any(
-        ours.targets != image.targets for (_, ours), (_, image) in zip(pairs, induced, strict=True)
-    ):
-        return  # another ω than the one that was proven
-    yield (holds := _both(*profiles(problem, pairs)))
-    if holds and tau.everything:
-        induced = [(item, image) for item in tau.everything if (image := tau.image(item))]
-        reached = {image.key if finite else image.targets for _, image in induced}
-        yield (holds := len(reached) == tau.macro_count and _both(*profiles(problem, induced)))
-        yield _both(holds, bool(tau.disjoint))
+    # If τ induces another ω than the one that was proven, nothing is known.
+    elif all(a.targets == b.targets for (_, a), (_, b) in zip(pairs, allowed, strict=True)):
+        holds = same_profiles(pairs)
+        yield holds
+        if holds and tau.everything:
+            pairs = induced(tau.everything)
+            reached = {image if is_finite else image.targets for _, image in pairs}
+            holds = len(reached) == tau.macro_count and same_profiles(pairs)
+            yield holds
+            yield holds if tau.is_disjoint else False
 
 
-def stronger_notions(problem: Transformation, pairs: Pairs) -> tuple[bool | None, ...]:
-    """Whether it is a τ-abstraction, a strong one and a constructive one; None if unknown."""
-    found: list[bool | None] = []
+def stronger_notions(problem: Transformation, pairs: Pairs) -> list[bool | None]:
+    """Whether it is a τ-abstraction, a strong one and a constructive one, as far as is known."""
+    answers = []
     with suppress(InputError, OverflowError), time_limited(_SECONDS):
-        for holds in _notions(problem, pairs):
-            found.append(holds)
-    return (*found, *[False if False in found else None] * (3 - len(found)))
+        answers.extend(_notions(problem, pairs))
+    return answers

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from headwater.causal._scm.sem import SEM
 from headwater.causal._scm.solving import solve
-from headwater.causal._scm.states import warn_of_numbers
+from headwater.causal._scm.structure import warn_of_numbers, written_name
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, listing, suggestion
 from headwater.core.validation import as_real
@@ -91,7 +91,7 @@ class Algorithm:
                 )
             return positions.astype(float)
         numbers = as_real(f"values[{key!r}]", cells)
-        warn_of_numbers(key, np.unique(numbers), self.macro._states, "values")
+        warn_of_numbers(key, numbers.flat, self.macro._states, "values")
         return numbers
 
     def _check_settled(self, effects: set[str]) -> None:
@@ -109,15 +109,16 @@ class Algorithm:
             )
         for key in sorted(needed):
             node = structure.nodes[key]
-            if node.op == "law" or (node.op == "table" and (node.value.probabilities % 1).any()):
+            if node.op == "draw" or (node.op == "table" and (node.value.probabilities % 1).any()):
                 raise InputError(
-                    f"{key.partition(' (')[0]} is random even given the roots, while a network "
+                    f"{written_name(key)} is random even given the roots, while a network "
                     "gives one answer. Remove that noise."
                 )
 
     def _solve(self, fixed: Mapping[str, Array], count: int) -> dict[str, Array]:
-        wanted, unused = [*self.variables, self.output], np.random.default_rng(0)
-        return solve(self.macro._structure, fixed, wanted, count, unused, "an interchange")
+        wanted = [*self.variables, self.output]
+        values = solve(self.macro._structure, fixed, wanted, count, "an interchange")
+        return {key: x.tidied() for key, x in values.items()}
 
     def keep(self, rows: Array) -> None:
         self.roots = {key: x[rows] for key, x in self.roots.items()}
@@ -139,7 +140,7 @@ class Algorithm:
     def classes(self, outputs: Array) -> Array:
         """The class that stands for each of these values of the output."""
         if self._labels is None:
-            classes = np.where(np.abs(outputs.round() - outputs) > 1e-9, -1, outputs.round())
+            classes = np.where(outputs % 1, -1, outputs)
         else:
             classes = pd.Index(self._labels).get_indexer(outputs)
         if (classes < 0).any():

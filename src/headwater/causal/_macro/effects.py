@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from headwater.causal._formats.toml import inside
 from headwater.causal._macro.contrasts import alike, at_equal_causes
 from headwater.causal._macro.experiments import (
     critical,
@@ -18,6 +17,7 @@ from headwater.causal._macro.experiments import (
     read_experiments,
     usual_deviation,
 )
+from headwater.causal._scm.problem_files import inside
 from headwater.causal.measurements import quoted, rounded, varies
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, listing

@@ -11,9 +11,9 @@ import pandas as pd
 import scipy.linalg
 from scipy import stats
 
-from headwater.causal._formats.toml import inside
 from headwater.causal._scm import syntax
-from headwater.causal._scm.algebra import evaluate
+from headwater.causal._scm.arithmetic import evaluate
+from headwater.causal._scm.problem_files import inside
 from headwater.causal._scm.structure import Resolver, to_node
 from headwater.causal.measurements import (
     check_independent,
@@ -123,7 +123,7 @@ def macro_inputs(key: str, given: Any, columns: Sequence[str]) -> list[str]:
     if isinstance(given, str) and given in columns:
         return [given]
     original = dict(zip(identifiers(columns), columns, strict=True))
-    node = Resolver(original, {}, random=False).resolve(to_node(given, key), key, f"tau.{key}")
+    node = Resolver(original).resolve(to_node(given, key), f"tau.{key}")
     return [original[name] for name in syntax.names_in(node)]
 
 
@@ -139,7 +139,7 @@ def macro_values(key: str, given: Any, frame: pd.DataFrame) -> Array:
         return values[:, 0]
     usable = dict(zip(known, identifiers(known), strict=True))
     inputs = {usable[name]: column for name, column in zip(names, values.T, strict=True)}
-    node = Resolver(inputs, {}, random=False).resolve(to_node(given, key), key, f"tau.{key}")
+    node = Resolver(inputs).resolve(to_node(given, key), f"tau.{key}")
     with np.errstate(all="ignore"):
         return as_real(key, np.broadcast_to(evaluate(node, inputs), len(frame)))
 

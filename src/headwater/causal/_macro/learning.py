@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from headwater.causal._formats.toml import inside
 from headwater.causal._macro.experiments import (
     columns_of,
     image_columns,
@@ -13,6 +12,7 @@ from headwater.causal._macro.experiments import (
 from headwater.causal._macro.linear import GroupLayout, learn_linear
 from headwater.causal._macro.nonlinear import learn_nonlinear
 from headwater.causal._macro.results import MacroFit, NonlinearMacroFit
+from headwater.causal._scm.problem_files import inside
 from headwater.causal.measurements import (
     fresh,
     quoted,

@@ -10,10 +10,10 @@ from headwater.causal._macro.coarsest import Coarsening, cell_means
 from headwater.causal._macro.experiments import as_frame, columns_of, macro_values
 from headwater.causal._macro.perceptrons import Perceptron
 from headwater.causal._scm import syntax
-from headwater.causal._scm.algebra import evaluate
+from headwater.causal._scm.arithmetic import evaluate
+from headwater.causal._scm.distributions import Table
 from headwater.causal._scm.sem import SEM
 from headwater.causal._scm.syntax import Node
-from headwater.causal._scm.tables import Table
 from headwater.causal.equations import linear_part, model_of, variable_names
 from headwater.core.arrays import Array
 

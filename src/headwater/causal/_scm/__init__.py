@@ -1,1 +1,1 @@
-"""Structural equation models: their language, their interventions and their solutions."""
+"""Structural causal models: their language, arithmetic, interventions and files."""

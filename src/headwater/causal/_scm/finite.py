@@ -1,49 +1,51 @@
 """Exact inference in finite models: variable elimination, or listing the noise if that is less."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import count
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import block_diag
 
-from headwater.causal._scm.algebra import evaluate
-from headwater.causal._scm.solving import check_defined, solve_exactly
-from headwater.causal._scm.structure import Structure
-from headwater.causal._scm.syntax import Node, name, names_in
-from headwater.causal._scm.tables import table_rows
+from headwater.causal._scm.arithmetic import Rounded, Values, compute
+from headwater.causal._scm.solving import Cycle, check_defined
+from headwater.causal._scm.structure import Block, Structure, written_name
+from headwater.causal._scm.syntax import Node, combine, name, names_in
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, listing
 
 MAX_STATES = 2**24
 _MOST_LISTED = 2**26  # combinations of the noise, times names
-_WHOLE = 1024  # an expression with more combinations of inputs is split into its parts
-
-Factor = tuple[list[str], Array]
+_MOST_AXES = 60  # NumPy's arrays have at most 64
+_MOST_UNSPLIT = 1024  # an expression with more combinations of inputs is split into its parts
 
 
 class IntractableError(InputError):
-    """Exact inference cannot be done here; the message says why."""
+    """A method cannot be used here; the message says why."""
 
 
-def _check_size(sizes: Sequence[int], limit: int = MAX_STATES) -> None:
-    if (states := math.prod(sizes)) > limit:
+def _check_size(sizes: Sequence[int], limit: float = MAX_STATES) -> None:
+    if math.prod(sizes) > limit:
         raise IntractableError(
-            f"Exact inference needs a table of {states:.3g} states, and the limit is "
+            f"Exact inference needs a table of {math.prod(sizes):.3g} states, and the limit is "
             f"{MAX_STATES:,}. Ask about fewer variables, or sample."
+        )
+    if len(sizes) > _MOST_AXES:
+        raise IntractableError(
+            f"Exact inference gives the joint of at most {_MOST_AXES} variables."
         )
 
 
-def distinct(values: Array) -> tuple[Array, Array]:
+def distinct(*parts: Rounded) -> tuple[Rounded, Array]:
     """The values that differ by more than rounding, and which of them each given one is."""
-    unique, inverse = np.unique(np.where(np.isfinite(values), values, np.nan), return_inverse=True)
-    reach = np.maximum(
-        np.abs(unique[1:]), 1e-3 * np.abs(unique[np.isfinite(unique)]).max(initial=0)
-    )
-    new = np.concatenate([[True], ~(np.diff(unique) <= 3e-14 * reach)])
-    tidy = np.array([float(f"{x:.15g}") for x in unique[new]])
-    return tidy, (np.cumsum(new) - 1)[inverse]
+    values = np.hstack([part.value for part in parts])
+    unique, inverse = np.unique(np.where(np.isinf(values), np.nan, values), return_inverse=True)
+    error = np.zeros(len(unique))
+    np.fmax.at(error, inverse, np.hstack([part.error for part in parts]))
+    new = np.append(True, ~(np.diff(unique) <= error[1:] + error[:-1]))
+    return Rounded(unique, error)[new], (new.cumsum() - 1)[inverse]
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,284 +61,249 @@ class FiniteDistribution:
         if variable not in self.variables:
             raise InputError(f"{variable!r} is not among {listing(self.variables)}.")
         k = self.variables.index(variable)
-        chances = np.moveaxis(self.probabilities, k, 0).reshape(len(self.values[k]), -1).sum(axis=1)
-        return dict(zip(self.values[k].tolist(), chances.tolist(), strict=True))
-
-
-def _merged(codes: Array, chances: Array) -> tuple[Array, Array]:
-    """The first of each set of equal columns, and each set's total in each row of `chances`."""
-    kinds = np.zeros(codes.shape[1], np.int64)
-    for row in codes:
-        if kinds.max() >= 2**36:
-            kinds = np.unique(kinds, return_inverse=True)[1]
-        kinds = kinds * (row.max() + 1) + row
-    _, first, inverse = np.unique(kinds, return_index=True, return_inverse=True)
-    return first, np.array([np.bincount(inverse, row) for row in chances])
+        chances = map(float, map(np.sum, np.moveaxis(self.probabilities, k, 0)))
+        return dict(zip(self.values[k].tolist(), chances, strict=True))
 
 
 class Outcomes(NamedTuple):
-    """The joint values that can occur: variable k is `values[k][codes[k, i]]` in outcome i."""
+    """Joint values and their chances: variable k is `values[k][codes[k, i]]` in outcome i."""
 
-    values: tuple[Array, ...]
+    values: Sequence[Rounded]
     codes: Array
-    chances: Array
+    chances: Array  # (outcomes,), or (distributions, outcomes)
 
     @classmethod
-    def merged(cls, rows: Any, chances: Array) -> "Outcomes":
-        values, codes = zip(*map(distinct, rows), strict=True)
-        first, totals = _merged(np.array(codes), chances[None])
-        return cls(values, np.array(codes)[:, first], totals[0])
+    def merged(cls, columns: Iterable[Iterable[Rounded]], chances: Array) -> "Outcomes":
+        """From outcomes that may repeat. Each variable's values may come in several parts."""
+        values, codes = zip(*(distinct(*parts) for parts in columns), strict=True)
+        kinds = np.zeros(chances.shape[-1], np.int64)
+        for row in codes:
+            if kinds.max() >= 2**36:  # numbered afresh, so that the next step cannot overflow
+                kinds = np.unique(kinds, return_inverse=True)[1]
+            kinds = kinds * (row.max() + 1) + row
+        _, first, inverse = np.unique(kinds, return_index=True, return_inverse=True)
+        totals = np.apply_along_axis(lambda row: np.bincount(inverse, row), -1, chances)
+        return cls(values, np.array(codes)[:, first], totals)
 
-    def at(self, outcome: Any) -> list[Any]:
-        return [x[row[outcome]] for x, row in zip(self.values, self.codes, strict=True)]
+    def at(self, outcome: int) -> list[float]:
+        codes = self.codes[:, outcome]
+        return [float(x[code].tidied()) for x, code in zip(self.values, codes, strict=True)]
+
+    def beside(self, other: "Outcomes") -> "Outcomes":
+        """The outcomes of either, with a row of chances for each of the two."""
+        columns = (map(Rounded.__getitem__, side.values, side.codes) for side in (self, other))
+        chances = block_diag(self.chances, other.chances)
+        return Outcomes.merged(zip(*columns, strict=True), chances)
+
+    def table(self, variables: tuple[str, ...]) -> FiniteDistribution:
+        shape = [len(x.value) for x in self.values]
+        _check_size(shape)
+        probabilities = np.zeros(shape)
+        probabilities[*self.codes] = self.chances
+        return FiniteDistribution(variables, tuple(x.tidied() for x in self.values), probabilities)
 
 
-class _BayesianNetwork:
-    def __init__(self, fixed: Mapping[str, float], limit: int) -> None:
+def _choices(key: str, node: Node, values: Values, count: int) -> tuple[Rounded, Array]:
+    """The values of a draw or a table, and their chances in each of `count` cases."""
+    if node.op == "table":
+        rows, row = node.value._select([values[arg.value] for arg in node.args])
+        support = np.arange(rows.shape[1]), rows[row]
+    elif not (support := node.value.support()):
+        raise IntractableError(f"The noise {written_name(key)} has endless values.")
+    states, chances = support
+    return Rounded.of(states), np.broadcast_to(chances, (count, len(states)))
+
+
+def _solved(cycle: Cycle) -> tuple[list[Rounded], Array]:
+    """A cycle's solution, and a mask of the cases in which it is unique."""
+    solution = cycle.solve_exactly()
+    if not solution:
+        raise IntractableError(
+            f"The cycle of {listing(cycle.block)} is neither linear nor Boolean."
+        )
+    return solution, np.isfinite(solution[0].value)
+
+
+class _Factors:
+    """A Bayesian network as tables over named axes. `domains` holds the values along each axis."""
+
+    def __init__(self, fixed: Values, limit: float) -> None:
         self.limit = limit
-        self.domains = {key: np.array([value], float) for key, value in fixed.items()}
-        self.factors: list[Factor] = []
-        self.serial = count()
+        self.domains = dict(fixed)
+        self.factors: list[tuple[list[str], Array]] = []
 
-    def add(self, scope: list[str], table: Any) -> None:
-        varying = [key for key in scope if len(self.domains[key]) > 1]
-        self.factors.append((varying, table.reshape([len(self.domains[key]) for key in varying])))
+    def sizes(self, names: Iterable[str]) -> list[int]:
+        return [len(self.domains[key].value) for key in names]
 
-    def grid(self, names: list[str]) -> tuple[dict[str, Array], int]:
-        """Every combination of the names' values, flattened."""
-        sizes = [len(self.domains[key]) for key in names]
+    def varying(self, names: list[str]) -> list[str]:
+        return [key for key in names if len(self.domains[key].value) > 1]
+
+    def add(self, scope: list[str], table: Array) -> None:
+        scope = self.varying(scope)
+        self.factors.append((scope, table.reshape(self.sizes(scope))))
+
+    def grid(self, names: list[str]) -> tuple[Values, int]:
+        """Every combination of the names' values, and how many there are."""
+        axes = self.varying(names)
+        sizes = self.sizes(axes)
         _check_size(sizes, self.limit)
-        total, columns = math.prod(sizes), {}
-        for k, key in enumerate(names):
-            columns[key] = np.resize(np.repeat(self.domains[key], math.prod(sizes[k + 1 :])), total)
-        return columns, total
+        count = math.prod(sizes)
+        indices = dict(zip(axes, np.indices(sizes), strict=True))
+        return {k: self.domains[k][np.resize(indices.get(k, 0), count)] for k in names}, count
 
-    def add_function(self, key: str, inputs: list[str], values: Array) -> None:
+    def add_function(self, key: str, inputs: list[str], values: Rounded) -> None:
         self.domains[key], index = distinct(values)
-        _check_size([len(values), len(self.domains[key])], self.limit)
-        self.add([*inputs, key], index[:, None] == np.arange(len(self.domains[key])))
+        _check_size([len(index), index.max() + 1], self.limit)
+        self.add([*inputs, key], index[:, None] == np.arange(index.max() + 1))
 
     def _named(self, node: Node) -> Node:
         if node.op in ("name", "number"):
             return node
-        self.add_expression(key := f" part {next(self.serial)}", node)
+        key = f"part {len(self.domains)}"
+        self.domains[key] = Rounded(np.nan)  # reserves the name, while its own parts get theirs
+        self.add_expression(key, node)
         return name(key)
 
     def _split(self, node: Node) -> Node:
         """The same value from few inputs, with a long chain folded two terms at a time."""
-        args = [self._named(arg) for arg in node.args]
-        if node.op in ("sum", "product", "and", "or") and len(args) > 2:
-            total, first = args[0], node.value[0]
-            for symbol, arg in zip(node.value[1:], args[1:], strict=True):
-                total = self._named(Node(node.op, (total, arg), (first, symbol)))
-                first = "+" if node.op == "sum" else first
+        args = list(map(self._named, node.args))
+        if node.op in ("sum", "product", "and", "or") and args[2:]:
+            total = self._named(Node(node.op, tuple(args[:2]), node.value[:2]))
+            for symbol, arg in zip(node.value[2:], args[2:], strict=True):
+                total = self._named(combine(total, symbol, arg))
             return total
-        if node.op == "call" and node.value in ("min", "max", "xor"):
-            while len(args) > 2:
-                args[-2:] = [self._named(node._replace(args=tuple(args[-2:])))]
+        while node.value in ("min", "max", "xor") and args[2:]:
+            args[-2:] = [self._named(node._replace(args=tuple(args[-2:])))]
         return node._replace(args=tuple(args))
 
     def add_expression(self, key: str, node: Node) -> None:
-        if math.prod(len(self.domains[parent]) for parent in names_in(node)) > _WHOLE:
+        if math.prod(self.sizes(names_in(node))) > _MOST_UNSPLIT:
             node = self._split(node)
-        columns, total = self.grid(inputs := names_in(node))
-        self.add_function(key, inputs, np.broadcast_to(evaluate(node, columns), total))
+        values, count = self.grid(names_in(node))
+        self.add_function(key, list(values), compute(node, values).filled(count))
 
-    def add_node(self, key: str, node: Node) -> None:
-        if node.op == "law":
-            if (support := node.value.support()) is None:
-                raise IntractableError(f"The noise {key.partition(' (')[0]} has endless values.")
-            self.domains[key] = support[0]
-            self.add([key], support[1])
-        elif node.op == "table":
-            columns, total = self.grid(inputs := names_in(node))
-            row, invalid = table_rows(node.value, [columns[parent] for parent in inputs])
-            states = node.value.probabilities.shape[-1]
-            rows = node.value.probabilities.reshape(-1, states)[np.broadcast_to(row, total)]
-            self.domains[key] = np.arange(states, dtype=float)
-            self.add([*inputs, key], rows * ~np.reshape(invalid, (-1, 1)))
+    def add_block(self, structure: Structure, block: Block, label: str) -> None:
+        key = block[0]
+        node = structure.nodes[key]
+        inputs = [p for p in names_in(*(structure.nodes[k] for k in block)) if p not in block]
+        if structure.is_cycle(block):
+            solution, is_unique = _solved(Cycle(structure, block, *self.grid(inputs), label))
+            self.add(inputs, is_unique)
+            for member, values in zip(block, solution, strict=True):
+                self.add_function(member, inputs, values)
+        elif node.op in ("draw", "table"):
+            self.domains[key], chances = _choices(key, node, *self.grid(inputs))
+            self.add([*inputs, key], chances)
         else:
             self.add_expression(key, node)
 
-    def add_cycle(self, structure: Structure, block: list[str], label: str) -> None:
-        inputs = list(
-            dict.fromkeys(p for key in block for p in structure.parents[key] if p not in block)
-        )
-        columns, total = self.grid(inputs)
-        if (solution := solve_exactly(structure, block, columns, total, label)) is None:
-            raise IntractableError(f"The cycle of {listing(block)} is neither linear nor Boolean.")
-        self.add(inputs, np.isfinite(solution).all(axis=0))
-        for key, values in zip(block, solution, strict=True):
-            self.add_function(key, inputs, values)
+    def _product(self, factors: list[tuple[list[str], Array]], keep: list[str]) -> Array:
+        """The product of the factors, summed over all but these axes."""
+        axes = list(dict.fromkeys(key for scope, _ in factors for key in scope))
+        _check_size(self.sizes(axes), self.limit)
+        table = np.ones(())
+        done: list[int] = []
+        for scope, factor in sorted(factors, key=lambda factor: factor[1].size):
+            labels = list(map(axes.index, scope))
+            merged = sorted({*done, *labels})
+            table = np.einsum(table, done, factor, labels, merged)
+            done = merged
+        return np.einsum(table, done, list(map(axes.index, keep)))
 
-    def _combine(self, factors: Sequence[Factor], keep: list[str]) -> Array:
-        axis = {
-            key: k for k, key in enumerate(dict.fromkeys(n for scope, _ in factors for n in scope))
-        }
-        _check_size([len(self.domains[key]) for key in axis], self.limit)
-        scope: list[int] = []
-        table, einsum = np.ones(()), cast(Any, np.einsum)
-        for names, other in sorted(factors, key=lambda factor: factor[1].size):
-            ids = [axis[key] for key in names]
-            merged = list(dict.fromkeys([*scope, *ids]))
-            scope, table = merged, einsum(table, scope, other.astype(float), ids, merged)
-        return einsum(table, scope, [axis[key] for key in keep])
-
-    def eliminate(self, keep: list[str]) -> Array:
-        """Sum out all else, always taking next the name whose product is smallest."""
-        factors = dict(enumerate(self.factors))
-        holders: dict[str, set[int]] = {}
-        for k, (scope, _) in factors.items():
+    def eliminate(self, keep: list[str]) -> Outcomes:
+        """Sum out all other names, always taking next the one whose product is smallest."""
+        _check_size(self.sizes(keep), self.limit)
+        left = set(range(len(self.factors)))
+        holders = defaultdict(set)
+        for k, (scope, _) in enumerate(self.factors):
             for key in scope:
-                holders.setdefault(key, set()).add(k)
+                holders[key].add(k)
 
-        def around(key: str) -> list[str]:
-            return list(dict.fromkeys(n for k in sorted(holders[key]) for n in factors[k][0]))
+        def neighbours(key: str) -> list[str]:
+            return sorted({other for k in holders[key] for other in self.factors[k][0]} - {key})
 
         def cost(key: str) -> int:
-            return math.prod(len(self.domains[n]) for n in around(key) if n != key)
+            return math.prod(self.sizes(neighbours(key)))
 
-        costs, serial = {key: cost(key) for key in holders if key not in keep}, count(len(factors))
+        costs = {key: cost(key) for key in holders if key not in keep}
         while costs:
-            del costs[key := min(costs, key=costs.__getitem__)]
-            scope, used, new = [n for n in around(key) if n != key], holders.pop(key), next(serial)
-            factors[new] = scope, self._combine([factors.pop(k) for k in sorted(used)], scope)
+            key = min(costs, key=costs.__getitem__)
+            del costs[key]
+            scope = neighbours(key)
+            used = holders.pop(key)
+            new = {len(self.factors)}
+            self.add(scope, self._product([self.factors[k] for k in used], scope))
+            left = left - used | new
+            for k in used:
+                self.factors[k] = [], np.ones(())  # frees the table
             for other in scope:
-                holders[other] = holders[other] - used | {new}
-            costs.update({other: cost(other) for other in scope if other in costs})
-        return self._combine(list(factors.values()), [k for k in keep if len(self.domains[k]) > 1])
+                holders[other] = holders[other] - used | new
+            costs |= {other: cost(other) for other in scope if other in costs}
+        table = self._product([self.factors[k] for k in left], self.varying(keep))
+        table = table.reshape(self.sizes(keep))
+        possible = [np.unique(row, return_inverse=True) for row in table.nonzero()]
+        values = [self.domains[key][kept] for key, (kept, _) in zip(keep, possible, strict=True)]
+        return Outcomes(values, np.array([codes for _, codes in possible]), table[table != 0])
 
 
-def _ill_posed(label: str, chance: float) -> InputError:
-    return InputError(
-        f"Under {label}, with probability {chance:.3g}, a cycle has no unique solution or a table "
-        "lacks its parents' values. Change the equations, or do not allow that."
-    )
-
-
-def _eliminated(
-    structure: Structure,
-    readout: Mapping[str, Node],
-    fixed: Mapping[str, float],
-    label: str,
-    limit: int,
-) -> Outcomes:
-    if len(readout) > 60:
-        raise IntractableError("Exact inference gives the joint of at most 60 variables.")
-    wanted = [key for node in readout.values() for key in names_in(node)]
-    needed, network = structure.ancestors(wanted, fixed), _BayesianNetwork(fixed, limit)
-    for block in structure.blocks(fixed):
-        if block[0] in needed and structure.is_cycle(block):
-            network.add_cycle(structure, block, label)
-        elif block[0] in needed:
-            network.add_node(block[0], structure.nodes[block[0]])
-    keep: list[str] = []
-    for key, node in readout.items():
-        if node.op == "name" and node.value not in keep:
-            keep.append(node.value)
+def _listed(
+    structure: Structure, blocks: list[Block], values: dict[str, Rounded], label: str
+) -> Array:
+    """Carry every combination of the noise through the blocks into `values`; give their chances."""
+    chances = np.ones(1)
+    for block in blocks:
+        key = block[0]
+        node = structure.nodes[key]
+        if structure.is_cycle(block):
+            solution, is_unique = _solved(Cycle(structure, block, values, len(chances), label))
+            values.update(zip(block, solution, strict=True))
+            chances = chances * is_unique
+        elif node.op in ("draw", "table"):
+            states, rows = _choices(key, node, values, len(chances))
+            case, state = rows.nonzero()
+            values.update({other: x[case] for other, x in values.items()})
+            values[key] = states[state]
+            chances = chances[case] * rows[case, state]
         else:
-            network.add_expression(f" {key}", node)
-            keep.append(f" {key}")
-    values = [network.domains[key] for key in keep]
-    table = network.eliminate(keep).reshape([len(domain) for domain in values])
-    if abs(table.sum() - 1) > 1e-11:
-        raise _ill_posed(label, 1 - table.sum())
-    used = [np.unique(row, return_inverse=True) for row in np.nonzero(table)]
-    possible = tuple(x[kept] for x, (kept, _) in zip(values, used, strict=True))
-    return Outcomes(possible, np.array([codes for _, codes in used]), table[table != 0])
+            values[key] = compute(node, values).filled(len(chances))
+    return chances
 
 
 def _branches(node: Node) -> float:
     if node.op == "table":
-        return int((node.value.probabilities > 0).sum(axis=-1).max())
-    if node.op != "law":
-        return 1
-    return len(support[0]) if (support := node.value.support()) else math.inf
-
-
-def _listed(
-    structure: Structure,
-    readout: Mapping[str, Node],
-    fixed: Mapping[str, float],
-    label: str,
-    blocks: Sequence[list[str]],
-) -> Outcomes:
-    """Every combination of the noise, carried through the equations."""
-    values = {key: np.array([x], float) for key, x in fixed.items()}
-    chances = np.ones(1)
-
-    def tidied(x: Any) -> Array:
-        unique, index = distinct(np.broadcast_to(x, len(chances)))
-        return unique[index]
-
-    for block in blocks:
-        node = structure.nodes[key := block[0]]
-        if structure.is_cycle(block):
-            if (solution := solve_exactly(structure, block, values, len(chances), label)) is None:
-                raise IntractableError(
-                    f"The cycle of {listing(block)} is neither linear nor Boolean."
-                )
-            if (unsolved := ~np.isfinite(solution).all(axis=0)).any():
-                raise _ill_posed(label, chances[unsolved].sum())
-            values.update(zip(block, map(tidied, solution), strict=True))
-        elif node.op in ("law", "table"):
-            if node.op == "law":
-                (states, table), row = node.value.support(), 0
-            else:
-                row, invalid = table_rows(node.value, [values[arg.value] for arg in node.args])
-                if invalid.any():
-                    raise _ill_posed(label, chances[invalid].sum())
-                table = node.value.probabilities
-                states = np.arange(table.shape[-1], dtype=float)
-            rows = table.reshape(-1, len(states))[np.broadcast_to(row, len(chances))]
-            old, state = np.nonzero(rows)
-            values = {name: x[old] for name, x in values.items()} | {key: states[state]}
-            chances = chances[old] * rows[old, state]
-        else:
-            values[key] = tidied(evaluate(node, values))
-    rows = [np.broadcast_to(evaluate(node, values), len(chances)) for node in readout.values()]
-    return Outcomes.merged(rows, chances)
+        return float((node.value.probabilities > 0).sum(axis=-1).max())
+    if node.op != "draw":
+        return 1.0
+    support = node.value.support()
+    return len(support[0]) if support else math.inf
 
 
 def finite_outcomes(
-    structure: Structure, readout: Mapping[str, Node], fixed: Mapping[str, float], label: str
+    structure: Structure, settings: dict[str, float], wanted: list[str], label: str
 ) -> Outcomes:
-    """The joint distribution of the readout's expressions when some names are fixed."""
-    needed = structure.ancestors([k for node in readout.values() for k in names_in(node)], fixed)
-    blocks = [block for block in structure.blocks(fixed) if block[0] in needed]
-    sizes = [_branches(structure.nodes[block[0]]) for block in blocks]
-    combinations = math.prod(sizes) if math.inf not in sizes else math.inf
-    can_list = combinations * max(len(needed), len(readout), 4) <= _MOST_LISTED
+    """The joint distribution of the wanted names, under an intervention."""
+    values = {key: Rounded.of(x).filled(1) for key, x in settings.items()}
+    blocks = structure.blocks_behind(wanted, settings)
+    combinations = math.prod((_branches(structure.nodes[block[0]]) for block in blocks), start=1.0)
+    can_list = combinations * max(len(blocks), len(wanted), 4) <= _MOST_LISTED
     try:
-        limit = int(combinations) if can_list else MAX_STATES
-        found = _eliminated(structure, readout, fixed, label, limit)
+        factors = _Factors(values, combinations if can_list else MAX_STATES)
+        for block in blocks:
+            factors.add_block(structure, block, label)
+        outcomes = factors.eliminate(wanted)
+        chances = outcomes.chances
     except IntractableError:
         if not can_list:
             raise
-        found = _listed(structure, readout, fixed, label, blocks)
-    for key, values in zip(readout, found.values, strict=True):
-        check_defined(key, values, label)
-    return found
-
-
-def finite_distribution(
-    structure: Structure, readout: Mapping[str, Node], fixed: Mapping[str, float], label: str
-) -> FiniteDistribution:
-    """The same as a table with an axis for each expression."""
-    values, codes, chances = finite_outcomes(structure, readout, fixed, label)
-    if len(values) > 60:
-        raise IntractableError("Exact inference gives the joint of at most 60 variables.")
-    _check_size(shape := [len(own) for own in values])
-    table = np.zeros(shape)
-    table[tuple(codes)] = chances
-    return FiniteDistribution(tuple(readout), values, table)
-
-
-def aligned(a: Outcomes, b: Outcomes) -> tuple[Outcomes, Array, Array]:
-    """The outcomes of either, and the chances that each of the two gives them."""
-    merged = [distinct(np.concatenate(pair)) for pair in zip(a.values, b.values, strict=True)]
-    both = zip(merged, a.values, a.codes, b.codes, strict=True)
-    codes = np.array([index[np.r_[i, len(own) + j]] for (_, index), own, i, j in both])
-    chances = np.r_[a.chances, 0 * b.chances], np.r_[0 * a.chances, b.chances]
-    first, (p, q) = _merged(codes, np.array(chances))
-    return Outcomes(tuple(values for values, _ in merged), codes[:, first], p), p, q
+        chances = _listed(structure, blocks, values, label)
+        if len(chances):
+            outcomes = Outcomes.merged(([values[key]] for key in wanted), chances)
+    if chances.sum() < 1 - 1e-11:
+        raise InputError(
+            f"Under {label}, with probability {1 - chances.sum():.3g}, a cycle has no unique "
+            "solution or a table lacks its parents' values. Change the equations, or do not allow "
+            "that."
+        )
+    for key, x in zip(wanted, outcomes.values, strict=True):
+        check_defined(key, x, label)
+    return outcomes

@@ -1,107 +1,136 @@
-"""Interventions, whole families of them, and their partial order."""
+"""Interventions and whole families of them, and how users write them."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import combinations, product
-from typing import Any
+from numbers import Real
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from headwater.causal._scm import syntax
-from headwater.causal._scm.algebra import evaluate
-from headwater.causal._scm.states import state_number, warn_of_arithmetic, warn_of_numbers
-from headwater.causal._scm.structure import CONSTANTS, Resolver, checked_affine, to_node
-from headwater.causal._scm.syntax import Node
+from headwater.causal._scm.arithmetic import Rounded, compute, constant_value
+from headwater.causal._scm.structure import (
+    CONSTANTS,
+    Equations,
+    Names,
+    Resolver,
+    States,
+    checked_affine,
+    state_number,
+    to_node,
+    warn_of_arithmetic,
+    warn_of_numbers,
+)
+from headwater.causal._scm.syntax import Node, Nodes, names_in, number
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, listing, suggestion
 
 MAX_INTERVENTIONS = 10_000
-_MOST_FOR_ALL, _MOST_SLOPES = 8, 10**8
-UNBOUNDED = (-math.inf, math.inf)
+_MOST_FOR_ALL = 8  # variables, of which "all" sets every subset
+_MOST_SLOPES = 10**8  # targets times parameters
+
+Intervention = str | Equations
+Ranges = Mapping[str, Sequence[float] | Mapping[str, float]]
+Bounds = Mapping[str, Sequence[float]]  # the least and the most of each parameter
+Targets = tuple[str, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Family:
     """do(targets = offset + slope @ parameters), for parameters within bounds.
 
-    Without parameters it is a single intervention. Targets are sorted.
+    Without parameters it is a single intervention. Targets are sorted. Two families are equal if
+    they differ only by rounding, or in the names of their parameters.
     """
 
-    targets: tuple[str, ...]
+    targets: Targets
     offset: Array
     slope: Array
     parameters: tuple[str, ...] = ()
     bounds: Array = field(default_factory=lambda: np.zeros((0, 2)))
 
-    @classmethod
-    def single(cls, settings: Mapping[str, float]) -> "Family":
-        targets = tuple(sorted(settings))
-        return cls(
-            targets, np.array([settings[t] for t in targets], float), np.zeros((len(targets), 0))
-        )
+    @staticmethod
+    def single(targets: Targets, values: ArrayLike) -> "Family":
+        return Family(targets, np.asarray(values, float), np.zeros((len(targets), 0)))
 
-    @classmethod
-    def of(
-        cls, settings: Mapping[str, Node], bounds: Mapping[str, tuple[float, float]]
-    ) -> "Family | None":
-        """None unless every setting is linear in the parameters."""
+    @staticmethod
+    def of(settings: Nodes, bounds: Bounds, parameters: Names = ()) -> "Family":
+        """From each target's expression. By default the parameters are those that matter."""
         targets = tuple(sorted(settings))
-        forms = [
-            form for t in targets if (form := checked_affine(settings[t], f"The value of {t}"))
-        ]
-        if len(forms) < len(targets):
-            return None
-        index = {p: k for k, p in enumerate(dict.fromkeys(p for form in forms for p in form[0]))}
+        nodes = tuple(settings[target] for target in targets)
+        forms = [checked_affine(settings[target], f"The value of {target}") for target in targets]
+        linear = [form for form in forms if form]
+        is_linear = len(linear) == len(forms)
+        used = [key for form in linear for key in form.weights] if is_linear else names_in(*nodes)
+        index = {key: k for k, key in enumerate(dict.fromkeys(parameters or used))}
         if len(targets) * len(index) > _MOST_SLOPES:
             raise InputError(
                 f"An intervention sets {len(targets):,} variables from {len(index):,} parameters, "
                 f"and the limit on their product is {_MOST_SLOPES:,}. Use fewer parameters."
             )
         slope = np.zeros((len(targets), len(index)))
-        for row, (weights, _) in zip(slope, forms, strict=True):
-            row[[index[p] for p in weights]] = list(weights.values())
-        limits = np.array([bounds.get(p, UNBOUNDED) for p in index], float).reshape(-1, 2)
-        return cls(
-            targets, np.array([form[1] for form in forms], float), slope, tuple(index), limits
-        )
+        limits = np.reshape([bounds.get(key, (-np.inf, np.inf)) for key in index], (-1, 2))
+        if not is_linear:
+            unknown = np.full(len(targets), np.nan)
+            return NonlinearFamily(targets, unknown, slope + np.nan, tuple(index), limits, nodes)
+        for row, (weights, _) in zip(slope, linear, strict=True):
+            row[[index[key] for key in weights]] = list(weights.values())
+        offset = np.array([form.constant for form in linear])
+        return Family(targets, offset, slope, tuple(index), limits)
+
+    @property
+    def is_linear(self) -> bool:
+        return not isinstance(self, NonlinearFamily)
 
     @property
     def settings(self) -> dict[str, float]:
+        """The values that a single intervention sets."""
         return dict(zip(self.targets, self.offset.tolist(), strict=True))
 
+    @property
+    def named_bounds(self) -> Bounds:
+        return dict(zip(self.parameters, self.bounds.tolist(), strict=True))
+
     def expressions(self) -> dict[str, Node]:
-        rows = zip(self.targets, self.slope.tolist(), self.offset.tolist(), strict=True)
         return {
-            t: syntax.weighted_sum(zip(self.parameters, row, strict=True), c) for t, row, c in rows
+            target: syntax.weighted_sum(zip(self.parameters, row, strict=True), offset)
+            for target, row, offset in zip(self.targets, self.slope, self.offset, strict=True)
         }
 
-    def at(self, point: Array) -> "Family":
+    def at(self, point: ArrayLike) -> "Family":
+        """The member that has these parameters."""
         values = self.offset + self.slope @ point
         values[np.abs(values) < 1e-13 * np.abs(self.offset)] = 0.0
-        return Family(self.targets, values, self.slope[:, :0])
+        return Family.single(self.targets, values)
 
-    def mapped(self, values: Mapping[str, Node]) -> "Family":
-        """The family that sets these values, which are expressions in the same parameters."""
-        if (found := Family.of(values, {})) is None:
-            return NonlinearFamily.over(self, values)
-        slope = np.zeros((len(found.targets), len(self.parameters)))
-        slope[:, [self.parameters.index(p) for p in found.parameters]] = found.slope
-        return Family(found.targets, found.offset, slope, self.parameters, self.bounds)
+    def nearest(self, point: ArrayLike) -> Array:
+        """The parameters within bounds that are nearest to these."""
+        return np.clip(point, *self.bounds.T)
 
-    def restricted(self, targets: Sequence[str]) -> "Family":
+    def mapped(self, settings: Nodes) -> "Family":
+        """The family with these settings, which are expressions in the same parameters."""
+        return Family.of(settings, self.named_bounds, self.parameters)
+
+    def restricted(self, targets: Iterable[str]) -> "Family":
+        """Without the other targets."""
         index = {target: k for k, target in enumerate(self.targets)}
+        targets = tuple(sorted(targets))
         rows = [index[target] for target in targets]
-        return replace(
-            self, targets=tuple(targets), offset=self.offset[rows], slope=self.slope[rows]
-        )
+        return replace(self, targets=targets, offset=self.offset[rows], slope=self.slope[rows])
 
     @cached_property
-    def key(self) -> tuple[Any, ...]:
-        """Equal for interventions that differ only by rounding."""
-        offset = tuple(f"{x + 0.0:.11e}" for x in self.offset.tolist())
+    def _key(self) -> tuple[object, ...]:
+        offset = " ".join(syntax.spell(x, 12) for x in self.offset.tolist())
         return self.targets, offset, (self.slope + 0.0).tobytes(), self.bounds.tobytes()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Family) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,222 +139,187 @@ class NonlinearFamily(Family):
 
     nodes: tuple[Node, ...] = ()
 
-    @classmethod
-    def over(cls, source: Family, values: Mapping[str, Node]) -> "NonlinearFamily":
-        targets = tuple(sorted(values))
-        unused = np.full((len(targets), len(source.parameters)), np.nan)
-        nodes = tuple(values[target] for target in targets)
-        return cls(targets, unused[:, 0], unused, source.parameters, source.bounds, nodes)
-
     def expressions(self) -> dict[str, Node]:
         return dict(zip(self.targets, self.nodes, strict=True))
 
-    def at(self, point: Array) -> Family:
-        values = dict(zip(self.parameters, point, strict=True))
-        settings = {t: evaluate(node, values) for t, node in self.expressions().items()}
-        if undefined := [t for t, x in settings.items() if not np.isfinite(x)]:
+    def at(self, point: ArrayLike) -> Family:
+        values = dict(zip(self.parameters, map(Rounded.of, np.asarray(point)), strict=True))
+        single = Family.single(self.targets, [compute(n, values).tidied() for n in self.nodes])
+        for k in np.flatnonzero(~np.isfinite(single.offset)):
+            where = listing(f"{key}={x.value:g}" for key, x in values.items())
             raise InputError(
-                f"omega leaves {listing(undefined)} undefined at "
-                f"{listing(f'{key}={x:g}' for key, x in values.items())}. Bound that in ranges."
+                f"omega leaves {self.targets[k]} undefined at {where}. Bound that in ranges."
             )
-        return Family.single(settings)
+        return single
 
-    def restricted(self, targets: Sequence[str]) -> Family:
+    def restricted(self, targets: Iterable[str]) -> Family:
         return self.mapped({target: self.expressions()[target] for target in targets})
 
     @cached_property
-    def key(self) -> tuple[Any, ...]:
+    def _key(self) -> tuple[object, ...]:
         return self.targets, self.nodes, self.parameters, self.bounds.tobytes()
 
 
-def do_text(
-    settings: Mapping[str, Node], states: Mapping[str, Sequence[str]], digits: int | None = None
-) -> str:
-    def value(target: str, node: Node) -> str:
-        named = states.get(target, ())
-        if node.op == "number" and node.value in range(len(named)):
-            state = named[int(node.value)]
-            plain = syntax.NAME.fullmatch(state) and state not in syntax.KEYWORDS
-            return state if plain else syntax.show(Node("text", (), state))
-        return syntax.show(node, digits)
+@dataclass
+class Vocabulary:
+    """A model's variables and their named states, by which interventions are read and written."""
 
-    return f"do({', '.join(f'{t}={value(t, node)}' for t, node in settings.items())})"
+    variables: Names
+    states: States
 
+    def write(self, settings: Nodes, digits: int | None = None) -> str:
+        parts = []
+        for target, node in settings.items():
+            states = self.states.get(target, ())
+            if node.op == "number" and node.value in range(len(states)):
+                state = states[int(node.value)]
+                node = Node("name" if syntax.is_name(state) else "text", (), state)
+            parts.append(f"{target}={syntax.show(node, digits)}")
+        return f"do({', '.join(parts)})"
 
-def read_assignments(
-    given: Any, variables: Mapping[str, Any], states: Mapping[str, Sequence[str]], place: str
-) -> dict[str, Node]:
-    """From `do(X=1)` or a mapping, as written; but a state's name is always a "text" node."""
-    if isinstance(given, str):
-        settings = syntax.parse_do(given, place)
-    elif isinstance(given, Mapping):
-        settings = {
-            t: Node("text", (), x)
-            if isinstance(x, str) and x in states.get(t, ())
-            else to_node(x, place)
-            for t, x in given.items()
-        }
-    else:
-        raise InputError(f'{place} is {given!r:.60}; write an intervention as "do(X=1)".')
-    for target, node in settings.items():
-        if target not in variables:
+    def assignments(self, given: Intervention, place: str) -> dict[str, Node]:
+        """From `do(X=1)` or a mapping, as written; but a state's name is always a "text" node."""
+        if not isinstance(given, str | Mapping):
+            raise InputError(f'{place} is {given!r:.60}; write an intervention as "do(X=1)".')
+        written = syntax.parse_do(given, place) if isinstance(given, str) else given
+        assigned = {}
+        for target, value in written.items():
+            if target not in self.variables:
+                raise InputError(
+                    f"{place} sets {target!r}, which is not a variable of that model."
+                    + suggestion(str(target), self.variables)
+                )
+            word = value.value if isinstance(value, Node) and value.op == "name" else value
+            is_state = isinstance(word, str) and word in self.states.get(target, ())
+            assigned[target] = Node("text", (), word) if is_state else to_node(value, place)
+        return assigned
+
+    def settings(self, given: Intervention, place: str) -> dict[str, Node]:
+        """A hard intervention. Any name that is not a state is a parameter."""
+        settings = self.assignments(given, place)
+        for target, node in settings.items():
+            if node.op == "text":
+                settings[target] = state_number(target, node.value, self.states, place)
+                continue
+            parameters = [key for key in names_in(node) if key not in CONSTANTS]
+            if clash := [key for key in parameters if key in self.variables]:
+                raise InputError(
+                    f"{place} sets {target} to the variable {listing(clash)}. An intervention "
+                    "sets constants; for a parameter, use a name that is not a variable's."
+                )
+            settings[target] = Resolver(parameters).resolve(node, place)
+            value = constant_value(settings[target])
+            if value is None:
+                warn_of_arithmetic(target, self.states, place)
+            else:
+                warn_of_numbers(target, [value], self.states, place)
+        return settings
+
+    def allowed(self, given: Iterable[Intervention | Family], ranges: Ranges) -> list[Family]:
+        """A model's allowed interventions, with listed ranges written out."""
+        if isinstance(given, str) and given == "all":
+            if len(self.variables) > _MOST_FOR_ALL:
+                raise InputError(
+                    f'interventions="all" is for at most {_MOST_FOR_ALL} variables, and there are '
+                    f"{len(self.variables):,}. List them."
+                )
+            given = [{key: f"{key}_" for key in targets} for targets in subsets(self.variables)]
+        is_list = isinstance(given, Iterable) and not isinstance(given, str | Mapping)
+        if not is_list or not isinstance(ranges, Mapping):
             raise InputError(
-                f"{place} sets {target!r}, which is not a variable of that model."
-                + suggestion(str(target), variables)
+                'interventions must be a list, as in ["do()", "do(X=a)"], and ranges a table.'
             )
-        if node.op == "name" and node.value in states.get(target, ()):
-            settings[target] = Node("text", (), node.value)
-    return settings
+        listed, bounds = _read_ranges(ranges)
+        allowed: dict[Family, None] = {}
+        numbers: dict[tuple[Family, ...], int] = {}
+        used = set()
+        for k, item in enumerate(given, 1):
+            if isinstance(item, Family):
+                allowed[item] = None
+                continue
+            place = f"intervention {item!r:.80}"
+            settings = self.settings(item, place)
+            for target in settings.keys() & self.states:
+                if names_in(settings[target]) - listed.keys():
+                    raise InputError(
+                        f"{place}: {target} has the states {listing(self.states[target])}. Name "
+                        "one, or list their numbers, from 0, in ranges."
+                    )
+            used.update(names_in(*settings.values()))
+            families = tuple(expand(settings, listed, bounds, place))
+            if numbers.setdefault(families, k) != k:
+                raise InputError(
+                    f"{place} repeats number {numbers[families]} of the list. Remove one."
+                )
+            allowed |= dict.fromkeys(families)
+            _check_count(len(allowed))
+        for key in ranges.keys() - used:
+            hint = suggestion(str(key), used)
+            raise InputError(f"ranges has {key!r}, which no intervention uses.{hint}")
+        if not allowed:
+            raise InputError('No intervention is allowed. List at least "do()".')
+        return list(allowed)
 
 
-def read_settings(
-    given: Any, variables: Mapping[str, Any], states: Mapping[str, Sequence[str]], place: str
-) -> dict[str, Node]:
-    """Hard interventions. Any name that is not a state is a parameter."""
-    settings = read_assignments(given, variables, states, place)
-    for target, node in settings.items():
-        if node.op == "text":
-            settings[target] = state_number(target, node.value, states, place)
-            continue
-        names = set(syntax.names_in(node)) - CONSTANTS.keys()
-        if clash := names & variables.keys():
-            raise InputError(
-                f"{place} sets {target} to the variable {listing(sorted(clash))}. An intervention "
-                "sets constants; for a parameter, use a name that is not a variable's."
-            )
-        settings[target] = Resolver(names, {}, random=False).resolve(node, target, place)
-        if target in states and names:
-            warn_of_arithmetic(target, states, place)
-        elif target in states and (form := checked_affine(settings[target], place)):
-            warn_of_numbers(target, [form[1]], states, place)
-    return settings
+def subsets(names: Names) -> Iterator[Targets]:
+    """The smallest first."""
+    return (some for size in range(len(names) + 1) for some in combinations(names, size))
 
 
-def read_ranges(
-    ranges: Mapping[str, Any],
-) -> tuple[dict[str, list[float]], dict[str, tuple[float, float]]]:
+def _read_ranges(ranges: Ranges) -> tuple[Bounds, Bounds]:
     """The parameters that have a list of values, and those that have bounds."""
 
-    def real(x: Any) -> bool:
-        return isinstance(x, int | float | np.number) and bool(-1e308 < x < 1e308 or x in UNBOUNDED)
+    def are_numbers(values: Iterable[object]) -> bool:
+        return all(isinstance(x, Real) and abs(x) < 1e308 for x in values)
 
-    values, bounds = {}, {}
+    listed = {}
+    bounds = {}
     for key, given in ranges.items():
-        if (
-            isinstance(given, Mapping)
-            and given.keys() <= {"min", "max"}
-            and all(map(real, given.values()))
+        if isinstance(given, list | tuple | range) and given and are_numbers(given):
+            listed[key] = list(given)
+            continue
+        ends = {"min": -math.inf, "max": math.inf}
+        if not isinstance(given, Mapping) or not are_numbers(
+            x if end in ends else None for end, x in given.items() if x != ends.get(end)
         ):
-            low, high = float(given.get("min", -math.inf)), float(given.get("max", math.inf))
-            if not low <= high or math.inf in (low, -high):
-                raise InputError(
-                    f"The range of {key} runs from {low:g} to {high:g}. Swap its ends."
-                )
-            if low < high:
-                bounds[key] = low, high
-            else:
-                values[key] = [low]
-        elif (
-            isinstance(given, list | tuple | range)
-            and given
-            and all(real(x) and math.isfinite(x) for x in given)
-        ):
-            values[key] = [float(x) for x in given]
-        else:
             raise InputError(
                 f"The range of {key} is {given!r:.60}. Give values, as in [0, 1], or bounds, as in "
                 "{ min = 0, max = 5 }."
             )
-    return values, bounds
+        low, high = map(float, {**ends, **given}.values())
+        if low > high:
+            raise InputError(f"The range of {key} runs from {low:g} to {high:g}. Swap its ends.")
+        if low == high:
+            listed[key] = [low]
+        bounds[key] = low, high
+    return listed, bounds
 
 
-def _one_to_one(slope: Array) -> bool:
+def _is_one_to_one(slope: Array) -> bool:
     """Parameters that have a target to themselves are set aside, as the rank takes cubic time."""
     used = slope != 0
     rest = slope[:, ~used[used.sum(axis=1) == 1].any(axis=0)]
-    return not rest.size or bool(np.linalg.matrix_rank(rest) == rest.shape[1])
+    return not rest.size or np.linalg.matrix_rank(rest) == rest.shape[1]
 
 
-def expand(
-    settings: Mapping[str, Node],
-    values: Mapping[str, list[float]],
-    bounds: Mapping[str, tuple[float, float]],
-    place: str,
-) -> Iterator[Family]:
+def _check_count(count: int) -> None:
+    if count > MAX_INTERVENTIONS:
+        raise InputError(
+            f"There are {count:,} interventions or more, and the limit is {MAX_INTERVENTIONS:,}. "
+            "Use families, such as do(X=a), in place of long lists of values."
+        )
+
+
+def expand(settings: Nodes, listed: Bounds, bounds: Bounds, place: str) -> Iterator[Family]:
     """One family for each combination of the parameters that have listed values."""
-    listed = list(
-        dict.fromkeys(n for node in settings.values() for n in syntax.names_in(node) if n in values)
-    )
-    if (count := math.prod(len(values[key]) for key in listed)) > MAX_INTERVENTIONS:
-        raise too_many(count)
-    for combination in product(*(values[key] for key in listed)):
-        chosen = dict(zip(listed, map(syntax.number, combination), strict=True))
-        family = Family.of({t: syntax.substitute(n, chosen) for t, n in settings.items()}, bounds)
-        if family is None or not _one_to_one(family.slope):
+    values = {key: listed[key] for key in names_in(*settings.values()) if key in listed}
+    _check_count(math.prod(map(len, values.values())))
+    for combination in product(*values.values()):
+        chosen = dict(zip(values, map(number, combination), strict=True))
+        family = Family.of(syntax.substitute_all(settings, chosen), bounds)
+        if not family.is_linear or not _is_one_to_one(family.slope):
             raise InputError(
                 f"{place} must be linear in its parameters, and different parameters must give "
                 "different interventions. Write each as in do(X=a), or list its values in ranges."
             )
         yield family
-
-
-def too_many(count: int) -> InputError:
-    return InputError(
-        f"There are {count:,} interventions or more, and the limit is {MAX_INTERVENTIONS:,}. "
-        "Use families, such as do(X=a), in place of long lists of values."
-    )
-
-
-def read_allowed(
-    given: Iterable[Any],
-    ranges: Mapping[str, Any],
-    variables: Mapping[str, Any],
-    states: Mapping[str, Sequence[str]],
-) -> list[Family]:
-    if isinstance(given, str) and given == "all":
-        if len(variables) > _MOST_FOR_ALL:
-            raise InputError(
-                f'interventions="all" is for at most {_MOST_FOR_ALL} variables, and there are '
-                f"{len(variables):,}. List them."
-            )
-        sizes = range(len(variables) + 1)
-        given = [{t: f"{t}_" for t in s} for k in sizes for s in combinations(variables, k)]
-    if (
-        isinstance(given, str | Mapping)
-        or not isinstance(given, Iterable)
-        or not isinstance(ranges, Mapping)
-    ):
-        raise InputError(
-            'interventions must be a list, as in ["do()", "do(X=a)"], and ranges a table.'
-        )
-    values, bounds = read_ranges(ranges)
-    found: dict[Any, Family] = {}
-    written: dict[Any, int] = {}
-    used: set[str] = set()
-    for k, item in enumerate(given):
-        if isinstance(item, Family):
-            found[item.key] = item
-            continue
-        settings = read_settings(item, variables, states, place := f"intervention {item!r:.80}")
-        for target, node in settings.items():
-            if target in states and set(syntax.names_in(node)) - values.keys():
-                raise InputError(
-                    f"{place}: {target} has the states {listing(states[target])}. Name "
-                    "one, or list their numbers, from 0, in ranges."
-                )
-        used.update(key for node in settings.values() for key in syntax.names_in(node))
-        families = {family.key: family for family in expand(settings, values, bounds, place)}
-        if written.setdefault(tuple(families), k) != k:
-            raise InputError(
-                f"{place} repeats number {written[tuple(families)] + 1} of the list. Remove one."
-            )
-        found.update(families)
-        if len(found) > MAX_INTERVENTIONS:
-            raise too_many(len(found))
-    if unused := [key for key in ranges if key not in used]:
-        raise InputError(
-            f"ranges has {unused[0]!r}, which no intervention uses." + suggestion(unused[0], used)
-        )
-    if not found:
-        raise InputError('No intervention is allowed. List at least "do()".')
-    return list(found.values())

@@ -1,88 +1,213 @@
-"""Linear models as sparse matrices: what any intervention makes of any linear readout."""
+"""Linear models: what an intervention makes of them, and whether two such results are equal.
 
-from collections.abc import Collection, Sequence
+Every variable of a linear model is a constant plus a weighted sum of independent draws.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
+from scipy.linalg import orthogonal_procrustes
+from scipy.optimize import linear_sum_assignment
 from scipy.sparse.csgraph import breadth_first_order
 from scipy.sparse.linalg import splu
 
-from headwater.causal._scm.algebra import Affine
-from headwater.causal._scm.laws import Law, moments
-from headwater.causal._scm.solving import check_regular, not_unique
-from headwater.causal._scm.structure import Structure
+from headwater.causal._scm.distributions import ORDERS, Distribution
+from headwater.causal._scm.geometry import TOLERANCE, close
+from headwater.causal._scm.solving import SINGULAR, check_regular, not_unique
+from headwater.causal._scm.structure import Names, Structure
+from headwater.causal._scm.syntax import spell
 from headwater.core.arrays import Array
 
-_DENSE_CYCLE = 300
+_DENSE_CYCLE = 300  # up to this many members, a cycle's matrix is factorised as it stands
+_SYMMETRIC = ("uniform", "logistic", "student_t", "cauchy")
 
 
 @dataclass(frozen=True, eq=False)
-class Response:
-    """readout = mean + gain @ (the fixed names' values) + loadings @ (centred standard noise)."""
+class Noise:
+    """`loadings @ draws`, centred, with the Gaussian draws already summed into a covariance."""
+
+    gaussian: Array
+    loadings: Array
+    distributions: list[Distribution]
+
+    @classmethod
+    def of(cls, loadings: Array, distributions: Sequence[Distribution]) -> "Noise":
+        normal = np.array([d.family == "normal" for d in distributions], bool)
+        varies = np.array([d.moments()[1] > 0 for d in distributions], bool)
+        others = np.flatnonzero(varies & ~normal & loadings.any(axis=0))
+        gaussian = loadings[:, normal]
+        return cls(gaussian @ gaussian.T, loadings[:, others], [distributions[k] for k in others])
+
+    @cached_property
+    def variances(self) -> Array:
+        return np.array([d.moments()[1] for d in self.distributions])
+
+    @property
+    def has_variance(self) -> bool:
+        return bool(np.isfinite(self.variances).all())
+
+    @cached_property
+    def covariance(self) -> Array:
+        """With 1 standing for the variance of a distribution that has none."""
+        variances = np.nan_to_num(self.variances, posinf=1.0)
+        return self.gaussian + self.loadings * variances @ self.loadings.T
+
+    @property
+    def deviation(self) -> Array:
+        return np.sqrt(self.covariance.diagonal())
+
+    def _normal_form(self, scale: Array) -> dict[tuple[object, ...], float]:
+        """How much of each family that is not Gaussian lies along each vector.
+
+        Amounts add where the family is closed under sums. A Laplace draw is two exponential ones.
+        """
+        amounts: dict[tuple[object, ...], float] = defaultdict(float)
+        for column, (family, shape) in zip(
+            self.loadings.T / scale, self.distributions, strict=True
+        ):
+            is_negative = column[column != 0][0] < 0
+            amount = 1.0
+            if family in ("gamma", "poisson", "binomial"):
+                amount, shape = shape[0], shape[1:]
+            if is_negative and family in (*_SYMMETRIC, "binomial"):
+                column = -column
+                shape = (1 - shape[0],) if family == "binomial" else shape
+            if family == "cauchy":
+                amount = np.abs(column).max()
+                column = column / amount
+            kind = family.replace("laplace", "gamma"), *(f"{x:.10e}" for x in shape)
+            for vector in (column, -column) if family == "laplace" else (column,):
+                # The odd shift keeps short decimals away from the borders of the rounding.
+                amounts[kind, *np.round(vector + 3.1e-13, 10)] += amount
+        return amounts
+
+    def _cumulants(self, directions: Array) -> tuple[Array, Array]:
+        """Of orders 3 and up along each direction, and the size of the terms that make them up."""
+        table = np.reshape([d.cumulants() for d in self.distributions], (-1, len(ORDERS[3:])))
+        along = (directions @ self.loadings)[:, :, None]
+        terms = np.where(along == 0, 0.0, along ** ORDERS[3:] * table)
+        return terms.sum(axis=1), np.abs(terms).sum(axis=1)
+
+    def difference(self, other: "Noise", names: Sequence[str]) -> str | None:
+        """How the two provably differ; empty if they are proven equal, and None if neither is."""
+        for k in np.flatnonzero((self.deviation == 0) != (other.deviation == 0)):
+            return f"{names[k]} is constant in one model and varies in the other"
+        if self.has_variance != other.has_variance:
+            return "only one has a finite variance"
+        scale = np.maximum(self.deviation, other.deviation)
+        scale[scale == 0] = 1.0
+        scales = np.outer(scale, scale)
+        gap = np.abs(self.covariance - other.covariance) / scales
+        if self.has_variance and gap.max() > TOLERANCE:
+            i, j = np.unravel_index(gap.argmax(), gap.shape)
+            if gap.diagonal().max() > TOLERANCE:  # a variance is easier to understand
+                i = j = gap.diagonal().argmax()
+            what = (
+                f"variance of {names[i]}" if i == j else f"covariance of {names[i]} and {names[j]}"
+            )
+            return f"the {what} is {contrast(self.covariance[i, j], other.covariance[i, j])}"
+        ours = self._normal_form(scale)
+        theirs = other._normal_form(scale)
+        same_amounts = (math.isclose(ours[key], theirs[key]) for key in {*ours, *theirs})
+        if close(self.gaussian, other.gaussian, scales) and all(same_amounts):
+            return ""
+        mixed = np.random.default_rng(0).normal(size=(4, len(names))) / math.sqrt(len(names))
+        directions = np.vstack([np.eye(len(names)), mixed]) / scale
+        first, first_size = self._cumulants(directions)
+        second, second_size = other._cumulants(directions)
+        differs = np.abs(first - second) > 1e-7 * (first_size + second_size) + TOLERANCE
+        for order, k in np.argwhere(differs.T):
+            what = names[k] if k < len(names) else "a weighted sum of the variables"
+            return (
+                f"the shapes differ: the standardised cumulant of order {order + 3} of {what} is "
+                + contrast(first[k, order], second[k, order])
+            )
+        return None
+
+    def wasserstein_range(self, other: "Noise") -> tuple[float, float]:
+        """Bounds on the 2-Wasserstein distance, which are equal if both are Gaussian.
+
+        The lower is the distance between Gaussians of these covariances (Gelbrich, 1990). The upper
+        is that of one coupling, which pairs draws of one distribution and leaves the rest apart.
+        """
+        if not (self.has_variance and other.has_variance):
+            return 0.0, math.inf
+        ours, theirs = (x.loadings * np.sqrt(x.variances) for x in (self, other))
+        alike = [[a == b for b in other.distributions] for a in self.distributions]
+        shared = np.maximum(ours.T @ theirs, 0)
+        shared *= np.reshape(alike, shared.shape)
+        paired = shared[linear_sum_assignment(shared, maximize=True)].sum()
+        apart = (1 + 1e-14) * (np.vdot(ours, ours) + np.vdot(theirs, theirs)) - 2 * paired
+        upper = math.hypot(bures(self.gaussian, other.gaussian), math.sqrt(apart))
+        return bures(self.covariance, other.covariance), upper
+
+
+def bures(a: Array, b: Array) -> float:
+    """The 2-Wasserstein distance between centred Gaussians with these covariances."""
+    first, second = (axes * np.sqrt(sizes.clip(0)) for sizes, axes in map(np.linalg.eigh, (a, b)))
+    return float(np.linalg.norm(first @ orthogonal_procrustes(first, second)[0] - second))
+
+
+def contrast(a: float, b: float) -> str:
+    """The micro model's figure against the macro model's, with enough digits to differ."""
+    digits = next((d for d in range(4, 17) if spell(a, d) != spell(b, d)), 17)
+    return f"{spell(a, digits)} against {spell(b, digits)}"
+
+
+class Response(NamedTuple):
+    """outputs = mean + gain @ (the fixed names' values) + noise."""
 
     mean: Array
     size: Array  # of the terms that were summed to give the mean
     gain: Array
-    loadings: Array
-    # The same readout in terms of the named noise: baseline + gain @ values + drive @ noise.
+    noise: Noise
+    # The same in terms of the structure's inputs: baseline + gain @ values + drive @ inputs.
     baseline: Array
     drive: Array
 
 
-def _reached(effects: sparse.csr_array, start: Array, blocked: Array) -> Array:
-    """A mask of the starts and their causes, by paths that avoid what is blocked."""
-    links = sparse.vstack([effects != 0, sparse.csr_array(start[None])]) @ sparse.diags_array(
-        1.0 * ~blocked
-    )
-    links = sparse.csr_array(links)
-    links.resize((len(start) + 1,) * 2)
-    links.eliminate_zeros()
-    found = breadth_first_order(links, len(start), return_predecessors=False)
-    return np.isin(np.arange(len(start)), found)
-
-
 class LinearSystem:
+    """A structure as x = effects @ x + constants + centred draws.
+
+    The row of a name that is not linear is empty, so ask only about names that `is_linear` passes.
+    """
+
     def __init__(self, structure: Structure) -> None:
         self.structure = structure
         self.index = {key: k for k, key in enumerate(n for b in structure.blocks() for n in b)}
-        forms = [structure.forms[key] or ({}, 0.0) for key in self.index]
-        self.effects, self.constants = self.matrix(forms)
-        self.random = [k for key, k in self.index.items() if structure.nodes[key].op == "law"]
-        self.laws: list[Law] = [
-            n.value for key in self.index if (n := structure.nodes[key]).op == "law"
-        ]
-        self.inner = np.array([key not in structure.exogenous for key in self.index], float)
-        self.inputs = [self.index[key] for key in structure.inputs]
-        self.constants[self.random] = [moments(law)[0] for law in self.laws]
+        self.draws = [key for key in self.index if structure.nodes[key].op == "draw"]
+        self.constants = np.zeros(len(self.index))
+        effects = sparse.lil_array((len(self.index),) * 2)
+        for key, form in structure.forms.items():
+            row = self.index[key]
+            if form:
+                self.constants[row] = form.constant
+                effects.rows[row] = self.rows(form.weights)
+                effects.data[row] = list(form.weights.values())
+        self.effects = effects.tocsr().sorted_indices()
+        self.distributions = [structure.nodes[key].value for key in self.draws]
+        self.constants[self.rows(self.draws)] = [d.moments()[0] for d in self.distributions]
 
-    @classmethod
-    def of(
-        cls, structure: Structure, wanted: Collection[str], ignore_noise: bool = False
-    ) -> "LinearSystem | None":
-        """None unless the wanted names and all that they depend on are linear."""
-        free = structure.exogenous if ignore_noise else ()
-        linear = (
-            structure.forms[key] or structure.nodes[key].op == "law" or key in free
-            for key in structure.ancestors(wanted, free)
-        )
-        return cls(structure) if all(linear) else None
+    def rows(self, names: Names) -> list[int]:
+        return [self.index[key] for key in names]
 
-    def matrix(self, forms: Sequence[Affine]) -> tuple[sparse.csr_array, Array]:
-        rows = [k for k, (weights, _) in enumerate(forms) for _ in weights]
-        columns = [self.index[key] for weights, _ in forms for key in weights]
-        values = [weight for weights, _ in forms for weight in weights.values()]
-        shape = len(forms), len(self.index)
-        return sparse.csr_array((values, (rows, columns)), shape, float), np.array(
-            [c for _, c in forms], float
-        )
+    def is_linear(self, names: Names, any_noise: bool = False) -> bool:
+        """Whether these names are linear in the draws, or with `any_noise` in the named noise."""
+        structure = self.structure
+        free = structure.exogenous if any_noise else set(self.draws)
+        return all(structure.forms[key] for key in structure.ancestors(names, free) - free)
 
-    def check_cycles(self, fixed: Collection[str], label: str) -> None:
-        for block in self.structure.cycles(set(fixed)):
+    def check_cycles(self, fixed: Names, label: str) -> None:
+        for block in self.structure.cycles(fixed):
             if not all(self.structure.forms[key] for key in block):
                 continue
-            rows = [self.index[key] for key in block]
+            rows = self.rows(block)
             matrix = sparse.eye_array(len(rows)) - self.effects[rows][:, rows]
             if len(rows) <= _DENSE_CYCLE:
                 check_regular(matrix.toarray(), block, label)
@@ -91,34 +216,44 @@ class LinearSystem:
                 pivots = np.abs(splu(matrix.tocsc()).U.diagonal())
             except RuntimeError:
                 pivots = np.zeros(1)
-            if pivots.min() <= 1e-12 * pivots.max():
+            if SINGULAR * pivots.min() <= pivots.max():
                 raise not_unique(block, label, "they are linearly dependent")
 
-    def respond(self, readout: sparse.csr_array, shift: Array, fixed: Sequence[str]) -> Response:
-        """Solve backwards from the readout, so the cost does not grow with the number of noises."""
-        cut, free = [self.index[key] for key in fixed], np.ones(len(self.index))
-        free[cut] = 0
-        effects = (sparse.diags_array(free) @ self.effects).T
+    def respond(self, outputs: Names, fixed: Names = ()) -> Response:
+        selector = sparse.eye_array(len(self.index), format="csr")[self.rows(outputs)]
+        return self.respond_to_sums(selector, fixed)
+
+    def respond_to_sums(self, sums: sparse.csr_array, fixed: Names) -> Response:
+        """For weighted sums of the names. It solves backwards, so many draws cost no more."""
+        free = np.ones(len(self.index))
+        free[self.rows(fixed)] = 0
+        backwards = (sparse.diags_array(free) @ self.effects).T
         # In causal order the matrix is triangular but for its cycles, and so needs no reordering.
-        large = any(len(block) > _DENSE_CYCLE for block in self.structure.cycles())
-        options: dict[str, Any] = (
-            {} if large else {"permc_spec": "NATURAL", "relax": 1, "panel_size": 1}
-        )
-        direct = readout.T.toarray()
-        weight = splu((sparse.eye_array(len(free)) - effects).tocsc(), **options).solve(direct)
-        weight = np.ascontiguousarray(weight)
+        largest_cycle = max(map(len, self.structure.cycles()), default=0)
+        ordering = "COLAMD" if largest_cycle > _DENSE_CYCLE else "NATURAL"
+        matrix = (sparse.eye_array(len(free)) - backwards).tocsc()
+        direct = sums.T.toarray()
+        total = np.ascontiguousarray(splu(matrix, ordering, relax=1, panel_size=1).solve(direct))
         # A constant must come out exactly constant, but cancelling paths and pivots leave rounding.
-        magnitude = np.abs(weight)
-        cancelled = magnitude < 1e-12 * (np.abs(direct) + abs(effects) @ magnitude)
-        untidy = (cancelled & (weight != 0)).any(axis=0) | bool(self.structure.cycles())
-        for k in np.flatnonzero(untidy):
-            weight[:, k] *= _reached(effects.T, direct[:, k] != 0, cancelled[:, k])
+        magnitude = np.abs(total)
+        cancelled = magnitude < 1e-12 * (np.abs(direct) + abs(backwards) @ magnitude)
+        for k in np.flatnonzero((cancelled & (total != 0)).any(axis=0) | bool(largest_cycle)):
+            total[:, k] *= _reached(backwards.T, direct[:, k], cancelled[:, k])
         constants = free * self.constants
+        inner = total.T * [key not in self.structure.exogenous for key in self.index]
         return Response(
-            mean=constants @ weight + shift,
-            size=np.abs(constants) @ magnitude + np.abs(shift),
-            gain=weight[cut].T,
-            loadings=weight[self.random].T,
-            baseline=(constants * self.inner) @ weight + shift,
-            drive=((effects.tocsr()[self.inputs] @ sparse.diags_array(self.inner)) @ weight).T,
+            mean=constants @ total,
+            size=np.abs(constants) @ magnitude,
+            gain=total[self.rows(fixed)].T,
+            noise=Noise.of(total[self.rows(self.draws)].T, self.distributions),
+            baseline=inner @ constants,
+            drive=inner @ backwards.T[:, self.rows(self.structure.inputs)],
         )
+
+
+def _reached(effects: sparse.csr_array, start: Array, blocked: Array) -> Array:
+    """A mask of the names with a weight in `start` and their causes, by paths that are open."""
+    count = len(start)
+    links = sparse.csr_array(sparse.vstack([effects, start[None]]).multiply(~blocked) != 0)
+    links.resize(count + 1, count + 1)
+    return np.isin(range(count), breadth_first_order(links, count, return_predecessors=False))

@@ -8,29 +8,36 @@ from typing import Any, final
 import networkx as nx
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy import sparse
 
-from headwater.causal._scm import interventions as acts
 from headwater.causal._scm import syntax
-from headwater.causal._scm.counterfactual import counterfactual
-from headwater.causal._scm.finite import FiniteDistribution, IntractableError, finite_distribution
-from headwater.causal._scm.geometry import probes
-from headwater.causal._scm.interventions import Family
-from headwater.causal._scm.laws import SIGNATURES
+from headwater.causal._scm.distributions import SIGNATURES, Table
+from headwater.causal._scm.finite import FiniteDistribution, IntractableError, finite_outcomes
+from headwater.causal._scm.geometry import order_pairs, probes
+from headwater.causal._scm.interventions import Family, Intervention, Ranges, Vocabulary
 from headwater.causal._scm.linear import LinearSystem
-from headwater.causal._scm.sections import build, read_sections
-from headwater.causal._scm.solving import solve
-from headwater.causal._scm.states import warn_of_numbers
-from headwater.causal._scm.structure import CONSTANTS, Resolver, to_node
-from headwater.causal._scm.sums import Noise
+from headwater.causal._scm.solving import counterfactual, solve
+from headwater.causal._scm.structure import (
+    CONSTANTS,
+    Equation,
+    Equations,
+    Resolver,
+    Structure,
+    to_node,
+    warn_of_numbers,
+)
 from headwater.causal._scm.syntax import Node
-from headwater.causal._scm.tables import Table
 from headwater.causal.measurements import fresh
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, listing, silenced, suggestion
-from headwater.core.validation import as_real, check_count, generator
+from headwater.core.validation import RandomState, as_real, as_sequence, check_count, generator
 
-_MOST_CELLS = 2**30
+MAX_NAMES = 200_000
+_MOST_CELLS = 2**30  # in one sample: 8 GiB
+_MOST_LABELLED = 8  # targets in an intervention's label
+
+Interventions = Iterable[Intervention | Family]
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,15 +47,39 @@ class GaussianDistribution:
     cov: Array
 
 
-def _is_mechanism(node: Node) -> bool:
-    return node.op in ("table", "python") or (node.op == "call" and node.value in SIGNATURES)
-
-
 def renamed(node: Node, names: Mapping[str, str]) -> Node:
     node = syntax.substitute(node, {old: syntax.name(new) for old, new in names.items()})
     if node.op == "table":
-        return node._replace(value=replace(node.value, parents=tuple(a.value for a in node.args)))
+        return node._replace(value=replace(node.value, parents=tuple(syntax.names_in(node))))
     return node
+
+
+def _read_sections(sections: dict[str, Equations]) -> dict[str, dict[str, Node]]:
+    homes: dict[str, str] = {}
+    for section, given in sections.items():
+        if not isinstance(given, Mapping):
+            raise InputError(f"{section} must map names to expressions.")
+        for key in given:
+            if not syntax.is_name(key):
+                raise InputError(
+                    f"{key!r} in {section} cannot be a name. Use letters, digits and underscores, "
+                    "begin with a letter, and avoid and, or and not."
+                )
+            if homes.setdefault(key, section) != section:
+                raise InputError(
+                    f"{key} is defined in both {homes[key]} and {section}. Rename one."
+                )
+    if not sections["equations"]:
+        raise InputError("The model has no variables. Give it an equation.")
+    if len(homes) > MAX_NAMES:
+        raise InputError(
+            f"There are {len(homes):,} names, and there can be at most {MAX_NAMES:,}. Build the "
+            "model in parts."
+        )
+    return {
+        section: {key: to_node(x, f"{section}.{key}") for key, x in given.items()}
+        for section, given in sections.items()
+    }
 
 
 @final
@@ -61,7 +92,7 @@ class SEM:
         Each variable's equation: text, a `Table`, or a vectorised function whose parameters are
         named after its inputs. Cycles are allowed.
     noise
-        Laws such as "normal(0, 1)", or expressions of laws and other noise.
+        Distributions such as "normal(0, 1)", or expressions of those and of other noise.
     interventions
         Such as "do()", "do(X=1)" and "do(X=a)", where `a` ranges over all reals. "all" allows
         every value of every set of variables.
@@ -84,27 +115,25 @@ class SEM:
 
     def __init__(
         self,
-        equations: Mapping[str, Any],
-        noise: Mapping[str, Any] | None = None,
-        interventions: Iterable[Any] = ("do()",),
+        equations: Equations,
+        noise: Equations | None = None,
+        interventions: Interventions = ("do()",),
         *,
-        ranges: Mapping[str, Any] | None = None,
-        definitions: Mapping[str, Any] | None = None,
+        ranges: Ranges | None = None,
+        definitions: Equations | None = None,
     ) -> None:
         sections = {"noise": noise or {}, "definitions": definitions or {}, "equations": equations}
-        self._source = read_sections(sections)
+        self._source = _read_sections(sections)  # as written; `_structure` has them resolved
         self._equations = self._source["equations"]
-        tables = (
-            (k, n.value)
+        self._states = {
+            key: node.value.states
             for nodes in self._source.values()
-            for k, n in nodes.items()
-            if n.op == "table"
-        )
-        self._states = {key: table.states for key, table in tables if table.states}
-        self._structure = build(self._source, self._states)
-        self._allowed = acts.read_allowed(
-            interventions, ranges or {}, self._equations, self._states
-        )
+            for key, node in nodes.items()
+            if node.op == "table" and node.value.states
+        }
+        self._structure = Structure.checked(self._source, self._states)
+        self._vocabulary = Vocabulary(self._equations, self._states)
+        self._allowed = self._vocabulary.allowed(interventions, ranges or {})
         self._check_solvable()
 
     @classmethod
@@ -112,10 +141,10 @@ class SEM:
         cls,
         matrix: Any,
         noise: str | Sequence[str] = "normal(0, 1)",
-        interventions: Iterable[Any] = ("do()",),
+        interventions: Interventions = ("do()",),
         *,
         names: Sequence[str] | None = None,
-        ranges: Mapping[str, Any] | None = None,
+        ranges: Ranges | None = None,
     ) -> "SEM":
         """The model X = matrix @ X + noise.
 
@@ -124,7 +153,7 @@ class SEM:
         matrix : array or sparse matrix of shape (d, d)
             [i, j] is the effect of j on i.
         noise : str or sequence of str
-            One law for all the variables, or one each.
+            One distribution for all the variables, or one each.
         interventions, ranges
             As for `SEM`.
         names : sequence of str, optional
@@ -134,43 +163,57 @@ class SEM:
         -------
         SEM
         """
-        count = (
-            matrix.shape[0]
-            if sparse.issparse(matrix)
-            else len(matrix := as_real("matrix", np.atleast_1d(matrix)))
-        )
+        matrix = matrix if sparse.issparse(matrix) else as_real("matrix", np.atleast_1d(matrix))
+        count = matrix.shape[0]
         names = [f"X{k}" for k in range(count)] if names is None else list(names)
-        laws = [noise] * count if isinstance(noise, str) else list(noise)
-        if not count == len(laws) == len(set(names)) == len(names):
+        noise = [noise] * count if isinstance(noise, str) else list(noise)
+        if not count == len(noise) == len(set(names)) == len(names):
             raise InputError(
-                f"The matrix has {count} rows, so it needs {count} different names and laws."
+                f"The matrix has {count} rows, so it needs {count} different names and "
+                f"{count} distributions."
             )
-        parsed = {law: to_node(law, "noise") for law in dict.fromkeys(laws)}
-        rows = zip(names, matrix_rows(matrix, names, count), strict=True)
-        equations = {key: syntax.weighted_sum([*row, (f"E_{key}", 1.0)]) for key, row in rows}
-        own = {f"E_{key}": parsed[law] for key, law in zip(names, laws, strict=True)}
-        return cls(equations, own, interventions, ranges=ranges)
+        parsed = {text: to_node(text, "noise") for text in set(noise)}
+        equations = {}
+        draws = {}
+        for key, row, text in zip(names, matrix_rows(matrix, names, count), noise, strict=True):
+            equations[key] = syntax.weighted_sum([*row, (f"E_{key}", 1.0)])
+            draws[f"E_{key}"] = parsed[text]
+        return cls(equations, draws, interventions, ranges=ranges)
 
     @cached_property
     def _system(self) -> LinearSystem:
         return LinearSystem(self._structure)
 
+    def _by_targets(self) -> Iterable[Family]:
+        """One allowed intervention or family for each set of targets."""
+        return {family.targets: family for family in self._allowed}.values()
+
     def _check_solvable(self) -> None:
         """Linear cycles are checked by algebra; others on samples, which may miss a failure."""
-        if not (cycles := self._structure.cycles()):
-            return
-        for family in {family.targets: family for family in self._allowed}.values():
+        members = [key for block in self._structure.cycles() for key in block]
+        for family in self._by_targets() if members else ():
             self._system.check_cycles(family.targets, self._label(family))
-        members = [key for block in cycles for key in block]
         if not all(self._structure.forms[key] for key in members):
-            rng = np.random.default_rng(0)
-            for single in probes(self._allowed, rng):
-                solve(self._structure, single.settings, members, 500, rng, self._label(single))
+            for single in probes(self._allowed, np.random.default_rng(0)):
+                solve(self._structure, single.settings, members, 500, self._label(single))
+
+    def _text(self, family: Family, digits: int | None = None) -> str:
+        return self._vocabulary.write(family.expressions(), digits)
 
     def _label(self, family: Family) -> str:
-        shown = family.restricted(family.targets[:8]).expressions()
-        more = f", and {len(family.targets) - 8:,} more)" if len(family.targets) > 8 else ")"
-        return acts.do_text(shown, self._states, 10)[:-1] + more
+        """The text of an intervention, shortened for a message."""
+        text = self._text(family.restricted(family.targets[:_MOST_LABELLED]), 10)
+        more = len(family.targets) - _MOST_LABELLED
+        return f"{text[:-1]}, and {more:,} more)" if more > 0 else text
+
+    def _known(self, names: Iterable[str]) -> list[str]:
+        """One name or several, which must be those of variables."""
+        names = as_sequence(names)
+        for key in names:
+            if key not in self._equations:
+                hint = suggestion(str(key), self.variables)
+                raise InputError(f"There is no variable {key!r}.{hint}")
+        return names
 
     @property
     def variables(self) -> tuple[str, ...]:
@@ -180,19 +223,17 @@ class SEM:
     @property
     def states(self) -> dict[str, tuple[str, ...]]:
         """For a table's variable with named states, the name of each value from 0."""
-        return {key: tuple(self._states[key]) for key in self._equations if key in self._states}
+        return {key: self._states[key] for key in self._equations if key in self._states}
 
     @property
     def interventions(self) -> tuple[str, ...]:
         """The allowed interventions and families, with listed ranges written out."""
-        return tuple(acts.do_text(family.expressions(), self._states) for family in self._allowed)
+        return tuple(map(self._text, self._allowed))
 
     def __repr__(self) -> str:
         return f"<SEM of {listing(self.variables, 6)}; {len(self._allowed)} interventions allowed>"
 
-    def allowing(
-        self, interventions: Iterable[Any], *, ranges: Mapping[str, Any] | None = None
-    ) -> "SEM":
+    def allowing(self, interventions: Interventions, *, ranges: Ranges | None = None) -> "SEM":
         """The same equations with another set of allowed interventions.
 
         Parameters
@@ -204,18 +245,16 @@ class SEM:
         -------
         SEM
         """
-        noise, definitions = self._source["noise"], self._source["definitions"]
-        return SEM(self._equations, noise, interventions, ranges=ranges, definitions=definitions)
+        noise, definitions, equations = self._source.values()
+        return SEM(equations, noise, interventions, ranges=ranges, definitions=definitions)
 
-    def _single(self, intervention: Any, place: str) -> Family:
-        single = Family.of(
-            acts.read_settings(intervention, self._equations, self._states, place), {}
-        )
-        if single is None or single.parameters:
+    def _single(self, intervention: Intervention, place: str) -> Family:
+        single = Family.of(self._vocabulary.settings(intervention, place), {})
+        if single.parameters or not single.is_linear:
             raise InputError(f"{place} must give each variable a number, or one of its states.")
         return single
 
-    def do(self, intervention: str | Mapping[str, Any] | None = None, /, **values: Any) -> "SEM":
+    def do(self, intervention: Intervention | None = None, /, **values: Equation) -> "SEM":
         """The model under an intervention, allowed or not.
 
         Parameters
@@ -223,8 +262,8 @@ class SEM:
         intervention : str or mapping, optional
             As in "do(X=1)" or {"X": 1}.
         **values
-            The same by keyword. A number or a state is a hard intervention, and a law such as
-            "normal(0, 1)" a stochastic one. Any other equation is a soft one, in which the
+            The same by keyword. A number or a state is a hard intervention, and a distribution
+            such as "normal(0, 1)" a stochastic one. Any other equation is a soft one, in which the
             variable's own name stands for the value that its old equation gives.
 
         Returns
@@ -242,36 +281,35 @@ class SEM:
         array([1., 1.])
         """
         place = f"intervention {intervention or values!r:.80}"
-        assigned: dict[str, Node] = {}
-        for given in (intervention or {}, values):
-            assigned |= acts.read_assignments(given, self._equations, self._states, place)
+        assigned = self._vocabulary.assignments(intervention or {}, place)
+        assigned |= self._vocabulary.assignments(values, place)
         known = {key for nodes in self._source.values() for key in nodes}
-        equations, definitions = dict(self._equations), dict(self._source["definitions"])
+        noise, definitions, equations = map(dict.copy, self._source.values())
         hard = {}
         for key, node in assigned.items():
-            names = set(syntax.names_in(node))
-            if not (
-                names - (CONSTANTS.keys() - known)
-                or any(_is_mechanism(part) for part in syntax.walk(node))
-            ):
+            names = syntax.names_in(node)
+            is_random = any(n.op == "call" and n.value in SIGNATURES for n in syntax.walk(node))
+            is_constant = all(other in CONSTANTS and other not in known for other in names)
+            if is_constant and not is_random and node.op not in ("table", "python"):
                 hard[key] = node
                 continue
-            Resolver(known, self._states, random=True).resolve(node, key, place)
+            Resolver(known, self._states, random=True).resolve(node, place)
             if key in names:
                 old = fresh(f"{key}_before", known)
-                definitions[old], node = equations[key], renamed(node, {key: old})
+                definitions[old] = equations[key]
+                node = renamed(node, {key: old})
             equations[key] = node
         single = self._single(hard, place)
         if self._structure.cycles() and len(hard) == len(assigned):
             self._system.check_cycles(single.targets, self._label(single))
         for key, value in single.settings.items():
-            equations[key] = syntax.number(value)
-            if value in range(len(states := self._states.get(key, ()))):  # it keeps their names
-                equations[key] = to_node(Table(np.eye(len(states))[int(value)], (), states), key)
+            states = self._states.get(key, ())
+            certain = np.arange(len(states)) == value  # as a table, it keeps the states' names
+            equations[key] = to_node(Table(certain, (), states) if certain.any() else value, key)
         with silenced():  # the old equations have had their warnings
-            return SEM(equations, self._source["noise"], definitions=definitions)
+            return SEM(equations, noise, definitions=definitions)
 
-    def sample(self, n: int, *, random_state: Any = None) -> pd.DataFrame:
+    def sample(self, n: int, *, random_state: RandomState = None) -> pd.DataFrame:
         """Independent draws.
 
         Parameters
@@ -288,10 +326,9 @@ class SEM:
             raise InputError(
                 f"{n:,} draws would pass the limit of {_MOST_CELLS:,} values. Draw in parts."
             )
-        values = solve(self._structure, {}, self.variables, n, generator(random_state), "do()")
-        return pd.DataFrame(
-            np.stack([values[key] for key in self.variables]).T, columns=self.variables, copy=False
-        )
+        values = solve(self._structure, {}, self.variables, n, "do()", generator(random_state))
+        columns = np.stack([values[key].value for key in self.variables])
+        return pd.DataFrame(columns.T, columns=self.variables, copy=False)
 
     def distribution(
         self, variables: Sequence[str] | None = None
@@ -309,34 +346,24 @@ class SEM:
             With `mean` (d,) and `cov` (d, d) if linear-Gaussian. Otherwise with each variable's
             `values`, `probabilities` with an axis for each variable, and `marginal(name)`.
         """
-        chosen = (
-            self.variables
-            if variables is None
-            else (variables,)
-            if isinstance(variables, str)
-            else tuple(variables)
+        chosen = tuple(
+            dict.fromkeys(self.variables if variables is None else self._known(variables))
         )
-        for key in chosen:
-            if key not in self._equations:
-                raise InputError(f"There is no variable {key!r}." + suggestion(key, self.variables))
-        laws = {key: n.value.family for key, n in self._structure.nodes.items() if n.op == "law"}
-        used = {laws[key] for key in self._structure.ancestors(chosen) if key in laws}
-        gaussian = used <= {"normal"} and "normal" in laws.values()
-        if gaussian and (linear := LinearSystem.of(self._structure, chosen)):
-            response = linear.respond(*linear.matrix([({key: 1.0}, 0.0) for key in chosen]), ())
-            return GaussianDistribution(
-                chosen, response.mean, Noise.of(response.loadings, linear.laws).gaussian
-            )
+        families = {draw.family for draw in self._structure.distributions(chosen)}
+        everywhere = {draw.family for draw in self._structure.distributions(self._structure.nodes)}
+        if families <= {"normal"} <= everywhere and self._system.is_linear(chosen):
+            response = self._system.respond(chosen)
+            return GaussianDistribution(chosen, response.mean, response.noise.gaussian)
         try:
-            return finite_distribution(
-                self._structure, {k: syntax.name(k) for k in chosen}, {}, "do()"
-            )
+            return finite_outcomes(self._structure, {}, list(chosen), "do()").table(chosen)
         except IntractableError as error:
             raise InputError(
                 f"The model is neither linear-Gaussian nor small and finite. {error}"
             ) from None
 
-    def counterfactual(self, observed: Any, intervention: str | Mapping[str, Any]) -> pd.DataFrame:
+    def counterfactual(
+        self, observed: Mapping[str, ArrayLike], intervention: Intervention
+    ) -> pd.DataFrame:
         """What each observed row would have been under the intervention, with the same noise.
 
         Parameters
@@ -355,18 +382,16 @@ class SEM:
             raise InputError(
                 f"A counterfactual needs every variable observed, and lacks {listing(missing)}."
             )
-        columns = np.broadcast_arrays(
-            *(np.atleast_1d(as_real(key, observed[key])) for key in self.variables)
-        )
+        columns = (np.atleast_1d(as_real(key, observed[key])) for key in self.variables)
+        seen = dict(zip(self.variables, np.broadcast_arrays(*columns), strict=True))
         single = self._single(intervention, f"intervention {intervention!r:.80}")
-        seen = dict(zip(self.variables, columns, strict=True))
         for key in self.states:
-            warn_of_numbers(key, np.unique(seen[key]).tolist(), self._states, "observed")
+            warn_of_numbers(key, seen[key], self._states, "observed")
         values = counterfactual(self._structure, seen, single.settings, self._label(single))
         index = observed.index if isinstance(observed, pd.DataFrame) else None
-        return pd.DataFrame({key: values[key] for key in self.variables}, index)
+        return pd.DataFrame({key: values[key].value for key in seen}, index)
 
-    def graph(self) -> Any:
+    def graph(self) -> nx.DiGraph:
         """The causal graph.
 
         Returns
@@ -374,31 +399,58 @@ class SEM:
         networkx.DiGraph
             `graph.graph["confounded"]` lists the sets of variables that share noise.
         """
-        graph, structure = nx.DiGraph(), self._structure
-        graph.add_nodes_from(self.variables)
+        structure = self._structure
+        graph = nx.empty_graph(self.variables, nx.DiGraph)
         readers: dict[str, list[str]] = {}
         for key in self.variables:
             for source in sorted(structure.ancestors(structure.parents[key], self._equations)):
                 if source in self._equations:
                     graph.add_edge(source, key)
-                elif structure.nodes[source].op in ("law", "table"):
+                elif structure.nodes[source].op in ("draw", "table"):
                     readers.setdefault(source, []).append(key)
-        graph.graph["confounded"] = list(
-            dict.fromkeys(tuple(r) for r in readers.values() if len(r) > 1)
-        )
+        shared = (tuple(names) for names in readers.values() if names[1:])
+        graph.graph["confounded"] = list(dict.fromkeys(shared))
         return graph
+
+    def order(self, interventions: Sequence[str]) -> nx.DiGraph:
+        """The partial order of some interventions, in which one precedes those that extend it.
+
+        Parameters
+        ----------
+        interventions : sequence of str
+            Such as `model.interventions`. A family that is not linear in its parameters is placed
+            by its targets alone.
+
+        Returns
+        -------
+        networkx.DiGraph
+            With an edge from each text to the least of those that extend it.
+        """
+        families = []
+        for text in interventions:
+            with silenced():
+                settings = self._vocabulary.settings(text, text)
+            family = Family.of(settings, {})
+            families.append(
+                family if family.is_linear else Family.of(syntax.identity(settings), {})
+            )
+        pairs = set(order_pairs(families))
+        order = nx.empty_graph(interventions, nx.DiGraph)
+        strict = sorted(pairs - {(j, i) for i, j in pairs})
+        order.add_edges_from((interventions[i], interventions[j]) for i, j in strict)
+        return nx.transitive_reduction(order)
 
 
 def matrix_rows(matrix: Any, names: Sequence[str], count: int) -> list[list[tuple[str, float]]]:
     """Each of `count` rows of a dense or sparse matrix, as its non-zero weights on the names."""
-    if not sparse.issparse(matrix):
-        matrix = as_real("matrix", matrix)
+    matrix = matrix if sparse.issparse(matrix) else as_real("matrix", matrix)
     if matrix.shape != (count, len(names)):
         raise InputError(
             f"The matrix has shape {matrix.shape}, where {(count, len(names))} is needed."
         )
-    rows = sparse.csr_array(matrix)
-    terms = list(
-        zip((names[k] for k in rows.indices), as_real("matrix", rows.data).tolist(), strict=True)
-    )
-    return [terms[start:stop] for start, stop in zip(rows.indptr, rows.indptr[1:], strict=False)]
+    entries = sparse.coo_array(matrix, copy=True)
+    entries.sum_duplicates()
+    rows: list[list[tuple[str, float]]] = [[] for _ in range(count)]
+    for i, j, weight in zip(*entries.coords, as_real("matrix", entries.data), strict=True):
+        rows[i].append((names[j], weight))
+    return rows

@@ -1,203 +1,304 @@
-"""A model as one graph of named expressions: its variables, noise and definitions alike."""
+"""A model as one checked graph of named expressions: its variables, noise and definitions alike."""
 
+import copy
 import inspect
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import cached_property
-from typing import Any
+from collections.abc import Collection, Iterable, KeysView, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 
 import networkx as nx
 import numpy as np
 
-from headwater.causal._scm import syntax
-from headwater.causal._scm.algebra import FUNCTIONS, ONE_NUMBER, Affine, affine
-from headwater.causal._scm.laws import SIGNATURES, standardise
-from headwater.causal._scm.states import state_number, warn_of_arithmetic, warn_of_numbers
-from headwater.causal._scm.syntax import Node
-from headwater.causal._scm.tables import Table
-from headwater.core.errors import InputError, listing, suggestion
+from headwater.causal._scm.arithmetic import (
+    FUNCTIONS,
+    ONE_NUMBER,
+    Affine,
+    Function,
+    affine,
+    constant_value,
+)
+from headwater.causal._scm.distributions import SIGNATURES, Distribution, Table, standardise
+from headwater.causal._scm.syntax import Node, Nodes, combine, name, names_in, number, parse
+from headwater.core.errors import InputError, listing, suggestion, warn
 
 MAX_EXPONENT = 1000
 CONSTANTS = {"pi": math.pi, "true": 1.0, "false": 0.0, "True": 1.0, "False": 0.0}
 
+Equation = str | float | Table | Function | Node
+Equations = Mapping[str, Equation]
+Names = Collection[str]
+Block = list[str]  # one name, or the members of a cycle
+# The names of each variable's states. A number is always a state's position among them, even
+# where the states are named by numbers.
+States = Mapping[str, Sequence[str]]
 
-def to_node(given: Any, place: str) -> Node:
+
+def state_number(target: str, state: str, states: States, place: str) -> Node:
+    known = states.get(target, ())
+    if state not in known:
+        raise InputError(
+            f"{place}: {target} has no state {state!r}; it has {listing(known) or 'no named ones'}."
+            + suggestion(state, known)
+        )
+    return number(known.index(state))
+
+
+@lru_cache(maxsize=256)
+def _misplaced(names: tuple[str, ...]) -> dict[float, str]:
+    """The states whose names are numbers other than their positions, by those numbers."""
+    misplaced = {}
+    for position, state in enumerate(names):
+        with suppress(ValueError):
+            if float(state) != position:
+                misplaced[float(state)] = state
+    return misplaced
+
+
+def warn_of_numbers(target: str, numbers: Iterable[float], states: States, place: str) -> None:
+    """Warn if a value given for `target` is also the name of a state at another position."""
+    names = states.get(target, ())
+    misplaced = _misplaced(names)
+    for value in sorted(misplaced.keys() & numbers)[:1]:
+        meant = f"the state {names[int(value)]!r}" if value in range(len(names)) else "no state"
+        warn(
+            f"{place}: {value:g} is a position among the states of {target}, counted from 0, and "
+            f"so means {meant}. For the state of that name, write '{misplaced[value]}' in quotes."
+        )
+
+
+def warn_of_arithmetic(target: str, states: States, place: str) -> None:
+    """Warn if `target` is used as a number, while its states' names are other numbers."""
+    names = states.get(target, ())
+    if _misplaced(names):
+        warn(
+            f"{place} uses {target} as a number. That is its state's position, from 0, and not its "
+            f"name ({listing(names, 5)}). To go by name, compare with it in quotes, as in "
+            f"{target} == '{names[-1]}'."
+        )
+
+
+def to_node(given: Equation, place: str) -> Node:
     """From text, a number, a table, or a function whose parameters are named after its inputs."""
     if isinstance(given, Node):
         return given
     if isinstance(given, str):
-        return syntax.parse(given, place)
+        return parse(given, place)
     if isinstance(given, Table):
         table = given._checked(place)
-        return Node("table", tuple(map(syntax.name, table.parents)), table)
-    if isinstance(given, int | float | np.number) and -1e308 < given < 1e308:
-        return syntax.number(float(given))
+        return Node("table", tuple(map(name, table.parents)), table)
+    if isinstance(given, int | float | np.number) and abs(given) < 1e308:
+        return number(given)
     if not callable(given):
+        hint = f" {ONE_NUMBER}" if isinstance(given, list | tuple | np.ndarray) else ""
         raise InputError(
-            f"{place} is {given!r:.60}; it must be an expression in quotes, or a number."
-            + (f" {ONE_NUMBER}" if isinstance(given, list | tuple | np.ndarray) else "")
+            f"{place} is {given!r:.60}; it must be an expression in quotes, or a number.{hint}"
         )
-    inputs = [p.name for p in inspect.signature(given).parameters.values() if p.default is p.empty]
-    return Node("python", tuple(map(syntax.name, inputs)), given)
+    parameters = inspect.signature(given).parameters.values()
+    return Node("python", tuple(name(p.name) for p in parameters if p.default is p.empty), given)
 
 
+@dataclass
 class Resolver:
-    """Checks names and calls, and gives each law that is written a node of its own in `laws`."""
+    """Checks the names and calls in expressions.
 
-    def __init__(
-        self, known: Collection[str], states: Mapping[str, Sequence[str]], random: bool
-    ) -> None:
-        self.known, self.states, self.random = known, states, random
-        self.laws: dict[str, Node] = {}
+    If they may be `random`, each distribution that is written gets a node of its own in `draws`.
+    """
 
-    def resolve(self, node: Node, owner: str, place: str) -> Node:
-        if node.op == "number":
-            return node
+    known: Names
+    states: States = field(default_factory=dict)
+    random: bool = False
+    draws: dict[str, Node] = field(default_factory=dict)
+
+    def resolve(self, node: Node, place: str) -> Node:
         if node.op == "name" and node.value in self.known:
             warn_of_arithmetic(node.value, self.states, place)
             return node
         if node.op == "name":
             if node.value in CONSTANTS:
-                return syntax.number(CONSTANTS[node.value])
-            raise InputError(
-                f"{place} uses {node.value!r}, which is not defined there."
-                + (
-                    suggestion(node.value, self.known)
-                    or f" Known are {listing(self.known) or 'none'}."
-                )
+                return number(CONSTANTS[node.value])
+            hint = (
+                suggestion(node.value, self.known) or f" Known are {listing(self.known) or 'none'}."
             )
+            raise InputError(f"{place} uses {node.value!r}, which is not defined there.{hint}")
         if node.op == "text":
             raise InputError(
                 f"{place}: {node.value!r} can only be compared with a table's variable."
             )
-        if node.op == "compare" and (resolved := self._state_test(node, place)):
-            return resolved
+        if node.op == "compare" and (test := self._state_test(node, place)):
+            return test
         if node.op == "table" and all(arg.value in self.known for arg in node.args):
             return node
-        node = node._replace(args=tuple(self.resolve(arg, owner, place) for arg in node.args))
-        if (
-            node.op == "power"
-            and (form := affine(node.args[1]))
-            and not abs(form[1]) <= MAX_EXPONENT
-        ):
-            raise InputError(
-                f"{place} has the power {form[1]:g}, and the limit is ±{MAX_EXPONENT}."
-            )
-        return self._call(node, owner, place) if node.op == "call" else node
+        node = node._replace(args=tuple(self.resolve(arg, place) for arg in node.args))
+        if node.op == "power":
+            power = constant_value(node.args[1]) or 0
+            if not abs(power) <= MAX_EXPONENT:
+                raise InputError(
+                    f"{place} has the power {power:g}, and the limit is ±{MAX_EXPONENT}."
+                )
+        return self._call(node, place) if node.op == "call" else node
 
     def _state_test(self, node: Node, place: str) -> Node | None:
         """A comparison of a name with a state, or a test of its equality with a number."""
-        names = [arg.value for arg in node.args if arg.op == "name" and arg.value in self.known]
-        if len(node.args) != 2 or len(names) != 1:
-            return None
-        (other,) = (arg for arg in node.args if arg != syntax.name(names[0]))
-        if other.op == "text":
-            position = state_number(names[0], other.value, self.states, place)
-            return node._replace(args=tuple(position if a is other else a for a in node.args))
-        if other.op == "number" and node.value[1] in ("==", "!="):
-            warn_of_numbers(names[0], [other.value], self.states, place)
-            return node
+        match sorted(node.args, key=lambda arg: arg.op):
+            case [Node("name", _, key), Node("text", _, state)] if key in self.known:
+                position = state_number(key, state, self.states, place)
+                args = (position if arg.op == "text" else arg for arg in node.args)
+                return node._replace(args=tuple(args))
+            case [Node("name", _, key), Node("number", _, value)] if key in self.known:
+                if node.value[1] in ("==", "!="):
+                    warn_of_numbers(key, [value], self.states, place)
+                    return node
         return None
 
-    def _call(self, node: Node, owner: str, place: str) -> Node:
-        if node.value in FUNCTIONS:
-            needed = FUNCTIONS[node.value][1]
-            if len(node.args) != needed and (needed or len(node.args) < 2):
+    def _call(self, node: Node, place: str) -> Node:
+        title = node.value
+        if title in FUNCTIONS:
+            needed = FUNCTIONS[title][1]
+            if len(node.args) != (needed or max(len(node.args), 2)):
                 raise InputError(
-                    f"{place}: {node.value} takes {needed or '2 or more'} argument(s), not "
+                    f"{place}: {title} takes {needed or '2 or more'} argument(s), not "
                     f"{len(node.args)}."
                 )
             return node
-        if node.value not in SIGNATURES:
+        if title not in SIGNATURES:
             known = [*FUNCTIONS, *SIGNATURES]
-            hint = suggestion(node.value, known) or f" There are {listing(known, 60)}."
-            raise InputError(f"{place}: there is no function or law {node.value!r}.{hint}")
+            hint = suggestion(title, known) or f" There are {listing(known, 60)}."
+            raise InputError(f"{place}: there is no function or distribution {title!r}.{hint}")
         if not self.random:
-            raise InputError(f"{place} cannot be random, so it cannot use {node.value}.")
-        law, location, scale = standardise(node, place)
-        self.laws[key := f"{owner} (draw {len(self.laws)})"] = Node("law", (), law)
-        # uniform's `low` is in both location and scale, and must not double at each nesting.
-        if (form := affine(scale)) and not form[0]:
-            scale = syntax.number(form[1])
-        elif law.family == "uniform" and node.value == "uniform" and location.args:
-            rest = Node("sum", (syntax.number(1), syntax.name(key)), ("+", "-"))
-            location, scale = Node("product", (location, rest), ("*", "*")), scale.args[0]
-        scaled = Node("product", (scale, syntax.name(key)), ("*", "*"))
-        return Node("sum", (location, scaled), ("+", "+"))
+            raise InputError(f"{place} cannot be random, so it cannot use {title}.")
+        distribution, location, scale = standardise(node, place)
+        key = f"{place.rpartition('.')[2]} (draw {len(self.draws)})"
+        self.draws[key] = Node("draw", (), distribution)
+        if title == "uniform" and scale.args and location.args:
+            # As low*(1 - u) + high*u, so that `low` does not double at each nesting.
+            location = combine(location, "*", combine(number(1), "-", name(key)))
+            scale = scale.args[0]
+        return combine(location, "+", combine(scale, "*", name(key)))
+
+
+def written_name(key: str) -> str:
+    """For a draw, the name in whose expression it was written."""
+    return key.partition(" (")[0]
 
 
 def checked_affine(node: Node, place: str) -> Affine | None:
     form = affine(node)
-    if form and not all(map(math.isfinite, (*form[0].values(), form[1]))):
+    if form and not all(map(math.isfinite, (*form.weights.values(), form.constant))):
         raise InputError(f"{place} overflows or is undefined. Numbers must stay below 1e308.")
     return form
 
 
 class Structure:
-    """`nodes` maps each name to its expression; `exogenous` are those that are noise."""
+    """`nodes` maps each name to its expression, and `exogenous` are the names that are noise."""
 
     def __init__(self, nodes: dict[str, Node], exogenous: set[str]) -> None:
-        self.nodes, self.exogenous = nodes, exogenous
-        self.parents = {key: syntax.names_in(node) for key, node in nodes.items()}
+        self.nodes = nodes
+        self.exogenous = exogenous
+        self.parents = {key: names_in(node) for key, node in nodes.items()}
         self.forms = {key: checked_affine(node, key) for key, node in nodes.items()}
 
-    @cached_property
-    def graph(self) -> Any:
-        graph = nx.DiGraph()
-        graph.add_nodes_from(self.nodes)
-        graph.add_edges_from((p, key) for key, parents in self.parents.items() for p in parents)
-        return graph
+    @classmethod
+    def checked(cls, source: Mapping[str, Nodes], states: States) -> "Structure":
+        """From a model's noise, definitions and equations, as they were written."""
+        known = {key: None for nodes in source.values() for key in nodes}
+        resolver = Resolver(known, states, random=True)
+        nodes = {
+            key: resolver.resolve(node, f"{section}.{key}")
+            for section, written in source.items()
+            for key, node in written.items()
+        }
+        structure = cls(resolver.draws | nodes, {*source["noise"], *resolver.draws})
+        for key in source["noise"]:
+            if others := [p for p in structure.parents[key] if p not in structure.exogenous]:
+                raise InputError(
+                    f"noise.{key} uses {listing(others)}, but noise can depend only on noise."
+                )
+        shapes = {
+            k: node.value.probabilities.shape for k, node in nodes.items() if node.op == "table"
+        }
+        for block in structure.cycles():
+            if block[0] in structure.exogenous or shapes.keys() & block:
+                raise InputError(
+                    f"{listing(block)}: noise and tables cannot be defined in a circle."
+                )
+        for key, shape in shapes.items():
+            for parent, size in zip(structure.parents[key], shape, strict=False):
+                if parent in shapes and shapes[parent][-1] != size:
+                    raise InputError(
+                        f"The table of {key} has {size} entries for {parent}, not one a state."
+                    )
+        return structure
 
-    @cached_property
-    def _blocks(self) -> list[list[str]]:
-        return self._sorted_blocks(self.graph)
+    def extended(self, effects: dict[str, Node]) -> "Structure":
+        """With more names, on which nothing depends."""
+        added = Structure(effects, set())
+        whole = copy.copy(self)
+        whole.nodes = self.nodes | effects
+        whole.parents = self.parents | added.parents
+        whole.forms = self.forms | added.forms
+        whole._blocks = self._blocks + [[key] for key in effects]
+        return whole
 
-    def _sorted_blocks(self, graph: Any) -> list[list[str]]:
-        place = {key: k for k, key in enumerate(self.nodes)}
-        merged = nx.condensation(graph)
+    def _sorted_blocks(self, names: Names) -> list[Block]:
+        """Causes first, and otherwise in the order given."""
+        place = {key: k for k, key in enumerate(names)}
+        graph = nx.DiGraph({key: filter(place.__contains__, self.parents[key]) for key in names})
+        merged = nx.condensation(graph.reverse(copy=False))
         blocks = {k: sorted(merged.nodes[k]["members"], key=place.__getitem__) for k in merged}
         order = nx.lexicographical_topological_sort(merged, key=lambda k: place[blocks[k][0]])
         return [blocks[k] for k in order]
 
+    @cached_property
+    def _blocks(self) -> list[Block]:
+        return self._sorted_blocks(self.nodes)
+
+    def blocks(self, fixed: Names = ()) -> list[Block]:
+        """The names that are not fixed, causes first."""
+        fixed = set(fixed)
+        blocks = []
+        for block in self._blocks:
+            if fixed.isdisjoint(block):
+                blocks.append(block)
+            elif block[1:]:
+                blocks += self._sorted_blocks([key for key in block if key not in fixed])
+        return blocks
+
+    def is_cycle(self, block: Block) -> bool:
+        return len(block) > 1 or block[0] in self.parents[block[0]]
+
+    def cycles(self, fixed: Names = ()) -> list[Block]:
+        return list(filter(self.is_cycle, self.blocks(fixed)))
+
+    def ancestors(self, names: Iterable[str], fixed: Names = ()) -> KeysView[str]:
+        """The names and all that they depend on, depth first, and no further than fixed ones."""
+        reached: dict[str, None] = {}
+        stack = list(names)[::-1]
+        while stack:
+            key = stack.pop()
+            if key not in reached and key not in fixed:
+                stack += self.parents[key][::-1]
+            reached[key] = None
+        return reached.keys()
+
+    def blocks_behind(self, names: Names, fixed: Names) -> list[Block]:
+        """The blocks that must be solved to get these names."""
+        needed = self.ancestors(names, fixed)
+        return [block for block in self.blocks(fixed) if block[0] in needed]
+
+    def distributions(self, names: Names) -> list[Distribution]:
+        """Of the draws that these names depend on."""
+        nodes = map(self.nodes.__getitem__, self.ancestors(names))
+        return [node.value for node in nodes if node.op == "draw"]
+
     @property
     def has_table_equations(self) -> bool:
         """Such a table does not say how its noise acts across interventions."""
-        return any(n.op == "table" and key not in self.exogenous for key, n in self.nodes.items())
-
-    def is_cycle(self, block: Sequence[str]) -> bool:
-        return len(block) > 1 or block[0] in self.parents[block[0]]
-
-    @cached_property
-    def _cycles(self) -> list[list[str]]:
-        return [block for block in self._blocks if self.is_cycle(block)]
-
-    def _without(self, block: list[str], fixed: Collection[str]) -> list[list[str]]:
-        free = [key for key in block if key not in fixed]
-        if len(free) == len(block):
-            return [block]
-        return self._sorted_blocks(self.graph.subgraph(free)) if free else []
-
-    def blocks(self, fixed: Collection[str] = ()) -> list[list[str]]:
-        """The names that are not fixed, causes first; a cycle's members are one block."""
-        return [part for block in self._blocks for part in self._without(block, fixed)]
-
-    def cycles(self, fixed: Collection[str] = ()) -> list[list[str]]:
-        parts = (part for block in self._cycles for part in self._without(block, fixed))
-        return [part for part in parts if self.is_cycle(part)]
-
-    def ancestors(self, names: Iterable[str], fixed: Collection[str] = ()) -> set[str]:
-        """The names and all that they depend on, going no further than fixed ones."""
-        found, stack = set(names), list(names)
-        while stack:
-            if (key := stack.pop()) not in fixed:
-                stack += (new := [p for p in self.parents[key] if p not in found])
-                found.update(new)
-        return found
+        return any(self.nodes[key].op == "table" for key in self.nodes.keys() - self.exogenous)
 
     @cached_property
     def inputs(self) -> list[str]:
         """The noise that the rest of the model reads directly."""
-        inner = (key for key in self.nodes if key not in self.exogenous)
-        return list(
-            dict.fromkeys(p for key in inner for p in self.parents[key] if p in self.exogenous)
-        )
+        inner = (node for key, node in self.nodes.items() if key not in self.exogenous)
+        return [key for key in names_in(*inner) if key in self.exogenous]

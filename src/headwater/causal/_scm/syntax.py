@@ -7,25 +7,52 @@ from typing import Any, NamedTuple
 
 from headwater.core.errors import InputError
 
-MAX_CHARACTERS, MAX_NESTING = 1_000_000, 40
+MAX_CHARACTERS = 1_000_000
+MAX_NESTING = 40  # keeps every recursion over a tree within Python's limit
 KEYWORDS = ("and", "or", "not")
 NAME = re.compile(r"[^\W\d]\w*")
 _TOKEN = re.compile(
-    r"\s*(?:(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)|(?P<name>[^\W\d]\w*)"
-    r"""|(?P<text>'[^']*'|"[^"]*")|(?P<symbol>\*\*|[<>=!]=|\S))"""
+    r"(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)|(?P<name>[^\W\d]\w*)"
+    r"""|(?P<text>'[^']*'|"[^"]*")|(?P<symbol>\*\*|[<>=!]=|\S)"""
 )
-_COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
-_TYPOGRAPHY = str.maketrans("−–×·", "--**")
-_HINTS = {"=": "To compare, write ==.", "&": "Write and.", "|": "Write or.", "!": "Write not."}
-_HINTS |= {"if": "Write where(condition, a, b).", "~": "Write not."}
+_TYPOGRAPHY = str.maketrans("−–×·", "--**")  # as pasted from a paper
+_HINTS = {
+    "=": "To compare, write ==.",
+    "&": "Write and.",
+    "|": "Write or.",
+    "!": "Write not.",
+    "~": "Write not.",
+    "if": "Write where(condition, a, b).",
+}
+# Each kind of operation with its symbols, from the one that binds least to the one that binds most.
+_SYMBOLS = {
+    "or": ("or",),
+    "and": ("and",),
+    "not": ("not",),
+    "compare": ("<", "<=", ">", ">=", "==", "!="),
+    "sum": ("+", "-"),
+    "product": ("*", "/", "%"),
+    "power": ("**", "^"),
+}
+_BINDING = list(_SYMBOLS)
 
 
 class Node(NamedTuple):
-    """`value` is a number, name or function, or for a chain the operator before each argument."""
+    """An expression. What `value` holds depends on `op`.
+
+    - "number", "name", "text": the number, the name, or a state's name.
+    - "call": the name of a function or a distribution. "python": a user's function.
+    - "draw": a standard `Distribution`. "table": a `Table`, whose parents are the arguments.
+    - "sum", "product", "compare", "and", "or": the symbol before each argument.
+    - "not", "power": nothing.
+    """
 
     op: str
     args: tuple["Node", ...] = ()
     value: Any = None
+
+
+Nodes = Mapping[str, Node]
 
 
 def number(value: float) -> Node:
@@ -36,74 +63,107 @@ def name(text: str) -> Node:
     return Node("name", (), text)
 
 
+def is_name(text: object) -> bool:
+    return isinstance(text, str) and bool(NAME.fullmatch(text)) and text not in KEYWORDS
+
+
+def identity(names: Iterable[str]) -> dict[str, Node]:
+    return {key: name(key) for key in names}
+
+
+def combine(left: Node, symbol: str, right: Node) -> Node:
+    """Two expressions joined by an operator, as in combine(a, "*", b)."""
+    op = next(op for op, symbols in _SYMBOLS.items() if symbol in symbols)
+    return Node(op, (left, right), (_SYMBOLS[op][0], symbol))
+
+
 def _times(weight: float, node: Node) -> Node:
     if weight == 1:
         return node
-    if 1e-6 < weight < 0.5 and 1 / round(1 / weight) == weight:
-        return Node("product", (node, number(round(1 / weight))), ("*", "/"))
-    return Node("product", (number(weight), node), ("*", "*"))
+    if 1e-6 < weight < 0.5 and 1 / round(1 / weight) == weight:  # a third reads better as x/3
+        return combine(node, "/", number(round(1 / weight)))
+    return combine(number(weight), "*", node)
 
 
-def weighted_sum(terms: Iterable[tuple[str, float]], constant: float = 0.0) -> Node:
-    signed = [(weight, _times(abs(weight), name(term))) for term, weight in terms if weight]
-    if constant or not signed:
-        signed.append((constant, number(abs(constant))))
-    if len(signed) == 1 and signed[0][0] >= 0:
-        return signed[0][1]
-    return Node("sum", tuple(n for _, n in signed), tuple("-" if w < 0 else "+" for w, _ in signed))
+def weighted_sum(terms: Iterable[tuple[str | Node, float]], constant: float = 0.0) -> Node:
+    """The sum of names or expressions, each times its weight, as a person would write it."""
+    weights = []
+    parts = []
+    for term, weight in terms:
+        if weight:
+            weights.append(weight)
+            parts.append(_times(abs(weight), name(term) if isinstance(term, str) else term))
+    if constant or not parts:
+        weights.append(constant)
+        parts.append(number(abs(constant)))
+    signs = tuple("-" if weight < 0 else "+" for weight in weights)
+    return parts[0] if signs == ("+",) else Node("sum", tuple(parts), signs)
 
 
-def walk(node: Node) -> Iterator[Node]:
-    stack = [node]
+def walk(*nodes: Node) -> Iterator[Node]:
+    stack = list(reversed(nodes))
     while stack:
-        yield (top := stack.pop())
-        stack.extend(reversed(top.args))
+        node = stack.pop()
+        yield node
+        stack += reversed(node.args)
 
 
-def names_in(node: Node) -> list[str]:
-    return list(dict.fromkeys(part.value for part in walk(node) if part.op == "name"))
+def names_in(*nodes: Node) -> list[str]:
+    return list(dict.fromkeys(part.value for part in walk(*nodes) if part.op == "name"))
 
 
-def substitute(node: Node, replacements: Mapping[str, Node]) -> Node:
+def substitute(node: Node, replacements: Nodes) -> Node:
     if node.op == "name":
         return replacements.get(node.value, node)
     return node._replace(args=tuple(substitute(arg, replacements) for arg in node.args))
 
 
+def substitute_all(nodes: Nodes, replacements: Nodes) -> dict[str, Node]:
+    return {key: substitute(node, replacements) for key, node in nodes.items()}
+
+
 class _Parser:
+    """Recursive descent. `kind` and `token` describe the token that comes next."""
+
     def __init__(self, text: str, place: str) -> None:
         if len(text) > MAX_CHARACTERS:
             raise InputError(
                 f"{place} has {len(text):,} characters and the limit is {MAX_CHARACTERS:,}. "
                 "Split it into definitions."
             )
-        self.text, self.place, self.at, self.depth = text, place, 0, 0
-        found = _TOKEN.finditer(text.translate(_TYPOGRAPHY).rstrip())
-        self.tokens = [
-            (str(m.lastgroup), m[m.lastindex or 0], m.start(m.lastindex or 0)) for m in found
-        ]
-        self.tokens.append(("end", "", len(text)))
+        self.text = text
+        self.place = place
+        self.matches = _TOKEN.finditer(text.translate(_TYPOGRAPHY))
+        self.depth = 0
+        self.kind = self.token = ""
+        self.advance()
+
+    def advance(self) -> str:
+        """Move past a token, and give it."""
+        passed = self.token
+        self.after_number = self.kind == "number"
+        match = next(self.matches, None)
+        self.kind = str(match.lastgroup) if match else "end"
+        self.token: str = match[0] if match else ""
+        self.column = match.start() if match else len(self.text)
+        return passed
 
     def fail(self, expected: str) -> InputError:
-        kind, token, column = self.tokens[self.at]
-        found = "the end" if kind == "end" else repr(token[:20])
-        missing = kind in ("name", "number") and self.at and self.tokens[self.at - 1][0] == "number"
-        hint = _HINTS.get(token, "Write * to multiply." if missing else "")
+        juxtaposed = self.after_number and self.kind in ("name", "number")
+        hint = _HINTS.get(self.token, "Write * to multiply." if juxtaposed else "")
+        nearby = self.text[max(self.column - 40, 0) : self.column + 40]
         return InputError(
-            f"{self.place}, character {column + 1} of "
-            f"{self.text[max(column - 40, 0) : column + 40]!r}: "
-            f"expected {expected}, but found {found}. {hint}".rstrip()
+            f"{self.place}, character {self.column + 1} of {nearby!r}: expected {expected}, but "
+            f"found {repr(self.token[:20]) if self.token else 'the end'}. {hint}".rstrip()
         )
 
-    def accept(self, *tokens: str) -> str | None:
-        if (token := self.tokens[self.at][1]) not in tokens:
-            return None
-        self.at += 1
-        return token
+    def accept(self, *tokens: str) -> str:
+        return self.advance() if self.token in tokens else ""
 
-    def expect(self, token: str, what: str = "") -> None:
-        if self.accept(token) is None:
-            raise self.fail(what or repr(token))
+    def expect(self, token: str, description: str = "") -> None:
+        if self.token != token:
+            raise self.fail(description or repr(token))
+        self.advance()
 
     def nested(self, rule: Callable[[], Node]) -> Node:
         self.depth += 1
@@ -116,58 +176,54 @@ class _Parser:
         self.depth -= 1
         return node
 
-    def chain(self, op: str, symbols: tuple[str, ...], rule: Callable[[], Node]) -> Node:
-        args, between = [rule()], [symbols[0]]
-        while symbol := self.accept(*symbols):
-            between.append(symbol)
-            args.append(rule())
-        return args[0] if len(args) == 1 else Node(op, tuple(args), tuple(between))
+    def expression(self, level: int = 0) -> Node:
+        """An expression whose operators bind at least as much as those of this level."""
+        op = _BINDING[level]
+        if op == "power":
+            return self.power()
+        if op == "not" and self.accept("not"):
+            return Node("not", (self.nested(lambda: self.expression(level)),))
+        args = [self.expression(level + 1)]
+        symbols = [_SYMBOLS[op][0]]
+        while op != "not" and self.token in _SYMBOLS[op]:
+            symbols.append(self.advance())
+            args.append(self.expression(level + 1))
+        return Node(op, tuple(args), tuple(symbols)) if args[1:] else args[0]
 
-    def expression(self) -> Node:
-        return self.chain("or", ("or",), lambda: self.chain("and", ("and",), self.negation))
-
-    def negation(self) -> Node:
-        if self.accept("not"):
-            return Node("not", (self.nested(self.negation),))
-        return self.chain("compare", _COMPARISONS, self.sum)
-
-    def sum(self) -> Node:
-        return self.chain(
-            "sum", ("+", "-"), lambda: self.chain("product", ("*", "/", "%"), self.unary)
-        )
-
-    def unary(self) -> Node:
+    def power(self) -> Node:
         if sign := self.accept("-", "+"):
-            return Node("sum", (self.nested(self.unary),), (sign,))
+            return Node("sum", (self.nested(self.power),), (sign,))
         base = self.atom()
-        return Node("power", (base, self.nested(self.unary))) if self.accept("**", "^") else base
+        return Node("power", (base, self.nested(self.power))) if self.accept("**", "^") else base
 
     def atom(self) -> Node:
-        kind, token, _ = self.tokens[self.at]
         if self.accept("("):
             inner = self.nested(self.expression)
             self.expect(")")
             return inner
-        if kind == "number" and not math.isfinite(float(token)):
-            raise self.fail("a number below 1e308")
-        if kind not in ("number", "name", "text") or token in KEYWORDS:
+        if self.kind == "number":
+            if math.isinf(float(self.token)):
+                raise self.fail("a number below 1e308")
+            return number(float(self.advance()))
+        if self.kind == "text":
+            return Node("text", (), self.advance()[1:-1])
+        if self.kind != "name" or self.token in KEYWORDS:
             raise self.fail("a number, a name or '('")
-        self.at += 1
-        if kind != "name":
-            return number(float(token)) if kind == "number" else Node("text", (), token[1:-1])
+        word = self.advance()
         if not self.accept("("):
-            return name(token)
+            return name(word)
         args: list[Node] = []
-        listed = self.accept("[")  # as in categorical([0.2, 0.8])
-        while self.tokens[self.at][1] != ")" and (not args or self.accept(",")):
+        bracketed = self.accept("[")  # as in categorical([0.2, 0.8])
+        while self.token != ")" and (not args or self.accept(",")):
             args.append(self.nested(self.expression))
-        if listed:
+        if bracketed:
             self.expect("]")
         self.expect(")", "',' or ')'")
-        return Node("call", tuple(args), token)
+        return Node("call", tuple(args), word)
 
 
 def parse(text: str, place: str) -> Node:
+    """`place` says in messages where the text comes from."""
     parser = _Parser(text, place)
     node = parser.expression()
     parser.expect("", "an operator or the end")
@@ -180,11 +236,10 @@ def parse_do(text: str, place: str) -> dict[str, Node]:
     settings: dict[str, Node] = {}
     parser.expect("do", "'do(', as in do(X=1)")
     parser.expect("(")
-    while parser.tokens[parser.at][1] != ")" and (not settings or parser.accept(",")):
-        kind, target, _ = parser.tokens[parser.at]
-        if kind != "name" or target in settings:
+    while parser.token != ")" and (not settings or parser.accept(",")):
+        if parser.kind != "name" or parser.token in settings:
             raise parser.fail("a variable that is not set yet")
-        parser.at += 1
+        target = parser.advance()
         parser.expect("=")
         settings[target] = parser.expression()
     parser.expect(")", "',' or ')'")
@@ -192,41 +247,33 @@ def parse_do(text: str, place: str) -> dict[str, Node]:
     return settings
 
 
-_BINDING = {"or": 1, "and": 2, "not": 3, "compare": 4, "sum": 5, "product": 6, "power": 7}
-
-
 def spell(value: float, digits: int | None = None) -> str:
     """A number as text: exactly, or to so many digits."""
-    return (repr(value + 0.0) if digits is None else f"{value + 0.0:.{digits}g}").removesuffix(".0")
+    value += 0.0  # -0.0 becomes 0.0
+    return f"{value:.{digits}g}" if digits else repr(value).removesuffix(".0")
 
 
 def show(node: Node, digits: int | None = None) -> str:
     """Text that parses to an expression with the same value."""
-
-    def part(arg: Node) -> str:
-        binding = 5 if arg.op == "number" and arg.value < 0 else _BINDING.get(arg.op, 9)
-        return f"({show(arg, digits)})" if binding <= _BINDING[node.op] else show(arg, digits)
-
-    match node.op:
-        case "number":
-            return spell(node.value, digits)
-        case "name":
-            return str(node.value)
-        case "text":
-            return f'"{node.value}"' if "'" in node.value else f"'{node.value}'"
-        case "call" | "python" | "table":
-            title = node.value if node.op == "call" else f"<{node.op}>"
-            return f"{title}({', '.join(show(arg, digits) for arg in node.args)})"
-        case "not":
-            return f"not {part(node.args[0])}"
-        case "power":
-            return "**".join(map(part, node.args))
-    gap = "" if node.op == "product" else " "
-    rest = (
-        f"{gap}{s}{gap}{part(arg)}" for s, arg in zip(node.value[1:], node.args[1:], strict=True)
-    )
-    first = part(head := node.args[0])
+    if node.op == "number":
+        return spell(node.value, digits)
+    if node.op == "name":
+        return node.value
+    if node.op == "text":
+        return f'"{node.value}"' if "'" in node.value else f"'{node.value}'"
+    parts = [show(arg, digits) for arg in node.args]
+    if node.op not in _BINDING:
+        return f"{node.value if node.op == 'call' else f'<{node.op}>'}({', '.join(parts)})"
+    for k, arg in enumerate(node.args):
+        op = "sum" if arg.op == "number" and arg.value < 0 else arg.op
+        if op in _BINDING[: _BINDING.index(node.op) + 1]:
+            parts[k] = f"({parts[k]})"
+    if node.op == "not":
+        return f"not {parts[0]}"
+    if node.op == "power":
+        return "**".join(parts)
     if node.value[0] == "-":
         # A leading minus binds to the first factor. That is harmless for * and /, but not for %.
-        first = f"-({first})" if head.op == "product" and "%" in head.value else f"-{first}"
-    return first + "".join(rest)
+        parts[0] = f"-({parts[0]})" if "%" in parts[0] else f"-{parts[0]}"
+    words = [word for pair in zip(node.value, parts, strict=True) for word in pair]
+    return ("" if node.op == "product" else " ").join(words[1:])

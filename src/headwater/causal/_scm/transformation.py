@@ -1,69 +1,93 @@
 """A detailed model, a coarse one, and the maps between their variables and interventions."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple, final
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, final
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from headwater.causal._scm import interventions as acts
 from headwater.causal._scm import syntax
-from headwater.causal._scm.geometry import contains, locate
-from headwater.causal._scm.interventions import Family
+from headwater.causal._scm.geometry import Families, contains, has_member, row_sizes
+from headwater.causal._scm.interventions import Family, Targets, expand
+from headwater.causal._scm.linear import LinearSystem, Response
 from headwater.causal._scm.sem import SEM, matrix_rows
-from headwater.causal._scm.states import warn_of_arithmetic
-from headwater.causal._scm.structure import Resolver, checked_affine, to_node
-from headwater.causal._scm.syntax import Node
+from headwater.causal._scm.structure import (
+    Equations,
+    Resolver,
+    Structure,
+    to_node,
+    warn_of_arithmetic,
+)
+from headwater.causal._scm.syntax import Node, Nodes
 from headwater.core.errors import InputError, listing, suggestion
 
-
-class Rule(NamedTuple):
-    """One entry of ω: a family of micro interventions, and its image in the same parameters."""
-
-    source: Family
-    image: dict[str, Node]
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
-def _read_tau(tau: Any, micro: SEM, macro: SEM) -> dict[str, Node]:
+@dataclass(frozen=True, eq=False)
+class Side:
+    """One of the two models. In `structure`, the names `outputs` are the macro variables."""
+
+    model: SEM
+    structure: Structure
+    outputs: list[str]
+
+    @cached_property
+    def system(self) -> LinearSystem:
+        return LinearSystem(self.structure)
+
+    def respond(self, targets: Targets) -> Response:
+        """The outputs of a linear model, when these variables are set."""
+        return self.system.respond(self.outputs, targets)
+
+
+def _read_tau(tau: Equations | ArrayLike, micro: SEM, macro: SEM) -> dict[str, Node]:
     if not isinstance(tau, Mapping):
         rows = matrix_rows(tau, micro.variables, len(macro.variables))
         return dict(zip(macro.variables, map(syntax.weighted_sum, rows), strict=True))
-    for key in tau:
-        if key not in macro._equations:
-            raise InputError(
-                f"tau.{key} is not a macro variable." + suggestion(str(key), macro.variables)
-            )
+    for key in tau.keys() - macro.variables:
+        hint = suggestion(str(key), macro.variables)
+        raise InputError(f"tau.{key} is not a macro variable.{hint}")
     if missing := [key for key in macro.variables if key not in tau]:
         raise InputError(f"tau lacks {listing(missing)}. Give each macro variable in micro terms.")
     return {key: to_node(tau[key], f"tau.{key}") for key in macro.variables}
 
 
-def _read_omega(omega: Any, micro: SEM, macro: SEM) -> list[Rule]:
-    if isinstance(omega, list) and all(isinstance(rule, Rule) for rule in omega):
-        return omega
+def _resolve_tau(key: str, node: Node, micro: SEM, macro: SEM) -> Node:
+    ours = micro._states.get(node.value, ()) if node.op == "name" else ()
+    theirs = macro._states.get(key, ())
+    if ours and sorted(ours) == sorted(theirs):
+        if ours == theirs:
+            return node
+        raise InputError(
+            f"tau.{key} copies a state's number, but the two models list the states in "
+            f"different orders ({listing(ours)}; {listing(theirs)}). Use one order."
+        )
+    warn_of_arithmetic(key, macro._states, f"tau.{key}")
+    return Resolver(micro._equations, micro._states).resolve(node, f"tau.{key}")
+
+
+def _read_omega(omega: Mapping[str, str], micro: SEM, macro: SEM) -> dict[Family, Nodes]:
     if not isinstance(omega, Mapping):
         raise InputError(
             'omega must map interventions to interventions, as "do(X=a)" to "do(Y=a)".'
         )
-    rules: dict[Any, Rule] = {}
+    rules: dict[Family, Nodes] = {}
     for text, image_text in omega.items():
         place = f"omega {text!r:.80}"
-        (source,) = acts.expand(
-            acts.read_settings(text, micro._equations, micro._states, place), {}, {}, place
-        )
-        image = acts.read_settings(
-            image_text, macro._equations, macro._states, f"The image of {place}"
-        )
-        for key in (key for node in image.values() for key in syntax.names_in(node)):
-            if key not in source.parameters:
-                raise InputError(
-                    f"The image of {place} uses {key!r}, which is not among its parameters."
-                    + suggestion(key, source.parameters)
-                )
-        if source.key in rules:
+        (source,) = expand(micro._vocabulary.settings(text, place), {}, {}, place)
+        if source in rules:
             raise InputError(f"{place} is given twice. Remove one.")
-        rules[source.key] = Rule(source, image)
-    return list(rules.values())
+        rules[source] = macro._vocabulary.settings(image_text, f"The image of {place}")
+        for key in set(syntax.names_in(*rules[source].values())) - set(source.parameters):
+            raise InputError(
+                f"The image of {place} uses {key!r}, which is not among its parameters."
+                + suggestion(key, source.parameters)
+            )
+    return rules
 
 
 @final
@@ -86,36 +110,50 @@ class Transformation:
     micro, macro : SEM
     tau, omega : dict of str
         As text; `omega` is None if it was left out.
+    inputs : dict
+        The micro variables that each macro variable is made of.
     """
 
     def __init__(
-        self, micro: SEM, macro: SEM, tau: Any, omega: Mapping[str, str] | None = None
+        self,
+        micro: SEM,
+        macro: SEM,
+        tau: Equations | ArrayLike,
+        omega: Mapping[str, str] | None = None,
     ) -> None:
         if not isinstance(micro, SEM) or not isinstance(macro, SEM):
             raise InputError("The micro and macro models must each be a hw.causal.SEM.")
-        self.micro, self.macro = micro, macro
-        self._tau = _read_tau(tau, micro, macro)
-        resolver = Resolver(micro._equations, micro._states, random=False)
-        self._readout = {}
-        for key, node in self._tau.items():
-            ours = micro._states.get(node.value, ()) if node.op == "name" else ()
-            theirs = macro._states.get(key, ())
-            if ours != theirs and sorted(ours) == sorted(theirs):
-                raise InputError(
-                    f"tau.{key} copies a state's number, but the two models list the states in "
-                    f"different orders ({listing(ours)}; {listing(theirs)}). Use one order."
-                )
-            if ours and ours == theirs:
-                self._readout[key] = node
-                continue
-            warn_of_arithmetic(key, macro._states, f"tau.{key}")
-            self._readout[key] = resolver.resolve(node, key, f"tau.{key}")
-        self._forms = [checked_affine(node, f"tau.{key}") for key, node in self._readout.items()]
-        self._rules = None if omega is None else _read_omega(omega, micro, macro)
-        self._exact_rules = {r.source.key: r for r in self._rules or () if not r.source.parameters}
-        self._family_rules = [rule for rule in self._rules or () if rule.source.parameters]
-        for family in micro._allowed if self._rules is not None else ():
-            self._image(family)
+        self.micro = micro
+        self.macro = macro
+        self._tau = _read_tau(tau, micro, macro)  # as written; `_readout` has it resolved
+        self._readout = {k: _resolve_tau(k, node, micro, macro) for k, node in self._tau.items()}
+        outputs: dict[str, Node] = {}
+        for key, node in self._readout.items():
+            is_variable = node.op == "name" and node.value not in outputs
+            outputs[node.value if is_variable else f"tau.{key}"] = node
+        added = {key: node for key, node in outputs.items() if key not in micro._equations}
+        self._sides = (
+            Side(micro, micro._structure.extended(added), list(outputs)),
+            Side(macro, macro._structure, list(macro.variables)),
+        )
+        # Each entry of ω: micro interventions, and their image's settings in the same parameters.
+        self._rules: dict[Family, Nodes] = {}
+        if omega is not None:
+            self._rules = _read_omega(omega, micro, macro)
+            for family in micro._allowed:
+                self._image(family)
+
+    def _with_omega(self, sources: Families, images: Families) -> "Transformation":
+        """Set ω from families and their images, less those that an earlier one covers."""
+        families: list[Family] = []
+        for source, image in zip(sources, images, strict=True):
+            whole = replace(source, bounds=np.full(source.bounds.shape, [-np.inf, np.inf]))
+            if whole.parameters:
+                if any(f.slope.shape == whole.slope.shape and contains(f, whole) for f in families):
+                    continue
+                families.append(whole)
+            self._rules[whole] = image.expressions()
+        return self
 
     @property
     def tau(self) -> dict[str, str]:
@@ -123,72 +161,50 @@ class Transformation:
 
     @property
     def omega(self) -> dict[str, str] | None:
-        if self._rules is None:
-            return None
-        return {
-            acts.do_text(source.expressions(), self.micro._states): acts.do_text(
-                image, self.macro._states
-            )
-            for source, image in self._rules
-        }
+        write = self.macro._vocabulary.write
+        return {self.micro._text(a): write(b) for a, b in self._rules.items()} or None
+
+    @property
+    def inputs(self) -> dict[str, list[str]]:
+        return {key: syntax.names_in(node) for key, node in self._readout.items()}
 
     def __repr__(self) -> str:
         return f"<Transformation from {self.micro!r} to {self.macro!r}>"
 
+    def _draw(self, figure: "Figure") -> None:
+        from headwater import plot
+
+        plot.graph(self, figure=figure)
+
     def _items(self) -> list[Family]:
         """The allowed interventions, and any members of families that ω treats on their own."""
         families = [item for item in self.micro._allowed if item.parameters]
-        special = (
-            r.source
-            for r in self._exact_rules.values()
-            if any(locate(f, r.source) is not None for f in families)
-        )
-        return list({item.key: item for item in (*self.micro._allowed, *special)}.values())
+        singles = (source for source in self._rules if not source.parameters)
+        special = (single for single in singles if any(has_member(f, single) for f in families))
+        return list(dict.fromkeys([*self.micro._allowed, *special]))
 
-    def _rule_for(self, family: Family) -> Rule:
-        """The entry with the fewest parameters that covers the whole family."""
-        if family.key in self._exact_rules:
-            return self._exact_rules[family.key]
-        rules = [rule for rule in self._family_rules if contains(rule.source, family)]
-        if not rules:
+    def _source(self, family: Family) -> Family:
+        """The entry of ω with the fewest parameters that covers the whole family."""
+        if not family.parameters and family in self._rules:
+            return family
+        sources = [s for s in self._rules if s.parameters and contains(s, family)]
+        if not sources:
             raise InputError(
                 f"omega has no entry for {self.micro._label(family)}. Add one, or leave omega out "
                 "to have it found."
             )
-        return min(rules, key=lambda rule: len(rule.source.parameters))
+        return min(sources, key=lambda source: len(source.parameters))
 
     def _image(self, family: Family) -> Family:
         """ω of the family, in its own parameters."""
-        single = None if family.slope.any() else family.at(np.zeros(len(family.parameters)))
-        source, image = self._rule_for(single or family)
-        if single:
-            point = np.zeros(0) if not source.parameters else locate(source, single)
-            inverse: list[Node] = [syntax.number(x) for x in (() if point is None else point)]
-        else:
-            solved = np.linalg.lstsq(
-                source.slope, np.column_stack([family.slope, family.offset - source.offset])
-            )[0]
-            solved[np.abs(solved) < 1e-14 * np.abs(solved).max(axis=0)] = 0.0
-            inverse = [
-                syntax.weighted_sum(zip(family.parameters, row, strict=False), row[-1])
-                for row in solved.tolist()
-            ]
-        values = dict(zip(source.parameters, inverse, strict=True))
+        source = self._source(family if family.slope.any() else family.at(family.nearest(0.0)))
+        # The entry's parameters, as an affine map of the family's.
+        wanted = np.column_stack([family.slope, family.offset - source.offset])
+        sizes = row_sizes(source.slope)
+        solved = np.linalg.lstsq(source.slope / sizes, wanted / sizes)[0]
+        solved[np.abs(solved) < 1e-14 * np.abs(solved).max(axis=0, initial=0)] = 0.0
+        inverse = Family(source.parameters, solved[:, -1], solved[:, :-1], family.parameters)
         try:
-            return family.mapped({t: syntax.substitute(n, values) for t, n in image.items()})
+            return family.mapped(syntax.substitute_all(self._rules[source], inverse.expressions()))
         except InputError as error:
             raise InputError(f"In omega, at {self.micro._label(family)}: {error}") from None
-
-
-def rules_of(sources: Sequence[Family], images: Sequence[Family]) -> list[Rule]:
-    """The entries of ω for families and their images, less those that an earlier one covers."""
-    rules: list[Rule] = []
-    families: list[Family] = []
-    for source, image in zip(sources, images, strict=True):
-        whole = replace(source, bounds=np.full_like(source.bounds, np.inf) * [-1, 1])
-        if count := len(whole.parameters):
-            if any(len(f.parameters) == count and contains(f, whole) for f in families):
-                continue
-            families.append(whole)
-        rules.append(Rule(whole, image.expressions()))
-    return rules

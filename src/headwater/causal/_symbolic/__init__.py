@@ -1,1 +1,1 @@
-"""Exact algebra on nonlinear equations: polynomials over atoms, and an SMT solver."""
+"""The prover for nonlinear models: exact polynomials over atoms, and an SMT solver."""

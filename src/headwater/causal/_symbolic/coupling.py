@@ -1,51 +1,87 @@
-"""Prove two distributions equal by coupling the models' noise.
+"""Prove that two models' distributions are equal, or that they differ, from their equations.
 
-A coupling equates some weighted sums of macro noise with expressions in micro noise that have the
-same joint law. If each macro equation then gives τ of the micro variables, given τ for its causes,
-the distributions are equal. Couplings are only guessed here; each is checked in full.
+**Equal.** A coupling equates some weighted sums of macro noise with expressions in micro noise that
+have the same joint distribution. If each macro equation then gives τ of the micro variables, given
+τ for its causes, the distributions are equal. Couplings are guessed, and each is checked in full.
+
+**Different.** That two equations differ under one coupling is not enough, since another might
+serve. These two arguments are enough, however rare the difference is.
+
+1. Residuals. If a macro equation adds noise, the variable less the rest of its equation must have
+   that noise's distribution in the micro model too. Suppose that it is R + D there, with R of that
+   distribution and independent of D. A characteristic function is not 0 near 0, so the distribution
+   is kept only if D is always 0.
+2. Dominance. If a coupling makes some variables agree, and the gap in another has one sign at each
+   value of those, then one model's variable is stochastically larger, unless the gap is always 0.
 """
 
+import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import permutations, product
 from typing import NamedTuple
 
-from headwater.causal._scm import syntax
+import numpy as np
+
+from headwater.causal._scm.arithmetic import ROUNDING, Rounded
+from headwater.causal._scm.finite import Outcomes
+from headwater.causal._scm.geometry import FINE, TOLERANCE, close
 from headwater.causal._scm.interventions import Family
+from headwater.causal._scm.linear import Noise, contrast
+from headwater.causal._scm.structure import Block, written_name
+from headwater.causal._scm.syntax import names_in
 from headwater.causal._scm.transformation import Transformation
-from headwater.causal._symbolic import noise
-from headwater.causal._symbolic import polynomials as pl
-from headwater.causal._symbolic.points import nonzero
-from headwater.causal._symbolic.polynomials import Poly
-from headwater.causal._symbolic.terms import Terms, check_time
+from headwater.causal._symbolic.polynomials import (
+    ONE,
+    ZERO,
+    Poly,
+    Terms,
+    check_time,
+    constant,
+    single,
+    total,
+)
+from headwater.causal._symbolic.solver import Point, keeps_sign, nonzero
 from headwater.causal._symbolic.translation import Expressions, Translation
+from headwater.core.errors import listing
 
-_MOST_FAILURES, _MOST_EXPANDED = 32, 8
+_MOST_FAILURES = 32  # couplings that are tried to their end
+_MOST_EXPANDED = 8  # terms of a nonlinear value that its effects see
+_MOST_COMBINATIONS = 4096  # of discrete noise that are listed
+_MOST_TRIED = 4  # failed couplings that are tried for dominance
+_MOST_SHOWN = 6  # variables in an example
+
+NoiseValues = Mapping[int, Poly]  # macro noise in terms of micro noise
 
 
-class MicroSide:
-    """τ of the micro variables under an intervention or a family, in micro noise and parameters."""
+def _is_affine(terms: Terms, poly: Poly) -> bool:
+    """Whether it is a weighted sum of draws, plus a constant."""
+    return len(poly.slopes) == len(poly.without(ONE)) and all(map(terms.distribution, poly.slopes))
 
-    def __init__(
-        self, terms: Terms, problem: Transformation, family: Family, lawless: bool = False
-    ) -> None:
-        self.terms, self.family, readout = terms, family, problem._readout
-        self.bounds = dict(zip(family.parameters, family.bounds.tolist(), strict=True))
-        wanted = dict.fromkeys(key for node in readout.values() for key in syntax.names_in(node))
-        structure, into = problem.micro._structure, Expressions(terms)
-        self.translation = Translation(terms, structure, "micro", wanted, family.targets, lawless)
 
-        def passed_on(key: str, poly: Poly) -> Poly:
-            """Long values stay folded in their effects, so each equation is expanded alone."""
-            linear = len(pl.linear_terms(poly)) >= len(poly) - 1
-            folded = key in wanted and len(poly) > _MOST_EXPANDED and not linear
-            return terms.group(poly) if folded else poly
+def _mean(terms: Terms, poly: Poly) -> Poly:
+    """Of an affine polynomial."""
+    means = (constant(terms.atoms[k].label[1].moments()[0]) * w for k, w in poly.slopes.items())
+    return total(means) + ONE * poly.offset
 
-        self.values = self.translation.run(wanted, into.settings(family), into, {}, passed_on)
-        self.as_effects = {key: into.of(node, self.values) for key, node in readout.items()}
-        causes = {key: passed_on(key, self.values[key]) for key in wanted}
-        self.as_causes = {key: Expressions(terms).of(node, causes) for key, node in readout.items()}
-        self.undefined = into.undefined
+
+def centred(terms: Terms, *polys: Poly) -> Noise:
+    """The noise of affine polynomials."""
+    draws = sorted(terms.leaves(*polys))
+    loadings = [[float(poly.get(((k, 1),), 0)) for k in draws] for poly in polys]
+    return Noise.of(np.array(loadings), [terms.atoms[k].label[1] for k in draws])
+
+
+def _enumerated(terms: Terms, polys: Sequence[Poly]) -> Outcomes | None:
+    draws = sorted(terms.leaves(*polys))
+    supports = list(filter(None, (d and d.support() for d in map(terms.distribution, draws))))
+    if len(supports) < len(draws) or math.prod(len(x) for x, _ in supports) > _MOST_COMBINATIONS:
+        return None
+    values, chances = (np.array(list(product(*(s[k] for s in supports)))) for k in range(2))
+    rows = np.array(terms.evaluate(list(polys), dict(zip(draws, values.T, strict=True))))
+    columns = ([Rounded(row, ROUNDING * np.abs(row))] for row in rows)
+    return Outcomes.merged(columns, chances.prod(axis=1)) if np.isfinite(rows).all() else None
 
 
 class Link(NamedTuple):
@@ -53,173 +89,304 @@ class Link(NamedTuple):
     micro: Poly
 
 
-@dataclass(frozen=True)
-class Coupling:
+def _difference(terms: Terms, links: Sequence[Link], names: Sequence[str]) -> str | None:
+    """How the links' two sides provably differ in their joint distribution.
+
+    It is empty if they are proven equal, and None if neither is proven.
+    """
+    macro, micro = zip(*links, strict=True)
+    if all(_is_affine(terms, poly) for poly in micro + macro):
+        noise = centred(terms, *micro)
+        for link, name, deviation in zip(links, names, noise.deviation, strict=True):
+            theirs, ours = (_mean(terms, poly) for poly in link)
+            allowed = max(FINE * abs(ours.offset.value), TOLERANCE * deviation)
+            if abs((ours - theirs).offset.value) > allowed:
+                return f"the mean of {name} is {contrast(float(ours.offset), float(theirs.offset))}"
+        difference = noise.difference(centred(terms, *macro), names)
+        # However slight, continuous noise changes what a test of equality gives.
+        if difference == "" and any(
+            terms.has_continuous(a) != terms.has_continuous(b) for a, b in links
+        ):
+            return None
+        if difference is not None:
+            return difference
+    first = _enumerated(terms, micro)
+    second = first and _enumerated(terms, macro)
+    return "" if first and second and close(*first.beside(second).chances) else None
+
+
+def _clear_gap(a: Poly, b: Poly) -> Poly | None:
+    """a - b, unless a coefficient differs by so little that it may be rounding."""
+    gap = a - b
+    slight = (abs(gap[m].value / a[m].value) <= TOLERANCE for m in gap.keys() & a)
+    return None if any(slight) else gap
+
+
+class MicroSide:
+    """τ of the micro variables under an intervention or a family, in micro noise and parameters.
+
+    `as_effects` has it expanded in full. In `as_causes` long values stay folded, as their effects
+    see them, so that each equation is expanded alone.
+    """
+
+    def __init__(
+        self, terms: Terms, problem: Transformation, family: Family, any_noise: bool = False
+    ) -> None:
+        self.terms = terms
+        self.problem = problem
+        self.any_noise = any_noise
+        self.bounds = family.named_bounds
+        readout = problem._readout
+        wanted = dict.fromkeys(names_in(*readout.values()))
+        structure = problem.micro._structure
+        self.translation = Translation(terms, structure, "micro", wanted, family.targets, any_noise)
+
+        def passed_on(key: str, poly: Poly) -> Poly:
+            is_long = len(poly) > max(_MOST_EXPANDED, len(poly.slopes) + 1)
+            return terms.group(poly) if is_long and key in wanted else poly
+
+        into = Expressions(terms)
+        self.values = self.translation.run(wanted, into.settings(family), into, {}, passed_on)
+        self.as_effects = {key: into.of(node, self.values) for key, node in readout.items()}
+        causes = {key: passed_on(key, self.values[key]) for key in wanted}
+        self.as_causes = {key: Expressions(terms).of(node, causes) for key, node in readout.items()}
+        self.undefined = into.undefined
+
+    def example(self, key: str, gap: Poly, point: Point) -> str:
+        """In words, the gap between a variable and its macro equation at a point."""
+        shown = [
+            name
+            for name, poly in self.values.items()
+            if name not in self.translation.structure.exogenous
+            and set() < self.terms.leaves(poly) <= point.keys()
+        ][:_MOST_SHOWN]
+        leaves = {leaf: np.array([x]) for leaf, x in point.items()}
+        size, *values = np.ravel(
+            self.terms.evaluate([gap, *(self.values[n] for n in shown)], leaves)
+        )
+        places = [f"{n} = {x:.4g}" for n, x in zip(shown, values, strict=True) if np.isfinite(x)]
+        side = "above" if size > 0 else "below"
+        claim = f"the micro model's {key} is {abs(size):.4g} {side} what its macro equation gives"
+        if places:
+            return f"{claim} where {listing(places)}"
+        return f"{claim} for some values of the noise" if point else claim
+
+
+class Coupling(NamedTuple):
     """The first `done` blocks of macro variables are shown to agree under these links."""
 
+    links: list[Link]
+    values: NoiseValues
     done: int = 0
-    links: tuple[Link, ...] = ()
-    values: Mapping[int, Poly] = field(default_factory=dict)  # of macro noise, given the links
     undefined: tuple[Poly, ...] = ()
 
     def linked(self, link: Link) -> "Coupling":
-        atom = min(pl.atoms_in(link.macro))
-        value = pl.solved_for(atom, pl.subtract(link.macro, link.micro))
-        values = {k: pl.replaced(poly, atom, value) for k, poly in self.values.items()}
-        return Coupling(self.done, (*self.links, link), values | {atom: value}, self.undefined)
+        atom = min(link.macro.atoms)
+        value = (link.macro - link.micro).solved_for(atom)
+        values = {k: poly.replaced(atom, value) for k, poly in self.values.items()}
+        return self._replace(links=[*self.links, link], values=values | {atom: value})
 
 
 class Mismatch(NamedTuple):
     """Under a valid coupling, the variables in `agreeing` agree and `variable` is not shown to."""
 
     variable: str
-    micro: Poly
-    macro: Poly
-    agreeing: tuple[str, ...]
-    point: dict[int, float] | None
+    mechanism: Poly
+    agreeing: list[str]
+    point: Point | None
 
 
 class Pairing:
     """A micro intervention or family, beside one macro image in the same parameters."""
 
-    def __init__(
-        self, problem: Transformation, micro: MicroSide, image: Family, lawless: bool = False
-    ) -> None:
-        self.terms, self.micro, macro = micro.terms, micro, problem.macro
-        self.variables, self._into = macro._equations, Expressions(self.terms)
-        self.settings = self._into.settings(image)
+    def __init__(self, micro: MicroSide, image: Family) -> None:
+        macro = micro.problem.macro
+        self.terms = micro.terms
+        self.micro = micro
+        self._image = Expressions(self.terms)
+        self.settings = self._image.settings(image)
         self.translation = Translation(
-            self.terms, macro._structure, "macro", macro.variables, image.targets, lawless
+            self.terms, macro._structure, "macro", macro.variables, image.targets, micro.any_noise
         )
-        blocks = ([key for key in b if key in self.variables] for b in self.translation.blocks)
-        self.blocks = [[key] for key in image.targets] + [block for block in blocks if block]
+        blocks = ([k for k in block if k in macro._equations] for block in self.translation.blocks)
+        self.blocks = [[key] for key in image.targets] + list(filter(None, blocks))
         self.mismatches: list[Mismatch] = []
         self.unmatched: list[Poly] = []  # where only one model may be undefined
-        self.partial = False  # whether both may be undefined somewhere
+        self.is_partial = False  # whether both may be undefined somewhere
 
-    def mechanisms(
-        self, block: Sequence[str], values: Mapping[int, Poly]
-    ) -> tuple[list[Poly], list[Poly]]:
+    def mechanisms(self, block: Block, values: NoiseValues) -> tuple[dict[str, Poly], list[Poly]]:
         """The block's macro equations, with τ for their causes; and where they are undefined."""
         if block[0] in self.settings:
-            return [self.settings[block[0]]], self._into.undefined
-        known, into = dict(self.micro.as_causes), Expressions(self.terms)
-        for key in block:
-            del known[key]
-        found = self.translation.run(block, known, into, values)
-        return [found[key] for key in block], into.undefined
+            return {block[0]: self.settings[block[0]]}, self._image.undefined
+        known = {key: poly for key, poly in self.micro.as_causes.items() if key not in block}
+        into = Expressions(self.terms)
+        results = self.translation.run(block, known, into, values)
+        return {key: results[key] for key in block}, into.undefined
 
-    def namesakes(self) -> Iterator[list[Link]]:
+    def additive_mechanisms(self) -> Iterator[tuple[str, Poly, list[int]]]:
+        """Each macro variable whose equation only adds its noise, that equation and that noise."""
+        for key, *others in self.blocks:
+            mechanism = self.mechanisms([key, *others], {})[0][key]
+            if not others and self.terms.only_adds(mechanism, "macro"):
+                yield key, mechanism, self.terms.of_kind("macro", mechanism)
+
+    def _namesakes(self) -> Iterator[Coupling]:
         """For a macro model copied from the micro one: noise met in one order, or named alike."""
-        law, ours, theirs = self.terms.law, self.micro.translation.noise, self.translation.noise
-        if list(map(law, ours.values())) == list(map(law, theirs.values())):
-            pairs = zip(theirs.values(), ours.values(), strict=True)
-            yield [Link(pl.single(u), pl.single(e)) for u, e in pairs]
-        owned = [{key.partition(" (")[0]: k for key, k in s.items()} for s in (theirs, ours)]
-        alike = [(u, owned[1][key]) for key, u in owned[0].items() if key in owned[1]]
-        if links := [Link(pl.single(u), pl.single(e)) for u, e in alike if law(u) == law(e)]:
-            yield links
+        distribution = self.terms.distribution
+        theirs = self.translation.noise
+        ours = self.micro.translation.noise
+        guesses = []
+        if list(map(distribution, ours.values())) == list(map(distribution, theirs.values())):
+            guesses.append(dict(zip(theirs.values(), ours.values(), strict=True)))
+        theirs, ours = (
+            {written_name(key): k for key, k in side.items()} for side in (theirs, ours)
+        )
+        alike = [(theirs[key], ours[key]) for key in theirs if key in ours]
+        guesses.append({u: e for u, e in alike if distribution(u) == distribution(e)})
+        for guess in [*filter(None, guesses), {}]:
+            links = [Link(single(u), single(e)) for u, e in guess.items()]
+            yield Coupling(links, {u: single(e) for u, e in guess.items()})
 
-    def _directions(self, effects: Sequence[Poly], fresh: Sequence[int]) -> Iterator[Poly]:
+    def _directions(self, effects: list[Poly], unused: list[int]) -> Iterator[Poly]:
         """Weighted sums of unused micro noise, through which it may be acting."""
         for poly in self.terms.nested(*effects):
-            yield pl.linear_part(poly, fresh)
-            for atom in sorted(pl.atoms_in(poly).intersection(fresh)):
+            yield poly.linear_part(unused)
+            for atom in sorted(poly.atoms.intersection(unused)):
                 # The gradient's coefficients along one monomial that holds this noise.
-                held = max((m for m in poly if atom in dict(m)), key=lambda m: dict(m)[atom])
-                rest = {k: n - (k == atom) for k, n in held if (k, n) != (atom, 1)}
-                raised = {k: tuple(sorted((rest | {k: rest.get(k, 0) + 1}).items())) for k in fresh}
-                slopes = ((k, m) for k, m in raised.items() if m in poly)
-                yield pl.add(*(pl.scaled({((k, 1),): poly[m]}, dict(m)[k]) for k, m in slopes))
-        yield from map(pl.single, fresh)
+                held = max((Counter(dict(m)) for m in poly), key=lambda powers: powers[atom])
+                held[atom] -= 1
+                raised = {k: tuple(sorted((held + Counter([k])).items())) for k in unused}
+                yield total(
+                    single(k) * poly[m] * dict(m)[k] for k, m in raised.items() if m in poly
+                )
+        yield from map(single, unused)
 
     def _guesses(
-        self, effects: Sequence[Poly], mechanisms: Sequence[Poly], links: Sequence[Link]
+        self, effects: list[Poly], mechanisms: list[Poly], links: list[Link]
     ) -> Iterator[Link]:
         """Links for the innermost macro noise that has none."""
         terms = self.terms
-        own = next(p for p in terms.nested(*mechanisms) if terms.of_kind("macro", p))
-        atoms = terms.of_kind("macro", own)
-        inner = sorted(set(atoms) - set(terms.additive(own, "macro")))
-        unknown = pl.single(inner[0]) if inner else pl.linear_part(own, atoms)
-        centre = noise.mean(terms, unknown)
+        innermost = next(p for p in terms.nested(*mechanisms) if terms.of_kind("macro", p))
+        draws = terms.of_kind("macro", innermost)
+        not_added = set(draws) - set(terms.additive(innermost, "macro"))
+        unknown = single(min(not_added)) if not_added else innermost.linear_part(draws)
 
         def shifted(poly: Poly) -> Link:
-            return Link(unknown, pl.add(poly, pl.subtract(centre, noise.mean(terms, poly))))
+            return Link(unknown, poly + _mean(terms, unknown) - _mean(terms, poly))
 
-        rest = pl.subtract(own, unknown)
-        for poly in () if inner else reversed(terms.nested(*effects)):
-            for signed in (poly, pl.negative(poly)):
-                gap = pl.subtract(signed, rest)
-                if noise.is_affine(terms, gap) or any(poly is effect for effect in effects):
+        for poly in () if not_added else reversed(terms.nested(*effects)):
+            for signed in (poly, -poly):
+                gap = signed - (innermost - unknown)
+                if _is_affine(terms, gap) or poly in effects:
                     yield Link(unknown, gap)
-                    yield shifted(pl.linear_part(gap, terms.of_kind("micro", gap)))
+                    yield shifted(gap.linear_part(terms.of_kind("micro", gap)))
         used = terms.leaves(*(link.micro for link in links))
-        fresh = [k for k in terms.of_kind("micro", *effects) if k not in used]
-        spread = noise.centred(terms, [unknown]).spread[0]
-        for direction in filter(None, self._directions(effects, fresh)):
-            if size := noise.centred(terms, [direction]).spread[0]:
-                yield from (shifted(pl.scaled(direction, s * spread / size)) for s in (1, -1))
+        unused = [k for k in terms.of_kind("micro", *effects) if k not in used]
+        wanted = centred(terms, unknown).deviation[0]
+        for direction in filter(None, self._directions(effects, unused)):
+            deviation = centred(terms, direction).deviation[0]
+            if deviation:
+                yield shifted(direction * (wanted / deviation))
+                yield shifted(direction * (-wanted / deviation))
 
-    def _fits(self, link: Link, links: Sequence[Link]) -> bool:
-        """Whether the link keeps the joint law, with all those that it shares noise with."""
-        tied, reach, others = [link], self.terms.leaves(*link), list(links)
-        while near := [other for other in others if self.terms.leaves(*other) & reach]:
-            others = [other for other in others if not self.terms.leaves(*other) & reach]
-            tied, reach = tied + near, reach | self.terms.leaves(*(p for n in near for p in n))
-        micro, macro = [one.micro for one in tied], [one.macro for one in tied]
-        return noise.law_difference(self.terms, micro, macro, [""] * len(tied)) == ""
+    def _fits(self, link: Link, others: list[Link]) -> bool:
+        """Whether the link keeps the joint distribution, with all that it shares noise with."""
+        leaves = self.terms.leaves
+        tied = [link]
+        for member in tied:  # the list grows meanwhile
+            reach = leaves(*member)
+            tied += [other for other in others if leaves(*other) & reach]
+            others = [other for other in others if not leaves(*other) & reach]
+        return _difference(self.terms, tied, [""] * len(tied)) == ""
 
     def _next(self, coupling: Coupling) -> Iterator[Coupling]:
-        block = self.blocks[coupling.done]
-        effects = [self.micro.as_effects[key] for key in block]
-        mechanisms, undefined = self.mechanisms(block, coupling.values)
-        if self.terms.of_kind("macro", *mechanisms):
+        """With one more link, or else with one more block shown to agree."""
+        mechanisms, undefined = self.mechanisms(self.blocks[coupling.done], coupling.values)
+        effects = [self.micro.as_effects[key] for key in mechanisms]
+        if self.terms.of_kind("macro", *mechanisms.values()):
             tried: list[Poly] = []
-            for link in self._guesses(effects, mechanisms, coupling.links):
+            for link in self._guesses(effects, list(mechanisms.values()), coupling.links):
                 check_time()
-                if not any(pl.equal(link.micro, other) for other in tried):
+                if not any(map(link.micro.equals, tried)):
                     tried.append(link.micro)
                     if self._fits(link, coupling.links):
                         yield coupling.linked(link)
             return
-        for key, effect, mechanism in zip(block, effects, mechanisms, strict=True):
-            answer = nonzero(self.terms, pl.subtract(effect, mechanism), self.micro.bounds)
+        for key, mechanism in mechanisms.items():
+            answer = nonzero(self.terms, self.micro.as_effects[key] - mechanism, self.micro.bounds)
             if not answer.impossible:
-                agreeing = tuple(key for done in self.blocks[: coupling.done] for key in done)
-                self.mismatches.append(Mismatch(key, effect, mechanism, agreeing, answer.point))
+                agreeing = [key for block in self.blocks[: coupling.done] for key in block]
+                self.mismatches.append(Mismatch(key, mechanism, agreeing, answer.point))
                 return
-        undefined = [*coupling.undefined, *undefined]
-        yield Coupling(coupling.done + 1, coupling.links, coupling.values, tuple(undefined))
+        yield coupling._replace(done=coupling.done + 1, undefined=(*coupling.undefined, *undefined))
 
     def _equally_defined(self, coupling: Coupling) -> bool:
         """Whether both models are always defined, or else undefined in the same places."""
-        sides = self.micro.undefined, coupling.undefined
-        self.unmatched, self.partial = [], False
-        for own, other in (sides, sides[::-1]):
-            for where in own:
-                shared = any(pl.equal(where, there) for there in other)
-                if shared and self.partial:
+        for side, other in permutations([self.micro.undefined, coupling.undefined]):
+            for where in side:
+                is_shared = any(map(where.equals, other))
+                if is_shared and self.is_partial:
                     continue
                 if not nonzero(self.terms, where, self.micro.bounds).impossible:
-                    self.partial = True
-                    self.unmatched += [] if shared else [where]
+                    self.is_partial = True
+                    if not is_shared:
+                        self.unmatched.append(where)
         return not self.unmatched
 
     @cached_property
     def proven(self) -> bool:
         """A depth-first search for a coupling under which all the macro variables agree."""
-        starts = [
-            Coupling(0, tuple(links), {min(pl.atoms_in(u)): e for u, e in links})
-            for links in (*self.namesakes(), [])
-        ]
-        stack = [iter(starts)]
+        stack = [self._namesakes()]
         while stack and len(self.mismatches) < _MOST_FAILURES:
             check_time()
-            if (coupling := next(stack[-1], None)) is None:
+            coupling = next(stack[-1], None)
+            if coupling is None:
                 stack.pop()
             elif coupling.done < len(self.blocks):
                 stack.append(self._next(coupling))
             else:
                 return self._equally_defined(coupling)
         return False
+
+    def refuted_by_residuals(self) -> str:
+        """For a single intervention, how the first argument shows a difference, if it does."""
+        terms = self.terms
+        residuals = {}
+        for key, mechanism, draws in self.additive_mechanisms():
+            effect = self.micro.as_effects[key]
+            macro_noise = mechanism.linear_part(draws)
+            explained = mechanism - macro_noise
+            residual = effect - explained
+            micro_noise = residual.linear_part(terms.additive(residual, "micro"))
+            shift = _mean(terms, macro_noise) - _mean(terms, micro_noise)
+            gap = _clear_gap(effect - micro_noise, explained + shift)
+            if gap is None or _clear_gap(effect, explained) is None:
+                continue
+            link = Link(macro_noise, micro_noise + shift)
+            theirs, ours = (centred(terms, poly) for poly in link)
+            if _difference(terms, [link], [key]) == "":
+                point = nonzero(terms, gap, {}).point
+                is_slight = (
+                    gap.is_constant and abs(gap.offset.value) <= TOLERANCE * ours.deviation[0]
+                )
+                if point is not None and not is_slight:
+                    return self.micro.example(key, gap, point)
+            is_wider = ours.deviation[0] > (1 + 1e-6) * theirs.deviation[0]
+            if _is_affine(terms, residual):
+                residuals[f"the noise in {key}"] = link
+            elif is_wider and ours.has_variance and theirs.has_variance:
+                return f"{key} varies more about its macro equation than that equation's noise does"
+        return (residuals and _difference(terms, [*residuals.values()], [*residuals])) or ""
+
+    def refuted_by_dominance(self) -> str:
+        """The same by the second argument, once the search for a proof has failed."""
+        effects = self.micro.as_effects
+        placed = [mismatch for mismatch in self.mismatches if mismatch.point is not None]
+        placed.sort(key=lambda m: (-len(m.agreeing), len(effects[m.variable] - m.mechanism)))
+        for key, mechanism, agreeing, point in placed[:_MOST_TRIED]:
+            gap = _clear_gap(effects[key], mechanism) or ZERO
+            size = max((abs(ball.value) for ball in effects[key].values()), default=0)
+            is_slight = gap.is_constant and abs(gap.offset.value) <= TOLERANCE * size
+            if not is_slight and keeps_sign(self.terms, gap, [effects[k] for k in agreeing]):
+                return self.micro.example(key, gap, point or {})
+        return ""

@@ -1,13 +1,56 @@
-"""Polynomials with exact coefficients, over atoms that `terms` gives a meaning."""
+"""Polynomials with exact coefficients, over atoms.
+
+An atom is a draw, a parameter, or anything else that a polynomial cannot express, such as
+tanh(x + 1). Each is kept once, so equal expressions mostly come out as equal polynomials. Every
+rule here holds wherever its expression is defined; `translation` keeps track of where that is.
+"""
 
 import math
-from collections.abc import Iterable
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from fractions import Fraction
-from typing import NamedTuple
+from functools import reduce
+from typing import Any, NamedTuple
 
-# The relative error allowed in a number with more digits than anyone types.
-ROUNDING = 1e-13
-_TYPED_DIGITS, _MOST_BITS = 12, 2000
+import numpy as np
+
+from headwater.causal._scm.arithmetic import FUNCTIONS, ROUNDING, allowance
+from headwater.causal._scm.distributions import Distribution
+from headwater.causal._scm.finite import IntractableError
+from headwater.core.arrays import Array
+
+INDICATORS = ("positive", "zero")
+_DISCRETE = ("binomial", "categorical", "poisson")
+_ODD = ("sin", "tan", "sinh", "tanh", "asin", "atan", "round")
+_EVEN = ("cos", "cosh")
+_MOST_BITS = 2000  # of a fraction, before it is rounded
+_MOST_PRODUCTS = 4000  # pairs of terms in a product, before its factors are left unexpanded
+_MOST_TERMS = 600  # the same for a power
+_MOST_CASES = 4  # indicators whose every combination is tried
+
+_deadline = ContextVar("deadline", default=math.inf)
+
+
+@contextmanager
+def time_limited(seconds: float) -> Iterator[None]:
+    """In this thread's CPU time, so that other work on the machine changes no verdict."""
+    token = _deadline.set(time.thread_time() + seconds)
+    try:
+        yield
+    finally:
+        _deadline.reset(token)
+
+
+def seconds_left() -> float:
+    return _deadline.get() - time.thread_time()
+
+
+def check_time() -> None:
+    if seconds_left() <= 0:
+        raise IntractableError("The time limit was reached.")
 
 
 class Ball(NamedTuple):
@@ -19,125 +62,374 @@ class Ball(NamedTuple):
     value: Fraction
     radius: float = 0.0
 
-    @classmethod
-    def of(cls, number: float) -> "Ball":
-        number = float(number)
-        if number.is_integer() and abs(number) < 2**53:
-            return cls(Fraction(int(number)))
-        typed = float(f"{number:.{_TYPED_DIGITS}g}") == number
-        return cls(Fraction(repr(number)), 0.0 if typed else ROUNDING * abs(number))
+    @staticmethod
+    def of(number: float) -> "Ball":
+        if not math.isfinite(number):
+            raise OverflowError
+        return Ball(Fraction(str(number)), allowance(number))
 
     def __float__(self) -> float:
         return float(self.value)
 
     def times(self, other: "Ball") -> "Ball":
-        value, radius = self.value * other.value, 0.0
+        value = self.value * other.value
+        radius = 0.0
         if self.radius or other.radius:
-            radius = self.radius * abs(float(other)) + other.radius * abs(float(self))
-        if value.denominator.bit_length() + value.numerator.bit_length() > _MOST_BITS:
-            if not (rounded := float(value)):
-                raise OverflowError
-            return Ball(Fraction(rounded), radius + ROUNDING * abs(rounded))
-        return Ball(value, radius)
+            radius = self.radius * abs(other.value) + other.radius * abs(self.value)
+        if value.denominator.bit_length() + value.numerator.bit_length() <= _MOST_BITS:
+            return Ball(value, radius)
+        if not float(value):
+            raise OverflowError
+        return Ball(Fraction(float(value)), radius + ROUNDING * abs(value))
 
     def inverse(self) -> "Ball":
-        size = abs(float(self))
-        return Ball(1 / self.value, self.radius and self.radius / size / size)
+        return Ball(1 / self.value, self.radius and self.radius / self.value / self.value)
 
     def simplest(self) -> Fraction:
         """A fraction within the radius that has few digits, so that 0.333... is 1/3."""
         for digits in range(1, 40, 2) if self.radius else ():
-            if abs((near := self.value.limit_denominator(10**digits)) - self.value) <= self.radius:
+            near = self.value.limit_denominator(10**digits)
+            if abs(near - self.value) <= self.radius:
                 return near
         return self.value
 
 
 Monomial = tuple[tuple[int, int], ...]  # atoms in rising order, each with its power
-Poly = dict[Monomial, Ball]  # never changed once it is made; no coefficient is 0
 
-UNIT = Ball(Fraction(1))
-ONE: Poly = {(): UNIT}
+
+class Poly(dict[Monomial, Ball]):
+    """Each monomial's coefficient. None is 0, so the empty one is 0. It is never changed."""
+
+    @staticmethod
+    def collect(terms: Iterable[tuple[Monomial, Ball]]) -> "Poly":
+        """The sum of these terms. A coefficient that is within its radius of 0 is 0."""
+        sums: dict[Monomial, Ball] = {}
+        for monomial, ball in terms:
+            old = sums.get(monomial)
+            sums[monomial] = Ball(old.value + ball.value, old.radius + ball.radius) if old else ball
+        return Poly(
+            (monomial, ball)
+            for monomial, ball in sums.items()
+            if ball.value and (not ball.radius or abs(float(ball)) > ball.radius)
+        )
+
+    def __add__(self, other: "Poly") -> "Poly":
+        return total([self, other])
+
+    def __neg__(self) -> "Poly":
+        return Poly((monomial, Ball(-ball.value, ball.radius)) for monomial, ball in self.items())
+
+    def __sub__(self, other: "Poly") -> "Poly":
+        return self + -other
+
+    def __mul__(self, factor: Ball | float) -> "Poly":
+        by = factor if isinstance(factor, Ball) else Ball.of(factor)
+        return Poly((monomial, ball.times(by)) for monomial, ball in self.items() if by.value)
+
+    def equals(self, other: "Poly") -> bool:
+        return self.keys() == other.keys() and not self - other
+
+    def without(self, monomials: Iterable[Monomial]) -> "Poly":
+        dropped = set(monomials)
+        return Poly(term for term in self.items() if term[0] not in dropped)
+
+    @property
+    def is_constant(self) -> bool:
+        return not any(self)
+
+    @property
+    def offset(self) -> Ball:
+        return self.get((), Ball(Fraction()))
+
+    @property
+    def atoms(self) -> set[int]:
+        return {atom for monomial in self for atom, _ in monomial}
+
+    @property
+    def leading(self) -> Ball:
+        """The coefficient by which equal polynomials are brought to one scale and sign."""
+        return self[min(filter(None, self))]
+
+    @property
+    def monic(self) -> "Poly":
+        return self * self.leading.inverse()
+
+    @property
+    def slopes(self) -> dict[int, Ball]:
+        """The coefficient of each atom that has a term of the first degree to itself."""
+        return {m[0][0]: ball for m, ball in self.items() if len(m) == 1 == m[0][1]}
+
+    def linear_part(self, atoms: Iterable[int]) -> "Poly":
+        return Poly((m, self[m]) for atom in atoms for m in single(atom) if m in self)
+
+    def solved_for(self, atom: int) -> "Poly":
+        """The value of an atom at which this is 0. It must be linear in the atom."""
+        return -self.without(single(atom)) * self[((atom, 1),)].inverse()
+
+    def replaced(self, atom: int, value: "Poly") -> "Poly":
+        """With a value in the place of an atom, in which it must be linear."""
+        slope = self.get(((atom, 1),))
+        return self.without(single(atom)) + value * slope if slope else self
+
+
+def total(polys: Iterable[Poly]) -> Poly:
+    return Poly.collect(term for poly in polys for term in poly.items())
 
 
 def constant(number: float) -> Poly:
-    if not math.isfinite(number):
-        raise OverflowError
-    return {(): Ball.of(number)} if number else {}
+    return Poly.collect([((), Ball.of(number))])
+
+
+ZERO = Poly()
+ONE = constant(1)
 
 
 def single(atom: int) -> Poly:
-    return {((atom, 1),): UNIT}
+    return Poly({((atom, 1),): ONE[()]})
 
 
-def collect(terms: Iterable[tuple[Monomial, Ball]]) -> Poly:
-    found: Poly = {}
-    for monomial, ball in terms:
-        if old := found.get(monomial):
-            ball = Ball(old.value + ball.value, old.radius + ball.radius)
-        found[monomial] = ball
-    return {
-        monomial: ball
-        for monomial, ball in found.items()
-        if ball.value and (not ball.radius or abs(float(ball)) > ball.radius)
-    }
+class Atom(NamedTuple):
+    """`kind` is a function's name, or one of these.
+
+    - "micro", "macro": that model's noise, labelled by its name and its distribution, if any.
+    - "parameter"; "member": a variable of a cycle, inside that cycle's equations.
+    - "positive", "zero": an indicator, which is 1 where its argument is so, and otherwise 0.
+    - "group": its argument, left unexpanded.
+    - "inverse", "power", "table", "python"; "solution": one member of a cycle's solution.
+    """
+
+    kind: str
+    label: Any
+    args: tuple[Poly, ...]
+    leaves: frozenset[int]  # the atoms without arguments that it depends on
 
 
-def add(*polys: Poly) -> Poly:
-    return collect(term for poly in polys for term in poly.items())
+class Terms:
+    """The atoms of one problem, and the operations that need to know what they stand for."""
 
+    def __init__(self) -> None:
+        self.atoms: list[Atom] = []  # each after its arguments' atoms
+        self._similar: dict[object, list[int]] = {}
 
-def negative(poly: Poly) -> Poly:
-    return {monomial: Ball(-ball.value, ball.radius) for monomial, ball in poly.items()}
+    def atom(self, kind: str, *args: Poly, label: object = None) -> Poly:
+        similar = self._similar.setdefault((kind, label, *map(frozenset, args)), [])
+        for k in similar:
+            if all(map(Poly.equals, args, self.atoms[k].args)):
+                return single(k)
+        k = len(self.atoms)
+        similar.append(k)
+        self.atoms.append(Atom(kind, label, args, self.leaves(*args) if args else frozenset([k])))
+        return single(k)
 
+    def kind(self, atom: int) -> str:
+        return self.atoms[atom].kind
 
-def subtract(a: Poly, b: Poly) -> Poly:
-    return add(a, negative(b))
+    def leaves(self, *polys: Poly) -> frozenset[int]:
+        return frozenset().union(*(self.atoms[k].leaves for poly in polys for k in poly.atoms))
 
+    def of_kind(self, kind: str, *polys: Poly) -> list[int]:
+        return sorted(k for k in self.leaves(*polys) if self.kind(k) == kind)
 
-def scaled(poly: Poly, factor: Ball | float) -> Poly:
-    by = factor if isinstance(factor, Ball) else Ball.of(factor)
-    return {monomial: ball.times(by) for monomial, ball in poly.items()} if by.value else {}
+    def closure(self, *polys: Poly, folded: bool = False) -> list[int]:
+        """All the atoms in the polynomials, the innermost first; if `folded`, short of groups'."""
+        reached: set[int] = set()
+        stack = list(polys)
+        while stack:
+            for k in stack.pop().atoms - reached:
+                reached.add(k)
+                if not folded or self.kind(k) != "group":
+                    stack += self.atoms[k].args
+        return sorted(reached)
 
+    def nested(self, *polys: Poly) -> list[Poly]:
+        """Every argument within the polynomials, the innermost first, and then they themselves."""
+        return [*(arg for k in self.closure(*polys) for arg in self.atoms[k].args), *polys]
 
-def equal(a: Poly, b: Poly) -> bool:
-    return a.keys() == b.keys() and not subtract(a, b)
+    def distribution(self, atom: int) -> Distribution | None:
+        return self.atoms[atom].label[1] if self.kind(atom) in ("micro", "macro") else None
 
+    def is_continuous(self, atom: int) -> bool:
+        distribution = self.distribution(atom)
+        return bool(distribution and distribution.family not in _DISCRETE)
 
-def is_constant(poly: Poly) -> bool:
-    return not any(poly)
+    def has_continuous(self, poly: Poly) -> bool:
+        return any(map(self.is_continuous, self.leaves(poly)))
 
+    def additive(self, poly: Poly, kind: str) -> list[int]:
+        """The leaves of one kind that are in one linear term, and nowhere else."""
+        linear = {k for k in poly.slopes if self.kind(k) == kind}
+        return sorted(linear - self.leaves(poly.without(poly.linear_part(linear))))
 
-def offset(poly: Poly) -> float:
-    return float(poly[()]) if () in poly else 0.0
+    def only_adds(self, poly: Poly, kind: str) -> bool:
+        return self.additive(poly, kind) == self.of_kind(kind, poly)
 
+    def group(self, poly: Poly) -> Poly:
+        return self.atom("group", poly) if len(poly) > 1 else poly
 
-def atoms_in(poly: Poly) -> set[int]:
-    return {atom for monomial in poly for atom, _ in monomial}
+    def _monomial_product(self, a: Monomial, b: Monomial) -> Monomial:
+        if not a or not b:
+            return a or b
+        powers = dict(a)
+        for atom, power in b:
+            powers[atom] = 1 if self.kind(atom) in INDICATORS else powers.get(atom, 0) + power
+        exponentials = [k for k in powers if self.kind(k) == "exp"]
+        if sum(map(powers.__getitem__, exponentials)) > 1:
+            exponent = total(self.atoms[k].args[0] * powers.pop(k) for k in exponentials)
+            if exponent:
+                powers[min(self.atom("exp", exponent).atoms)] = 1
+        return tuple(sorted(powers.items()))
 
+    def times(self, a: Poly, b: Poly) -> Poly:
+        check_time()
+        if len(a) * len(b) > _MOST_PRODUCTS and min(len(a), len(b)) > 1:
+            a, b = self.group(a), self.group(b)
+        return Poly.collect(
+            (self._monomial_product(m, n), x.times(y)) for m, x in a.items() for n, y in b.items()
+        )
 
-def leading(poly: Poly) -> Ball:
-    """The coefficient by which equal polynomials are brought to one scale and sign."""
-    return poly[min(monomial for monomial in poly if monomial)]
+    def product(self, polys: Iterable[Poly]) -> Poly:
+        return reduce(self.times, polys, ONE)
 
+    def raised(self, base: Poly, power: int) -> Poly:
+        if base and math.comb(len(base) + power - 1, power) > _MOST_TERMS:
+            base = self.group(base)
+        return self.product([base] * power)
 
-def linear_terms(poly: Poly) -> dict[int, Ball]:
-    """The coefficient of each atom that has a term of the first degree to itself."""
-    return {m[0][0]: ball for m, ball in poly.items() if len(m) == 1 and m[0][1] == 1}
+    def inverse(self, poly: Poly) -> Poly:
+        if poly.is_constant:
+            return poly and ONE * poly.offset.inverse()
+        return self.atom("inverse", poly.monic) * poly.leading.inverse()
 
+    def _is_atomless(self, atom: int, others: set[int]) -> bool:
+        """Whether no value of the atom has a positive probability, given the other atoms."""
+        kind, _, args, _ = self.atoms[atom]
+        draws = self.additive(args[0], "micro") if kind == "group" else [atom]
+        taken = self.leaves(*map(single, others - {atom}))
+        return any(map(self.is_continuous, set(draws) - taken))
 
-def linear_part(poly: Poly, atoms: Iterable[int]) -> Poly:
-    return {key: poly[key] for atom in atoms if (key := ((atom, 1),)) in poly}
+    def never_zero(self, poly: Poly) -> bool:
+        """Whether it is 0 with probability 0.
 
+        That holds if, whatever its indicators are, it is a polynomial in continuous noise that has
+        a constant coefficient. Macro noise does not count: a coupling can tie it to anything.
+        """
+        if poly.is_constant or self.of_kind("macro", poly):
+            return bool(poly) and poly.is_constant
+        atoms = poly.atoms
+        tests = [k for k in atoms if self.kind(k) in INDICATORS]
+        if 0 < len(tests) <= _MOST_CASES:
+            test = min(tests), 1
+            on = Poly.collect((tuple(f for f in m if f != test), c) for m, c in poly.items())
+            return self.never_zero(poly.without(m for m in poly if test in m)) and self.never_zero(
+                on
+            )
+        free = {k for k in atoms if self._is_atomless(k, atoms)}
+        parts = Counter(tuple(f for f in monomial if f[0] in free) for monomial in poly)
+        return any(part and count == 1 and part in poly for part, count in parts.items())
 
-def solved_for(atom: int, poly: Poly) -> Poly:
-    """The value of an atom at which `poly`, which is linear in it, is 0."""
-    rest = {monomial: ball for monomial, ball in poly.items() if monomial != ((atom, 1),)}
-    return negative(scaled(rest, poly[((atom, 1),)].inverse()))
+    def zero(self, poly: Poly) -> Poly:
+        """The indicator of poly = 0."""
+        if poly.is_constant or self.never_zero(poly):
+            return ZERO if poly else ONE
+        of_indicators = len(poly) <= 16 and all(self.kind(k) in INDICATORS for k in poly.atoms)
+        if of_indicators and self.times(poly, poly).equals(poly):  # then it is 0 or 1
+            return ONE - poly
+        return self.atom("zero", poly.monic)
 
+    def truth(self, poly: Poly) -> Poly:
+        return ONE - self.zero(poly)
 
-def replaced(poly: Poly, atom: int, value: Poly) -> Poly:
-    """`poly`, which is linear in the atom, with a value in its place."""
-    if (key := ((atom, 1),)) not in poly:
-        return poly
-    rest = {monomial: ball for monomial, ball in poly.items() if monomial != key}
-    return add(rest, scaled(value, poly[key]))
+    def positive(self, poly: Poly) -> Poly:
+        """The indicator of poly > 0."""
+        if poly.is_constant:
+            return ONE if poly.offset.value > 0 else ZERO
+        above = self.atom("positive", poly.monic)
+        return above if poly.leading.value > 0 else self.truth(poly) - above
+
+    def relu(self, poly: Poly) -> Poly:
+        """Written so that a tie, at which either branch gives 0, needs no atom."""
+        if not poly.is_constant and poly.leading.value < 0:
+            return poly + self.relu(-poly)
+        return self.times(poly, self.positive(poly))
+
+    @np.errstate(all="ignore")
+    def _of_constant(self, kind: str, ball: Ball) -> Poly:
+        if kind in ("floor", "round"):
+            return ONE * Ball(Fraction((math.floor if kind == "floor" else round)(ball.simplest())))
+        x = float(ball)
+        reach = ball.radius + 2e-16 * abs(x) * (x != ball.value)
+        value, *ends = FUNCTIONS[kind][0](np.array([x, x - reach, x + reach]))
+        if np.isnan(value) or (kind == "log" and not x):
+            return ZERO  # undefined, which the caller has noted
+        if kind == "exp" and not value:
+            raise OverflowError
+        radius = np.nanmax([0, *np.abs(ends - value)]) + ROUNDING * abs(value)
+        return Poly.collect([((), Ball(Ball.of(value).value, float(radius)))])
+
+    def function(self, kind: str, poly: Poly) -> Poly:
+        if poly.is_constant:
+            return self._of_constant(kind, poly.offset)
+        if kind in _ODD + _EVEN and poly.leading.value < 0:
+            return self.atom(kind, -poly) * (1 if kind in _EVEN else -1)
+        if kind == "exp" and 0 < abs(poly.offset.value) < 100:
+            return self.times(
+                self._of_constant(kind, poly.offset), self.atom(kind, poly.without(ONE))
+            )
+        if kind == "log" and len(poly) == 1 and poly.leading.value > 0:
+            for k in poly.slopes:
+                if self.kind(k) == "exp":
+                    return self._of_constant(kind, poly.leading) + self.atoms[k].args[0]
+        return self.atom(kind, poly)
+
+    @np.errstate(all="ignore")
+    def evaluate(self, polys: list[Poly], leaves: Mapping[int, Array]) -> list[Array]:
+        """Each polynomial at some points; NaN where floating point cannot be trusted to tell."""
+        values = dict(leaves)
+        zeros = np.zeros(max(map(len, leaves.values()), default=1))
+        inexact: set[int] = set()  # atoms whose floats have an error of unknown size
+
+        def summed(poly: Poly, near_zero: float | None) -> Array:
+            """Terms that nearly cancel give `near_zero`; if that is None, their sum or 0."""
+            terms = [zeros]
+            for monomial, ball in poly.items():
+                term = math.prod((values[k] ** power for k, power in monomial), start=float(ball))
+                off = (values[k] == 0 for k, _ in monomial if self.kind(k) in INDICATORS)
+                terms.append(np.where(sum(off, zeros), 0.0, term))
+            value = sum(terms, zeros)
+            sizes = np.abs(terms)
+            if near_zero is None:
+                error = np.dot(
+                    [0, *(2e-15 + b.radius / abs(b.value) for b in poly.values())], sizes
+                )
+                is_lost = ((sizes > 0) & (sizes <= error)).any(axis=0)
+                value = np.where(np.abs(value) <= error, np.where(is_lost, np.nan, 0.0), value)
+            else:
+                value[np.abs(value) < 1e-10 * sizes.sum(axis=0)] = near_zero
+            return np.where(np.isfinite(sizes).all(axis=0), value, np.nan)
+
+        for k in self.closure(*polys):
+            kind, _, args, _ = self.atoms[k]
+            if not args:
+                values.setdefault(k, zeros + np.nan)
+                continue
+            arg, *others = args
+            is_doubtful = bool(arg.atoms & inexact)
+            # Continuous noise never ties, so there a value near 0 has an unknown sign.
+            x = summed(arg, np.nan if is_doubtful or self.has_continuous(arg) else None)
+            if kind in INDICATORS:
+                # Where tanh saturates or exp underflows, a tie is only rounding.
+                unknown = np.isnan(x) | (is_doubtful & (x == 0))
+                x = np.where(unknown, np.nan, x > 0 if kind == "positive" else x == 0)
+            elif kind in ("floor", "round"):
+                low, high = FUNCTIONS[kind][0](x + (1 + abs(x)) * [[-1e-9], [1e-9]])
+                x = np.where(low == high, low, np.nan)
+            elif kind in ("inverse", "power"):
+                x = np.float_power(x, summed(others[0], 0.0) if others else -1)
+            elif kind in ("sin", "cos", "tan"):
+                x = FUNCTIONS[kind][0](np.where(np.abs(x) < 1e4, x, np.nan))
+            elif kind != "group":
+                x = FUNCTIONS[kind][0](x) if kind in FUNCTIONS else x * np.nan
+            values[k] = x
+            if kind not in INDICATORS and (is_doubtful or kind != "group"):
+                inexact.add(k)
+        return [summed(poly, 0.0) for poly in polys]

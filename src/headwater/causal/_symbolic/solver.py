@@ -1,4 +1,4 @@
-"""Questions about polynomials and thresholds, put to the SMT solver Z3.
+"""Whether a polynomial is always 0, or keeps its sign: by trial points, and by the SMT solver Z3.
 
 A function that Z3 does not know is an unknown with a few true facts. So "impossible" is a proof,
 while a point that it finds may be spurious, and must be checked.
@@ -6,25 +6,62 @@ while a point that it finds may be spurious, and must be checked.
 
 import math
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Any, NamedTuple
+from itertools import product
+from typing import NamedTuple
 
-from headwater.causal._scm.laws import scipy_law
-from headwater.causal._symbolic.polynomials import Ball, Poly
-from headwater.causal._symbolic.terms import INDICATORS, Terms, seconds_left
+import numpy as np
+import z3
+from z3 import ExprRef
 
-_SECONDS, _MOST_TERMS, _MOST_DEGREE, _MOST_LISTED = 2.0, 3000, 16, 32
-_local = threading.local()  # a Z3 context must stay in one thread
+from headwater.causal._scm.interventions import Bounds
+from headwater.causal._symbolic.polynomials import INDICATORS, Ball, Poly, Terms, seconds_left
+from headwater.core.arrays import Array
 
-Bounds = Mapping[str, Sequence[float]]
+_RESOURCE_LIMIT = 2_000_000  # Z3's own count of work in one call, the same on every machine
+_MOST_TERMS = 3000
+_MOST_DEGREE = 16
+_MOST_LISTED = 32  # values of a discrete draw that Z3 is told one by one
+_SCALES = np.repeat([1.0, 3.0, 10.0], 100)  # of trial points: typical, and then far out
+_JITTERS = np.repeat([1e-2, 1e-4, 1e-6, 1e-8], 64)  # of trial points around one from Z3
+
+Point = dict[int, float]  # a value for each leaf
+Points = dict[int, Array]
+Conditions = list[ExprRef]
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.context = z3.Context()
+
+
+_thread = _PerThread()  # a Z3 context must stay in one thread
+
+
+def real(value: Fraction | float) -> ExprRef:
+    exact = Ball.of(value).simplest() if isinstance(value, float) else value
+    return z3.RealVal(str(exact), _thread.context)
+
+
+def every(conditions: Iterable[ExprRef]) -> ExprRef:
+    return z3.And(*conditions, _thread.context)
 
 
 class Answer(NamedTuple):
     impossible: bool
-    point: dict[int, float] | None = None  # the leaves' values, if Z3 found some
+    point: Point | None = None  # if Z3 found one
 
 
+def _range(terms: Terms, leaf: int, bounds: Bounds) -> Iterable[float]:
+    distribution = terms.distribution(leaf)
+    if distribution:
+        return map(float, distribution.scipy().support())
+    return bounds.get(terms.atoms[leaf].label, (-math.inf, math.inf))
+
+
+@dataclass
 class Scope:
     """One copy of the variables, with the facts that hold of them.
 
@@ -32,61 +69,36 @@ class Scope:
     `folded`, a group is an unknown too. With `tidy`, 0.333... is read as 1/3.
     """
 
-    def __init__(
-        self,
-        terms: Terms,
-        bounds: Bounds,
-        congruent: bool = False,
-        folded: bool = False,
-        tidy: bool = True,
-    ) -> None:
-        import z3
+    terms: Terms
+    bounds: Bounds
+    congruent: bool = False
+    folded: bool = False
+    tidy: bool = True
+    values: dict[int, ExprRef] = field(default_factory=dict)
+    facts: Conditions = field(default_factory=list)
+    size: int = 0
 
-        if not hasattr(_local, "context"):
-            _local.context = z3.Context()
-        self.z3, self.context = z3, _local.context
-        self.terms, self.bounds, self.congruent = terms, bounds, congruent
-        self.folded, self.tidy = folded, tidy
-        self.values: dict[int, Any] = {}
-        self.facts: list[Any] = []
-        self.algebraic = True  # whether the facts say all that there is to say
-        self.size = 0
+    def _leaf_facts(self, leaf: int, x: ExprRef) -> Conditions:
+        low, high = _range(self.terms, leaf, self.bounds)
+        distribution = self.terms.distribution(leaf)
+        support = distribution and high < _MOST_LISTED and distribution.support()
+        if support:
+            return [z3.Or([x == int(value) for value in support[0]])]
+        ends = [(side, real(end)) for side, end in ((1, low), (-1, high)) if math.isfinite(end)]
+        if self.terms.is_continuous(leaf):
+            return [side * (x - end) > 0 for side, end in ends]
+        return [side * (x - end) >= 0 for side, end in ends]
 
-    def number(self, value: Fraction | float) -> Any:
-        exact = Ball.of(value).simplest() if isinstance(value, float) else value
-        return self.z3.RealVal(str(exact), self.context)
-
-    def all(self, conditions: Sequence[Any]) -> Any:
-        return self.z3.And(*conditions, self.context)
-
-    def any(self, conditions: Sequence[Any]) -> Any:
-        return self.z3.Or(*conditions, self.context)
-
-    def _leaf(self, atom: int, x: Any) -> list[Any]:
-        kind, label, *_ = self.terms.atoms[atom]
-        if law := self.terms.law(atom):
-            low, high = map(float, scipy_law(law).support())
-            if self.terms.is_continuous(atom):
-                return [x > 0] * (low == 0) + [x < 1] * (high == 1)
-            if high < _MOST_LISTED and (support := law.support()):
-                return [self.any([x == int(value) for value in support[0]])]
-        else:
-            low, high = self.bounds[label] if kind == "parameter" else (-math.inf, math.inf)
-        below = [x >= self.number(low)] if math.isfinite(low) else []
-        return below + ([x <= self.number(high)] if math.isfinite(high) else [])
-
-    def _function(self, kind: str, y: Any, x: Any) -> list[Any]:
-        implies = self.z3.Implies
-        self.algebraic &= kind in ("inverse", "sqrt")
+    def _function_facts(self, kind: str, y: ExprRef, x: ExprRef) -> Conditions:
         match kind:
             case "inverse":
-                return [implies(x != 0, x * y == 1)]
+                return [z3.Implies(x != 0, x * y == 1)]
             case "sqrt":
-                return [y >= 0, implies(x >= 0, y * y == x)]
+                return [y >= 0, z3.Implies(x >= 0, y * y == x)]
             case "exp":
                 return [y > 0, (y > 1) == (x > 0), (y < 1) == (x < 0)]
             case "log":
-                return [implies(x > 0, self.all([(y > 0) == (x > 1), (y < 0) == (x < 1)]))]
+                return [z3.Implies(x > 0, every([(y > 0) == (x > 1), (y < 0) == (x < 1)]))]
             case "tanh":
                 return [y > -1, y < 1, (y > 0) == (x > 0), (y < 0) == (x < 0)]
             case "sin" | "cos":
@@ -95,76 +107,160 @@ class Scope:
                 return [y <= x, x < y + 1]
         return [y >= 1] if kind == "cosh" else []
 
-    def _atom(self, atom: int) -> Any:
-        z3, (kind, label, polys, _) = self.z3, self.terms.atoms[atom]
-        args = [self._sum(poly) for poly in polys]
+    def _indicator(self, kind: str, poly: Poly, x: ExprRef) -> ExprRef:
+        """Where all the noise is discrete, a gap within the constants' rounding is a tie."""
+        draws = map(self.terms.distribution, self.terms.leaves(poly))
+        slack = sum(ball.radius for ball in poly.values())
+        if slack and all(draws) and not self.terms.has_continuous(poly):
+            x = z3.If(z3.Abs(x) <= real(slack), 0, x)
+        return x > 0 if kind == "positive" else x == 0
+
+    def _atom(self, atom: int) -> ExprRef:
+        kind, label, polys, _ = self.terms.atoms[atom]
+        value = z3.FreshReal(ctx=_thread.context)
+        if kind == "group":
+            return value if self.folded else self._sum(polys[0])
+        args = list(map(self._sum, polys))
         if kind in (*INDICATORS, "inverse") and self.terms.never_zero(polys[0]):
             self.facts.append(args[0] != 0)
         if kind in INDICATORS:
-            return args[0] > 0 if kind == "positive" else args[0] == 0
-        if kind == "group":
-            return args[0]
-        value = z3.FreshReal(ctx=self.context)
+            return self._indicator(kind, polys[0], args[0])
         if args and self.congruent and label is None:
             value = z3.Function(kind, *[value.sort()] * (len(args) + 1))(*args)
-        self.facts += self._function(kind, value, args[0]) if args else self._leaf(atom, value)
+        self.facts += (
+            self._function_facts(kind, value, args[0]) if args else self._leaf_facts(atom, value)
+        )
         return value
 
-    def _sum(self, poly: Poly) -> Any:
-        z3, zero, parts = self.z3, self.number(0.0), []
+    def _sum(self, poly: Poly) -> ExprRef:
+        zero = real(0.0)
+        parts = []
         for monomial, ball in poly.items():
-            tests = [k for k, _ in monomial if self.terms.atoms[k].kind in INDICATORS]
+            tests = [k for k, _ in monomial if self.terms.kind(k) in INDICATORS]
             factors = [self.values[k] for k, n in monomial if k not in tests for _ in range(n)]
             self.size += 1 if len(factors) <= _MOST_DEGREE else _MOST_TERMS
             if self.size > _MOST_TERMS:
                 return zero
-            term = self.number(ball.simplest() if self.tidy else ball.value)
+            term = real(ball.simplest() if self.tidy else ball.value)
             term = z3.Product(term, *factors) if factors else term
-            parts.append(
-                z3.If(self.all([self.values[k] for k in tests]), term, zero) if tests else term
-            )
+            parts.append(z3.If(every(map(self.values.get, tests)), term, zero) if tests else term)
         return z3.Sum(parts) if parts else zero
 
-    def __call__(self, poly: Poly) -> Any:
+    def __call__(self, poly: Poly) -> ExprRef:
         for atom in self.terms.closure(poly, folded=self.folded):
             if atom not in self.values:
-                unknown = self.folded and self.terms.atoms[atom].kind == "group"
-                self.values[atom] = (
-                    self.z3.FreshReal(ctx=self.context) if unknown else self._atom(atom)
-                )
+                self.values[atom] = self._atom(atom)
         return self._sum(poly)
 
-    def never(self, condition: Any) -> Any:
+    def never(self, condition: ExprRef) -> ExprRef:
         """That no values of this copy's variables meet the condition."""
-        if not self.algebraic:
+        unknowns = [k for k in self.values if self.terms.kind(k) not in (*INDICATORS, "group")]
+        # That proves something only if the facts say all that there is to say.
+        if {*map(self.terms.kind, unknowns)} - {"parameter", "inverse", "sqrt"}:
             self.size = _MOST_TERMS + 1
-        denial = self.z3.Not(self.all([*self.facts, condition]))
-        variables = [
-            x
-            for k, x in self.values.items()
-            if self.terms.atoms[k].kind not in (*INDICATORS, "group")
-        ]
+        denial = z3.Not(every([*self.facts, condition]))
         self.facts = []
-        return self.z3.ForAll(variables, denial) if variables else denial
+        return z3.ForAll([self.values[k] for k in unknowns], denial) if unknowns else denial
 
 
-def solve(conditions: Sequence[Any], *scopes: Scope) -> Answer:
+def solve(conditions: Conditions, *scopes: Scope) -> Answer:
     """Whether the conditions can hold together. The point is that of the first scope."""
-    first, seconds = scopes[0], min(_SECONDS, seconds_left())
-    if seconds <= 0.001 or any(scope.size > _MOST_TERMS for scope in scopes):
+    milliseconds = int(1000 * min(seconds_left(), 1e6))
+    if milliseconds < 1 or any(scope.size > _MOST_TERMS for scope in scopes):
         return Answer(False)
-    z3 = first.z3
-    solver = z3.Solver(ctx=first.context)
-    solver.set(timeout=int(1000 * seconds))
+    solver = z3.Solver(ctx=_thread.context)
+    solver.set(rlimit=_RESOURCE_LIMIT, timeout=milliseconds)
     solver.add(*conditions, *(fact for scope in scopes for fact in scope.facts))
-    if (verdict := solver.check()) != z3.sat:
+    verdict = solver.check()
+    if verdict != z3.sat:
         return Answer(verdict == z3.unsat)
-    model, point = solver.model(), {}
-    for atom, variable in first.values.items():
-        if not first.terms.atoms[atom].args:
-            value = model.eval(variable, model_completion=True)
-            value = value.approx(20) if z3.is_algebraic_value(value) else value
-            if abs(exact := value.as_fraction()) > 1e100:
+    point = {}
+    for atom, variable in scopes[0].values.items():
+        if not scopes[0].terms.atoms[atom].args:
+            value = solver.model().eval(variable, model_completion=True)
+            exact = (value.approx(20) if z3.is_algebraic_value(value) else value).as_fraction()
+            if abs(exact) > 1e100:
                 return Answer(False)
             point[atom] = float(exact)
     return Answer(False, point)
+
+
+def scattered(terms: Terms, poly: Poly, bounds: Bounds) -> Points:
+    """Values that the polynomial's leaves can take, first typical and then far out in the tails."""
+    rng = np.random.default_rng(0)
+    points = {}
+    for leaf in sorted(terms.leaves(poly)):
+        distribution = terms.distribution(leaf)
+        support = distribution and distribution.support()
+        low, high = _range(terms, leaf, bounds)
+        x = rng.normal(0, _SCALES)
+        if support:
+            x = rng.choice(support[0], len(x))
+        elif math.isfinite(high - low):
+            x = rng.uniform(low, high, len(x))
+        elif math.isfinite(low):
+            x = low + np.abs(x)
+        elif math.isfinite(high):
+            x = high - np.abs(x)
+        if terms.kind(leaf) == "parameter":
+            x = np.clip(x.round(2), low, high)
+        points[leaf] = x.round() if distribution and not terms.is_continuous(leaf) else x
+    return points
+
+
+def _around(terms: Terms, point: Point) -> Points:
+    """Random points nearby. What holds at one of those holds with a positive probability."""
+    rng = np.random.default_rng(0)
+    points = {}
+    for leaf, value in point.items():
+        distribution = terms.distribution(leaf)
+        x = np.full(len(_JITTERS), value)
+        if distribution and terms.is_continuous(leaf):
+            x += (1 + abs(value)) * rng.normal(0, _JITTERS)
+            low, high = distribution.scipy().support()
+            x[(x < low) | (x > high)] = np.nan
+        elif distribution:
+            x = np.where(distribution.scipy().logpmf(x.round()) > -np.inf, x.round(), np.nan)
+        points[leaf] = x
+    return points
+
+
+def _nonzero_among(terms: Terms, poly: Poly, points: Points) -> Point | None:
+    (value,) = terms.evaluate([poly], points)
+    for k in np.flatnonzero((value != 0) & np.isfinite(sum(points.values(), value))):
+        return {leaf: float(x[k]) for leaf, x in points.items()}
+    return None
+
+
+def nonzero(terms: Terms, poly: Poly, bounds: Bounds) -> Answer:
+    """Whether the polynomial can be other than 0, with a positive probability."""
+    if poly.is_constant:
+        return Answer(not poly, {} if poly else None)
+    point = _nonzero_among(terms, poly, scattered(terms, poly, bounds))
+    has_groups = "group" in map(terms.kind, terms.closure(poly))
+    is_rounded = any(ball.radius for part in terms.nested(poly) for ball in part.values())
+    # The easiest question first: with groups folded, and constants as they stand.
+    for folded, tidy in product(sorted({has_groups, False})[::-1], sorted({False, is_rounded})):
+        if point:
+            break
+        scope = Scope(terms, bounds, folded=folded, tidy=tidy)
+        answer = solve([scope(poly) != 0], scope)
+        if answer.impossible or not (folded or answer.point):
+            return answer
+        if answer.point and not folded:
+            point = _nonzero_among(terms, poly, _around(terms, answer.point))
+    return Answer(False, point)
+
+
+def keeps_sign(terms: Terms, poly: Poly, given: list[Poly]) -> bool:
+    """Whether it is proven that `poly` never takes both signs at one value of `given`."""
+
+    def proven(held: list[Poly]) -> bool:
+        first, second = (Scope(terms, {}, folded=not held, tidy=False) for _ in range(2))
+        conditions = [first(poly) > 0, second(poly) < 0, *(first(x) == second(x) for x in held)]
+        return solve(conditions, first, second).impossible
+
+    (value,) = terms.evaluate([poly], scattered(terms, poly, {}))
+    takes_both = (value > 0).any() and (value < 0).any()
+    related = [other for other in given if terms.leaves(other) & terms.leaves(poly)]
+    return (not takes_both and proven([])) or (bool(related) and proven(related))

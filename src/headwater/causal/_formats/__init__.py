@@ -1,1 +1,0 @@
-"""Models and problems as text."""

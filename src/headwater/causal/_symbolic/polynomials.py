@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from fractions import Fraction
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,6 +63,7 @@ class Ball(NamedTuple):
     radius: float = 0.0
 
     @staticmethod
+    @lru_cache(maxsize=4096)
     def of(number: float) -> "Ball":
         if not math.isfinite(number):
             raise OverflowError
@@ -75,7 +76,7 @@ class Ball(NamedTuple):
         value = self.value * other.value
         radius = 0.0
         if self.radius or other.radius:
-            radius = self.radius * abs(other.value) + other.radius * abs(self.value)
+            radius = self.radius * abs(float(other)) + other.radius * abs(float(self))
         if value.denominator.bit_length() + value.numerator.bit_length() <= _MOST_BITS:
             return Ball(value, radius)
         if not float(value):

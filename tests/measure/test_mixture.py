@@ -78,7 +78,7 @@ def test_jax_agrees_with_float64(**case):
 @pytest.mark.slow
 @settings(max_examples=100)
 @given(st.integers(2, 200), st.floats(-9, 2), st.sampled_from([0.1, 3, 8]), st.integers(0, 999))
-def test_interpolated_marginals_agree_with_float64(n, low, span, seed):
+def test_condensed_marginals_agree_with_float64(n, low, span, seed):
     rng = np.random.default_rng(seed)
     mean, var = rng.standard_t(5, (n, 1)), np.exp(rng.uniform(low, low + span, (n, 1)))
     weights, points = np.exp(3 * rng.normal(size=n)), rng.uniform(-4, 4, (6000, 1))

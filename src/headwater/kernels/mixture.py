@@ -142,20 +142,15 @@ def _log_sum(
             out[start + p] = (top + math.log2(total)) / simd.LOG2_E
 
 
-def _padded(points: Array, dtype: DTypeLike) -> Array:
-    padded = np.zeros((-(-len(points) // 4) * 4, *points.shape[1:]), dtype)
-    with np.errstate(over="ignore"):
-        padded[: len(points)] = points
-    return padded
-
-
 def log_sum(tiles: Array, points: Array, full: bool, without: Array | None = None) -> Array:
     """The log of the components' summed densities at each point, less component `without[point]`.
 
     Where the sum is beyond the range of the tiles' precision, it is -inf.
     """
     width, nothing = tiles.shape[2], NOTHING[tiles.dtype]
-    padded = _padded(points, tiles.dtype)
+    padded = np.zeros((-(-len(points) // 4) * 4, points.shape[1]), tiles.dtype)
+    with np.errstate(over="ignore"):
+        padded[: len(points)] = points
     skipped = np.full(len(padded), -1, np.int64)
     if without is not None:
         skipped[: len(without)] = without
@@ -164,59 +159,6 @@ def log_sum(tiles: Array, points: Array, full: bool, without: Array | None = Non
     state, out = simd.aligned_zeros((_BLOCK, width), tiles.dtype), np.empty(len(padded))
     _log_sum(tiles, padded, skipped, full, mask, state, out)
     return np.where(out > nothing / 10, out, -np.inf)[: len(points)]
-
-
-@helper
-def _density(z: Vector, height: Vector, offset: Vector, slope: Vector) -> Vector:
-    t = fma(z, slope, offset)
-    return exp2(fma(simd.negative(t), t, height))
-
-
-@kernel
-def _plain_sum(tiles: Array, points: Array, out: Array) -> None:
-    half = lanes(tiles)
-    for p in range(0, len(points), 4):
-        z = simd.broadcast_four(points, p, 1)
-        s0 = s1 = s2 = s3 = splat(tiles, 0.0)
-        for start in range(0, tiles.size, 6 * half):
-            for at in (start, start + half):
-                h, b, a = load(tiles, at), load(tiles, at + 2 * half), load(tiles, at + 4 * half)
-                s0, s1 = s0 + _density(z[0], h, b, a), s1 + _density(z[1], h, b, a)
-                s2, s3 = s2 + _density(z[2], h, b, a), s3 + _density(z[3], h, b, a)
-        out[p], out[p + 1] = simd.lane_sum(s0), simd.lane_sum(s1)
-        out[p + 2], out[p + 3] = simd.lane_sum(s2), simd.lane_sum(s3)
-
-
-@kernel
-def interpolate(values: Array, positions: Array) -> Array:
-    """Eight-point interpolation in evenly spaced `values`, at positions from 3 to len - 5.
-
-    Where the two highest terms move the result by more than 3e-5 of itself, it is 0.
-    """
-    out, table = np.empty(len(positions)), np.empty(8)
-    for p, position in enumerate(positions):
-        cell = int(position)
-        table[:] = values[cell - 3 : cell + 5]
-        total, last, weight, x = table[3], 0.0, 1.0, position - cell
-        for order in range(1, 8):  # Gauss's forward formula
-            for k in range(8 - order):
-                table[k] = table[k + 1] - table[k]
-            weight *= (x - order // 2 if order % 2 == 0 else x + order // 2) / order
-            term = weight * table[3 - order // 2]
-            total, last = total + term, last + (abs(term) if order >= 6 else 0.0)
-        out[p] = total if last < 3e-5 * total else 0.0
-    return out
-
-
-def plain_sum(tiles: Array, points: Array) -> Array:
-    """The summed densities of one-dimensional components whose heights are at most 0.
-
-    Without a running maximum this is twice as fast as `log_sum`, but underflows far from them.
-    """
-    padded = _padded(points, tiles.dtype)
-    out = np.empty(len(padded))
-    _plain_sum(tiles, padded, out)
-    return out[: len(points)]
 
 
 @kernel
@@ -236,7 +178,7 @@ def _deposit(
         height = weights[k] * inverse / math.sqrt(2 * math.pi)
         for i in range(0, WINDOW, lanes(out)):
             t, at = fma(load(ramp, i), slope, offset), level * width + first + i
-            store(out, at, fma(exp2(simd.negative(t * t)), height, load(out, at)))
+            store(out, at, fma(exp2(0.0 - t * t), height, load(out, at)))
 
 
 def condense(mean: Array, std: Array, weights: Array) -> tuple[Array, Array, Array] | None:

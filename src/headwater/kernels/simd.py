@@ -225,11 +225,6 @@ def any_above(typing: Context, a: Type, b: Type) -> Definition:
 
 
 @intrinsic
-def negative(typing: Context, a: Type) -> Definition:
-    return _lanewise(lambda builder, value: builder.fneg(value), a)
-
-
-@intrinsic
 def sqrt(typing: Context, a: Type) -> Definition:
     return _lanewise(lambda builder, value: _llvm(builder, "sqrt", value), a)
 

@@ -22,7 +22,6 @@ R = TypeVar("R")
 
 LOG_2PI = float(np.log(2 * np.pi))
 _FLOAT32_ERROR = 5e-4  # half of the error that `Mixture.log_prob` is documented to stay within
-_FEWEST_CELLS = 250  # of a grid to interpolate in
 _FEWEST_POINTS = 64  # for which condensing the components saves more than it costs
 _TRUSTED_TAIL = 1e-7  # of the summed peaks; what condensing cuts off is 1e-11 of them
 _STEP_OPERATIONS = 2e10  # between chances to show progress or be interrupted
@@ -157,15 +156,15 @@ class Components(Weighted):
         error = 2.0**-24 * (largest * np.sqrt(squared) + squared * np.sqrt(d) / 4)
         return np.float32 if error < _FLOAT32_ERROR else np.float64
 
-    def tiles(self, dtype: DTypeLike, lowered: float = 0.0) -> Array:
+    def packed(self, dtype: DTypeLike) -> Array:
         from headwater.kernels.mixture import pack
 
-        height = self.log_weights + self.log_peak - lowered
+        height = self.log_weights + self.log_peak
         return pack(height, self.mean, self.centre, self.whitener, dtype)
 
     @cached_property
-    def _own_tiles(self) -> Array:
-        return self.tiles(self.precision)
+    def tiles(self) -> Array:
+        return self.packed(self.precision)
 
 
 def _in_steps(work: Callable[[int, int], object], count: int, cost: float) -> None:
@@ -180,75 +179,49 @@ def _in_steps(work: Callable[[int, int], object], count: int, cost: float) -> No
             advance()
 
 
-def _log_sum(parts: Components, tiles: Array, points: Array, without: Array | None) -> Array:
+def _log_sum(parts: Components, points: Array, without: Array | None = None) -> Array:
+    """By the kernel, and again in float64 at any point that is too far out for float32."""
     from headwater.kernels.mixture import log_sum
 
-    out = log_sum(tiles, points - parts.centre, parts.full, without)
+    centred = points - parts.centre
+    out = log_sum(parts.tiles, centred, parts.full, without)
     lost = np.isinf(out)
-    if tiles.dtype == np.float32 and lost.any():
-        wide = parts.tiles(np.float64)
-        out[lost] = _log_sum(parts, wide, points[lost], None if without is None else without[lost])
+    if parts.tiles.dtype == np.float32 and lost.any():
+        without = None if without is None else without[lost]
+        out[lost] = log_sum(parts.packed(np.float64), centred[lost], parts.full, without)
     return out
 
 
 def joint_log_sum(parts: Components, points: Array, without: Array | None) -> Array:
     """log Σ_k w_k q_k(point), over all k but `without[point]`."""
-    tiles, out = parts._own_tiles, np.empty(len(points))
+    tiles, out = parts.tiles, np.empty(len(points))
 
     def work(start: int, stop: int) -> None:
         for block in row_blocks(stop - start, points.shape[1]):
             rows = slice(start + block.start, start + block.stop)
-            out[rows] = _log_sum(
-                parts, tiles, points[rows], None if without is None else without[rows]
-            )
+            out[rows] = _log_sum(parts, points[rows], None if without is None else without[rows])
 
     _in_steps(work, len(points), tiles.size + 20 * len(parts.mean))
     return out
 
 
-def _densities(parts: Components, z: Array, top: float) -> Array:
-    """A one-dimensional mixture's density over exp(top), or 0 where it must be redone.
-
-    It has no detail finer than its narrowest component, so where there are many points, a grid
-    at a quarter of that width or less and interpolation give the same result sooner.
-    """
-    from headwater.kernels.mixture import interpolate, plain_sum
-
-    tiles, span = parts.tiles(parts.precision, top), float(np.ptp(z)) if len(z) else 0.0
-    step = min(float(parts.std.min()) / 4, span / _FEWEST_CELLS)
-    if not span < step * len(z) / 2:
-        return plain_sum(tiles, z)
-    grid = z.min() + step * np.arange(-3, int(span / step) + 7)
-    return interpolate(plain_sum(tiles, grid), (z - z.min()) / step + 3)
-
-
-def _condensed(parts: Components, count: int) -> tuple[Components, float]:
-    """Fewer components for `count` points, and the least density that they can be trusted for."""
+def _one_marginal(parts: Components, points: Array, without: Array | None) -> Array:
+    """From fewer components that stand for them all, except at points where that loses digits."""
     from headwater.kernels.mixture import condense
 
     mean, std = parts.mean[:, 0], parts.std[:, 0]
-    nodes = condense(mean, std, np.array(parts.weights)) if count >= _FEWEST_POINTS else None
+    nodes = condense(mean, std, np.array(parts.weights)) if len(points) >= _FEWEST_POINTS else None
     if nodes is None:
-        return parts, 0.0
+        return _log_sum(parts, points, without)
     places, widths, weights = nodes
-    floor = _TRUSTED_TAIL * float(parts.weights @ (1 / std))
-    return Components(places[:, None], widths[:, None], weights), floor
-
-
-def _one_marginal(parts: Components, points: Array, without: Array | None) -> Array:
-    """Sum without a running maximum, and redo the points at which that loses digits."""
-    fewer, floor = _condensed(parts, len(points))
-    top = float((fewer.log_weights + fewer.log_peak).max())
-    total = rest = _densities(fewer, points[:, 0] - fewer.centre, top)
+    total = rest = np.exp(_log_sum(Components(places[:, None], widths[:, None], weights), points))
     if without is not None:
-        with np.errstate(divide="ignore"):
-            log_own = np.log(parts.weights[without]) + parts.own_marginals(points, without)[:, 0]
-        rest = total - np.exp(log_own - top) * (without >= 0)
-    redo = ~(rest > np.maximum(total / 2, max(1e-25, floor and floor / np.exp(top))))
-    out = np.log(np.where(redo, 1.0, rest)) + top
+        density = np.exp(parts.own_marginals(points, without)[:, 0])
+        rest = total - parts.weights[without] * density * (without >= 0)
+    redo = rest <= np.maximum(total / 2, _TRUSTED_TAIL * parts.weights @ (1 / std))
+    out = np.log(np.where(redo, 1.0, rest))
     if redo.any():
-        without = None if without is None else without[redo]
-        out[redo] = _log_sum(parts, parts._own_tiles, points[redo], without)
+        out[redo] = _log_sum(parts, points[redo], None if without is None else without[redo])
     return out
 
 

@@ -17,7 +17,7 @@ from sklearn.cluster import kmeans_plusplus
 
 from headwater.core.arrays import Array, row_blocks
 from headwater.core.errors import InputError, counted
-from headwater.core.parallel import run_ranges, serial_blas
+from headwater.core.parallel import serial_blas
 from headwater.core.validation import RandomState, check_count, check_positive, generator
 from headwater.measure._estimate import Estimate
 from headwater.measure._mixture.components import (
@@ -216,18 +216,6 @@ def _clustered(parts: Components, count: int, rng: np.random.Generator) -> Compo
     return fitted
 
 
-def _each_clustered(
-    halves: list[Components], count: int, rng: np.random.Generator
-) -> list[Components]:
-    fitted, rngs = list(halves), rng.spawn(len(halves))
-
-    def work(start: int, stop: int) -> None:
-        fitted[start:stop] = [_clustered(halves[k], count, rngs[k]) for k in range(start, stop)]
-
-    run_ranges(work, len(halves))
-    return fitted
-
-
 @dataclass(frozen=True)
 class CrossFit:
     """Two smooth densities, each fitted to half of the components and scored on the other half.
@@ -272,7 +260,7 @@ def cross_fit(
     for count in (1, *_CLUSTERS):
         if count * _ROWS_A_CLUSTER > size or points.shape[1] > _MOST_FULL_DIMENSIONS:
             break
-        richer = scored(*_each_clustered(halves, count, rng))
+        richer = scored(*(_clustered(half, count, rng) for half in halves))
         if richer[1].mean() > best[1].mean():
             best = richer
         elif count > 1:

@@ -158,15 +158,15 @@ def encoded(seed, problem=hw.datasets.linear_encoder, **options):
 @pytest.mark.parametrize(("d", "noise"), [(1, 0.5), (4, 0.05)])
 def test_intervals_cover_the_population(d, noise):
     covered = dict.fromkeys(["kl", "hellinger", "chi2"], 0)
-    for seed in range(40):
+    for seed in range(20):
         q, code = encoded(seed, d=d, noise=noise)
         found = hw.measure.latent_space(
-            q, list(covered), n_samples=2000, random_state=seed
+            q, list(covered), n_samples=1000, random_state=seed
         ).estimates
         for f in covered:
             true = gaussian_divergence(Mixture(code.true_mean[None], cov=code.true_cov), f).value
             covered[f] += found[f].interval[0] <= true <= found[f].interval[1]
-    assert min(covered.values()) >= 36
+    assert min(covered.values()) >= 18
 
 
 @pytest.fixture

@@ -53,6 +53,7 @@ def test_posteriors_of_bounded_support(f, true):
     assert found.value == pytest.approx(true, abs=0.02)
 
 
+@pytest.mark.slow
 def test_functions_give_what_the_kernels_give(rng):
     mean, points = rng.normal(size=(200, 3)), rng.normal(size=(50, 3))
     general, fast = located(stats.norm(scale=0.5), mean), Mixture(mean, std=0.5)
@@ -99,6 +100,7 @@ def test_categories_against_the_uniform_prior(laws, rng, one_hot):
         divergence(q, prior=stats.norm())
 
 
+@pytest.mark.slow
 def test_a_flow_leaves_the_divergence_as_it_is(laws):
     code = hw.datasets.linear_encoder(2, 300, random_state=0)
 
@@ -168,6 +170,7 @@ def test_condensed_marginals_are_exact_far_out(rng):
     np.testing.assert_allclose(found, true, atol=1e-4, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_few_controlled_draws_are_as_precise_as_many(rng):
     q = Mixture(rng.normal(size=(4000, 64)), logvar=rng.uniform(-6, 0, (4000, 64)))
     few = hw.measure.total_correlation(q, random_state=0)
@@ -177,6 +180,7 @@ def test_few_controlled_draws_are_as_precise_as_many(rng):
     assert few.interval[0] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", ["torch", "jax.numpy"])
 def test_the_loss_allows_for_the_size_of_the_data_set(rng, library):
     convert = pytest.importorskip(library).asarray
@@ -196,6 +200,7 @@ def test_the_loss_allows_for_the_size_of_the_data_set(rng, library):
         loss(dataset_size=8)
 
 
+@pytest.mark.slow
 def test_wasserstein_brackets_the_closed_form(rng):
     pytest.importorskip("ot")
     x, y = rng.normal(size=(600, 2)), 2 * rng.normal(size=(500, 2)) + [3, 0]

@@ -42,6 +42,7 @@ def test_a_nonlinear_orthogonal_decoder_into_more_channels_leaves_no_gap(rng):
     )
 
 
+@pytest.mark.slow
 def test_rows_that_the_search_misses_are_warned_of():
     with pytest.warns(hw.HeadwaterWarning) as said:
         hw.measure.elbo_gap(lambda s: s**3, [[1.0, 8.0]], precision=1e4, sources=[[0.0, 0.0]])

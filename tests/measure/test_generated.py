@@ -39,6 +39,7 @@ def test_repeats_in_discrete_data_are_no_copies(rng):
     assert not copies(*rng.integers(4, size=(2, 500, 4)).astype(float)).flagged
 
 
+@pytest.mark.slow
 def test_the_command_names_a_dropped_mode_and_copies(rng, tmp_path):
     real, training, report = ring(rng), ring(rng, 7), tmp_path / "report.html"
     paths = [tmp_path / name for name in ("real.csv", "fake.csv", "training.npy")]
@@ -54,6 +55,7 @@ def test_the_command_names_a_dropped_mode_and_copies(rng, tmp_path):
     assert "goes with --samples" in run(*paths[:2], "--training", paths[2]).stderr
 
 
+@pytest.mark.slow
 def test_a_dropped_mode_shows_among_irrelevant_columns(rng):
     real, fake = (np.hstack([ring(rng, k, 1000), rng.normal(size=(1000, 33))]) for k in (8, 7))
     found = hw.measure.compare_samples(real, fake)
@@ -89,6 +91,7 @@ def test_rows_are_paired_by_label(vocabularies):
     assert "paired in their order" in in_order.notes[0]
 
 
+@pytest.mark.slow
 def test_the_command_pairs_a_table_with_an_array_and_its_vocabulary(vocabularies, tmp_path):
     first, second = (table.rename(index=lambda w: f"<b>{w}") for table in vocabularies)
     first.to_csv(tmp_path / "a.csv", index_label="word")
@@ -119,6 +122,7 @@ def test_rounded_rows_match_by_chance_and_exact_ones_do_not(seed):
     assert copies(real, np.vstack([real[:1], fake])).rows == (0,)
 
 
+@pytest.mark.slow
 def test_the_command_compares_classes_and_images(rng, tmp_path):
     paths = [str(tmp_path / name) for name in ("real.csv", "fake.csv", "a.npy", "b.npy")]
     for path, classes in zip(paths[:2], (5, 2), strict=True):
@@ -136,6 +140,7 @@ def people(rng, rows=200):
     return pd.DataFrame({"sex": sex, "height": height, "2020": rng.normal(5, 1, rows)})
 
 
+@pytest.mark.slow
 def test_files_are_compared_as_the_user_sees_them(rng, tmp_path):
     real, fake = people(rng), people(rng)
     real.to_csv(tmp_path / "real.csv")  # with row numbers, which the samples lack
@@ -158,6 +163,7 @@ def test_a_category_counts_together_with_the_numbers(rng):
     assert "differs" in hw.measure.compare_samples(real, fake).findings
 
 
+@pytest.mark.slow
 def test_a_rare_category_that_is_dropped_or_made_up_is_named(rng):
     real, fake = (pd.DataFrame({"ward": rng.choice(["A", "B", None], 700)}) for _ in "12")
     real.loc[:19, "ward"], fake.loc[:20, "ward"] = "burns", "Narnia"

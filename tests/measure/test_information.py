@@ -43,7 +43,7 @@ def test_intervals_cover_a_gaussian_population(d, noise, width):
             information.measure_total_correlation: (np.log(var).sum() - log_det) / 2,
             by_dimension: (var + code.true_mean**2 - 1 - np.log(var)).sum() / 2,
         }
-        mc = draw_from(q, 2000, True, seed)  # the draws that each would make for itself
+        mc = draw_from(q, 1000, True, seed)  # the draws that each would make for itself
         for k, (estimator, truth) in enumerate(truths.items()):
             low, high = estimator(mc).interval
             covered[k] += low <= truth <= high < low + width

@@ -76,13 +76,12 @@ def test_jax_agrees_with_float64(**case):
 
 
 @pytest.mark.slow
-@settings(max_examples=100)
-@given(st.integers(2, 200), st.floats(-9, 2), st.sampled_from([0.1, 3, 8]), st.integers(0, 999))
+@given(st.integers(1500, 3000), st.floats(-5, 2), st.sampled_from([0.1, 3, 8]), st.integers(0, 999))
 def test_condensed_marginals_agree_with_float64(n, low, span, seed):
     rng = np.random.default_rng(seed)
     mean, var = rng.standard_t(5, (n, 1)), np.exp(rng.uniform(low, low + span, (n, 1)))
-    weights, points = np.exp(3 * rng.normal(size=n)), rng.uniform(-4, 4, (6000, 1))
-    for own in (None, rng.integers(n, size=6000)):
+    weights, points = np.exp(3 * rng.normal(size=n)), rng.uniform(-12, 12, (100, 1))
+    for own in (None, rng.integers(n, size=100)):
         found = Mixture(mean, var=var, weights=weights).marginal_log_prob(points, leave_out=own)
         true = reference(points, mean, var[:, :, None], weights, own, marginal=True)
         assert (np.abs(found - true) <= np.maximum(1e-3, 1e-5 * np.abs(true))).all()

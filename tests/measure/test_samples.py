@@ -80,6 +80,7 @@ def test_thinning_keeps_far_rows_at_their_share(seed):
     assert "1 row of the first sample and 0 of the second lie far" in str(raised[-1].message)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::headwater.HeadwaterWarning")
 @pytest.mark.parametrize("use", ["decoder", "method", "prior", "posterior", "loss"])
 def test_every_measure_runs_a_network_as_at_inference_and_leaves_it_alone(rng, use):

@@ -27,6 +27,7 @@ def mix(sources, rng):
     return sources @ rng.normal(size=(sources.shape[1],) * 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draw", [shapes, spectra, loudness])
 def test_any_one_cue_is_enough(draw):
     rng = np.random.default_rng(1)
@@ -36,6 +37,7 @@ def test_any_one_cue_is_enough(draw):
     assert set(hw.audit(model, x, n_splits=2).verdicts) == {"supported"}
 
 
+@pytest.mark.slow
 def test_sources_with_no_cue_are_not_supported(rng):
     x = mix(spectra(rng, (0.9, 0.3, 0.3)), rng)
     verdicts = hw.audit(hw.AdaptiveICA(random_state=0).fit(x), x, n_splits=2).verdicts

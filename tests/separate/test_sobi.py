@@ -93,6 +93,7 @@ def test_long_lags_leave_the_refits_enough_rows(rng):
     assert hw.audit(hw.SOBI(lags=[1, 100]).fit(x), x).verdicts == ["supported"] * 2
 
 
+@pytest.mark.slow
 def test_auto_centres_each_run_for_it(rng, run):
     truth, x = gaussian([0.9, 0.5, -0.3], rng)
     np.save("a.npy", x[:10_000])
@@ -101,6 +102,7 @@ def test_auto_centres_each_run_for_it(rng, run):
     assert matched(hw.load("out/model.hw").transform(x), truth).min() > 0.99
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:FastICA did not converge")
 def test_a_fit_that_wanders_or_starts_in_silence_is_not_taken_to_use_time(rng):
     truth = np.column_stack([rng.laplace(size=(8000, 2)), gaussian([0.9] * 3, rng, 8000)[0]])

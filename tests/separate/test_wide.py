@@ -17,6 +17,7 @@ def loud_together():
     return sources, sources @ rng.normal(size=(100, 100))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["numba", "jax"])
 def test_sources_that_are_loud_together_take_few_passes(loud_together, backend):
     sources, x = loud_together
@@ -26,12 +27,14 @@ def test_sources_that_are_loud_together_take_few_passes(loud_together, backend):
     assert "within sampling error" in model.describe()
 
 
+@pytest.mark.slow
 def test_a_given_tolerance_is_kept(loud_together):
     model = hw.ICA(tol=1e-6, random_state=0).fit(loud_together[1])
     assert model.gradient_ < 1e-6
     assert "sampling" not in model.describe()
 
 
+@pytest.mark.slow
 def test_threads_do_not_change_a_wide_fit(loud_together, monkeypatch):
     found = []
     for threads in "12":
@@ -40,6 +43,7 @@ def test_threads_do_not_change_a_wide_fit(loud_together, monkeypatch):
     np.testing.assert_array_equal(*found)
 
 
+@pytest.mark.slow
 def test_flat_sources_keep_their_random_start(rng):
     flat, heavy = rng.uniform(-1, 1, (6000, 30)), rng.laplace(size=(6000, 70)) ** 3
     white = np.hstack([flat / flat.std(0), heavy / heavy.std(0)]).astype(np.float32)

@@ -260,7 +260,7 @@ def cross_fit(
     for count in (1, *_CLUSTERS):
         if count * _ROWS_A_CLUSTER > size or points.shape[1] > _MOST_FULL_DIMENSIONS:
             break
-        richer = scored(*(_clustered(half, count, rng) for half in halves))
+        richer = scored(*map(_clustered, halves, (count, count), rng.spawn(2)))
         if richer[1].mean() > best[1].mean():
             best = richer
         elif count > 1:

@@ -1,7 +1,6 @@
 """EDF and BDF: others can read what we write, and events and joins stay on their samples."""
 
 import datetime
-from decimal import Decimal
 from pathlib import Path
 
 import edfio
@@ -129,12 +128,13 @@ def test_units_and_whole_words_decide_the_roles():
 @pytest.mark.parametrize("suffix", ["edf", "bdf"])
 def test_events_stay_on_their_samples_after_a_pause(suffix):
     plain_edf(name := f"x.{suffix}", {"Fz": "uV", "Cz": "uV"})
-    file = edf.read_header(read(name)[0].paths[0])
-    onsets = [Decimal(k + 40 * (k >= 4)) + Decimal("0.25") for k in range(10)]
-    events = [edf.Event(Decimal(t), Decimal(d), b"tone") for t, d in (("3.75", 41), ("49.26", 0))]
-    timeline, subject = edf.Timeline(onsets, events), file.header[8:184]
-    edf.write_with_timeline(file.path, file.load().signals, file.duration, timeline, subject)
-    assert f"{suffix.upper()}+D".encode() in file.path.read_bytes()[:256]
+    file = edf.read_header(Path(name))
+    records, place = np.array(file.records()), file.stamp_place
+    events = {3: "+3.75\x1541\x14tone\x14\0", 9: "+49.26\x14tone\x14\0"}
+    for k, record in enumerate(records):  # with a pause of 40 s after the fourth
+        text = f"+{k + 40 * (k >= 4)}.25\x14\x14\0{events.get(k, '')}"
+        record[place] = list(text.encode().ljust(place.stop - place.start, b"\0"))
+    Path(name).write_bytes(file.header.replace(b"DF+C", b"DF+D") + records.tobytes())
 
     for out in ("y.edf", "y.bdf", "y_raw.fif"):
         convert(name, out)
@@ -142,7 +142,7 @@ def test_events_stay_on_their_samples_after_a_pause(suffix):
         found, said = read(path)
         notes = found.native.annotations[found.native.annotations.description == "tone"]
         np.testing.assert_allclose([notes.onset, notes.duration], [[3.5, 9.01], [1, 0]], atol=1e-5)
-        assert (found.starts, "EDF+D" in said) == ((0, 400), "fif" not in path)
+        assert (found.starts, "EDF+D" in said) == ((0, 400), path.endswith(suffix))
 
 
 @pytest.mark.parametrize("out", ["y.edf", "y.bdf", "y_raw.fif"])
@@ -232,3 +232,12 @@ def test_decimal_commas_and_foreign_names_are_read_and_kept():
     recording = read("y.edf")[0]
     assert recording.names == ("C0", "Öl", "C2")
     np.testing.assert_allclose(2e6 * recording.data, X[:2000], atol=1e-3)
+
+
+def test_annotations_that_are_not_utf_8_need_their_encoding():
+    signals = [edfio.EdfSignal(X[:1000, 0], 100, label="Fz")]
+    content = edfio.Edf(signals, annotations=[edfio.EdfAnnotation(1, None, "far")]).to_bytes()
+    Path("x.edf").write_bytes(content.replace(b"far", b"f\xfcr"))
+    with pytest.raises(InputError, match="--encoding"):
+        read("x.edf")
+    assert read("x.edf", encoding="cp1252")[0].native.annotations.description[0] == "für"

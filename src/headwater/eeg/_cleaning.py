@@ -1,6 +1,6 @@
 """`hw.clean`: fit one model to a session's recordings, decide what goes, remove it and check."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -13,10 +13,10 @@ from headwater.core.errors import InputError, listing, warn
 from headwater.core.result import LimitCheck
 from headwater.core.stats.whitening import whiten
 from headwater.core.validation import Observed, as_observed, as_sequence, check_positive
-from headwater.eeg._evidence import Sensors, Stretches, sphere_centre
+from headwater.eeg._evidence import BLINK_SECONDS, Sensors, Stretches, sphere_centre
 from headwater.eeg._labels import ARTEFACTS, SURE, checked_kinds, labelled, scaled_maps
 from headwater.eeg._preparation import FIT_HIGHPASS, Run, check_enough_good, prepare, spans
-from headwater.eeg._removal import EVENTS_PROBABILITY, Sources, choose, share_left
+from headwater.eeg._removal import Sources, choose, share_left
 from headwater.eeg._reports import Change, Cleaning, Component
 from headwater.separate import AdaptiveICA
 from headwater.trust import audit
@@ -69,21 +69,19 @@ class CleanOptions:
     def settings(self) -> dict[str, str]:
         """In words, for reports and sidecars."""
         filters = [f"{name} at {hertz:g} Hz" for name, hertz in self.filters().items()]
-        settings = {
+        further = ("resample", "montage", "exclude", "eog", "ecg", "interpolate")
+        return {
             "Filter": f"{', '.join(filters) or 'none'}; the fit saw a copy high-passed at "
             f"{max(self.highpass or 0, FIT_HIGHPASS):g} Hz",
-            "Resampled": f"to {self.resample:g} Hz" if self.resample else "",
             "Reference": self.reference or "as recorded",
-            "Montage": self.montage or "",
-            "Excluded": listing(self.exclude),
-            "Leads": listing([*self.eog, *self.ecg]),
-            "Bad channels": "interpolated" if self.interpolate else "",
-            "To remove": f"{', '.join(self.remove)}, from a probability of {self.threshold:g}"
-            if self.remove
-            else "nothing",
+            "To remove": ", ".join(self.remove) or "nothing",
+            "Threshold": str(self.threshold),
             "Seed": str(self.seed),
+        } | {
+            name.capitalize(): listing(as_sequence(getattr(self, name)))
+            for name in further
+            if getattr(self, name)
         }
-        return {name: text for name, text in settings.items() if text}
 
 
 @dataclass(frozen=True)
@@ -148,10 +146,9 @@ class Session:
             usable=np.concatenate([part.usable for part in parts]),
             starts=np.concatenate([part.starts + offset for part, offset in offsets]),
         )
-        self.decomposition = earlier or self._decompose()
-
-    def _by_run(self, values: Array) -> list[Array]:
-        return np.split(values, self._ends[:-1])
+        model = earlier.model if earlier else self._fit()
+        self.sources = self._sources(model)
+        self.decomposition = earlier or self._decide(model)
 
     @cached_property
     def _time(self) -> Stretches:
@@ -174,19 +171,18 @@ class Session:
         maps = scaled_maps(model, self.info)
         return Sources(highpassed, maps, self._time, Sensors(self.info), eog, ecg)
 
-    @cached_property
-    def sources(self) -> Sources:
-        return self._sources(self.decomposition.model)
-
     def means(self) -> Array:
         """Of the fitted channels in the first run, which the model keeps as its centre."""
         return as_observed(self.runs[0].native, self.names).usable_values().mean(axis=0)
 
-    def _decompose(self) -> Decomposition:
-        data, options, count = self._data, self.options, self.options.components
-        if options.reference and not count:  # which costs a dimension, and that needs no warning
-            count = whiten(data.usable_values()).rank
-        model = AdaptiveICA(count, random_state=options.seed).fit(data)
+    def _fit(self) -> AdaptiveICA:
+        count = self.options.components
+        if self.options.reference and not count:  # which costs a dimension, and needs no warning
+            count = whiten(self._data.usable_values()).rank
+        return AdaptiveICA(count, random_state=self.options.seed).fit(self._data)
+
+    def _decide(self, model: AdaptiveICA) -> Decomposition:
+        data, options = self._data, self.options
         trust = audit(model, data, n_splits=2, random_state=options.seed)
         with_leads = Observed(
             np.hstack([data.values, self._lead_rows]), None, data.usable, data.starts
@@ -194,8 +190,8 @@ class Session:
         labels = labelled(model, self.info, with_leads, self.leads)
         if "not used" in labels.method and set(self.info.get_channel_types()) == {"eeg"}:
             warn(labels.method)
-        self.sources = self._sources(model)
-        choices = choose(labels, self.sources, options.remove, options.threshold)
+        events = self.sources.events(options.remove, options.threshold)
+        choices = [choose(label, events, options.remove, options.threshold) for label in labels]
         model.centre_on(self.means(), model.rank_)
         components = [
             Component(
@@ -242,63 +238,57 @@ class Session:
             _drop_eeg_projectors(cleaned)
         return cleaned, interpolated
 
-    def _checks(
-        self, before: Array, after: Array, pulse: Array, time: Stretches
-    ) -> list[LimitCheck]:
-        """Of the high-passed channels, in the rows that `time` calls usable."""
-        options, checks, quiet = self.options, [], time.usable.copy()
-        for kind, name in (("eye", "blinks"), ("heart", "heartbeats")):
-            if kind in options.remove and options.threshold <= EVENTS_PROBABILITY:
-                events = self.sources.blinks if kind == "eye" else self.sources.beats
-                left = share_left(before, after, events, time) if events else None
-                if left is not None:
-                    checks.append(LimitCheck.at_most(f"{name} left", left, _MOST_LEFT[name]))
-        # What was not meant to go is judged between the artefacts, and away from loose electrodes.
-        judged = np.ones(before.shape[1], bool)
-        for component in self.decomposition.components:
-            if component.part and component.label == "channel":
-                judged[np.abs(self.sources.maps[:, component.component]).argmax()] = False
-        quiet &= ~self.sources.disturbed(self._parts())
-        if quiet.any() and judged.any():
-            kept, meant = (_alpha(rows[:, judged], time, quiet) for rows in (after, before - pulse))
-            lost = max(1 - (kept / meant).min(), 0)
-            checks.append(
-                LimitCheck.at_most("alpha lost between artefacts", lost, _MOST_ALPHA_LOST)
-            )
-        return checks
-
-    def _parts(self) -> dict[int, list[str]]:
-        components = self.decomposition.components
-        return {each.component: each.part.split(", ") for each in components if each.part}
+    def _checks(self, before: Array, after: Array, time: Stretches) -> Iterator[LimitCheck]:
+        """What is left of the events, in the rows of the channels that `time` calls usable."""
+        for name, events in self.sources.events(
+            self.options.remove, self.options.threshold
+        ).items():
+            left = share_left(before, after, events, time)
+            if left is not None:
+                yield LimitCheck.at_most(f"{name} left", left, _MOST_LEFT[name])
 
     def cleanings(self) -> list[Cleaning]:
         """Each run, cleaned and checked."""
         shared, sources, time = self.decomposition, self.sources, self._time
+        parts = {each.component: each.part.split(", ") for each in shared.components if each.part}
         unfiltered = np.vstack([self._unfiltered_sources(run) for run in self.runs])
-        removed, pulse = sources.artefacts(unfiltered, self._parts())
-        # All three get one filter, so that they differ only by what was removed.
-        shown, shown_removed, pulse = (
-            time.band(x, FIT_HIGHPASS) for x in (unfiltered, removed, pulse)
+        removed, pulse = sources.artefacts(unfiltered, parts)
+        # Both get one filter, so that they differ only by what was removed.
+        shown, shown_removed = (time.band(x, FIT_HIGHPASS) for x in (unfiltered, removed))
+        before, after = shown @ sources.maps.T, (shown - shown_removed) @ sources.maps.T
+        alpha_before, alpha_meant, alpha_after = (
+            np.square(time.band(shown - part, *_ALPHA) @ sources.maps.T) + 1e-300
+            for part in (0, pulse, shown_removed)
         )
-        before = shown @ sources.maps.T
-        after, pulse = before - shown_removed @ sources.maps.T, pulse @ sources.maps.T
-        events = {"blinks": sources.blinks, "heartbeats": sources.beats}
+        # What was not meant to go is judged between the blinks, and away from loose electrodes.
+        between = ~time.near(sources.blinks.rows if sources.blinks else [], 2 * BLINK_SECONDS)
+        loose = [k for k in parts if shared.components[k].label == "channel"]
+        judged = np.delete(
+            np.arange(len(self.names)), np.abs(sources.maps[:, loose]).argmax(axis=0)
+        )
         # The user answers for what an edit, or a label that is no artefact, keeps or removes.
         by_user = shared.edited or not set(self.options.remove) <= set(ARTEFACTS)
         cleanings, rows = [], np.arange(len(before))
-        for run, wild, span in zip(self.runs, self._wild, self._by_run(rows), strict=True):
+        for run, wild, span in zip(
+            self.runs, self._wild, np.split(rows, self._ends[:-1]), strict=True
+        ):
             here = replace(time, usable=time.usable & np.isin(rows, span))
-            cleaned, interpolated = self._output(run, removed[span])
-            checks = self._checks(before, after, pulse, here)
+            quiet = here.usable & between
+            lost = 1 - np.min((quiet @ alpha_after / (quiet @ alpha_meant))[judged], initial=1)
+            checks = (
+                *self._checks(before, after, here),
+                LimitCheck.at_most("alpha lost between blinks", lost, _MOST_ALPHA_LOST),
+            )
+            alpha = here.usable @ alpha_after / (here.usable @ alpha_before)
             old, new = before[here.usable], after[here.usable]
-            alpha = _alpha(after, here, here.usable) / _alpha(before, here, here.usable)
+            cleaned, interpolated = self._output(run, removed[span])
             cleanings.append(
                 Cleaning(
                     cleaned=cleaned,
                     model=shared.model,
                     components=tuple(shared.components),
                     passed=by_user or all(check.passed for check in checks),
-                    checks=tuple(checks),
+                    checks=checks,
                     channels=run.names,
                     bad_channels=self.bad,
                     interpolated=interpolated,
@@ -309,22 +299,10 @@ class Session:
                     groups=shared.groups,
                     labelled_by=shared.labelled_by,
                     edited=shared.edited,
-                    _change=Change(shown, shown_removed, sources.maps, self.info, here, events),
+                    _change=Change(shown, shown_removed, sources, self.info, here),
                 )
             )
         return cleanings
-
-
-def _alpha(channels: Array, time: Stretches, rows: Array) -> Array:
-    """Each channel's power in the alpha band, from the whole seconds among these rows."""
-    length = time.rows(1)
-    starts = np.flatnonzero(np.convolve(rows, np.ones(length), "valid") == length)[:: length // 2]
-    window = np.hanning(length)[:, None]
-    lags = np.arange(length)[:, None] / time.rate
-    waves = window * np.exp(2j * np.pi * lags * np.arange(_ALPHA[0], _ALPHA[1] + 1))
-    waves = np.hstack([waves.real, waves.imag])
-    powers = (np.square(waves.T @ channels[start : start + length]).sum(axis=0) for start in starts)
-    return sum(powers, np.full(channels.shape[1], 1e-300))
 
 
 def _interpolated(native: "Recorded") -> tuple["Recorded", list[str]]:

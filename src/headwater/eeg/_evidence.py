@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,15 +18,17 @@ if TYPE_CHECKING:
 MAINS = (50, 60)  # Hz
 QRS_BAND = (8.0, 35.0)  # Hz: above the T wave and blinks, and below the mains
 BLINK_SECONDS = 0.25  # to either side of its peak
-FEWEST_BLINKS = 3  # fewer count only if they are twice as tall, and known to be frontal
+STEADY = 0.75  # the share of a heart's intervals that are like the one before, at least
 
 _BLINK_BAND = 10.0  # Hz: a blink has next to no power above it
 _BLINK_WIDTHS = (0.05, 0.6)  # seconds, at half height
+_USUAL_BLINK_WIDTH = 0.08  # seconds, which most blinks exceed and epileptic sharp waves do not
 _MOST_BLINKS_A_SECOND = 1.0
 _MOST_SPIKE = 0.018  # of a blink's energy, above 15 Hz; real blinks had 0.003 and 0.007
+_FEWEST_BLINKS = 3  # fewer count only if they are twice as tall, and known to be frontal
 _FEWEST_BEATS = 8
 _BEAT_INTERVALS = (0.33, 1.7)  # seconds: 180 to 35 beats a minute
-_STEADY = 0.2  # the most by which a heart's interval changes from one beat to the next, as a share
+_STEP = 0.2  # the most by which a heart's interval changes from one beat to the next, as a share
 _CLOCKWORK = 0.01  # a stimulator's intervals vary by less than this share, and a heart's by more
 _FEWEST_FOR_A_FIELD = 8  # sensors; with fewer, a dipole fits anything
 _FOCAL = 0.8  # of a map's energy, in a fifth of the sensors; a heart's field puts half there
@@ -90,7 +91,7 @@ def below(hertz: Array, edge: float) -> Array:
     return 1 / (1 + (hertz / edge) ** 8) if edge else np.zeros_like(hertz)
 
 
-def _upright(trace: Array, time: Stretches) -> Array:
+def upright(trace: Array, time: Stretches) -> Array:
     """Centred, with its largest peaks upwards."""
     trace = trace - np.median(trace[time.usable])
     kept = trace[time.usable]
@@ -102,20 +103,20 @@ def find_blinks(trace: Array, time: Stretches, height: float = 4.0) -> Array | N
 
     `height` is in standard deviations of the trace between them.
     """
-    slow = _upright(time.band(trace, 0, _BLINK_BAND), time)
+    slow = upright(time.band(trace, 0, _BLINK_BAND), time)
     least, apart = height * time.noise(slow), time.rows(BLINK_SECONDS)
     widths = [time.rate * seconds for seconds in _BLINK_WIDTHS]
-    peaks = signal.find_peaks(
+    peaks, shapes = signal.find_peaks(
         slow, least, distance=apart, prominence=least, width=widths, wlen=6 * apart
-    )[0]
+    )
     sure = peaks[time.usable[peaks]]
-    if not len(sure):
+    if not len(sure) or np.median(shapes["widths"]) < _USUAL_BLINK_WIDTH * time.rate:
         return None
     tall = np.quantile(slow[sure], 0.75)
     peaks, sure = peaks[slow[peaks] > 0.3 * tall], sure[slow[sure] > 0.3 * tall]
     opposite = signal.find_peaks(-slow * time.usable, 0.6 * tall, distance=apart)[0]
     too_many = len(sure) > _MOST_BLINKS_A_SECOND * time.usable.sum() / time.rate
-    too_few = len(sure) < FEWEST_BLINKS and tall < 2 * least
+    too_few = len(sure) < _FEWEST_BLINKS and tall < 2 * least
     if too_many or too_few or len(sure) < 3 * len(opposite):
         return None
     fast, during = time.band(trace, 15, 40), time.near(sure, BLINK_SECONDS)
@@ -129,9 +130,9 @@ class Beats(NamedTuple):
     steadiness: float  # the share of intervals that are like the one before
 
 
-def find_beats(trace: Array, time: Stretches, steadiness: float = 0.75) -> Beats | None:
+def find_beats(trace: Array, time: Stretches, steadiness: float = STEADY) -> Beats | None:
     """The brief peaks of a high-passed trace, if they come as a heart's do."""
-    fast = _upright(time.band(trace, *QRS_BAND), time)
+    fast = upright(time.band(trace, *QRS_BAND), time)
     starts = np.arange(0, len(fast), time.rows(_BEAT_INTERVALS[1]))
     tall = np.median(np.maximum.reduceat(fast, starts)[time.usable[starts]])
     if not tall > 3 * time.noise(fast):
@@ -142,7 +143,7 @@ def find_beats(trace: Array, time: Stretches, steadiness: float = 0.75) -> Beats
     if len(gaps) < _FEWEST_BEATS:
         return None
     usual = np.median(gaps)
-    steady = float(np.mean(np.abs(np.diff(np.log(gaps))) < _STEADY))
+    steady = float(np.mean(np.abs(np.diff(np.log(gaps))) < _STEP))
     varied = np.ptp(np.quantile(gaps, [0.1, 0.9])) > max(1, _CLOCKWORK * usual)
     shape = np.abs(time.average(trace, sure, 0.05, 0.05))
     brief = min(shape[0], shape[-1]) < 0.5 * shape.max()  # blinks can be regular too
@@ -154,13 +155,13 @@ def find_beats(trace: Array, time: Stretches, steadiness: float = 0.75) -> Beats
 
 def has_discharges(trace: Array, time: Stretches) -> bool:
     """Whether its sharp peaks repeat one waveform, as epileptic spikes do and muscle does not."""
-    fast = _upright(time.band(trace, 5, 45), time)
+    fast = upright(time.band(trace, 5, 45), time)
     peaks = signal.find_peaks(fast * time.usable, 4 * time.noise(fast), distance=time.rows(0.2))[0]
     if len(peaks) < _FEWEST_BEATS:
         return False
-    waves = fast[time.windows(peaks, 0.1, 0.1)[0]]
+    waves = time.band(trace, 2, 45)[time.windows(peaks, 0.1, 0.2)[0]]
     waves /= np.linalg.norm(waves, axis=1, keepdims=True)
-    return bool(np.sum(waves.mean(axis=0) ** 2) > 0.55)
+    return bool(np.sum(waves.mean(axis=0) ** 2) > 0.5)
 
 
 class Spectrum:
@@ -238,60 +239,36 @@ class Sensors:
         values = pattern[self.picks]
         return values if self.kind in ("mag", "grad") else values - np.median(values)
 
-    def is_frontal(self, pattern: Array) -> bool | None:
-        """Whether a map is largest near the eyes; None if the sensors' places are unknown."""
+    def could_be_blinks(self, pattern: Array, count: int) -> bool:
+        """Whether so many peaks with this map can be blinks, which are largest near the eyes."""
         if self.directions is None:
-            return None
+            return count >= _FEWEST_BLINKS
         return self.picks[np.abs(self._referenced(pattern)).argmax()] in self.frontal()
 
-    def could_be_blinks(self, pattern: Array, count: int) -> bool:
-        """Whether so many peaks with this map can be taken for blinks."""
-        frontal = self.is_frontal(pattern)
-        return count >= FEWEST_BLINKS if frontal is None else frontal
-
-    def _dipole_maps(self, places: Array) -> Array:
-        """(places, sensors, 3): an orthonormal basis for the maps of a dipole at each place."""
+    def _unexplained(self, values: Array, places: Array) -> float:
+        """The share of a map that the best dipole at one of these places leaves."""
         assert self.directions is not None
         offsets = self.directions - places[:, None]
         fields = offsets / np.linalg.norm(offsets, axis=2, keepdims=True) ** 3
         if self.kind == "mag":  # the radial field, by the law of Biot and Savart
             fields = np.cross(fields, self.directions)
         else:
-            fields -= fields.mean(axis=1, keepdims=True)
-        basis, sizes, _ = np.linalg.svd(fields, full_matrices=False)
-        return basis * (sizes > 1e-6 * sizes[:, :1])[:, None]
-
-    @cached_property
-    def _brain_maps(self) -> Array:
-        places = _grid(0.9, 0.15)
-        radii = np.linalg.norm(places, axis=1)
-        return self._dipole_maps(places[(radii > 0.2) & (radii < 0.9) & (places[:, 2] > -0.2)])
-
-    @cached_property
-    def _body_maps(self) -> Array:
-        """Of places in the chest, and of far ones, whose field is a plain gradient."""
-        places = _grid(1.0, 0.5) * (1, 1, 0.5) - (0, 0, 1.2)
-        return self._dipole_maps(np.vstack([3 * places, 30 * places]))
-
-    def unexplained(self, pattern: Array) -> tuple[float, float]:
-        """The shares of a map that the best dipole leaves: in the brain, and below the head."""
-        values = pattern[self.picks]
-        values = values if self.kind == "mag" else values - values.mean()
-        values = values / (np.linalg.norm(values) + 1e-300)
-        in_brain, in_body = (
-            1 - float(np.square(values @ maps).sum(axis=1).max())
-            for maps in (self._brain_maps, self._body_maps)
-        )
-        return in_brain, in_body
+            fields, values = fields - fields.mean(axis=1, keepdims=True), values - values.mean()
+        moments = np.linalg.pinv(fields, 1e-6) @ values
+        fitted = np.einsum("psk,pk->ps", fields, moments)
+        return float(np.square(fitted - values).sum(axis=1).min() / (values @ values + 1e-300))
 
     def is_from_brain(self, pattern: Array) -> bool:
         """Whether a map is that of a source in the brain, rather than of the heart."""
-        count = len(self.picks)
-        if self.kind in ("eeg", "mag") and count >= _FEWEST_FOR_A_FIELD:
-            in_brain, in_body = self.unexplained(pattern)
-            by_chance = 1 - 7 / count  # a dipole and a reference have seven parameters
-            return in_brain < min(0.8 * in_body, 0.35 * by_chance)
-        energy = np.sort(self._referenced(pattern) ** 2)
-        return (
-            count >= _FEWEST_FOR_A_FIELD and energy[-(count // 5) :].sum() > _FOCAL * energy.sum()
-        )
+        values, count = self._referenced(pattern), len(self.picks)
+        if count < _FEWEST_FOR_A_FIELD:
+            return False
+        if self.kind not in ("eeg", "mag"):
+            return np.sort(values**2)[-(count // 5) :].sum() > _FOCAL * (values @ values)
+        places = _grid(0.9, 0.15)
+        radii = np.linalg.norm(places, axis=1)
+        brain = places[(radii > 0.2) & (radii < 0.9) & (places[:, 2] > -0.2)]
+        chest = _grid(1.0, 0.5) * (3, 3, 1.5) - (0, 0, 3.6)
+        in_body = self._unexplained(values, np.vstack([chest, 10 * chest]))  # near, and far
+        by_chance = 1 - 7 / count  # a dipole and a reference have seven parameters
+        return self._unexplained(values, brain) < min(0.8 * in_body, 0.35 * by_chance)

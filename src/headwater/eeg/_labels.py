@@ -6,11 +6,10 @@ of one or two measurements, whose strength is a rule of thumb, not calibrated on
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from scipy import signal, stats
+from scipy import stats
 from scipy.special import expit
 from sklearn.utils.validation import check_is_fitted
 
@@ -18,7 +17,6 @@ from headwater.core import eeg
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, counted, listing, suggestion
 from headwater.core.result import Result, Section
-from headwater.core.stats.filtering import highpass
 from headwater.core.validation import Observed, as_observed
 from headwater.eeg import _iclabel
 from headwater.eeg._evidence import (
@@ -318,10 +316,8 @@ def labelled(model: Any, fitted: "Info", data: Observed, leads: Mapping[str, str
             f"{_FEWEST_ROWS} at over {2 * _BAND[0]:g} Hz. Pass a longer recording."
         )
     values = np.hstack([model.unmixed(data.values[:, : len(names)]), data.values[:, len(names) :]])
-    pieces = [slice(*ends) for ends in pairwise([*data.starts, len(values)])]
-    values = highpass(np.nan_to_num(values), _BAND[0], rate, pieces)
-    if rate > 2.2 * _BAND[1]:
-        values = signal.sosfiltfilt(signal.butter(8, _BAND[1], fs=rate, output="sos"), values, 0)
+    time = Stretches(rate, data.starts, np.ones(len(values), bool))
+    values = time.band(np.nan_to_num(values), *_BAND)
     # One burst of noise would change every component's spectrum, and so its label.
     calm = ~bad_spans(values[:, : model.n_components_] @ model.mixing_.T, round(rate))
     data = Observed(values, None, calm if calm.mean() > 0.5 else None, data.starts).compact()

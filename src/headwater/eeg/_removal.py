@@ -17,6 +17,7 @@ from headwater.eeg._evidence import (
     BLINK_SECONDS,
     MAINS,
     QRS_BAND,
+    STEADY,
     Beats,
     Sensors,
     Spectrum,
@@ -28,20 +29,19 @@ from headwater.eeg._evidence import (
 from headwater.eeg._labels import Label
 
 # The part that goes of a component with each label. Other labels take all of it.
-PARTS = {
+_PARTS = {
     "eye": "slow waves",
     "muscle": "high band",
     "heart": "heartbeats",
     "line": "mains",
     "channel": "all but rhythms",
 }
-PART_NAMES = ("all", "blinks", *PARTS.values())
-EVENTS_PROBABILITY = 0.95  # what events with the right timing, shape and field count as
+PART_NAMES = ("all", "blinks", *_PARTS.values())
+_EVENTS_PROBABILITY = 0.95  # what events with the right timing, shape and field count as
 
 _EYE_BAND = 3.0  # Hz: below it an eye component is the eyes' position, and above it mostly brain
 _MUSCLE_BAND = 18.0  # Hz: far enough above the alpha band to spare it
-_DEFLECTION = 4.0  # standard deviations, past which an eye or muscle component goes at any band
-_DEFLECTION_BANDS = {"slow waves": (1.0, 10.0), "high band": (_MUSCLE_BAND, np.inf)}  # Hz
+_DEFLECTION = 4.0  # standard deviations of an eye component
 _TAPER_SECONDS = 0.1
 _BEAT_WINDOW = (0.3, 0.6)  # shares of the interval before and after the R peak: the P to T waves
 _HEART_RANK = 3  # the heart's field is that of a dipole that turns
@@ -96,14 +96,7 @@ class Sources:
                 best, most = Events(rows, main, BLINK_SECONDS, BLINK_SECONDS), size
         return best
 
-    def _refined(self, fast: Array, beats: Beats) -> Beats | None:
-        """The beats found again, by the filter in space and time that matches their average."""
-        average = self.time.average(fast, beats.rows, 0.06, 0.06)
-        waveforms, _, weights = np.linalg.svd(average, full_matrices=False)
-        matched = signal.correlate(fast @ weights[0], waveforms[:, 0], "same")
-        return find_beats(matched, self.time)
-
-    def _candidate_beats(self, fast: Array) -> Iterator[Beats]:
+    def _candidate_beats(self) -> Iterator[Beats]:
         """An ECG lead's. Or else a component's or MNE's synthetic ECG's, if the field agrees."""
         yield from filter(None, (find_beats(lead, self.time, 0.5) for lead in self.ecg))
         traces = list(self.highpassed.T)
@@ -111,23 +104,20 @@ class Sources:
             traces.append(self.highpassed @ self.maps[self.sensors.picks].mean(axis=0))
         rough = filter(None, (find_beats(trace, self.time, 0.5) for trace in traces))
         for first in sorted(rough, key=lambda beats: -beats.steadiness):
-            beats = self._refined(fast, first) or first
-            average = self.time.average(fast, beats.rows, 0.05, 0.05) * self._fast_sizes
-            if beats.steadiness >= 0.75 and not self.sensors.is_from_brain(self._field(average)):
+            # They are found again by the filter in space and time that matches their average.
+            fast = self.time.band(self.highpassed, *QRS_BAND)
+            sizes = fast[self.time.usable].std(axis=0) + 1e-300
+            average = self.time.average(fast, first.rows, 0.06, 0.06)
+            waveforms, _, weights = np.linalg.svd(average / sizes, full_matrices=False)
+            matched = signal.correlate(fast @ (weights[0] / sizes), waveforms[:, 0], "same")
+            beats = find_beats(matched, self.time) or first
+            if beats.steadiness >= STEADY and not self.sensors.is_from_brain(self._field(average)):
                 yield beats
-
-    @cached_property
-    def _fast(self) -> Array:
-        return self.time.band(self.highpassed, *QRS_BAND)
-
-    @cached_property
-    def _fast_sizes(self) -> Array:
-        return self._fast[self.time.usable].std(axis=0) + 1e-300
 
     @cached_property
     def beats(self) -> Events | None:
         """The heartbeats, if they show in the channels."""
-        beats = next(self._candidate_beats(self._fast / self._fast_sizes), None)
+        beats = next(self._candidate_beats(), None)
         if beats is None:
             return None
         before, after = (share * beats.interval for share in _BEAT_WINDOW)
@@ -136,6 +126,15 @@ class Sources:
         if (np.square(pulse @ self.maps.T).mean(axis=0) / variances).max() < _LEAST_PULSE:
             return None
         return Events(beats.rows, self._main_component(pulse), before, after)
+
+    def events(self, kinds: Sequence[str], threshold: float) -> dict[str, Events]:
+        """Those that are to go, by the name of their part."""
+        kinds = kinds if threshold <= _EVENTS_PROBABILITY else ()
+        events = {
+            "blinks": self.blinks if "eye" in kinds else None,
+            "heartbeats": self.beats if "heart" in kinds else None,
+        }
+        return {part: each for part, each in events.items() if each}
 
     def _pulse(self, sources: Array, beats: Events) -> Array:
         """(lags, components): the beat-locked average, in the directions that rise above noise."""
@@ -203,35 +202,16 @@ class Sources:
 
         return self._in_all(self.time.filtered(source, gain), k)
 
-    def _deflections(self, k: int, part: str) -> Array:
-        """A mask of the rows in which an eye or a muscle moves."""
-        trace = self.time.band(self.highpassed[:, k], *_DEFLECTION_BANDS[part])
-        return self.time.near(np.abs(trace) > _DEFLECTION * self.time.noise(trace), 0.05)
-
     def _band_part(self, source: Array, k: int, part: str) -> Array:
-        """A part that is a band of the source, and more while the artefact is large."""
+        """A part that is a band of the source, less any rhythm in it."""
         time, spectrum = self.time, Spectrum(self.highpassed[:, k], self.time)
         rhythms = spectrum.rhythms()
-        source = time.filtered(source, lambda f: np.interp(f, spectrum.hertz, ~rhythms))
-        if part == "slow waves":
-            band = time.band(source, 0, _EYE_BAND)
-            return band + self._gate(self._deflections(k, part)) * (source - band)
-        if part == "high band":
-            band = time.band(source, _MUSCLE_BAND)
-            return band + self._gate(self._deflections(k, part)) * time.band(
-                source, 1, _MUSCLE_BAND
-            )
-        return source
-
-    def disturbed(self, parts: Mapping[int, Sequence[str]]) -> Array:
-        """A mask of the rows in which these parts take more than their bands."""
-        mask = np.zeros(len(self.highpassed), bool)
-        for k, chosen in parts.items():
-            if "blinks" in chosen and self.blinks:
-                mask |= self.time.near(self.blinks.rows, BLINK_SECONDS)
-            for part in set(chosen) & set(_DEFLECTION_BANDS):
-                mask |= self._deflections(k, part)
-        return mask
+        source = time.filtered(source, lambda hertz: np.interp(hertz, spectrum.hertz, ~rhythms))
+        if part == "slow waves":  # and at every frequency while the eyes move far
+            slow, trace = time.band(source, 0, _EYE_BAND), time.band(self.highpassed[:, k], 0, 10)
+            moving = np.abs(trace) > _DEFLECTION * time.noise(trace)
+            return slow + self._gate(moving) * (source - slow)
+        return time.band(source, _MUSCLE_BAND) if part == "high band" else source
 
     def artefacts(self, sources: Array, parts: Mapping[int, Sequence[str]]) -> tuple[Array, Array]:
         """What goes from the unfiltered and centred sources; and the heartbeats' share of that."""
@@ -251,37 +231,26 @@ class Sources:
         return removed, pulse
 
 
-class Choice(NamedTuple):
+class Removal(NamedTuple):
     parts: list[str]  # none if the component is kept
     reason: str
 
 
 def choose(
-    labels: Sequence[Label], sources: Sources, kinds: Sequence[str], threshold: float
-) -> list[Choice]:
-    """For each component, the parts of it that the evidence justifies removing."""
-    by_events: dict[int, list[tuple[str, int]]] = {}
-    for kind, part in (("eye", "blinks"), ("heart", "heartbeats")):
-        if kind in kinds and threshold <= EVENTS_PROBABILITY:
-            events = sources.blinks if kind == "eye" else sources.beats
-            if events:
-                by_events.setdefault(events.component, []).append((part, len(events.rows)))
-    choices = []
-    for label in labels:
-        held = by_events.get(label.component, [])
-        parts = [part for part, _ in held]
-        reasons = [f"It holds most of the {part} ({count} found)." for part, count in held]
-        if label.label in kinds:
-            said = f"It is {label.label} with probability {label.probability:.2f}"
-            if label.probability < threshold:
-                reasons.append(f"{said}, under {threshold:g}.")
-            elif label.label != "heart":
-                parts.append(PARTS.get(label.label, "all"))
-                reasons.append(f"{said}.")
-            elif "heartbeats" not in parts:
-                reasons.append(f"{said}; heartbeats go with the component that holds most of them.")
-        choices.append(Choice(parts, " ".join(reasons)))
-    return choices
+    label: Label, events: Mapping[str, Events], kinds: Sequence[str], threshold: float
+) -> Removal:
+    """The parts of a component that the evidence justifies removing."""
+    parts = [part for part in events if events[part].component == label.component]
+    reasons = [f"It holds most of the {part} ({len(events[part].rows)} found)." for part in parts]
+    said = f"It is {label.label} with probability {label.probability:.2f}"
+    if label.label in kinds and label.probability < threshold:
+        reasons.append(f"{said}, under {threshold:g}.")
+    elif label.label in kinds and label.label != "heart":
+        parts.append(_PARTS.get(label.label, "all"))
+        reasons.append(f"{said}.")
+    elif label.label in kinds and not parts:
+        reasons.append(f"{said}; heartbeats go with the component that holds most of them.")
+    return Removal(parts, " ".join(reasons))
 
 
 def share_left(before: Array, after: Array, events: Events, time: Stretches) -> float | None:

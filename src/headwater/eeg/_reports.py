@@ -12,9 +12,9 @@ from scipy import signal
 from headwater.core.arrays import Array
 from headwater.core.errors import counted, listing
 from headwater.core.result import Hyperlink, LimitCheck, Result, Section, plain
-from headwater.eeg._evidence import Stretches
+from headwater.eeg._evidence import Stretches, upright
 from headwater.eeg._labels import ARTEFACTS, Label
-from headwater.eeg._removal import Events
+from headwater.eeg._removal import Sources
 from headwater.separate import AdaptiveICA
 from headwater.trust import purity_text
 
@@ -72,53 +72,43 @@ class Component(Label):
 class Change:
     """What the figures show: a session's high-passed sources, of which `time` picks one run."""
 
-    sources: Array
+    before: Array
     removed: Array
-    maps: Array
+    sources: Sources
     info: "Info"
     time: Stretches
-    events: Mapping[str, Events | None]
-
-    def _channels(self) -> tuple[Array, Array]:
-        before = self.sources[self.time.usable] @ self.maps.T
-        return before, before - self.removed[self.time.usable] @ self.maps.T
 
     def draw_maps(self, components: Sequence[Component], figure: "Figure") -> None:
         from headwater.plot import eeg
 
-        titles, removed = [c.title for c in components], [bool(c.part) for c in components]
-        eeg.maps(self.info, self.maps, titles, removed, figure)
+        eeg.maps(self.info, self.sources.maps, components, figure)
 
     def draw_channels(self, figure: "Figure") -> None:
         from headwater.plot import eeg
 
-        eeg.channels(self.info, *self._channels(), figure)
+        before, removed = (
+            x[self.time.usable] @ self.sources.maps.T for x in (self.before, self.removed)
+        )
+        eeg.channels(self.info, before, before - removed, figure)
 
     def draw_component(self, component: Component, figure: "Figure") -> None:
         """For one that is kept, "without it" shows what removing all of it would do."""
         from headwater.plot import eeg
 
-        k, time = component.component, self.time
-        source = self.sources[:, k]
-        name = next((name for name in self.events if name in component.part), None)
-        events = self.events[name] if name else None
-        if events:
-            rows = events.rows
-        else:
-            size = source * np.sign(np.sum(source[time.usable] ** 3)) * time.usable
-            rows = signal.find_peaks(size, np.quantile(size[time.usable], 0.99), None, time.rate)[0]
-        rows = rows[time.usable[rows]]
-        removed = self.removed[:, k] if component.part else source
-        view = eeg.ComponentView(
-            self.maps[:, k],
-            source[time.usable],
-            removed[time.usable],
-            time.average(np.column_stack([source, source - removed]), rows, 0.4, 0.4),
-            f"Mean of {len(rows)} {name if events else 'largest peaks'}",
+        k, usable, maps = component.component, self.time.usable, self.sources.maps
+        source = self.before[:, k]
+        both = np.column_stack(
+            [source, source - self.removed[:, k] if component.part else 0 * source]
         )
-        shown = np.argsort(-np.abs(view.pattern))[:3]
-        channels = self.sources[time.usable] @ self.maps[shown].T
-        eeg.component(self.info, view, shown, channels, figure)
+        size = upright(source, self.time) * usable
+        peaks = signal.find_peaks(size, np.quantile(size[usable], 0.99), None, self.time.rate)[0]
+        name = "largest peaks"
+        for part, events in (("blinks", self.sources.blinks), ("heartbeats", self.sources.beats)):
+            if events and part in component.part:
+                name, peaks = part, events.rows[usable[events.rows]]
+        averages = self.time.average(both, peaks, 0.4, 0.4)
+        view = eeg.ComponentView(maps[:, k], both[usable], averages, f"Mean of {len(peaks)} {name}")
+        eeg.component(self.info, view, self.before[usable] @ maps.T, figure)
 
 
 def _removed(components: Sequence[Mapping[str, Any]]) -> str:

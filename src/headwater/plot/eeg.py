@@ -10,7 +10,6 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from headwater.core import eeg
 from headwater.core.arrays import Array
 from headwater.core.stats.filtering import mean_power
 from headwater.plot.panels import busiest
@@ -19,6 +18,8 @@ from headwater.plot.style import INK, label
 
 if TYPE_CHECKING:
     from mne import Info
+
+    from headwater.eeg import Component
 
 _BEFORE = "#c8372d"
 _COLUMNS = 10  # of maps
@@ -29,9 +30,8 @@ _HIGHEST = 100  # Hz, in a spectrum
 
 class ComponentView(NamedTuple):
     pattern: Array
-    source: Array
-    removed: Array  # of the source
-    averages: Array  # (lags, 2): the event-locked average with and without that
+    source: Array  # (rows, 2): with and without what is removed
+    averages: Array  # (lags, 2): the event-locked averages of those
     events: str  # what it is the average of
 
 
@@ -91,25 +91,17 @@ def _draw_map(axes: Axes, scalp: Scalp | None, weights: Array, x: float, y: floa
         axes.stairs(y + weights / np.abs(weights).max(), edges, baseline=y, fill=True, color=INK)
 
 
-def _scalp(info: "Info") -> tuple[Scalp | None, Array | slice]:
-    """The head, and the channels on it."""
-    scalp = Scalp.of(eeg.placed_part(info))
-    return scalp, eeg.placed_channels(info) if scalp else slice(None)
-
-
-def maps(
-    info: "Info", patterns: Array, titles: Sequence[str], removed: Sequence[bool], figure: Figure
-) -> None:
+def maps(info: "Info", patterns: Array, components: "Sequence[Component]", figure: Figure) -> None:
     """Every component's map, with those that were removed named in bold red."""
-    rows = -(-len(titles) // _COLUMNS)
+    rows = -(-len(components) // _COLUMNS)
     figure.set_size_inches(10, 10.4 / _COLUMNS * rows)
-    axes, (scalp, shown) = figure.add_axes((0, 0, 1, 1)), _scalp(info)
+    axes, scalp = figure.add_axes((0, 0, 1, 1)), Scalp.of(info)
     cell = 2.5 * (scalp.reach if scalp else 1)
-    for k, title in enumerate(titles):
+    for k, each in enumerate(components):
         x, y = cell * (k % _COLUMNS), -1.04 * cell * (k // _COLUMNS)
-        colour, weight = (_BEFORE, "bold") if removed[k] else (INK, "normal")
-        _draw_map(axes, scalp, patterns[shown, k], x, y)
-        axes.text(x, y + 0.43 * cell, title, size=7, color=colour, weight=weight, ha="center")
+        colour, weight = (_BEFORE, "bold") if each.part else (INK, "normal")
+        _draw_map(axes, scalp, patterns[:, k], x, y)
+        axes.text(x, y + 0.43 * cell, each.title, size=7, color=colour, weight=weight, ha="center")
     axes.set_xlim(-cell / 2, (_COLUMNS - 0.5) * cell)
     axes.set_ylim((0.58 - 1.04 * rows) * cell, 0.58 * cell)
     axes.set_axis_off()
@@ -130,15 +122,12 @@ def channels(info: "Info", before: Array, after: Array, figure: Figure) -> None:
     _spectra(axes, before[:, order[:1]], after[:, order[:1]], rate)
 
 
-def component(
-    info: "Info", view: ComponentView, shown: Array, traces: Array, figure: Figure
-) -> None:
-    """Its map, trace, spectrum and event-locked average; and the `traces` of those `shown`."""
+def component(info: "Info", view: ComponentView, traces: Array, figure: Figure) -> None:
+    """Its map, trace, spectrum and event-locked average; and the channels where it is largest."""
     figure.set_size_inches(10, 2.6)
-    rate, (scalp, placed) = info["sfreq"], _scalp(info)
-    _draw_map(_panel(figure, (0, 0.2, 0.15, 0.6), ""), scalp, view.pattern[placed], 0, 0)
-    rows, when = _stretch(view.removed, rate)
-    source, left = view.source[:, None], (view.source - view.removed)[:, None]
+    rate, (source, left) = info["sfreq"], np.hsplit(view.source, 2)
+    _draw_map(_panel(figure, (0, 0.2, 0.15, 0.6), ""), Scalp.of(info), view.pattern, 0, 0)
+    rows, when = _stretch((source - left)[:, 0], rate)
     _lanes(
         _panel(figure, (0.23, 0.62, 0.54, 0.3), f"Its trace, {when}"),
         source[rows],
@@ -146,10 +135,12 @@ def component(
         [""],
     )
     axes = _panel(figure, (0.23, 0.02, 0.54, 0.52), "The channels with and without it")
-    without = traces[rows] - np.outer(view.removed[rows], view.pattern[shown])
-    _lanes(axes, traces[rows], without, [info["ch_names"][k] for k in shown])
+    shown = np.argsort(-np.abs(view.pattern))[:3]
+    without = traces[rows, shown] - (source - left)[rows] * view.pattern[shown]
+    _lanes(axes, traces[rows, shown], without, [info["ch_names"][k] for k in shown])
     _spectra(_panel(figure, (0.8, 0.6, 0.18, 0.32), "Spectrum, in dB"), source, left, rate)
     axes = _panel(figure, (0.8, 0.08, 0.18, 0.34), view.events)
-    lags = (np.arange(len(view.averages)) - len(view.averages) // 2) / rate
-    _compare(axes, lags, *view.averages.T)
+    _compare(
+        axes, (np.arange(len(view.averages)) - len(view.averages) // 2) / rate, *view.averages.T
+    )
     _marks(axes, [-0.3, 0, 0.3], "s")

@@ -1,9 +1,11 @@
 """Scalp maps. MNE's own set up a head for every map, which takes longer than all the rest."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.patches import Circle
 from scipy.interpolate import RBFInterpolator
@@ -12,7 +14,11 @@ from scipy.spatial import KDTree
 from headwater.core import eeg
 from headwater.core.arrays import Array
 
+if TYPE_CHECKING:
+    from mne import Info
+
 _PIXELS = 64
+# The outline of a head, as complex numbers: skull, nose and ears.
 _ROUND = np.exp(2j * np.pi * np.linspace(0, 1, 65))
 _EAR = 1.05 + 0.05 * _ROUND.real + 0.17j * _ROUND.imag
 _HEAD = [_ROUND, np.array([-0.17 + 0.985j, 1.15j, 0.17 + 0.985j]), _EAR, -_EAR]
@@ -29,14 +35,18 @@ class Scalp:
     spline: Array  # from values at the places to pixels
 
     @classmethod
-    def of(cls, info: Any) -> "Scalp | None":
-        """None if the sensors have no positions that make a map."""
-        if info is None or not eeg.has_positions(info):
+    def of(cls, info: "Info | None") -> "Scalp | None":
+        """Of the sensors that have positions; None if those make no map."""
+        placed = info and eeg.placed_part(info)
+        if not placed:
             return None
-        kinds = info.get_channel_types()
+        kinds = placed.get_channel_types()
         kind = "mag" if "mag" in kinds else max(sorted(set(kinds)), key=kinds.count)
-        picks = np.flatnonzero(np.array(kinds) == kind)
-        places, sites = np.unique(eeg.flattened(info)[picks].round(3), axis=0, return_inverse=True)
+        drawn = np.array(kinds) == kind
+        picks = eeg.placed_channels(info)[drawn]
+        places, sites = np.unique(
+            eeg.flattened(placed)[drawn].round(3), axis=0, return_inverse=True
+        )
         if len(places) < max(4, len(picks) * (kind != "grad")):
             return None
         radius = max(1.0, 1.03 * np.hypot(*places.T).max())
@@ -61,7 +71,9 @@ class Scalp:
         """How far a drawing extends from its centre."""
         return max(self.radius, 1.17)
 
-    def draw(self, axes: Any, weights: Array, centre: tuple[float, float] = (0, 0)) -> list[Any]:
+    def draw(
+        self, axes: Axes, weights: Array, centre: tuple[float, float] = (0, 0)
+    ) -> list[Artist]:
         """The image and what lies over it. Zero is white, whatever the weights' signs."""
         (x, y), radius = centre, self.radius
         image = axes.imshow(
@@ -74,7 +86,7 @@ class Scalp:
             interpolation="bilinear",
         )
         image.set_clip_path(Circle(centre, radius, transform=axes.transData))
-        lines = [np.column_stack([x + own.real, y + own.imag]) for own in _HEAD]
+        lines = [np.column_stack([x + line.real, y + line.imag]) for line in _HEAD]
         head = axes.add_collection(LineCollection(lines, colors="black", lw=0.8), autolim=False)
         (sensors,) = axes.plot(*(self.places + centre).T, "k.", markersize=1)
         axes.set(xlim=(-self.reach, self.reach), ylim=(-self.reach, self.reach))

@@ -9,7 +9,6 @@ import json
 import os
 import re
 import warnings
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -229,19 +228,13 @@ def _named(entries: Sequence[Entry], out: Path) -> Iterator[Entry]:
     taken = {str(path).casefold() for each in places.values() for path in each.outputs()}
     repeated = len({each.source.name.casefold() for each in entries}) < len(entries)
     root = Path(os.path.commonpath([each.source.parent for each in entries]))
-    depths = [
-        len(each.source.parent.relative_to(root).parts) if repeated else 0 for each in entries
-    ]
-    folders = [each.source.parent.parts[1:] for each in entries]
-    plain = [
-        (f[len(f) - d :], _stem(e.source)) for e, f, d in zip(entries, folders, depths, strict=True)
-    ]
-    shared = Counter(plain)
     for k, entry in enumerate(entries):
+        folders = entry.source.parent.parts[1:]
+        first = len(root.parts) - 1 if repeated else len(folders)
         candidates = (
-            _placed(entry, out, Path(*folders[k][start:]), stem)
-            for start in range(len(folders[k]) - depths[k], -1, -1)
-            for stem in _stems(entry.source)[shared[plain[k]] > 1 :]
+            _placed(entry, out, Path(*folders[start:]), stem)
+            for start in range(first, -1, -1)
+            for stem in _stems(entry.source)
         )
         free = (
             each

@@ -8,13 +8,13 @@ are written in decimal, since EDFlib refuses the floating-point sums that edfio 
 import re
 import unicodedata
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import datetime, timedelta
 from decimal import Decimal
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import edfio
 import numpy as np
@@ -31,9 +31,8 @@ if TYPE_CHECKING:
 Signal = edfio.EdfSignal | edfio.BdfSignal
 
 # The bytes of the header's fixed part that hold these fields, by the EDF specification.
-_SUBJECT_AND_START = slice(8, 184)
 _HEADER_SIZE = slice(184, 192)
-_VARIANT = slice(192, 236)
+_VARIANT = 192
 _RECORD_COUNT = slice(236, 244)
 _RECORD_DURATION = slice(244, 252)
 _SIGNAL_COUNT = slice(252, 256)
@@ -41,27 +40,15 @@ _SIGNAL_COUNT = slice(252, 256)
 # edfio hides a signal that is labelled as annotations, so to edfio it goes by this label.
 _ANNOTATIONS = "Timed annotation"
 _ANNOTATIONS_LABEL = re.compile(rb"[EB]DF Annotations ")
-# A time-stamped annotation list of EDF+: an onset, perhaps a duration, and texts.
-_ANNOTATION_LIST = re.compile(rb"([+-]\d+\.?\d*)(?:\x15(\d+\.?\d*))?\x14(.*)", re.DOTALL)
+_TIME_STAMP = re.compile(rb"[+-]\d+\.?\d*(?=\x14)")  # with which a record's annotations open
 # Greek mu in Latin-1, UTF-8 (two ways) and Shift JIS, as Latin-1 shows them.
 _MICRO = re.compile("\xc2\xb5|\xce\xbc|\xb5|\x83\xca")
 _VOLTS = {"v": 1.0, "mv": 1e-3, "uv": 1e-6, "nv": 1e-9, "microv": 1e-6, "milliv": 1e-3}
-# By FIFF's code: the unit as written, and how many of it make MNE's.
-_UNITS = {107: ("uV", 1e6), 3: ("s", 1.0), 6: ("mol", 1.0), 110: ("S", 1.0), 114: ("degC", 1.0)}
+_UNITS = {107: "uV", 3: "s", 6: "mol", 110: "S", 114: "degC"}  # by FIFF's code
 _MOST_IN_A_RECORD = 2**21  # samples of all channels; EDFlib refuses records past 10 MB
+_NO_START = datetime(1985, 1, 1)  # as EDF+ writes an unknown one
 _COARSE = 0.003  # a step of more than this share of a channel's usual variation is announced
 _RECORDS_INSPECTED = 500  # of a file whose size is not what its header says
-
-
-class Event(NamedTuple):
-    onset: Decimal  # in seconds from the header's start time
-    duration: Decimal | None
-    text: bytes
-
-
-class Timeline(NamedTuple):
-    onsets: list[Decimal]  # of the records
-    events: list[Event]
 
 
 def volts_in(unit: str) -> float | None:
@@ -85,7 +72,7 @@ class EdfFile:
     width: int  # of a sample, in bytes
     duration: Decimal  # of a record, in seconds
     signals: list[Signal]  # without samples, and without the annotations
-    annotation_places: list[slice]  # the bytes of a record that hold annotations
+    stamp_place: slice | None  # the bytes of a record that open with its time, in EDF+ and BDF+
     record_size: int
 
     def rates(self) -> list[float]:
@@ -101,38 +88,20 @@ class EdfFile:
             file.seek(len(self.header))
             return _parsed(self.header + file.read())
 
-    def timeline(self) -> Timeline:
-        stated: dict[int, Decimal] = {}
-        events, records = [], self.records()
-        for channel, place in enumerate(self.annotation_places):
-            for record, row in enumerate(np.array(records[:, place])):
-                lists = map(_ANNOTATION_LIST.fullmatch, row.tobytes().rstrip(b"\0").split(b"\0"))
-                for k, match in enumerate(filter(None, lists)):
-                    onset, texts = Decimal(match[1].decode()), match[3].split(b"\x14")
-                    if channel == k == 0 and not texts[0]:
-                        stated[record] = onset
-                    length = Decimal(match[2].decode()) if match[2] else None
-                    events += [Event(onset, length, text) for text in texts if text]
-        # A record that begins within half a sample of the last one's end follows it unbroken.
-        slack = Decimal(0.5 / max(self.rates()))
-        onsets = [round(stated.get(0, Decimal(0)), 7)]
-        for record in range(1, len(records)):
-            late = record in stated and record - 1 in stated
-            late = late and abs(stated[record] - stated[record - 1] - self.duration) > slack
-            onsets.append(round(stated[record], 7) if late else onsets[-1] + self.duration)
-        return Timeline(onsets, events)
+    def onsets(self) -> Array:
+        """When each record says that it begins, in seconds; NaN where it does not say."""
+        rows = self.records()[:, self.stamp_place or slice(0)]
+        stamps = (_TIME_STAMP.match(row.tobytes()) for row in rows)
+        return np.array([float(stamp[0]) if stamp else np.nan for stamp in stamps])
 
 
 def _is_shifted(file: EdfFile) -> bool:
     """Whether bytes were added or lost among the records, rather than at the file's end."""
-    records = file.records()
-    records = records[np.linspace(0, len(records) - 1, _RECORDS_INSPECTED).astype(int)]
-    if file.annotation_places:  # each record's annotations open with its time
-        stamps = (row.tobytes() for row in records[:, file.annotation_places[0]])
-        stamped = [bool(_ANNOTATION_LIST.match(stamp)) for stamp in stamps]
-        if any(stamped):
-            return not all(stamped)
+    stamped = np.isfinite(file.onsets())
+    if stamped.any():
+        return not stamped.all()
     # In place, a sample's highest byte changes far less than its lowest.
+    records = file.records()[:: -(-len(stamped) // _RECORDS_INSPECTED)]
     samples = records.view(np.int8).reshape(len(records), -1, file.width).astype(np.int16)
     roughness = np.abs(np.diff(samples, axis=1)).mean(axis=1)
     return bool((roughness[:, -1] > 0.9 * roughness[:, 0] + 1).any())
@@ -183,20 +152,11 @@ def read_header(path: Path) -> EdfFile:
         width,
         Decimal(header[_RECORD_DURATION].decode()),
         [signal for signal in every if signal.label != _ANNOTATIONS],
-        [slice(*place) for signal, place in places if signal.label == _ANNOTATIONS],
+        next((slice(*place) for signal, place in places if signal.label == _ANNOTATIONS), None),
         ends[-1],
     )
     _check_size(file)
     return file
-
-
-class _Channel(NamedTuple):
-    """A channel on its way into a file."""
-
-    values: Array  # in its own unit
-    fields: dict[str, str]  # by edfio's names
-    is_code: bool = False
-    step: float | None = None  # between the values that its source could hold
 
 
 def _step(signal: Signal) -> float:
@@ -206,11 +166,6 @@ def _step(signal: Signal) -> float:
 def _ascii(text: object) -> str:
     spelt = unicodedata.normalize("NFKD", _MICRO.sub("u", str(text or "")))
     return re.sub("[^ -~]", "", spelt)
-
-
-def _fields(signal: Signal) -> dict[str, str]:
-    names = ("label", "transducer_type", "physical_dimension", "prefiltering")
-    return {name: _ascii(getattr(signal, name)) for name in names}
 
 
 def _usual_variation(values: Array) -> float:
@@ -236,90 +191,67 @@ def _warn_if_coarse(path: Path, written: Sequence[tuple[Signal, float]]) -> None
         )
 
 
-def _encoded(
-    channels: Iterator[_Channel], path: Path, width: int, records: int
-) -> Iterator[Signal]:
-    """The channels as edfio's signals, each with its samples a record given as its rate."""
-    signal_type = edfio.BdfSignal if width == 3 else edfio.EdfSignal
-    levels, written = 2 ** (8 * width), []
-    for values, fields, is_code, source_step in channels:
-        gaps, limits = ~np.isfinite(values), None
-        if gaps.any():
-            warn(f"{path.name} cannot hold NaN, so gaps in {fields['label']} hold its median.")
-            values = np.where(gaps, 0 if gaps.all() else np.median(values[~gaps]), values)
-        enough = source_step or _COARSE * _usual_variation(values)
-        if np.array_equal(values, values.round()):
-            if is_code and np.ptp(values) >= levels:
-                warn(f"{path.name} holds only the lowest {8 * width} bits of {fields['label']}.")
-                values = values % levels
-            # Whole numbers stay exact with a step of 1, if such a range fits the header's fields.
-            for low in (int(values.min()), 0, -levels // 2):
-                high = low + levels - 1
-                if -1e7 < low <= values.min() and values.max() <= high < 1e8:
-                    limits, enough = (low, high), 1
-        signal = signal_type(values, len(values) // records, physical_range=limits, **fields)
-        written.append((signal, enough if np.ptp(values) else np.inf))
-        yield signal
-    _warn_if_coarse(path, written)
-
-
-def _as_cleaned(recording: Recording, k: int, signals: Sequence[Signal]) -> Array:
-    """Channel k of each run, at its own rate and in its own unit, plus what cleaning changed."""
-    runs = np.split(column(recording.data, k), recording.runs[1:])
-    cleaned = []
-    for signal, run, origin in zip(signals, runs, recording.origins, strict=True):
-        change = (run - column(origin.data, k)) / (volts_in(signal.physical_dimension) or 1.0)
-        values = signal.data
-        if len(change) != len(values):
-            change = scipy.signal.resample(change, len(values))
-        cleaned.append(values + change)
-    return np.concatenate(cleaned)
-
-
 def _rewrite(path: Path, recording: Recording, source: EdfFile) -> None:
-    """A copy of the source in which only the cleaned channels differ."""
+    """A copy of the source in which only the cleaned channels differ, each at its own rate."""
     file, written = source.load(), []
     for k, signal in enumerate(file.signals):
-        if not np.array_equal(column(recording.data, k), column(recording.origins[0].data, k)):
+        change = column(recording.data, k) - column(recording.origins[0].data, k)
+        if change.any():
             written.append((signal, _step(signal)))
-            signal.update_data(_as_cleaned(recording, k, [signal]))
+            values, volts = signal.data, volts_in(signal.physical_dimension) or 1.0
+            if len(change) != len(values):
+                change = scipy.signal.resample(change, len(values))
+            signal.update_data(values + change / volts)
     _warn_if_coarse(path, written)
     file.write(path)
 
 
-def _carried(recording: Recording, sources: Sequence[EdfFile]) -> Iterator[_Channel]:
-    """The channels of files with one layout, each at its own rate."""
-    kinds = recording.native.get_channel_types()
-    by_channel = zip(*(source.load().signals for source in sources), strict=True)
-    for k, signals in enumerate(by_channel):
-        is_code = kinds[k] == "stim"
-        if is_code and sources[0].width == 3:  # BDF's codes are digital, whatever the scale says
-            values = np.concatenate([signal.digital for signal in signals]).astype(float)
-        else:
-            values = _as_cleaned(recording, k, signals)
-        values = values.round(6) if is_code else values
-        yield _Channel(values, _fields(signals[0]), is_code, min(map(_step, signals)))
-
-
-def _converted(recording: Recording, source: EdfFile | None, padding: int) -> Iterator[_Channel]:
-    """The channels as MNE holds them. `source` is the first of runs whose layouts differ."""
-    info, kinds = recording.native.info, recording.native.get_channel_types()
+def _fields(recording: Recording, k: int, source: EdfFile | None) -> dict[str, str]:
+    """A channel's text fields, by edfio's names."""
+    name, info = recording.names[k], recording.native.info
+    if len(name) > 16 or name != _ascii(name):
+        raise InputError(
+            f"EDF cannot hold the channel name {name!r}: the limit is 16 ASCII characters. "
+            "Write .fif instead."
+        )
+    if source:
+        texts = ("transducer_type", "physical_dimension", "prefiltering")
+        return {"label": name} | {text: _ascii(getattr(source.signals[k], text)) for text in texts}
     band = f"HP:{info['highpass']:g}Hz LP:{info['lowpass']:g}Hz"
-    for k, name in enumerate(recording.names):
-        if len(name) > 16 or name != _ascii(name):
-            raise InputError(
-                f"EDF cannot hold the channel name {name!r}: the limit is 16 ASCII characters. "
-                "Write .fif instead."
-            )
-        is_code = kinds[k] == "stim"
-        unit, factor = ("", 1.0) if is_code else _UNITS.get(info["chs"][k]["unit"], ("", 1.0))
-        fields = {"physical_dimension": unit, "prefiltering": "" if is_code else band}
+    unit = _UNITS.get(info["chs"][k]["unit"], "")
+    return {"label": name, "physical_dimension": unit, "prefiltering": band}
+
+
+def _signals(
+    path: Path, recording: Recording, source: EdfFile | None, length: int, width: int
+) -> list[Signal]:
+    """The channels in whole records of that length, which edfio is given as their rate."""
+    signal_type = edfio.BdfSignal if width == 3 else edfio.EdfSignal
+    levels, written = 2 ** (8 * width), []
+    for k, kind in enumerate(recording.native.get_channel_types()):
+        fields, values = _fields(recording, k, source), column(recording.data, k)
+        if kind == "stim":
+            fields["physical_dimension"] = ""
+        values = values / (volts_in(fields["physical_dimension"]) or 1.0)
+        values = np.pad(
+            values, (0, -len(values) % length), "constant" if kind == "stim" else "edge"
+        )
+        gaps = ~np.isfinite(values)
+        if gaps.any():
+            warn(f"{path.name} cannot hold NaN, so gaps in {fields['label']} hold its median.")
+            values[gaps] = 0 if gaps.all() else np.median(values[~gaps])
+        limits, enough = None, _COARSE * _usual_variation(values)
         if source:
-            fields = _fields(source.signals[k])
-            factor = 1 / (volts_in(fields["physical_dimension"]) or 1.0)
-        values = column(recording.data, k) * factor
-        values = np.pad(values, (0, padding), "constant" if is_code else "edge")
-        yield _Channel(values, fields | {"label": name}, is_code)
+            enough = max(enough, _step(source.signals[k]))
+        if kind == "stim" and np.array_equal(values, values.round()):  # codes stay exact
+            if not 0 <= values.min() <= values.max() < levels:
+                warn(f"{path.name} holds only the lowest {8 * width} bits of {fields['label']}.")
+            values %= levels
+            low = 0 if values.max() >= levels // 2 else -levels // 2
+            limits, enough = (low, low + levels - 1), 1
+        written.append((signal_type(values, length, physical_range=limits, **fields), enough))
+    _warn_if_coarse(path, written)
+    return [signal for signal, _ in written]
 
 
 def _record_length(samples: int, rate: float, channels: int) -> tuple[int, Decimal]:
@@ -343,88 +275,73 @@ def _word(text: object) -> str:
     return "_".join(_ascii(text).split())[:30] or "X"
 
 
-def _subject_and_start(raw: "BaseRaw", source: EdfFile | None) -> tuple[bytes, Decimal]:
-    """Those fields of the header, and the fraction of a second that they cannot hold."""
-    if source and source.annotation_places:
-        return source.header[_SUBJECT_AND_START], source.timeline().onsets[0]
-    subject, start = raw.info["subject_info"] or {}, raw.info["meas_date"]
-    start = start and start + timedelta(seconds=raw.first_time)
-    start = start if start and 1985 <= start.year <= 2084 else None
-    name = " ".join(subject.get(f"{part}_name") or "" for part in ("first", "middle", "last"))
-    patient = edfio.Patient(
-        code=_word(subject.get("his_id")),
-        sex={1: "M", 2: "F"}.get(subject.get("sex") or 0, "X"),  # type: ignore[arg-type]
-        birthdate=subject.get("birthday"),
-        name=_word(name),
-    )
-    blank = edfio.Edf(
-        [],
-        patient=patient,
-        recording=edfio.Recording(startdate=start and start.date()),
-        starttime=start and start.time().replace(microsecond=0),
-        annotations=[edfio.EdfAnnotation(0, None, "")],
-    )
-    if source:  # EDF+ allows a plain file's free text only after its own subfields
-        texts = _parsed(source.header)
-        blank.local_patient_identification = _ascii(
-            f"X X X X {texts.local_patient_identification}"
-        )[:80]
-        blank.local_recording_identification = _ascii(
-            f"{blank.local_recording_identification} {texts.local_recording_identification}"
-        )[:80]
-    return blank.to_bytes()[_SUBJECT_AND_START], Decimal(start.microsecond if start else 0) / 10**6
-
-
-def _events(raw: "BaseRaw", first: Decimal) -> list[Event]:
-    events = []
-    for note in raw.annotations:
-        onset = first + round(Decimal(note["onset"] - raw.first_time), 7)
-        text = re.sub("[\0\x14\x15]", " ", note["description"])
-        # As MNE marks an annotation that is about some channels only.
-        for label in [f"{text}@@{channel}" for channel in note.get("ch_names", ())] or [text]:
-            events.append(Event(onset, round(Decimal(note["duration"]), 7), label.encode()))
-    return events
-
-
-def _annotation_signal(timeline: Timeline, width: int) -> Signal:
-    """Events are spread over the records, since all records get the length of the longest."""
-    rows = [f"{onset.normalize():+f}\x14\x14\0".encode() for onset in timeline.onsets]
-    each = -(-len(timeline.events) // len(rows))
-    for k, (onset, duration, text) in enumerate(timeline.events):
-        length = "" if duration is None else f"\x15{duration.normalize():f}"
-        rows[k // each] += f"{onset.normalize():+f}{length}\x14".encode() + text + b"\x14\0"
-    samples = -(-max(map(len, rows)) // width)
-    content = np.array(rows, f"S{samples * width}").view(np.uint8).reshape(-1, width)
+def _annotation_signal(
+    events: Sequence[tuple[float, float, str]], onsets: Sequence[Decimal], width: int
+) -> Signal:
+    """Each record's onset, and the events spread evenly, since all records get one length."""
+    rows = [f"{onset:+f}\x14\x14\0" for onset in onsets]
+    each = -(-len(events) // len(rows))
+    for k, (onset, duration, text) in enumerate(events):
+        text = re.sub("[\0\x14\x15]", " ", text)
+        rows[k // each] += f"{onset + float(onsets[0]):+.7f}\x15{duration:.7f}\x14{text}\x14\0"
+    encoded = [row.encode() for row in rows]
+    samples = -(-max(map(len, encoded)) // width)
+    content = np.array(encoded, f"S{samples * width}").view(np.uint8).reshape(-1, width)
     digital = np.pad(content, [(0, 0), (4 - width, 0)]).view("<i4")[:, 0] >> 8 * (4 - width)
     if width == 3:
         return edfio.BdfSignal.from_digital(digital, samples, label=_ANNOTATIONS)
     return edfio.EdfSignal.from_digital(digital.astype(np.int16), samples, label=_ANNOTATIONS)
 
 
-def write_with_timeline(
-    path: Path, signals: Sequence[Signal], duration: Decimal, timeline: Timeline, subject: bytes
-) -> None:
-    """Write EDF+ or BDF+. Each signal's rate is its number of samples in a record."""
-    name, width = ("BDF", 3) if isinstance(signals[0], edfio.BdfSignal) else ("EDF", 2)
-    file_type = edfio.Bdf if width == 3 else edfio.Edf
-    every = [*signals, _annotation_signal(timeline, width)]
-    file_type(every, data_record_duration=1).write(path)  # type: ignore[arg-type]
-    unbroken = timeline.onsets[-1] - timeline.onsets[0] == (len(timeline.onsets) - 1) * duration
+def _patient(raw: "BaseRaw") -> edfio.Patient:
+    subject = raw.info["subject_info"] or {}
+    name = " ".join(subject.get(f"{part}_name") or "" for part in ("first", "middle", "last"))
+    return edfio.Patient(
+        code=_word(subject.get("his_id")),
+        sex={1: "M", 2: "F"}.get(subject.get("sex") or 0, "X"),  # type: ignore[arg-type]
+        birthdate=subject.get("birthday"),
+        name=_word(name),
+    )
+
+
+def _convert(path: Path, recording: Recording, source: EdfFile | None, width: int) -> None:
+    """Write EDF+ or BDF+ from MNE's channels. `source` is the first input, if it is either."""
+    raw, samples = recording.native, len(recording.data)
+    rate, start = raw.info["sfreq"], raw.info["meas_date"]
+    start = start + timedelta(seconds=raw.first_time) if start else _NO_START
+    start = start if 1985 <= start.year <= 2084 else _NO_START
+    events = [  # with "@@" as MNE marks an annotation that is about some channels only
+        (note["onset"] - raw.first_time, note["duration"], note["description"] + suffix)
+        for note in raw.annotations
+        for suffix in [f"@@{channel}" for channel in note.get("ch_names", ())] or [""]
+    ]
+    length, duration = _record_length(samples, rate, len(recording.names))
+    padding = -samples % length
+    if padding:
+        events.append((samples / rate, padding / rate, "BAD_ACQ_SKIP"))
+        added = counted(padding, "sample")
+        warn(f"EDF holds whole records, so {path.name} ends in {added} marked BAD_ACQ_SKIP.")
+    first = Decimal(start.microsecond) / 10**6
+    onsets = [first + k * duration for k in range((samples + padding) // length)]
+    signals = _signals(path, recording, source, length, width)
+    file_type, name = (edfio.Bdf, "BDF") if width == 3 else (edfio.Edf, "EDF")
+    file_type(
+        [*signals, _annotation_signal(events, onsets, width)],  # type: ignore[list-item]
+        patient=_patient(raw),
+        recording=edfio.Recording(startdate=None if start is _NO_START else start.date()),
+        starttime=start.time().replace(microsecond=0),
+        data_record_duration=1,
+    ).write(path)
+    # edfio wrote a plain file with records of a second, which these fields make what it is.
     fields = {
-        _SUBJECT_AND_START.start: subject,
-        _VARIANT.start: f"{name}+{'C' if unbroken else 'D'}".encode(),
-        _RECORD_DURATION.start: f"{duration:<8f}".encode(),
-        256 + 16 * len(signals): f"{name} Annotations ".encode(),
+        _VARIANT: f"{name}+C",
+        _RECORD_DURATION.start: f"{duration:<8f}",
+        256 + 16 * len(signals): f"{name} Annotations ",
     }
     with path.open("r+b") as file:
         for place, text in fields.items():
             file.seek(place)
-            file.write(text)
-
-
-def _layout(file: EdfFile) -> tuple[object, ...]:
-    signals = ((s.label, s.physical_dimension, s.samples_per_data_record) for s in file.signals)
-    return file.width, file.duration, *signals
+            file.write(text.encode())
 
 
 def write_edf(path: Path, recording: Recording) -> None:
@@ -434,27 +351,8 @@ def write_edf(path: Path, recording: Recording) -> None:
         raise InputError("EDF and BDF cannot hold epochs or MEG. Write .fif instead.")
     if raw.info["bads"]:
         warn(f"{path.name} cannot mark channels as bad; .fif keeps that.")
-    sources = [origin.edf for origin in recording.origins]
-    source = sources[0] if sources else None
-    if source and len(sources) == 1 and source.width == width:
+    source = recording.origins[0].edf if recording.origins else None
+    if source and len(recording.origins) == 1 and source.width == width:
         _rewrite(path, recording, source)
-        return
-    subject, first = _subject_and_start(raw, source)
-    events, samples, rate = _events(raw, first), len(recording.data), raw.info["sfreq"]
-    if source and all(sources) and len(set(map(_layout, sources))) == 1:
-        channels, duration = _carried(recording, sources), source.duration
-        records = sum(len(file.records()) for file in sources)
     else:
-        length, duration = _record_length(samples, rate, len(recording.names))
-        padding, records = -samples % length, -(-samples // length)
-        if padding:
-            onset, seconds = (round(Decimal(count / rate), 7) for count in (samples, padding))
-            events.append(Event(first + onset, seconds, b"BAD_ACQ_SKIP"))
-            added = counted(padding, "sample")
-            warn(f"EDF holds whole records, so {path.name} ends in {added} marked BAD_ACQ_SKIP.")
-        channels = _converted(recording, source, padding)
-    timeline = Timeline([first + k * duration for k in range(records)], events)
-    if source and len(sources) == 1 and source.annotation_places:
-        timeline = source.timeline()  # with its pauses
-    signals = list(_encoded(channels, path, width, records))
-    write_with_timeline(path, signals, duration, timeline, subject)
+        _convert(path, recording, source, width)

@@ -2,7 +2,7 @@
 
 import gzip
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -16,7 +16,7 @@ from headwater.core.arrays import Array, row_blocks
 from headwater.core.errors import InputError, counted, listing, silenced, warn
 from headwater.core.storage.limits import check_unpacked, memory
 from headwater.core.storage.scratch import Spool, goes_to_disk
-from headwater.io._eeg.edf import EdfFile, Event, read_header, volts_in
+from headwater.io._eeg.edf import EdfFile, read_header, volts_in
 from headwater.io._matlab import check_mat
 from headwater.io.eeg import optional
 from headwater.io.options import ReadOptions
@@ -113,61 +113,36 @@ def _unit_factors(raw: "BaseRaw", file: EdfFile) -> Array:
     return factors
 
 
-def _time_events(raw: "BaseRaw", file: EdfFile, encoding: str | None) -> None:
-    """Put each event on its own sample, which MNE does not after a pause, and mark the pauses."""
+def _join_stretches(raw: "BaseRaw", file: EdfFile) -> None:
+    """Mark the pauses of EDF+D, and put each event on its own sample, which MNE does not."""
     import mne
 
-    onsets, events = file.timeline()
-    duration = float(file.duration)
-    begins = np.array([float(onset - onsets[0]) for onset in onsets])
-    if (np.diff(begins) < 0).any():
+    begins, duration = file.onsets(), float(file.duration)
+    begins -= begins[0]
+    # A record that begins within half a sample of the last one's end follows it unbroken.
+    pauses = np.flatnonzero(np.abs(np.diff(begins) - duration) > 0.5 / raw.info["sfreq"]) + 1
+    if not len(pauses):
+        return
+    if not (np.diff(begins) >= 0).all():
         raise InputError(
             f"The records of {file.path} are not in order of time, so its events cannot be placed. "
             "Export it again from the program that recorded it."
         )
-    pauses = np.flatnonzero(np.abs(np.diff(begins) - duration) > 1e-8) + 1
-
-    def recorded(times: Array) -> Array:
-        """Seconds of samples before these times; within a pause, all those before it."""
-        record = np.maximum(np.searchsorted(begins, times + 1e-9, "right") - 1, 0)
-        within = times - begins[record]
-        return record * duration + np.where(
-            record < len(begins) - 1, within.clip(None, duration), within
-        )
-
-    marks: dict[Hashable, tuple[Event, str, list[str]]] = {}
-    for k, event in enumerate(events):
-        try:
-            text = event.text.decode(encoding or "utf-8")
-        except (UnicodeDecodeError, LookupError):
-            raise InputError(
-                f"The annotation {event.text[:40]!r} in {file.path} is not in "
-                f"{encoding or 'UTF-8'}. Give its --encoding, such as cp1252."
-            ) from None
-        label, _, channel = text.partition("@@")  # as MNE marks one that is about some channels
-        if channel in raw.ch_names:
-            marks.setdefault((*event[:2], label), (event, label, []))[2].append(channel)
-        else:
-            marks[k] = event, text, []
-    starts = np.array([float(event.onset - onsets[0]) for event, _, _ in marks.values()])
-    lengths = np.array([float(event.duration or 0) for event, _, _ in marks.values()])
-    if len(pauses):
-        starts, lengths = recorded(starts), recorded(starts + lengths) - recorded(starts)
-        paused = begins[-1] - (len(begins) - 1) * duration
-        warn(
-            f"{file.path.name} is discontinuous (EDF+D), with {counted(len(pauses), 'pause')} of "
-            f"{paused:g} s in all. Its stretches were joined end to end with a boundary marked, "
-            "and each event stays with its samples."
-        )
-    joins = ["BAD boundary", "EDGE boundary"] * len(pauses)
-    raw.set_annotations(
-        mne.Annotations(
-            np.r_[starts, np.repeat(pauses * duration, 2)],
-            np.r_[lengths, np.zeros(len(joins))],
-            [text for _, text, _ in marks.values()] + joins,
-            ch_names=[channels for _, _, channels in marks.values()] + [[]] * len(joins),
-        )
+    warn(
+        f"{file.path.name} is discontinuous (EDF+D), with {counted(len(pauses), 'pause')} of "
+        f"{begins[-1] - (len(begins) - 1) * duration:g} s in all. Its stretches were joined end to "
+        "end with a boundary marked, and each event stays with its samples."
     )
+    # The seconds of samples before each record's start and end, between which events are placed.
+    clock = (begins[:, None] + [0, duration]).ravel()
+    recorded = (duration * (np.arange(len(begins))[:, None] + [0, 1])).ravel()
+    notes = mne.Annotations([], [], [])
+    for onset, length, text in file.load().annotations:
+        start, stop = np.interp([onset, onset + (length or 0)], clock, recorded)
+        notes.append(start, stop - start, text)
+    for text in ("BAD boundary", "EDGE boundary"):
+        notes.append(pauses * duration, 0, text)
+    raw.set_annotations(notes)
 
 
 def _read_edf(path: Path, encoding: str | None) -> "tuple[BaseRaw, EdfFile]":
@@ -177,21 +152,28 @@ def _read_edf(path: Path, encoding: str | None) -> "tuple[BaseRaw, EdfFile]":
     ending = ".bdf" if file.width == 3 else ".edf"
     if path.suffix.lower() != ending:
         raise InputError(f"{path} holds {8 * file.width}-bit samples, so end its name in {ending}.")
+    rates = sorted(set(file.rates()))  # MNE resamples well only what it has loaded whole
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"(Omitted|Limited) \d+ annotation")  # placed below
         warnings.filterwarnings("ignore", "Number of records")  # which `read_header` has checked
-        rates = sorted(set(file.rates()))  # MNE resamples well only what it has loaded whole
-        raw = mne.io.read_raw(path, preload=len(rates) > 1, encoding="latin1")
+        try:
+            raw = mne.io.read_raw(path, preload=len(rates) > 1, encoding=encoding or "utf-8")
+        except Exception as error:
+            if not isinstance(error.__cause__, UnicodeDecodeError):
+                raise
+            raise InputError(
+                f"The annotations of {path} are not in {encoding or 'UTF-8'}. Give its "
+                "--encoding, such as cp1252."
+            ) from None
     with raw.info._unlock():  # MNE divides in floating point, and gets 500.00000000000006
         raw.info["sfreq"] = min(rates, key=lambda rate: abs(rate - raw.info["sfreq"]))
     if len(rates) > 1:
         warn(
             f"The channels of {path.name} have different sampling rates "
             f"({listing(f'{rate:g}' for rate in rates)} Hz), and all were resampled to "
-            f"{raw.info['sfreq']:g} Hz. In .edf and .bdf output each keeps its own."
+            f"{raw.info['sfreq']:g} Hz. Cleaned in this format, each keeps its own."
         )
-    if file.annotation_places:
-        _time_events(raw, file, encoding)
+    _join_stretches(raw, file)
     return raw, file
 
 

@@ -13,8 +13,7 @@ from scipy import optimize, special
 import headwater as hw
 from benchmarks.causal.pairs import KINDS, draw_pair
 from benchmarks.common import data_file
-from headwater.causal._discovery.asymmetries import evidence
-from headwater.causal._discovery.direction import METHODS, both_ways
+from headwater.causal._discovery.direction import METHODS, asymmetries, both_ways
 
 FITTED, SCORED = range(4000), range(100_000, 100_800)
 
@@ -22,7 +21,7 @@ FITTED, SCORED = range(4000), range(100_000, 100_800)
 def fit():
     """Logistic regression with no negative weight, so that no method is read backwards."""
     rng = np.random.default_rng(0)
-    found = [evidence(*both_ways(np.column_stack(draw_pair(k)[1:]), rng)) for k in FITTED]
+    found = [asymmetries(*both_ways(np.column_stack(draw_pair(k)[1:]), rng)) for k in FITTED]
     table = np.reshape(found, (len(found), -1))
 
     def loss(weights):

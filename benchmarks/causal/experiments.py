@@ -126,7 +126,7 @@ def discrete():
 
 
 def continuous():
-    import gies
+    gies = __import__("gies") if WITH_PEERS else None
 
     cells = pd.read_csv(data_file("sachs/sachs_9_conditions.csv")).drop(columns="condition_id")
     cells.columns, truth = [*PROTEINS, "condition"], consensus()

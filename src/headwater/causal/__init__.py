@@ -11,12 +11,13 @@ from headwater.causal._abstraction.constructions import (
 from headwater.causal._abstraction.groupings import exact_groupings
 from headwater.causal._abstraction.result import Check
 from headwater.causal._alignment.align import Alignment, align
-from headwater.causal._discovery.cyclic import cyclic_models
 from headwater.causal._discovery.direction import direction
 from headwater.causal._discovery.discover import discover
-from headwater.causal._discovery.fitting import fit_graph
-from headwater.causal._discovery.lingam import LiNGAM
-from headwater.causal._discovery.result import CausalEdge, Discovery
+from headwater.causal._discovery.feedback import cyclic_models
+from headwater.causal._discovery.result import Discovery
+from headwater.causal._discovery.single_models import LiNGAM, fit_graph
+from headwater.causal._discovery.verdicts import CausalEdge
+from headwater.causal._effects import Effect, effect
 from headwater.causal._macro.effects import EffectCheck, check_effects
 from headwater.causal._macro.learning import learn_macro
 from headwater.causal._macro.results import MacroFit, NonlinearMacroFit
@@ -31,6 +32,7 @@ __all__ = [
     "CausalEdge",
     "Check",
     "Discovery",
+    "Effect",
     "EffectCheck",
     "LiNGAM",
     "MacroFit",
@@ -45,6 +47,7 @@ __all__ = [
     "cyclic_models",
     "direction",
     "discover",
+    "effect",
     "equilibrium",
     "exact_groupings",
     "fit_graph",

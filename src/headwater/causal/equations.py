@@ -13,9 +13,9 @@ from headwater.causal.measurements import fresh, identifiers, unit_scale
 from headwater.core.arrays import Array
 from headwater.core.errors import listing, warn
 
-_MOST_STEPS = 24
-_MOST_ROWS = 20_000
-# A law is kept within this Kolmogorov distance, or within chance where that is more.
+_MOST_STEPS = 24  # of a quantile function that is written out
+_MOST_ROWS = 20_000  # that are compared with each named distribution
+# A distribution is kept within this Kolmogorov distance, or within chance where that is more.
 _CLOSE = 0.015
 
 
@@ -37,8 +37,8 @@ def _candidates(noise: Array) -> Iterator[tuple[Distribution, float]]:
         )
 
 
-def _named_law(noise: Array) -> tuple[Distribution, float] | None:
-    """For standardised noise, the normal law if that fits, or else the closest that does."""
+def _named_distribution(noise: Array) -> tuple[Distribution, float] | None:
+    """For standardised noise, the normal distribution if that fits, or else the closest that does."""
     ordered = np.sort(noise)[:: -(-len(noise) // _MOST_ROWS)]
     shares = (np.arange(len(ordered)) + 0.5) / len(ordered)
 
@@ -76,7 +76,8 @@ def _quantile_function(noise: Array, uniform: str) -> str:
 
 def variable_names(names: Sequence[str]) -> list[str]:
     usable = identifiers(names)
-    if changed := [f"{a!r} is {b}" for a, b in zip(names, usable, strict=True) if a != b]:
+    changed = [f"{a!r} is {b}" for a, b in zip(names, usable, strict=True) if a != b]
+    if changed:
         warn(f"A name in an equation is letters, digits and underscores, so {listing(changed)}.")
     return usable
 
@@ -86,20 +87,22 @@ def linear_part(names: Sequence[str], weights: Array) -> Node:
 
 
 def noise_like(key: str, residual: Array, taken: set[str], noise: dict[str, Node | str]) -> Node:
-    """An expression with the residual's law, mean included. Its draws are added to `noise`."""
-    own, constant = fresh(f"E_{key}", taken), float(residual[0])
+    """An expression with the residual's distribution, mean included. Its draws are added to `noise`."""
+    symbol, constant = fresh(f"E_{key}", taken), float(residual[0])
     if np.ptp(residual) == 0:
         return syntax.weighted_sum([], constant)
     standard, scale = unit_scale(residual[:, None])
     few = len(np.unique(residual)) <= min(_MOST_STEPS, len(residual) // 4)
-    if named := None if few else _named_law(standard[:, 0]):
+    named = None if few else _named_distribution(standard[:, 0])
+    if named:
         mean, variance = named[0].moments()
         weight = float(named[1] * scale[0] / np.sqrt(variance))
-        noise[own] = named[0].expression() if named[0].shape else f"{named[0].family}(0, 1)"
-        return syntax.weighted_sum([(own, weight)], float(residual.mean() - weight * mean))
-    noise[uniform := fresh(f"U_{key}", taken)] = "uniform(0, 1)"
-    noise[own] = _quantile_function(residual, uniform)
-    return syntax.weighted_sum([(own, 1.0)])
+        noise[symbol] = named[0].expression() if named[0].shape else f"{named[0].family}(0, 1)"
+        return syntax.weighted_sum([(symbol, weight)], float(residual.mean() - weight * mean))
+    uniform = fresh(f"U_{key}", taken)
+    noise[uniform] = "uniform(0, 1)"
+    noise[symbol] = _quantile_function(residual, uniform)
+    return syntax.weighted_sum([(symbol, 1.0)])
 
 
 def model_of(names: Sequence[str], parts: Sequence[Node], residuals: Sequence[Array]) -> SEM:

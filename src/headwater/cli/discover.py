@@ -6,11 +6,25 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+import headwater as hw
 from headwater.cli import options as shared
-from headwater.cli._findings import say_findings
+from headwater.cli.console import present
 from headwater.cli.scheduler import on_cluster
+from headwater.core.errors import listing
 
 _EDGE = "An edge that must {}be there; * is any column. Can be repeated."
+TiersOption = Annotated[
+    list[str] | None,
+    Option(
+        metavar="LIST",
+        help="A known order of the columns, earliest first, as 'age,sex;dose;outcome'. Or give "
+        "the option once for each tier.",
+    ),
+]
+GroupsOption = Annotated[
+    str | None,
+    Option(metavar="COLUMN", help="The column that names each row's school, family or subject."),
+]
 
 
 class GraphMethod(StrEnum):
@@ -43,6 +57,12 @@ def discover(
             "is its condition. Can be repeated. Without it, targets are estimated.",
         ),
     ] = None,
+    tiers: TiersOption = None,
+    groups: GroupsOption = None,
+    time: Annotated[
+        str | None,
+        Option(metavar="COLUMN", help="The column of times, if it is not found by itself."),
+    ] = None,
     lags: Annotated[
         int | None,
         Option(
@@ -69,13 +89,9 @@ def discover(
         float, Option(metavar="P", help="About the chance of keeping any false edge.")
     ] = 0.01,
     bootstrap: Annotated[
-        int | None,
-        Option(
-            min=0,
-            metavar="N",
-            help="Refits for confidence; by default none, or 20 to 100 for a linear --method.",
-        ),
-    ] = None,
+        int,
+        Option(min=0, metavar="N", help="Refits to resampled rows, for each edge's confidence."),
+    ] = 0,
     out: Annotated[
         Path | None, Option(metavar="FILE.toml", help="Also write the model, with its noise.")
     ] = None,
@@ -86,13 +102,31 @@ def discover(
     json: shared.Json = False,
 ) -> None:
     """Find what causes what in a table, and which directions cannot be told."""
-    from headwater.jobs.causal.discovering import discover_files
-    from headwater.jobs.causal.findings import Outputs
-    from headwater.jobs.causal.linear_models import DiscoverOptions
+    from headwater.cli import tables
 
-    options = DiscoverOptions(
-        method.value, require or [], forbid or [], alpha, bootstrap, seed, by, targets or [], lags
-    )
+    tables.check_model_and_report(out, report, files, force)
+    table, by, chosen = tables.whole_table(files, reading, by)
+    names = list(table.columns)
     with on_cluster(scheduler):
-        findings = discover_files(files, reading, options, Outputs(out, report, force))
-    say_findings(findings, json, out, report)
+        result = hw.causal.discover(
+            table,
+            by,
+            tables.parse_targets(targets, names) or None,
+            lags,
+            tiers=tables.parse_tiers(tiers, names),
+            groups=groups,
+            time=time,
+            variables=chosen and [name for name in chosen if name not in (groups, time)],
+            method=method.value,
+            required=tables.parse_edges(require, names, "--require"),
+            forbidden=tables.parse_edges(forbid, names, "--forbid"),
+            alpha=alpha,
+            n_bootstrap=bootstrap,
+            random_state=seed,
+        )
+    if out is not None:
+        hw.causal.write(result.to_sem(), out)
+    inputs = listing((path.name for path in files), 4)
+    settings = {"Input": inputs, "Method": f"{method.value}, alpha {alpha:g}, seed {seed}"}
+    written = [] if out is None else [out]
+    present(result, f"Causes in {inputs}", settings, as_json=json, report=report, written=written)

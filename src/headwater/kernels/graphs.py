@@ -11,26 +11,33 @@ from headwater.core.arrays import Array
 from headwater.kernels.jit import kernel
 
 # What a node may be to a regression. The last entry of a state stands for no node, and is FREE.
-BARRED, ALLOWED, FREE = 0, 1, 2
-_MOST_TERMS = 150
+BARRED = 0
+ALLOWED = 1  # at the cost of an edge
+FREE = 2
+_MOST_TERMS = 150  # in one regression, which bounds its Cholesky factor
 _NOTHING = 1e-11  # the share of a term's variance below which the others determine it
 
 
 @kernel
-def _enter(cov: Array, y: int, term: int, k: int, factor: Array, own: Array, shared: Array) -> None:
-    """Make `term` row k of a Cholesky factor, and partial it out of every other term."""
+def _enter(
+    cov: Array, y: int, term: int, k: int, factor: Array, variance: Array, shared: Array
+) -> None:
+    """Make `term` row k of a Cholesky factor, and partial it out of every other term.
+
+    `variance` and `shared` hold what is left of each term's variance, and of its covariance with y.
+    """
     row = factor[k]
-    for t in range(len(own)):
+    for t in range(len(variance)):
         row[t] = cov[term, t]
     for above in range(k):
         weight = factor[above, term]
-        for t in range(len(own)):
+        for t in range(len(variance)):
             row[t] -= weight * factor[above, t]
-    scale = 1 / np.sqrt(own[term])
+    scale = 1 / np.sqrt(variance[term])
     along = row[y] * scale
-    for t in range(len(own)):
+    for t in range(len(variance)):
         row[t] *= scale
-        own[t] -= row[t] * row[t]
+        variance[t] -= row[t] * row[t]
         shared[t] -= along * row[t]
 
 
@@ -76,58 +83,58 @@ def stepwise(
     """Add terms, then drop them, while the cost falls. `chosen` is the start, and the result."""
     count, most = len(cov), min(len(cov), _MOST_TERMS, int(rows / 2))
     factor, terms = np.empty((most, count)), np.empty(most, np.int64)
-    own, shared, uses = np.empty(count), np.empty(count), np.empty(len(state), np.int64)
+    variance, shared, uses = np.empty(count), np.empty(count), np.empty(len(state), np.int64)
     floor, cost, dropped = _NOTHING * cov[y, y] + 1e-300, 0.0, False
     for _ in range(4 * count):
         k, cost = 0, 0.0
         for node in range(len(uses)):
             uses[node] = 0
         for t in range(count):
-            own[t], shared[t] = cov[t, t], cov[y, t]
+            variance[t], shared[t] = cov[t, t], cov[y, t]
         waiting = 0
         while True:
             best, gain = -1, 1e-9
             while waiting < count and best < 0:
                 if chosen[waiting]:
                     usable = state[owners[waiting, 0]] and state[owners[waiting, 1]]
-                    if usable and k < most and own[waiting] > _NOTHING * cov[waiting, waiting]:
+                    if usable and k < most and variance[waiting] > _NOTHING * cov[waiting, waiting]:
                         best = waiting
                     else:
                         chosen[waiting] = False
                 waiting += 1
-            if best < 0 and k < most and own[y] > floor:
+            if best < 0 and k < most and variance[y] > floor:
                 for t in range(count):
                     square, owner = shared[t] * shared[t], owners[t, 0]
                     new = (state[owner] == ALLOWED) & (uses[owner] == 0)
                     # Most terms fall far short of an edge's cost, and this spares their divisions.
-                    if rows / 2 * square < new * edge_cost * (own[y] * own[t] - square):
+                    if rows / 2 * square < new * edge_cost * (variance[y] * variance[t] - square):
                         continue
                     if chosen[t] or not (state[owner] and state[owners[t, 1]]):
                         continue
-                    if own[t] > _NOTHING * cov[t, t] + 1e-14:
-                        explained = shared[t] * shared[t] / own[t]
-                        ratio = explained / max(own[y] - explained, floor)
+                    if variance[t] > _NOTHING * cov[t, t] + 1e-14:
+                        explained = shared[t] * shared[t] / variance[t]
+                        ratio = explained / max(variance[y] - explained, floor)
                         price = term_cost[t] + _price(t, owners, state, uses, 0, edge_cost)
                         if rows / 2 * ratio - price > gain:  # a bound that spares the logarithm
-                            found = rows / 2 * np.log1p(ratio) - price
-                            if found > gain:
-                                best, gain = t, found
+                            net = rows / 2 * np.log1p(ratio) - price
+                            if net > gain:
+                                best, gain = t, net
             if best < 0:
                 break
             cost += term_cost[best] + _price(best, owners, state, uses, 0, edge_cost)
-            _enter(cov, y, best, k, factor, own, shared)
+            _enter(cov, y, best, k, factor, variance, shared)
             chosen[best], terms[k] = True, best
             uses[owners[best, 0]] += 1
             uses[owners[best, 1]] += 1
             k += 1
-        left = max(own[y], floor)
+        left = max(variance[y], floor)
         cost += rows / 2 * np.log(left)
         losses, gain, dropped = _losses(factor, terms, k, y), 1e-6, False
         for i in range(k):
             price = term_cost[terms[i]] + _price(terms[i], owners, state, uses, 1, edge_cost)
-            found = price - rows / 2 * np.log1p(losses[i] / left)
-            if found > gain:
-                best, gain, dropped = terms[i], found, True
+            net = price - rows / 2 * np.log1p(losses[i] / left)
+            if net > gain:
+                best, gain, dropped = terms[i], net, True
         if not dropped:
             break
         chosen[best] = False

@@ -1,17 +1,20 @@
 """Entropies of single variables, and a test of independence."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
-from headwater.core.arrays import Array, autocorrelation, standardise
-from headwater.core.stats.marginals import autocorrelation_time
+from headwater.core.arrays import Array, autocorrelation
+from headwater.core.stats.marginals import autocorrelation_time, ranks
 
 GAUSSIAN_ENTROPY = (1 + np.log(2 * np.pi)) / 2  # at unit variance
-_BLUR, _CELL = 0.3, 0.075
+# The deviation of the noise that `negentropy` adds, and the width of its histogram's cells.
+_BLUR = 0.3
+_CELL = _BLUR / 4
 _KERNEL = np.exp(-((np.arange(-18, 19) * _CELL / _BLUR) ** 2) / 2)
 _KERNEL /= _KERNEL.sum()
+# HSIC's heat kernel as a cosine series. The next term would have under 1% of the first's weight.
 _FREQUENCIES = np.arange(1, 9)
 _DAMPING = np.exp(-(_FREQUENCIES**2) / 32)
 
@@ -27,10 +30,11 @@ def _blurred(values: Array, cell_size: float = _CELL) -> Array:
 def negentropy(values: Array, blur: float = _BLUR) -> float:
     """How far standardised values are from Gaussian, in nats, after a little noise is added.
 
-    With the noise it is finite for discrete and bounded laws, and it still falls whenever two
-    independent variables are mixed, which is what makes it a contrast for independence.
+    With the noise it is finite for discrete and bounded distributions, and it still falls whenever
+    two independent variables are mixed, which is what makes it a contrast for independence.
     """
-    mass = _blurred(values, cell := _CELL * blur / _BLUR)
+    cell = _CELL * blur / _BLUR
+    mass = _blurred(values, cell)
     variance = 1 + blur**2 + cell**2 / 6
     return float(GAUSSIAN_ENTROPY + np.log(variance / cell**2) / 2 + mass @ np.log(mass))
 
@@ -49,16 +53,11 @@ def entropy(values: Array) -> float:
     return float(np.log(spacing * rows / (high - low)).mean())
 
 
-def dithered(residuals: Array, rng: np.random.Generator, level: float | Array) -> Array:
-    """Ranks would magnify the faintest error of a fit wherever its noise has an atom or an edge."""
-    return standardise(residuals) + level * rng.normal(size=residuals.shape)
-
-
-def memory(*series: Array) -> float:
+def joint_autocorrelation_time(*series: Array) -> float:
     """How many rows are worth one independent row, for the mean of the series' product.
 
     This is Bartlett's sum of autocorrelations, as far as they stay above 0. It is 1 unless
-    neighbouring rows are plainly alike in every series.
+    neighbouring rows are alike in every series, by four standard errors.
     """
     rows, shared = len(series[0]), np.ones(len(series[0]))
     for values in series:
@@ -75,16 +74,6 @@ class HsicTest(NamedTuple):
     p_value: Array
 
 
-def twice_ranks(columns: Array) -> Array:
-    """(columns, rows) of twice each rank less 1, which is whole even where ties give half ranks."""
-    found = np.empty(columns.shape[::-1], np.intp)
-    for ranks, column in zip(found, np.ascontiguousarray(columns.T), strict=True):
-        order = column.argsort()
-        starts = np.flatnonzero(np.diff(column[order], prepend=-np.inf, append=np.inf))
-        ranks[order] = np.repeat(starts[:-1] + starts[1:], np.diff(starts))
-    return found
-
-
 class RankFeatures(NamedTuple):
     """Each column's centred features, and the traces of three powers of their covariance."""
 
@@ -93,17 +82,18 @@ class RankFeatures(NamedTuple):
 
     @classmethod
     def of(cls, columns: Array) -> "RankFeatures":
+        # Tied values have half ranks, so the cosines are tabulated at every half step.
         angles = np.linspace(0, np.pi, 2 * len(columns), endpoint=False)
         waves = (np.cos(_FREQUENCIES[:, None] * angles) * _DAMPING[:, None]).astype(np.float32)
-        values = np.stack([waves.take(places, axis=1) for places in twice_ranks(columns)])
+        half_steps = (2 * ranks(columns) - 1).T.astype(np.intp)
+        values = np.stack([waves.take(places, axis=1) for places in half_steps])
         values -= values.mean(axis=2, keepdims=True)
-        spectrum = np.linalg.eigvalsh(
-            (values @ values.transpose(0, 2, 1)).astype(float) / len(columns)
-        )
+        covariances = (values @ values.transpose(0, 2, 1)).astype(float) / len(columns)
+        spectrum = np.linalg.eigvalsh(covariances)
         traces = np.column_stack([(spectrum**k).sum(axis=1) for k in (1, 2, 3)])
         return cls(values, np.maximum(traces, 1e-30))
 
-    def among(self, columns: Any) -> "RankFeatures":
+    def among(self, columns: Array | list[int]) -> "RankFeatures":
         return RankFeatures(self.values[columns], self.traces[columns])
 
     def against(self, other: "RankFeatures") -> HsicTest:
@@ -121,6 +111,6 @@ def hsic(first: Array, second: Array) -> HsicTest:
     """Test each column of `first` against each of `second` (Gretton et al., 2008).
 
     The kernel is a heat kernel on ranks, cut off where its spectrum has died away, so the cost is
-    linear in the rows. The null law is a χ² with the statistic's first three moments.
+    linear in the rows. The null distribution is a χ² with the statistic's first three moments.
     """
     return RankFeatures.of(first).against(RankFeatures.of(second))

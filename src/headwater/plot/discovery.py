@@ -1,7 +1,7 @@
-"""Figures of discovered graphs, and of pairs."""
+"""Figures of discovered graphs, of pairs, and of effects."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Protocol
 
 import networkx as nx
 import numpy as np
@@ -13,81 +13,78 @@ from headwater.core.result import VERDICT_COLOURS
 from headwater.plot.causal import Sheet
 from headwater.plot.style import FAINT, INK, blank, label, thinned, tidy
 
-_STYLES: dict[str, Any] = {"supported": "-", "required": "-", "ambiguous": "--", "dependent": ":"}
+_DASHES = {
+    "required": "-",
+    "supported": "-",
+    "plausible": "-.",
+    "ambiguous": "--",
+    "dependent": ":",
+}
+# Beyond this many variables, a graph cannot be read.
 _MOST_DRAWN = 40
 _MOST_POINTS = 3000
 
 
-class Arrow(NamedTuple):
+class JudgedEdge(Protocol):
+    """What is drawn of a `CausalEdge`."""
+
     cause: str
     effect: str
-    verdict: str = ""
-    confidence: float | None = None
-    directed: bool = True
-    lag: int = 0
-
-
-def _strongest(arrows: Sequence[Arrow]) -> list[Arrow]:
-    """One arrow for each cause and effect, and no more than can be read."""
-    kept: dict[tuple[str, str], Arrow] = {}
-    for arrow in sorted(arrows, key=lambda arrow: -(arrow.confidence or 0)):
-        if len({end for ends in (*kept, arrow[:2]) for end in ends}) <= _MOST_DRAWN:
-            kept.setdefault((arrow.cause, arrow.effect), arrow)
-    return list(kept.values())
+    verdict: str
+    confidence: float
+    directed: bool
+    lag: int
 
 
 def judged_graph(
-    arrows: Sequence[Arrow], confounded: Sequence[tuple[str, str]], figure: Figure
+    edges: Sequence[JudgedEdge], confounded: Sequence[tuple[str, str]], figure: Figure
 ) -> None:
-    """Arrows in their verdicts' colours and dashes, heavier as their confidence is higher."""
-    shown, graph = _strongest(arrows), nx.DiGraph()
-    graph.add_edges_from((arrow[:2] for arrow in shown), colour="none")  # they set the layout
-    ends = {end for pair in confounded for end in pair}
-    graph.add_nodes_from(sorted(ends) if len(ends | {*graph}) <= _MOST_DRAWN else ())
+    """Arrows in their verdicts' colours and dashes. The edges come most confident first."""
+    graph, shown = nx.DiGraph(), []
+    for edge in edges:
+        ends = edge.cause, edge.effect
+        if not graph.has_edge(*ends) and len({*graph, *ends}) <= _MOST_DRAWN:
+            graph.add_edge(*ends, colour="none")  # it only sets the layout
+            shown.append(edge)
+    pairs = [pair for pair in confounded if len({*graph, *pair}) <= _MOST_DRAWN]
+    graph.add_nodes_from(end for pair in pairs for end in pair)
     sheet = Sheet(figure, [graph], [""])
-    height = {node: box.get_position()[1] for (_, node), box in sheet.boxes.items()}
-    for arrow in reversed(shown):
-        share = 0.7 if arrow.confidence is None else arrow.confidence
-        low, high = sorted((height[arrow.cause], height[arrow.effect]))
-        clear = low < high and not any(low + 0.05 < y < high - 0.05 for y in height.values())
-        style = {
-            "linestyle": _STYLES.get(arrow.verdict, "-"),
-            "linewidth": 0.5 + 2.5 * share**2,
-            "alpha": 0.3 + 0.7 * share,
-            "arrowstyle": "-|>" if arrow.directed else "-",
-            "mutation_scale": 14,
-        }
-        colour, bend = VERDICT_COLOURS.get(arrow.verdict, INK), 0.0 if clear else 0.18
-        sheet.arrow((0, arrow.cause), (0, arrow.effect), colour, bend, **style)
-        if arrow.lag:
-            places = [sheet.boxes[0, end].get_position() for end in (arrow.cause, arrow.effect)]
+    place = {node: box.get_position() for (_, node), box in sheet.boxes.items()}
+    for edge in reversed(shown):
+        low, high = sorted((place[edge.cause][1], place[edge.effect][1]))
+        is_clear = low < high and not any(low + 0.05 < y < high - 0.05 for _, y in place.values())
+        colour = VERDICT_COLOURS.get(edge.verdict, INK)
+        sheet.arrow(
+            (0, edge.cause),
+            (0, edge.effect),
+            colour,
+            0.0 if is_clear else 0.18,
+            linestyle=_DASHES[edge.verdict],
+            linewidth=0.5 + 2.5 * edge.confidence**2,
+            alpha=0.3 + 0.7 * edge.confidence,
+            arrowstyle="-|>" if edge.directed else "-",
+            mutation_scale=14,
+        )
+        if edge.lag:
+            weights = (1, 1) if is_clear else (1, 5)
+            x, y = np.average([place[edge.cause], place[edge.effect]], axis=0, weights=weights)
             box = {"facecolor": "white", "edgecolor": "none", "pad": 1}
-            near = np.average(places, axis=0, weights=(1, 1) if clear else (1, 5))
-            sheet.axes.text(
-                near[0],
-                near[1],
-                f"lag {arrow.lag}",
-                size=7,
-                color=colour,
-                ha="center",
-                bbox=box,
-                zorder=5,
-            )
-    for first, second in confounded:
-        if first in graph and second in graph:
-            sheet.arrow((0, first), (0, second), FAINT, -0.25, arrowstyle="<|-|>", linewidth=1.5)
+            text = f"lag {edge.lag}"
+            sheet.axes.text(x, y, text, size=7, color=colour, ha="center", bbox=box, zorder=5)
+    for first, second in pairs:
+        sheet.arrow((0, first), (0, second), FAINT, -0.25, arrowstyle="<|-|>", linewidth=1.5)
     keys = [
         Line2D([], [], color=VERDICT_COLOURS.get(verdict, INK), linestyle=dashes, label=verdict)
-        for verdict, dashes in _STYLES.items()
-        if any(arrow.verdict == verdict for arrow in shown)
+        for verdict, dashes in _DASHES.items()
+        if any(edge.verdict == verdict for edge in shown)
     ]
-    keys += [Line2D([], [], color=FAINT, label="a hidden cause")] * bool(confounded)
-    hints = ["heavier is surer"] * any(arrow.confidence is not None for arrow in shown)
-    hints += ["no arrowhead: the direction is open"] * any(not arrow.directed for arrow in shown)
-    hints += [f"the {len(shown)} surest are drawn"] * (len(shown) < len({a[:2] for a in arrows}))
-    if keys:
-        title = {"title": "; ".join(hints).capitalize(), "title_fontsize": 8, "fontsize": 9}
-        figure.legend(handles=keys, loc="outside lower center", ncols=5, frameon=False, **title)
+    if pairs:
+        keys.append(Line2D([], [], color=FAINT, label="a hidden cause"))
+    hint = "Heavier is surer; without an arrowhead, the direction is open"
+    if len(shown) < len({(edge.cause, edge.effect) for edge in edges}):
+        hint += f"; only the {len(shown)} surest are drawn"
+    title = {"title": hint, "title_fontsize": 8, "fontsize": 9}
+    figure.legend(handles=keys, loc="outside lower center", ncols=6, frameon=False, **title)
 
 
 def pair(values: Array, names: Sequence[str], figure: Figure) -> None:
@@ -96,3 +93,15 @@ def pair(values: Array, names: Sequence[str], figure: Figure) -> None:
     for k, axes in enumerate(blank(figure, 10, 3.6).subplots(1, 2)):
         axes.scatter(points[:, k], points[:, 1 - k], s=5, color=INK, alpha=0.35, linewidths=0)
         tidy(axes, "", label(names[k], 40), label(names[1 - k], 40))
+
+
+def intervals(rows: Sequence[tuple[str, float, float, float]], title: str, figure: Figure) -> None:
+    """Estimates beside zero. Each row is a name, a value, and the two ends of its interval."""
+    names, values, lows, highs = zip(*rows, strict=True)
+    axes, places = blank(figure, 9, 1 + 0.35 * len(rows)).subplots(), -np.arange(len(rows))
+    axes.axvline(0, color=FAINT, linewidth=1)
+    axes.hlines(places, lows, highs, color=INK)
+    axes.plot(values, places, "o", color=INK)
+    axes.set_yticks(places, [label(name, 50) for name in names])
+    axes.set_ylim(0.4 - len(rows), 0.6)
+    tidy(axes, "", label(title, 70))

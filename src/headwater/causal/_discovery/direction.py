@@ -1,30 +1,57 @@
 """`hw.causal.direction`: which of two variables causes the other."""
 
-from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import numpy as np
-from scipy import stats
+import pandas as pd
+from numpy.typing import ArrayLike
+from scipy import special, stats
 
-from headwater.causal._discovery.asymmetries import MODELS, OneWay, Variable, evidence, one_way
+from headwater.causal._discovery.noise_models import (
+    Smoother,
+    additive,
+    dithered,
+    location_scale,
+    post_nonlinear,
+    untied,
+)
 from headwater.causal.measurements import (
-    FEWEST_PAIRED_ROWS,
     MOST_AT_ONE_VALUE,
-    has_strays,
     is_coarse,
     largest_point_mass,
     quoted,
     unit_scale,
     varies,
 )
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, standardise
 from headwater.core.errors import InputError, suggestion
+from headwater.core.missing import missing_code
 from headwater.core.parallel import serial_blas
-from headwater.core.validation import as_real, generator
-from headwater.measure.independence import hsic, memory
+from headwater.core.result import Result, Section
+from headwater.core.stats.marginals import normal_scores, ranks
+from headwater.core.validation import RandomState, as_real, generator
+from headwater.measure.independence import entropy, hsic, joint_autocorrelation_time, negentropy
 
+MODELS = {"additive": additive, "location-scale": location_scale, "post-nonlinear": post_nonlinear}
 METHODS = ("auto", *MODELS, "igci")
-MOST_ROWS = 5000
+FEWEST_PAIRED_ROWS = 30
+MOST_PAIRED_ROWS = 5000
+# Each way in which a pair looks different from its two ends, and its usual size in synthetic pairs.
+ASYMMETRIES = {
+    "additive dependence": 0.9,
+    "additive likelihood": 0.08,
+    "location-scale dependence": 0.3,
+    "location-scale likelihood": 0.04,
+    "post-nonlinear dependence": 0.16,
+    "post-nonlinear likelihood": 0.03,
+    "igci": 0.25,
+    "regression error": 0.19,
+    "local error": 0.1,
+    "noise shape": 0.03,
+    "rank likelihood": 0.02,
+}
 # Log odds from logistic regression on synthetic pairs: python -m benchmarks.causal.direction fit
 WEIGHTS = np.array(
     [
@@ -33,15 +60,22 @@ WEIGHTS = np.array(
         [1.06, 0.06, 0.46, 0.00, 0.00, 0.00, 0.00, 0.00, 1.10, 0.34, 0.00],
     ]
 )
+# Log odds of about seven to one.
 _DECISIVE = 2.0
+# Of each test of independence.
 _LEVEL = 0.01
 _FEWEST_VALUES = 5
-# IGCI is for pairs with little noise, and needs a gap in entropy beyond its estimate's error.
-_IGCI_NOISE, _IGCI_ERRORS = 0.2, 3.0
+# IGCI is for pairs whose noise is under this share of the effect's deviation, ...
+_IGCI_NOISE = 0.2
+# ... and whose entropies differ by this many standard errors.
+_IGCI_ERRORS = 3.0
+# A misreading lies this many times further out than the next value, which even a Cauchy tail
+# seldom does.
+_STRAY = 20.0
 
 
 @dataclass(frozen=True)
-class Direction:
+class Direction(Result):
     """The result of `direction`.
 
     Attributes
@@ -67,21 +101,87 @@ class Direction:
     p_values: dict[str, tuple[float, float]]
     rows: int
 
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-    def __str__(self) -> str:
+    @property
+    def summary(self) -> str:
+        """The verdict and its reason."""
         return f"{self.verdict} (score {self.score:+.2f}). {self.reason}"
 
+    def sections(self) -> Sequence[Section]:
+        table = [("method", "score", "p if x is the cause", "p if y is the cause")]
+        for name, score in self.scores.items():
+            forward, backward = [f"{p:.2g}" for p in self.p_values.get(name, ())] or ["", ""]
+            table.append((name, f"{score:+.3f}", forward, backward))
+        text = "Scores above 0 favour x as the cause. A small p says that the noise is dependent."
+        return [Section("", text, table)]
 
-def _read_pair(x: Any, y: Any) -> Array:
-    if hasattr(x, "iloc") and hasattr(y, "iloc") and not x.index.equals(y.index):
+
+class _Variable(NamedTuple):
+    values: Array  # standardised
+    untied: Array  # the same, with its ties spread
+
+    @classmethod
+    def of(cls, values: Array, rng: np.random.Generator) -> "_Variable":
+        spread = untied(values, rng)
+        return cls((values - spread.mean()) / spread.std(), standardise(spread[:, None])[:, 0])
+
+
+class OneWay(NamedTuple):
+    """What speaks against one direction. Only differences from the other direction have meaning."""
+
+    costs: dict[str, float]
+    p_values: dict[str, float]  # for each model, of its noise being independent of the cause
+    unexplained: float  # the deviation of the additive noise, as a share of the effect's
+
+
+def _one_way(cause: _Variable, effect: _Variable, seed: int) -> OneWay:
+    x, y, rows = cause.values, effect.untied, len(cause.values)
+    smoother, cause_entropy = Smoother(x), entropy(cause.untied)
+    noises = [fit(smoother, y) for fit in MODELS.values()]
+    residuals = np.column_stack([noise.values for noise in noises])
+    test = hsic(x[:, None], dithered(residuals, np.random.default_rng(seed), 0.05))
+    costs = {}
+    for name, noise, size in zip(MODELS, noises, test.size[0], strict=True):
+        costs[f"{name} dependence"] = np.log(size + 4 / rows)
+        costs[f"{name} likelihood"] = cause_entropy + entropy(noise.values) + noise.log_stretch
+    error, reach = noises[0].values, np.ptp(np.quantile(y, [0.002, 0.998]))
+    costs["igci"] = np.log(np.ptp(cause.untied)) - cause_entropy
+    costs["regression error"] = np.log(error.std() / reach + 1e-3)
+    scaled = noises[1]
+    ranked = location_scale(Smoother(normal_scores(x, 0.5)), normal_scores(y, 0.5))
+    costs["local error"] = np.log(np.abs(scaled.values).mean() + 1e-3) + scaled.log_stretch
+    costs["noise shape"] = -negentropy(standardise(scaled.values[:, None])[:, 0])
+    costs["rank likelihood"] = entropy(ranked.values) + ranked.log_stretch
+    p_values = dict(zip(MODELS, test.p_value[0].tolist(), strict=True))
+    return OneWay({name: float(cost) for name, cost in costs.items()}, p_values, float(error.std()))
+
+
+def both_ways(pair: Array, rng: np.random.Generator) -> tuple[OneWay, OneWay]:
+    first, second = (_Variable.of(column, rng) for column in pair.T)
+    seed = int(rng.integers(2**31))
+    return _one_way(first, second, seed), _one_way(second, first, seed)
+
+
+def asymmetries(forward: OneWay, backward: OneWay) -> Array:
+    """(kinds of pair, asymmetries): each asymmetry, times how far the pair is of each kind.
+
+    The kinds are: additive noise fits one way or the other; it does not; there is little noise.
+    """
+    gaps = [(backward.costs[key] - forward.costs[key]) / size for key, size in ASYMMETRIES.items()]
+    p_value = max(forward.p_values["additive"], backward.p_values["additive"])
+    fits = p_value / (p_value + 0.02)
+    quiet = special.expit(-3 * np.log(min(forward.unexplained, backward.unexplained) / 0.2 + 1e-9))
+    return np.outer([fits * (1 - quiet), (1 - fits) * (1 - quiet), quiet], np.arcsinh(gaps))
+
+
+def _read_pair(x: ArrayLike, y: ArrayLike) -> Array:
+    if isinstance(x, pd.Series) and isinstance(y, pd.Series) and not x.index.equals(y.index):
         raise InputError("x and y have different indexes. Align them, or pass their values.")
     columns = [as_real(name, value) for name, value in (("x", x), ("y", y))]
     for name, column in zip("xy", columns, strict=True):
         if column.ndim == 0 or column.size != len(column):
             raise InputError(f"{name} has shape {column.shape}; it must be one column of values.")
-    if (rows := len(columns[0])) != len(columns[1]) or rows < FEWEST_PAIRED_ROWS:
+    rows = len(columns[0])
+    if rows != len(columns[1]) or rows < FEWEST_PAIRED_ROWS:
         raise InputError(
             f"x has {rows:,} values and y has {len(columns[1]):,}. They must be the same rows, "
             f"and at least {FEWEST_PAIRED_ROWS}."
@@ -100,17 +200,11 @@ def _arranged(pair: Array, rng: np.random.Generator) -> tuple[Array, float]:
     differences = (ways[0] - ways[1]).ravel()
     sign = float(np.sign(differences[np.argmax(differences != 0)]))  # 0 for a symmetric pair
     pair = ways[sign < 0]
-    if len(pair) > MOST_ROWS:
+    if len(pair) > MOST_PAIRED_ROWS:
         ends = [*pair.argmin(axis=0), *pair.argmax(axis=0)]  # so that neither becomes constant
         rest = rng.permutation(np.setdiff1d(np.arange(len(pair)), ends))
-        pair = pair[np.r_[np.unique(ends), rest][:MOST_ROWS]]
+        pair = pair[np.r_[np.unique(ends), rest][:MOST_PAIRED_ROWS]]
     return pair, sign
-
-
-def both_ways(pair: Array, rng: np.random.Generator) -> tuple[OneWay, OneWay]:
-    first, second = (Variable.of(column, rng) for column in pair.T)
-    seed = int(rng.integers(2**31))
-    return one_way(first, second, seed), one_way(second, first, seed)
 
 
 def _drifting(pair: Array) -> str | None:
@@ -118,17 +212,18 @@ def _drifting(pair: Array) -> str | None:
 
     Rows sorted by one variable are alike too, but what a curve leaves of the other is not.
     """
-    ranks = stats.rankdata(pair, axis=0)
-    steps = np.diff(ranks, axis=0)
+    places = ranks(pair)
+    steps = np.diff(places, axis=0)
     if ((steps >= 0).all(axis=0) | (steps <= 0).all(axis=0)).any():
         return None
     spans = []
-    for cause, effect in (ranks.T, ranks.T[::-1]):
+    for cause, effect in (places.T, places.T[::-1]):
         curve = np.polynomial.Legendre.fit(cause, effect, min(len(np.unique(cause)) - 1, 5))
-        spans.append(memory(cause, effect - curve(cause)))
-    if (step := round(min(spans))) < 2:
+        spans.append(joint_autocorrelation_time(cause, effect - curve(cause)))
+    step = round(min(spans))
+    if step < 2:
         return None
-    apart = ranks[::step][:MOST_ROWS]
+    apart = places[::step][:MOST_PAIRED_ROWS]
     if len(apart) >= FEWEST_PAIRED_ROWS and hsic(apart[:, :1], apart[:, 1:]).p_value[0, 0] < _LEVEL:
         return None
     return (
@@ -143,28 +238,43 @@ def _noiseless(pair: Array) -> bool:
     return bool(abs(stats.spearmanr(pair).statistic) > 1 - 1e-5)
 
 
+def _has_strays(values: Array) -> bool:
+    """Whether it has a code for missing, or up to five values far beyond all the rest."""
+    far = np.sort(np.abs(values - np.median(values)))[-6:]
+    return missing_code(values) is not None or bool(far[0] and (far[1:] > _STRAY * far[:-1]).any())
+
+
+def _line_fits_both_ways(pair: Array, rng: np.random.Generator) -> bool:
+    pair = standardise(pair)
+    residuals = dithered(pair[:, ::-1] - pair * pair.prod(axis=1).mean(), rng, 0.05)
+    return bool(np.diag(hsic(pair, residuals).p_value).min() > _LEVEL / 2)
+
+
 def _obstacle(pair: Array, method: str, rng: np.random.Generator) -> str | None:
     """Why the method cannot decide."""
-    if (values := min(len(np.unique(column)) for column in pair.T)) < _FEWEST_VALUES:
+    values = min(len(np.unique(column)) for column in pair.T)
+    if values < _FEWEST_VALUES:
         return f"One variable has only {values} values, and the methods are for continuous ones."
-    if any(map(has_strays, pair.T)):
-        return "A few values lie far beyond the rest. If they are codes for missing, drop them."
-    if (p_value := hsic(pair[:, :1], pair[:, 1:]).p_value[0, 0]) > _LEVEL:
+    p_value = hsic(pair[:, :1], pair[:, 1:]).p_value[0, 0]
+    if p_value > _LEVEL:
         return f"The two show no dependence (p = {p_value:.2g})."
-    pair = unit_scale(pair)[0]
-    residuals = pair[:, ::-1] - pair * pair.prod(axis=1).mean()
-    if residuals.std() < 1e-6:
+    if abs(np.corrcoef(pair.T)[0, 1]) > 1 - 1e-12:
         return "Each is an exact linear function of the other."
-    if (share := max(map(largest_point_mass, pair.T))) > MOST_AT_ONE_VALUE:
+    share = max(map(largest_point_mass, pair.T))
+    if share > MOST_AT_ONE_VALUE:
         return (
             f"One variable has {share:.0%} of its rows at one value, such as a floor or ceiling "
             "or a code for missing, which looks like a cause whichever way the effect runs."
         )
     if method != "igci" and _noiseless(pair):
         return "There is no noise, so only IGCI can speak, and no test can confirm its assumption."
-    residuals += 0.05 * residuals.std() * rng.normal(size=pair.shape)
-    if np.diag(hsic(pair, residuals).p_value).min() > _LEVEL / 2:
+    if _line_fits_both_ways(pair, rng):
         return "A straight line leaves independent noise both ways, as in a linear Gaussian pair."
+    if method == "auto" and _line_fits_both_ways(normal_scores(pair), rng):
+        return (
+            "The ranks are those of a linear Gaussian pair, which has no direction. A curved "
+            "sensor on either variable could give these values."
+        )
     return None
 
 
@@ -172,11 +282,9 @@ def _judge(method: str, score: float, ways: tuple[OneWay, OneWay], rows: int) ->
     """Whether the score decides, and why."""
     ahead, behind = (way.p_values for way in (ways if score > 0 else ways[::-1]))
     if method == "igci":
-        if (noise := min(way.unexplained for way in ways)) > _IGCI_NOISE:
-            return (
-                False,
-                f"The noise is {noise:.0%} of the spread; IGCI needs under {_IGCI_NOISE:.0%}.",
-            )
+        noise = min(way.unexplained for way in ways)
+        if noise > _IGCI_NOISE:
+            return False, f"The noise is {noise:.0%} of the effect; IGCI allows {_IGCI_NOISE:.0%}."
         if abs(score) < _IGCI_ERRORS / np.sqrt(rows):
             return False, "The two entropies are too close."
         return True, "The cause is the nearer to uniform. No test can confirm IGCI's assumption."
@@ -200,7 +308,9 @@ def _judge(method: str, score: float, ways: tuple[OneWay, OneWay], rows: int) ->
     )
 
 
-def direction(x: Any, y: Any, method: str = "auto", *, random_state: Any = 0) -> Direction:
+def direction(
+    x: ArrayLike, y: ArrayLike, method: str = "auto", *, random_state: RandomState = 0
+) -> Direction:
     """Whether x causes y or y causes x, if one does, from paired observations.
 
     Parameters
@@ -233,13 +343,16 @@ def direction(x: Any, y: Any, method: str = "auto", *, random_state: Any = 0) ->
             + suggestion(str(method), METHODS)
         )
     rng = generator(random_state)
-    pair, sign = _arranged(given := _read_pair(x, y), rng)
+    given = _read_pair(x, y)
+    pair, sign = _arranged(given, rng)
     with serial_blas():
         ways, obstacle = both_ways(pair, rng), _obstacle(pair, method, rng) or _drifting(given)
+    if any(map(_has_strays, given.T)):
+        obstacle = "Some values lie far beyond the rest. If they are codes for missing, drop them."
     forward, backward = ways = (ways[1], ways[0]) if sign < 0 else (ways[0], ways[sign > 0])
     costs = {name: f"{name} likelihood" for name in MODELS} | {"igci": "igci"}
     scores = {name: backward.costs[key] - forward.costs[key] for name, key in costs.items()}
-    score = float(np.vdot(WEIGHTS, evidence(*ways))) if method == "auto" else scores[method]
+    score = float(np.vdot(WEIGHTS, asymmetries(*ways))) if method == "auto" else scores[method]
     if method == "auto" and _noiseless(pair):  # the models of noise see only their own error
         score = scores["igci"]
     decided, reason = (False, obstacle) if obstacle else _judge(method, score, ways, len(pair))

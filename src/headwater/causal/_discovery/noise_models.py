@@ -1,4 +1,4 @@
-"""Models of one variable given another, each with noise that should not depend on the cause."""
+"""Models of one variable given another, and tests of whether noise is independent of its causes."""
 
 from typing import NamedTuple
 
@@ -6,11 +6,63 @@ import numpy as np
 from scipy import optimize, stats
 from scipy.interpolate import BSpline
 
-from headwater.core.arrays import Array
-from headwater.measure.independence import negentropy, negentropy_gradient
+from headwater.causal.measurements import POINT_MASS
+from headwater.core.arrays import Array, standardise
+from headwater.core.stats.marginals import normal_scores, ranks
+from headwater.core.stats.whitening import whitener
+from headwater.measure.independence import RankFeatures, hsic, negentropy, negentropy_gradient
 
+# The roughness penalties among which cross-validation chooses.
 _PENALTIES = 10.0 ** np.arange(-3.0, 6.5, 0.5)
 _WARP_KNOTS = 10
+# The chance that independent noises test as dependent anywhere in a graph.
+_DEPENDENCE_LEVEL = 0.005
+# Dependence that is weaker than these does no harm, however many rows show it: as HSIC, from 0 to
+# 1, and as a correlation between the noises' sizes.
+_LEAST_HSIC = 0.001
+_LEAST_SIZE_CORRELATION = 0.04
+_MOST_ROWS_TESTED = 20_000
+
+
+def untied(values: Array, rng: np.random.Generator) -> Array:
+    """The values, with ties spread over the interval that rounding would have emptied."""
+    levels, level, counts = np.unique(values, return_inverse=True, return_counts=True)
+    gaps = np.diff(levels)
+    cell = np.minimum(np.append(gaps, np.inf), np.append(np.inf, gaps))
+    cell = np.maximum(cell, np.median(gaps)) * (counts > 1)
+    shift = np.full(len(levels), -0.5)
+    # A point mass at a sensor's floor or ceiling stands for a tail that was cut off.
+    for end, beside, outward in ((0, 1, -1.0), (-1, -2, 0.0)):
+        if len(levels) > 2 * POINT_MASS and counts[end] > POINT_MASS * counts[beside]:
+            nearest = np.sort(np.abs(values - levels[end]))
+            cell[end], shift[end] = nearest[min(2 * counts[end], len(values) - 1)], outward
+    return values + cell[level] * (shift[level] + rng.random(len(values)))
+
+
+def dithered(residuals: Array, rng: np.random.Generator, level: float | Array) -> Array:
+    """Ranks would magnify the faintest error of a fit wherever its noise has an atom or an edge."""
+    return standardise(residuals) + level * rng.normal(size=residuals.shape)
+
+
+def dependent_noise(data: Array, residuals: Array, mask: Array, rng: np.random.Generator) -> Array:
+    """[i, j]: whether i's residual depends on j's, or on j itself where the mask has that edge."""
+    if len(data) > _MOST_ROWS_TESTED:
+        rows = rng.choice(len(data), _MOST_ROWS_TESTED, replace=False)
+        data, residuals = data[rows], residuals[rows]
+    # The more of a residual's variance lies in its tails, the more a leak upsets its bulk.
+    bulk = stats.iqr(standardise(residuals), axis=0, scale="normal")
+    count, noise = len(mask), dithered(residuals, rng, np.clip(0.9 - 0.7 * bulk, 0.15, 0.6))
+    level = _DEPENDENCE_LEVEL / max(count * (count - 1) / 2 + mask.sum(), 1)
+    others = np.hstack([noise, data])
+    features = RankFeatures.of(others)
+    size, p_value = features.among(list(range(count))).against(features)
+    dependent = (p_value < level) & (size > _LEAST_HSIC)
+    # A hidden cause mostly ties the sizes of two noises, which a narrow test sees much sooner.
+    sizes = standardise(np.exp(-(others**2) / 4))
+    chance = 1.1 * stats.norm.isf(level / 2) / np.sqrt(len(data))
+    correlation = np.abs(sizes[:, :count].T @ sizes) / len(data)
+    dependent |= correlation > max(chance, _LEAST_SIZE_CORRELATION)
+    return (dependent[:, :count] & ~np.eye(count, dtype=bool)) | (dependent[:, count:] & mask)
 
 
 class PairNoise(NamedTuple):
@@ -23,7 +75,7 @@ class Smoother:
 
     def __init__(self, x: Array) -> None:
         # Knots even in this blend follow the bulk of the rows, and still reach into the tails.
-        place = (stats.rankdata(x) - 0.5) / len(x) * 0.7 + (x - x.min()) / np.ptp(x) * 0.3
+        place = (ranks(x) - 0.5) / len(x) * 0.7 + (x - x.min()) / np.ptp(x) * 0.3
         pieces = int(np.clip(round(len(x) ** 0.4), 3, 20))
         knots = np.arange(-3, pieces + 4) / pieces
         splines = BSpline.design_matrix(place, knots, 3).toarray()
@@ -34,11 +86,10 @@ class Smoother:
     def modes(self, weights: Array) -> tuple[Array, Array]:
         """Functions that are orthonormal under the weights, and the penalty on each."""
         gram = self.basis.T @ (weights[:, None] * self.basis)
-        values, vectors = np.linalg.eigh(gram + self.roughness)
-        whitener = vectors / np.sqrt(np.maximum(values, 1e-12 * values[-1]))
-        share, turn = np.linalg.eigh(whitener.T @ gram @ whitener)
+        white = whitener(gram + self.roughness)
+        share, turn = np.linalg.eigh(white.T @ gram @ white)
         share, turn = share[share > 1e-9], turn[:, share > 1e-9]
-        return self.basis @ (whitener @ turn / np.sqrt(share)), np.maximum(1 / share - 1, 0)
+        return self.basis @ (white @ turn / np.sqrt(share)), np.maximum(1 / share - 1, 0)
 
     def fit(self, y: Array, weights: Array | None = None) -> tuple[Array, Array]:
         """Each row's prediction from the other rows, and how much of each mode was kept."""
@@ -81,7 +132,7 @@ def _warps(y: Array) -> tuple[Array, Array]:
 def post_nonlinear(smoother: Smoother, y: Array) -> PairNoise:
     """g(y) = f(x) + noise with g rising (Zhang and Hyvärinen, 2009), by maximum likelihood.
 
-    The first round takes the noise to be Gaussian, which has one optimum. The second frees its law.
+    The first round takes the noise to be Gaussian, which has one optimum. The second does not.
     """
     warps, slopes = _warps(y)
     modes = smoother.modes(np.ones(len(y)))[0]
@@ -115,3 +166,14 @@ def post_nonlinear(smoother: Smoother, y: Array) -> PairNoise:
     scale = warped.std()
     noise = additive(smoother, warped / scale).values
     return PairNoise(noise, float(np.log(scale) - np.log(slopes @ np.exp(logs)).mean()))
+
+
+def reverse_fits(cause: Array, effect: Array, rng: np.random.Generator) -> bool:
+    """Whether the reverse leaves independent noise, once either sensor is allowed any rising curve.
+
+    It does for a linear Gaussian pair however that is read, though additive noise may then fit one
+    way only.
+    """
+    x, y = normal_scores(np.column_stack([effect, cause]), 0.5).T
+    noise = dithered(post_nonlinear(Smoother(x), y).values[:, None], rng, 0.05)
+    return bool(hsic(x[:, None], noise).p_value[0, 0] > _DEPENDENCE_LEVEL)

@@ -1,52 +1,28 @@
-"""What `hw.causal.discover` returns."""
+"""What `hw.causal.discover` returns, and how it reads."""
 
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 import networkx as nx
 
+from headwater.causal._discovery.direction import Direction
+from headwater.causal._discovery.verdicts import CausalEdge, EdgeEvidence, Link
 from headwater.causal._scm.sem import SEM
+from headwater.causal.measurements import rounded
 from headwater.core.arrays import Array
 from headwater.core.errors import counted, listing
+from headwater.core.result import VERDICTS, Result, Section
 
-Verdict = Literal["supported", "ambiguous", "dependent", "required"]
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
+    from headwater.causal._discovery.feedback import CyclicModel
 
-@dataclass(frozen=True)
-class CausalEdge:
-    """One direct effect.
-
-    Attributes
-    ----------
-    cause, effect : str
-    lag : int
-        How many rows the effect takes to arrive.
-    verdict : "supported", "ambiguous", "dependent" or "required"
-    confidence : float
-        From 0 to 1. It ranks the edges by their evidence, and is not a probability.
-    directed : bool
-        If false, the data leave open which end is the cause, and the order given is a guess.
-    weight, stderr : float or None
-        The slope of the best straight line, in the columns' units, with the effect's other causes
-        held. None where an end is text with more than two states.
-    reason : str
-        Why it is not supported.
-    """
-
-    cause: str
-    effect: str
-    lag: int
-    verdict: Verdict
-    confidence: float
-    directed: bool
-    weight: float | None
-    stderr: float | None
-    reason: str
-
-    def __str__(self) -> str:
-        lag = f" (lag {self.lag})" * bool(self.lag)
-        return f"{self.cause} {'->' if self.directed else '-'} {self.effect}{lag}"
+_VERDICTS = ("required", *VERDICTS)
+_MOST_MODELS_SHOWN = 6
 
 
 @dataclass(frozen=True)
@@ -67,8 +43,35 @@ class AssumptionCheck:
     text: str
 
 
+class Proposal(NamedTuple):
+    """What any method finds, by the numbers of the study's nodes, before its edges are judged."""
+
+    model: str
+    edges: dict[Link, EdgeEvidence]
+    slopes: Mapping[Link, tuple[float, float]]  # each weight and its standard error
+    order: Sequence[int]
+    to_sem: Callable[[], SEM]
+    confounded: Sequence[Link] = ()
+    targets: Mapping[str, Mapping[str, str]] = {}
+    checks: tuple[AssumptionCheck, ...] = ()
+    notes: tuple[str, ...] = ()
+    models: "tuple[CyclicModel, ...]" = ()
+
+
+def _draw_graph(result: "Discovery", figure: "Figure") -> None:
+    from headwater.plot.discovery import judged_graph
+
+    judged_graph(result.edges, result.confounded, figure)
+
+
+def _draw_pair(values: Array, names: Sequence[str], figure: "Figure") -> None:
+    from headwater.plot.discovery import pair
+
+    pair(values, names, figure)
+
+
 @dataclass(frozen=True, eq=False)
-class Discovery:
+class Discovery(Result):
     """The result of `discover`.
 
     Attributes
@@ -83,13 +86,13 @@ class Discovery:
     model : str
         The kind of model that was chosen.
     checks : tuple of AssumptionCheck
-        Why it was chosen.
+        Why it was chosen. Each has a `name`, whether something was `found`, and a `text`.
     targets : dict
         For each condition, the variables that it acts on, each "hard" or "soft".
     next_intervention : str or None
         The variable to set next.
     settles : tuple of CausalEdge
-        The unsettled edges whose direction that would show.
+        The edges that this would direct, or test against hidden causes.
     lags : int
     rows, rows_given : int
         How many rows were used, and how many there were.
@@ -99,6 +102,12 @@ class Discovery:
         [i, j] is the weight of the instantaneous edge from j to i, or 0 if it has none.
     intercept : (variables,)
         What those weights leave of each variable's mean.
+    bootstrap : (variables, variables) or None
+        The share of bootstrap refits that have the instantaneous edge from j to i.
+    direction : Direction or None
+        For two numeric columns, the result of `direction` with the first as x.
+    models : tuple of CyclicModel
+        With `method="cyclic"` on observations, all that fit. The edges are those of the first.
     left_out : dict
         The columns that were not used, each with the reason.
     notes : tuple of str
@@ -120,12 +129,16 @@ class Discovery:
     order: tuple[str, ...]
     adjacency: Array
     intercept: Array
+    bootstrap: Array | None
+    direction: Direction | None
+    models: "tuple[CyclicModel, ...]"
     left_out: Mapping[str, str]
     notes: tuple[str, ...]
     _sem: Callable[[], SEM] = field(repr=False)
+    _values: Array = field(repr=False)
 
     def to_sem(self) -> SEM:
-        """The fitted mechanisms, without interventions.
+        """The fitted mechanisms, without interventions, groups, trends or seasons.
 
         Returns
         -------
@@ -135,7 +148,7 @@ class Discovery:
         """
         return self._sem()
 
-    def graph(self) -> Any:
+    def graph(self) -> nx.MultiDiGraph:
         """The edges as a graph.
 
         Returns
@@ -149,55 +162,86 @@ class Discovery:
         graph.add_edges_from((e.cause, e.effect, e.lag, asdict(e)) for e in self.edges)
         return graph
 
-    def to_dict(self) -> dict[str, Any]:
-        """The attributes, ready for JSON.
-
-        Returns
-        -------
-        dict
-        """
-        plain = {key: value for key, value in vars(self).items() if key != "_sem"}
-        for key in ("edges", "autoregressive", "checks", "settles"):
-            plain[key] = [asdict(entry) for entry in plain[key]]
-        for key in ("variables", "order", "notes"):
-            plain[key] = list(plain[key])
-        arrays = {"adjacency": self.adjacency.tolist(), "intercept": self.intercept.tolist()}
-        return plain | arrays | {"confounded": [list(pair) for pair in self.confounded]}
-
+    @property
     def summary(self) -> str:
-        """The result in a few sentences.
-
-        Returns
-        -------
-        str
-        """
-        verdicts = [edge.verdict for edge in self.edges]
-        words = (w for w in ("supported", "required", "ambiguous", "dependent") if w in verdicts)
-        text = (
-            f"The model is {self.model}. From {self.rows:,} of {self.rows_given:,} rows, it has "
-            f"{counted(len(verdicts), 'edge')} among {len(self.variables)} variables"
-        )
-        text += f": {listing(f'{verdicts.count(w)} {w}' for w in words)}." if verdicts else "."
-        if self.confounded:
-            text += f" A hidden cause links {counted(len(self.confounded), 'other pair')}."
-        if "dependent" in verdicts:
-            text += " The model does not fit where edges are dependent, so do not rely on those."
-        if self.next_intervention is not None:
-            text += (
-                f" Setting {self.next_intervention} would settle most: "
-                f"{counted(len(self.settles), 'edge')}."
+        """The finding, in a few sentences."""
+        counts = Counter(edge.verdict for edge in self.edges)
+        supported = [edge for edge in self.edges if edge.verdict == "supported"]
+        among = f"among {len(self.variables)} variables"
+        if not self.edges:
+            sentences = [f"No direct effect {among} is beyond chance, though weak ones may exist."]
+        else:
+            tally = listing(f"{counts[word]} {word}" for word in _VERDICTS if counts[word])
+            lead = (
+                f"The data support {listing(supported, 5)}" if supported else "No edge is supported"
             )
-        return text
+            sentences = [
+                f"{lead}.",
+                f"The graph has {counted(counts.total(), 'edge')} {among}: {tally}.",
+            ]
+        if self.confounded:
+            sentences.append(f"A hidden cause links {counted(len(self.confounded), 'other pair')}.")
+        if counts["dependent"]:
+            sentences.append("The model does not fit where edges are dependent.")
+        if self.notes:
+            sentences.append("Read the warnings before relying on this.")
+        return " ".join(sentences)
+
+    def _edge_table(self) -> list[Sequence[str]]:
+        table: list[Sequence[str]] = [("edge", "weight", "±", "confidence", "verdict", "why")]
+        for edge in sorted(self.edges, key=lambda edge: _VERDICTS.index(edge.verdict)):
+            weight = "" if edge.weight is None else rounded(edge.weight)
+            error = "" if edge.stderr is None else rounded(edge.stderr, 2)
+            why = edge.reason or edge.grounds
+            table.append((str(edge), weight, error, f"{edge.confidence:.2f}", edge.verdict, why))
+        return table
+
+    def _sections(self) -> Iterator[Section]:
+        if self.edges or self.confounded:
+            text = (
+                "A weight is the change in the effect for one unit of the cause, along the best "
+                "straight line. Without an arrow, either end could be the cause. A missing edge "
+                "is not a zero effect: effect measures one."
+            )
+            if self.autoregressive:
+                names = dict.fromkeys(edge.cause for edge in self.autoregressive)
+                text += f" These also depend on their own past: {listing(names)}."
+            yield Section("The graph", text, self._edge_table(), partial(_draw_graph, self))
+        if self.confounded:
+            text = "These pairs share an unmeasured cause, and neither seems to act on the other."
+            yield Section("Hidden causes", text, [("one", "other"), *self.confounded])
+        if self.direction is not None:
+            (scores,) = self.direction.sections()
+            x, y = self.variables
+            text = f"With {x} as x and {y} as y: {self.direction.summary} {scores.text}"
+            draw = partial(_draw_pair, self._values, self.variables)
+            yield Section("The pair", text, scores.table, draw)
+        for number, model in enumerate(self.models[:_MOST_MODELS_SHOWN], 1):
+            title = f"Model {number} of {len(self.models)}"
+            yield Section(title, model.summary, model.sections()[0].table)
+        if self.next_intervention is not None:
+            text = (
+                f"Set {self.next_intervention}, and record the rest. That would test "
+                f"{counted(len(self.settles), 'edge')}, the most of any variable: "
+                f"{listing(self.settles)}."
+            )
+            yield Section("The next experiment", text)
+        if self.targets:
+            table = [("condition", "acts directly on")]
+            for condition, targets in self.targets.items():
+                acts = listing(f"{name} ({kind})" for name, kind in targets.items())
+                table.append((condition, acts or "no target was found"))
+            text = (
+                "A hard intervention cuts a variable off from its causes; a soft one does not. "
+                "Only large changes show here, so measure a condition's effect with effect."
+            )
+            yield Section("The conditions", text, table)
+        text = f"It is {self.model}, from {self.rows:,} of {self.rows_given:,} rows."
+        yield Section("The model", text, points=[check.text for check in self.checks])
+
+    def sections(self) -> Sequence[Section]:
+        return list(self._sections())
 
     def __repr__(self) -> str:
         edges = counted(len(self.edges), "edge")
         return f"<Discovery of {edges} among {listing(self.variables, 6)}; {self.model}>"
-
-    def __str__(self) -> str:
-        lines = [
-            f"{edge}: {edge.verdict}, {edge.confidence:.2f}"
-            + f"; {edge.reason}" * bool(edge.reason)
-            for edge in self.edges
-        ]
-        hidden = [f"{first} <-> {second}: a hidden cause" for first, second in self.confounded]
-        return "\n".join([self.summary(), *lines, *hidden])

@@ -24,7 +24,7 @@ from headwater.core.errors import InputError, listing
 from headwater.core.parallel import serial_blas
 from headwater.core.progress import progress
 from headwater.core.validation import check_positive, generator
-from headwater.measure.independence import memory
+from headwater.measure.independence import joint_autocorrelation_time
 
 MOST_CAUSES = 10
 _LINE = "mean, off the line"
@@ -138,7 +138,7 @@ class _Gaps:
             line = fit_line([*moving.values()], [part[:, None] for part in y.values()], names)
             left = {name: y[name] - moving[name] @ line.slope[:, 0] for name in tables}
             self.leverage = line.leverage
-        self.spans = {name: memory(part) for name, part in left.items()}
+        self.spans = {name: joint_autocorrelation_time(part) for name, part in left.items()}
         self.off_line: list[Gap] = []
         self.matched: list[Gap] = []
         with progress("Comparing", len(pairs)) as advance:

@@ -1,25 +1,124 @@
-"""Fitted mechanisms, written as the equations of an `SEM`."""
+"""A graph with its mechanisms fitted: the noise that they leave, and their equations as an SEM."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
+from scipy import special
 
-from headwater.causal._discovery.general.fitted import FittedGraph
-from headwater.causal._discovery.general.mechanisms import Categorical, Numeric
-from headwater.causal._discovery.general.terms import Kind
+from headwater.causal._discovery.columns import State
+from headwater.causal._discovery.mechanisms import CategoricalFit, Kind, NumericFit
+from headwater.causal._discovery.search import Graph, GraphSearch, Regimes
 from headwater.causal._scm import syntax
 from headwater.causal._scm.distributions import Table
 from headwater.causal._scm.sem import SEM
 from headwater.causal.equations import noise_like, variable_names
 from headwater.causal.measurements import fresh, is_coarse
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, standardise
 
 
-def _sum(terms: Iterable[tuple[str, Any]], constant: Any = 0.0) -> str:
+def _noise(fit: NumericFit | CategoricalFit, states: Array, rng: np.random.Generator) -> Array:
+    """A category's noise is a random point within its share of probability, as a normal score."""
+    if isinstance(fit, NumericFit):
+        return standardise(fit.noise[:, None])[:, 0]
+    if fit.probabilities is None:
+        return rng.normal(size=len(states))
+    at = np.arange(len(states)), states
+    share = fit.probabilities.cumsum(axis=1)[at] - rng.random(len(states)) * fit.probabilities[at]
+    return special.ndtri(np.clip(share, 1e-9, 1 - 1e-9))
+
+
+@dataclass(frozen=True, eq=False)
+class FittedGraph:
+    search: GraphSearch
+    graph: Graph
+
+    @cached_property
+    def regimes(self) -> list[Regimes]:
+        return [self.search.regimes(*family) for family in enumerate(self.graph.parents)]
+
+    def apart(self, child: int) -> tuple[int, ...]:
+        """The conditions in which the variable's usual mechanism does not hold."""
+        return self.search.unless_all(self.regimes[child].hard + self.regimes[child].soft)
+
+    @cached_property
+    def fits(self) -> list[NumericFit | CategoricalFit]:
+        """Each variable's usual mechanism."""
+        search = self.search
+        return [
+            search.mechanisms.fit(child, parents, search.rows(self.apart(child)))
+            for child, parents in enumerate(self.graph.parents)
+        ]
+
+    @cached_property
+    def numeric(self) -> dict[int, NumericFit]:
+        return {child: fit for child, fit in enumerate(self.fits) if isinstance(fit, NumericFit)}
+
+    def residual(self, child: int) -> Array:
+        """What a numeric variable's usual mean leaves, on every row; NaN where it was set."""
+        residual = np.full(len(self.search.study.values), np.nan)
+        residual[self.search.rows(self.apart(child))] = self.numeric[child].residual
+        return residual
+
+    @cached_property
+    def noise(self) -> Array:
+        """(rows, variables), standardised within each regime."""
+        search, rng = self.search, np.random.default_rng([self.search.seed, 1])
+        noise = np.zeros((search.count, len(search.study.values)))
+        for child, parents in enumerate(self.graph.parents):
+            states, rows = search.terms.codes[child], search.rows(self.apart(child))
+            noise[child, rows] = _noise(self.fits[child], states[rows], rng)
+            for k in self.apart(child):
+                rows, kept = search.members[k], k in self.regimes[child].soft
+                if len(rows) > 3:
+                    fit = search.mechanisms.fit(child, parents if kept else (), rows)
+                    noise[child, rows] = _noise(fit, states[rows], rng)
+        return noise.T
+
+    @cached_property
+    def mask(self) -> Array:
+        """[effect, cause], with the earlier rows among the causes."""
+        mask = np.zeros_like(self.search.allowed)
+        for child, parents in enumerate(self.graph.parents):
+            mask[child, list(parents)] = True
+        return mask
+
+    @property
+    def instantaneous(self) -> Array:
+        """The mask without the earlier rows."""
+        return self.mask[:, : self.search.count]
+
+    @cached_property
+    def shifted(self) -> Array:
+        """(conditions, variables): where a condition moves the level or the scale of a mechanism."""
+        shifted = np.zeros_like(self.search.study.targets)
+        for child, fit in self.numeric.items():
+            shifted[:, child] = self.search.terms.shifts(fit)
+        return shifted
+
+    @cached_property
+    def reference(self) -> int:
+        """The first of the conditions that act on fewest variables."""
+        changes = self.shifted.sum(axis=1) * (not self.search.model.batches)
+        for regimes in self.regimes:
+            changes[list(regimes.hard + regimes.soft)] += 1
+        return int(changes.argmin())
+
+    def nonlinear(self, child: int) -> bool:
+        fit = self.numeric.get(child)
+        return fit is not None and bool((self.search.terms.kinds[fit.terms] >= Kind.POWER).any())
+
+    def heteroscedastic(self, child: int) -> bool:
+        fit, kinds = self.numeric.get(child), self.search.terms.kinds
+        return fit is not None and any(t < 0 or kinds[t] != Kind.SHIFT for t, _ in fit.features)
+
+
+def _sum(terms: Iterable[tuple[str, float]], constant: float = 0.0) -> str:
     """Each text is a name, or in brackets."""
     parts = [f"{syntax.spell(float(weight))}*{text}" for text, weight in terms if weight]
-    parts += [syntax.spell(float(constant))] * bool(constant or not parts)
+    if constant or not parts:
+        parts.append(syntax.spell(float(constant)))
     return " + ".join(parts).replace("+ -", "- ")
 
 
@@ -27,30 +126,32 @@ def _squashed(z: str) -> str:
     return f"({z}/sqrt(1 + {z}**2/9))"
 
 
-def _spread_feature(z: str, even: int) -> str:
+def _scale_feature(z: str, even: int) -> str:
     return f"log1p({z}**2/3)" if even else _squashed(z)
 
 
 class _Writer:
+    """Collects the equations, noises and definitions of an SEM, as text."""
+
     def __init__(self, fitted: FittedGraph) -> None:
         self.fitted, self.study, self.terms = fitted, fitted.search.study, fitted.search.terms
         self.names = variable_names(self.study.names)
         self.taken, count = set(self.names), self.study.count
         for node in range(count, self.terms.nodes):
             self.names.append(fresh(f"{self.names[node % count]}_lag{node // count}", self.taken))
-        self.equations: dict[str, Any] = {}
-        self.noise: dict[str, Any] = {}
-        self.definitions: dict[str, Any] = {}
+        self.equations: dict[str, str | Table] = {}
+        self.noise: dict[str, syntax.Node | str] = {}
+        self.definitions: dict[str, str | Table] = {}
         self.defined: dict[str, str] = {}
         self.shocks: dict[int, tuple[str, Array]] = {}  # each noise, as text and on every row
 
-    def define(self, stem: str, value: Any) -> str:
+    def define(self, stem: str, value: str | Table) -> str:
         if stem not in self.defined:
             self.defined[stem] = fresh(stem, self.taken)
             self.definitions[self.defined[stem]] = value
         return self.defined[stem]
 
-    def states(self, node: int) -> tuple[Any, ...]:
+    def states(self, node: int) -> tuple[State, ...]:
         return self.study.states[node % self.study.count]
 
     def keeps_codes(self, node: int) -> bool:
@@ -68,17 +169,15 @@ class _Writer:
         )
 
     def working(self, node: int) -> str:
-        offset = self.terms.offsets.get(node % self.study.count)
-        name = self.names[node]
-        return (
-            name if offset is None else f"log({name}{f' + {syntax.spell(offset)}' * bool(offset)})"
-        )
+        """A numeric node on the scale that it was fitted on."""
+        offset, name = self.terms.offsets.get(node % self.study.count), self.names[node]
+        if offset is None:
+            return name
+        return f"log({name} + {syntax.spell(offset)})" if offset else f"log({name})"
 
     def standard(self, node: int) -> str:
-        value, scale = (
-            self.code(node) if self.states(node) else self.working(node),
-            self.terms.scale[node],
-        )
+        value = self.code(node) if self.states(node) else self.working(node)
+        scale = self.terms.scale[node]
         return self.define(
             f"z_{self.names[node]}", _sum([(value, 1 / scale)], -self.terms.mean[node] / scale)
         )
@@ -88,7 +187,7 @@ class _Writer:
         parts: dict[str, float] = {}
         for term, weight in zip(at, weights, strict=True):
             kind, node, detail = self.terms.terms[term]
-            pieces: list[tuple[str, Any]] = []
+            pieces: list[tuple[str, float]] = []
             if kind == Kind.LINEAR:
                 pieces = [(self.working(node), 1 / self.terms.scale[node])]
                 constant -= weight * self.terms.mean[node] / self.terms.scale[node]
@@ -107,36 +206,34 @@ class _Writer:
                 parts[text] = parts.get(text, 0.0) + weight * share
         return _sum(parts.items(), constant)
 
-    def size(self, child: int, fit: Numeric) -> str:
-        if fit.spread is None:
+    def size(self, child: int, fit: NumericFit) -> str:
+        """The factor before a heteroscedastic noise, or nothing."""
+        if fit.scale is None:
             return ""
-        parts, constant = [], fit.spread.constant
-        for (term, form), weight in zip(fit.features, fit.spread.weights, strict=True):
+        parts, constant = [], fit.scale.constant
+        for (term, form), weight in zip(fit.features, fit.scale.weights, strict=True):
             if term < 0:
-                index = self.combination(
-                    fit.terms.tolist(), fit.spread.mean[1:], fit.spread.mean[0]
-                )
+                index = self.combination(fit.terms.tolist(), fit.scale.mean[1:], fit.scale.mean[0])
                 parts.append(
-                    (_spread_feature(self.define(f"m_{self.names[child]}", index), form), weight)
+                    (_scale_feature(self.define(f"m_{self.names[child]}", index), form), weight)
                 )
             elif form == 2:
                 parts.append((f"({self.combination([term], np.ones(1), 0.0)})", weight))
             else:
-                parts.append((_spread_feature(self.standard(term), form), weight))
+                parts.append((_scale_feature(self.standard(term), form), weight))
         return f"exp({_sum(parts, constant)})*"
 
-    def shock(self, child: int, fit: Numeric, partners: Sequence[int]) -> str:
+    def shock(self, child: int, fit: NumericFit, partners: Sequence[int]) -> str:
         """Its noise, of which a hidden cause shares a part with each earlier partner."""
         rows = self.fitted.search.rows(self.fitted.apart(child))
         whole, parts = np.zeros(len(self.study.values)), []
         whole[rows] = left = fit.noise * self.terms.scale[child]
-        if known := [self.shocks[k] for k in partners if k in self.shocks]:
+        known = [self.shocks[k] for k in partners if k in self.shocks]
+        if known:
             design = np.column_stack([values[rows] for _, values in known])
             weights = np.linalg.lstsq(design, left)[0]
-            parts, left = (
-                [(f"({text})", x) for (text, _), x in zip(known, weights, strict=True)],
-                left - design @ weights,
-            )
+            parts = [(f"({text})", x) for (text, _), x in zip(known, weights, strict=True)]
+            left = left - design @ weights
         text = syntax.show(noise_like(self.names[child], left, self.taken, self.noise))
         text = f"{_sum(parts)} + {text}" if parts else text
         self.shocks[child] = text, whole
@@ -150,13 +247,11 @@ class _Writer:
             text = f"max(round({text}), 0)" if column.min() >= 0 else f"round({text})"
         self.equations[self.names[node]] = text
 
-    def numeric(self, child: int, fit: Numeric, partners: Sequence[int]) -> None:
+    def numeric(self, child: int, fit: NumericFit, partners: Sequence[int]) -> None:
         scale, size = self.terms.scale[child], self.size(child, fit)
         constant = fit.intercept * scale + self.terms.mean[child]
-        mean, shock = (
-            self.combination(fit.terms.tolist(), fit.weights * scale, constant),
-            self.shock(child, fit, partners),
-        )
+        mean = self.combination(fit.terms.tolist(), fit.weights * scale, constant)
+        shock = self.shock(child, fit, partners)
         self.set_numeric(
             child, f"{mean} + {size}({shock})" if size else f"{mean} + {shock}".replace("+ -", "- ")
         )
@@ -170,7 +265,7 @@ class _Writer:
             drawn = self.define(f"state_{name}", table)
             self.equations[name] = _sum((f"({drawn} == {k})", x) for k, x in enumerate(states))
 
-    def categorical(self, child: int, fit: Categorical) -> None:
+    def categorical(self, child: int, fit: CategoricalFit) -> None:
         parents, name = self.fitted.graph.parents[child], self.names[child]
         if not len(fit.terms):
             shape = self.terms.levels[[*parents, child]]
@@ -213,10 +308,11 @@ class _Writer:
 
 
 def fitted_model(fitted: FittedGraph, confounded: Sequence[tuple[int, int]]) -> SEM:
+    """The mechanisms without interventions. Each confounded pair shares a part of its noise."""
     writer = _Writer(fitted)
     writer.past()
     for child in fitted.graph.order:
-        if isinstance(fit := fitted.fits[child], Numeric):
+        if isinstance(fit := fitted.fits[child], NumericFit):
             partners = [sum(pair) - child for pair in confounded if child in pair]
             writer.numeric(child, fit, partners)
         else:

@@ -1,0 +1,497 @@
+"""Linear models with cycles, from observations or from interventions.
+
+From observations, ICA finds the equations, but not which variable each belongs to (Lacerda et al.,
+2008). An intervention on a known target is an instrument for every other variable's equation. With
+enough targets that identifies all effects, through cycles and hidden causes alike (Hyttinen,
+Eberhardt and Hoyer, 2012).
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import combinations, islice
+from typing import NamedTuple
+
+import networkx as nx
+import numpy as np
+import pandas as pd
+from scipy import sparse, stats
+from scipy.optimize import linear_sum_assignment
+from scipy.sparse.csgraph import maximum_bipartite_matching
+
+from headwater.causal._discovery.columns import numeric_frame
+from headwater.causal._discovery.noise_models import dependent_noise
+from headwater.causal._discovery.result import AssumptionCheck, Proposal
+from headwater.causal._discovery.study import CausalStudy, check_probability
+from headwater.causal._discovery.verdicts import EdgeEvidence, certainty
+from headwater.causal._scm.sem import SEM
+from headwater.causal.equations import linear_model
+from headwater.causal.measurements import (
+    check_independent,
+    is_coarse,
+    picked,
+    quoted,
+    rounded,
+    unit_scale,
+    varies,
+)
+from headwater.core.arrays import Array, standardise
+from headwater.core.errors import InputError, silenced, warn
+from headwater.core.parallel import fan_out, serial_blas
+from headwater.core.result import Result, Section
+from headwater.core.validation import Data, RandomState, generator
+from headwater.separate import ICA
+from headwater.trust import audit
+
+MOST_CYCLIC_VARIABLES = 40
+MOST_MODELS = 1000
+# Refits of ICA, for the errors of its unmixing.
+_RESAMPLES = 100
+# The chance that some right equation fails a test.
+_LEVEL = 0.01
+
+
+@dataclass(frozen=True, eq=False)
+class CyclicModel(Result):
+    """x = adjacency @ x + noise.
+
+    Attributes
+    ----------
+    variables : tuple of str
+    adjacency, stderr : (variables, variables)
+        [i, j] is the effect of j on i, and its standard error.
+    radius : float
+        The spectral radius.
+    stable : bool
+        Whether that is below 1, so that repeating the equations settles at their solution.
+    notes : tuple of str
+        The warnings that were given, which hold for all the models found.
+    """
+
+    variables: tuple[str, ...]
+    adjacency: Array
+    stderr: Array
+    radius: float
+    stable: bool
+    notes: tuple[str, ...]
+    _values: Array = field(repr=False)
+
+    @property
+    def summary(self) -> str:
+        """Whether the model is stable."""
+        state = "stable" if self.stable else "unstable"
+        return f"It is {state}: its spectral radius is {self.radius:.3g}, and must be below 1."
+
+    def sections(self) -> Sequence[Section]:
+        table = [("cause", "effect", "weight", "±")]
+        for j, i in np.argwhere(self.adjacency.T):
+            sizes = rounded(self.adjacency[i, j]), rounded(self.stderr[i, j], 2)
+            table.append((self.variables[j], self.variables[i], *sizes))
+        return [Section("", table=table)]
+
+    def to_sem(self) -> SEM:
+        """The model, to sample or intervene on.
+
+        Returns
+        -------
+        SEM
+            With a distribution of noise fitted to each residual.
+        """
+        return linear_model(self.variables, self.adjacency, self._values)
+
+
+def _leaks(data: Array, mixing: Array, seed: int) -> Array:
+    """[i, k]: how much of source k a refit on a resample has in its source i."""
+    rows = np.random.default_rng(seed).integers(len(data), size=len(data))
+    with silenced():
+        product = ICA(tol=1e-4, random_state=seed).fit(data[rows]).components_ @ mixing
+    if len(product) < len(mixing):
+        return 1 - np.eye(len(mixing))
+    product /= np.linalg.norm(product, axis=1, keepdims=True)
+    matched = linear_sum_assignment(-np.abs(product.T))[1]
+    return product[matched] * (1 - np.eye(len(mixing)))
+
+
+def _pruned(row: Array, pivot: int, covariance: Array, threshold: float) -> tuple[Array, Array]:
+    """Zero the entry with the least evidence, correct the others for that, and repeat.
+
+    Returns the row and its covariance. The entry at `pivot` always stays.
+    """
+    left = [k for k in range(len(row)) if k != pivot]
+    while left:
+        evidence = row[left] ** 2 / np.maximum(covariance.diagonal()[left], 1e-30)
+        if evidence.min() > threshold:
+            break
+        k = left.pop(evidence.argmin())
+        gain = covariance[k] / covariance[k, k]
+        row, covariance = row - gain * row[k], covariance - np.outer(gain, covariance[k])
+    kept = np.isin(np.arange(len(row)), [pivot, *left])
+    return np.where(kept, row, 0.0), covariance * np.outer(kept, kept)
+
+
+def _solved_for(k: int, row: Array, covariance: Array) -> tuple[Array, Array]:
+    """The effects in one equation, once it is solved for variable k, and their errors."""
+    ratio = row / row[k]
+    variance = covariance.diagonal() - 2 * ratio * covariance[k] + ratio**2 * covariance[k, k]
+    others = np.arange(len(row)) != k
+    return -ratio * others, np.sqrt(np.maximum(variance, 0)) * others / abs(row[k])
+
+
+def assignments(pattern: Array) -> Iterator[list[int]]:
+    """Every way to give each column its own row, with an entry of the pattern where they meet."""
+
+    def extend(rows: list[int]) -> Iterator[list[int]]:
+        if len(rows) == len(pattern):
+            yield rows
+            return
+        free = np.setdiff1d(np.arange(len(pattern)), rows)
+        rest = pattern[free, len(rows) :]
+        if (maximum_bipartite_matching(sparse.csr_array(rest)) >= 0).all():
+            for row in free[rest[:, 0]].tolist():
+                yield from extend([*rows, row])
+
+    return extend([])
+
+
+def _unmixing(data: Array, names: list[str], rng: np.random.Generator, notes: list[str]) -> Array:
+    """ICA's unmixing, with each row nearest its own column. The audit's doubts go to `notes`."""
+    with silenced():
+        model = ICA(random_state=rng).fit(data)
+    if model.n_components_ < len(names):
+        raise InputError(
+            f"The {len(names)} columns have rank {model.n_components_}, to within their rounding. "
+            "Leave out those that the others determine."
+        )
+    rows = linear_sum_assignment(-np.log(np.abs(model.components_.T) + 1e-12))[1]
+    audited = audit(model, data, n_splits=8, random_state=rng).findings
+    findings = {name: audited[row] for name, row in zip(names, rows, strict=True)}
+    gaussian = [name for name in names if findings[name].looks_gaussian]
+    if len(gaussian) > 1:
+        raise InputError(
+            f"The noise of {len(gaussian)} columns, nearest to {quoted(gaussian)}, looks Gaussian, "
+            "and a cyclic model allows 1: the directions among them cannot be told. Record more "
+            "rows, leave some out, or fit an acyclic model, which gives what can be told."
+        )
+    unsteady = [name for name in names if findings[name].verdict == "ambiguous"]
+    if unsteady:
+        notes.append(
+            f"Refits disagree on the noise of {quoted(unsteady)}, so their edges may be wrong or "
+            "missing. Record more rows."
+        )
+    return model.components_[rows]
+
+
+def _models(
+    frame: pd.DataFrame, alpha: float, rng: np.random.Generator
+) -> tuple[tuple[CyclicModel, ...], Array]:
+    """The models, most stable first, and a mask of the columns whose noise stays dependent."""
+    values, all_names = frame.to_numpy(), tuple(frame.columns)
+    live = varies(values)
+    names, (data, scale) = picked(all_names, live), unit_scale(values[:, live])
+    if len(names) < 2:
+        raise InputError(f"Only {len(names)} of the columns varies, and at least 2 must.")
+    check_independent(data, names)
+    notes = (
+        [] if live.all() else [f"Constant, so without edges: {quoted(picked(all_names, ~live))}."]
+    )
+    unmixing = _unmixing(data, names, rng, notes)
+    seeds = rng.integers(2**31, size=_RESAMPLES).tolist()
+    leaks = fan_out(partial(_leaks, data, np.linalg.inv(unmixing)), seeds, "Resampling")
+    # A row's error is a sum of the other rows, with weights that are nearly independent.
+    variances = np.mean(np.square(leaks), axis=0) + 1e-12
+    threshold = stats.f.isf(alpha / (len(names) * (len(names) - 1)), 1, _RESAMPLES)
+    equations = [
+        _pruned(row, k, (unmixing.T * variances[k]) @ unmixing, threshold)
+        for k, row in enumerate(unmixing)
+    ]
+    pruned = np.array([row for row, _ in equations])
+    no_edges = np.zeros(pruned.shape, bool)
+    dependent = dependent_noise(data, data @ pruned.T, no_edges, rng).sum(axis=1) > 0
+    if dependent.any():
+        notes.append(
+            f"The noise of {quoted(picked(names, dependent))} is still dependent. "
+            "A hidden common cause or a nonlinear effect would do that, and then none of these "
+            "models is right. Measure the common cause, or transform the columns."
+        )
+    coarse = [name for name in names if is_coarse(frame[name].to_numpy())]
+    if coarse:
+        notes.append(
+            f"Discrete or heavily tied: {quoted(coarse)}. Such a column looks like a cause even "
+            "when it is an effect."
+        )
+    choices = list(islice(assignments(pruned != 0), MOST_MODELS + 1))
+    if len(choices) > MOST_MODELS:
+        raise InputError(
+            f"More than {MOST_MODELS:,} cyclic models fit equally well, which is the limit. The "
+            "graph is too dense for observations to say much: use fewer columns, or intervene. "
+            + " ".join(notes)
+        )
+    solutions = []
+    for rows in choices:
+        solved = np.stack([_solved_for(k, *equations[row]) for k, row in enumerate(rows)], axis=1)
+        effects, errors = np.zeros((2, len(live), len(live)))
+        effects[np.ix_(live, live)], errors[np.ix_(live, live)] = solved * scale[:, None] / scale
+        solutions.append((float(np.abs(np.linalg.eigvals(solved[0])).max()), effects + 0.0, errors))
+    solutions.sort(key=lambda solution: solution[0])
+    if solutions[0][0] >= 1:
+        notes.append("No model is stable, so the data are not the equilibrium of any of them.")
+    models = tuple(
+        CyclicModel(all_names, effects, errors, radius, radius < 1, tuple(notes), values)
+        for radius, effects, errors in solutions
+    )
+    return models, dependent
+
+
+def cyclic_models(
+    X: Data, *, alpha: float = 0.01, random_state: RandomState = 0
+) -> tuple[CyclicModel, ...]:
+    """Every linear model, cycles allowed, that gives the distribution of `X`; most stable first.
+
+    ICA finds each equation, but not which variable it belongs to, and around a cycle there is more
+    than one choice. Observations cannot tell these models apart. If the cycles share no variable,
+    at most one model is stable. The noise must be independent, and Gaussian in one column at most.
+
+    Parameters
+    ----------
+    X : array or DataFrame of (samples, variables)
+    alpha : float
+        About the chance of keeping any edge that is not there.
+    random_state : int, Generator, RandomState or None
+
+    Returns
+    -------
+    tuple of CyclicModel
+        By rising spectral radius. Each has `adjacency`, `stderr`, `radius`, `stable` and `to_sem()`.
+
+    Examples
+    --------
+    >>> import headwater as hw
+    >>> loop = hw.causal.SEM.linear([[0, 0.5], [-0.8, 0]], "uniform(-1, 1)")
+    >>> first, second = hw.causal.cyclic_models(loop.sample(5000, random_state=0))
+    >>> first.adjacency.round(1).tolist(), first.stable, second.stable
+    ([[0.0, 0.5], [-0.8, 0.0]], True, False)
+    """
+    frame = numeric_frame(X, MOST_CYCLIC_VARIABLES)
+    with serial_blas():
+        models = _models(frame, check_probability("alpha", alpha), generator(random_state))[0]
+    for note in models[0].notes:
+        warn(note)
+    return models
+
+
+def _only_stable(models: Sequence[CyclicModel]) -> SEM:
+    stable = [model for model in models if model.stable]
+    if len(stable) != 1:
+        raise InputError(
+            f"{len(stable)} of the cyclic models are stable, so there is no one model to give. "
+            "Choose one in Python, from hw.causal.cyclic_models."
+        )
+    return stable[0].to_sem()
+
+
+def from_observations(study: CausalStudy, alpha: float, rng: np.random.Generator) -> Proposal:
+    """The most stable of the cyclic models. Its edges are plausible at best."""
+    models, dependent = _models(pd.DataFrame(study.values, columns=study.names), alpha, rng)
+    best, edges, slopes = models[0], {}, {}
+    rivals = [model for model in models[1:] if model.stable or not best.stable]
+    for effect, cause in np.argwhere(best.adjacency).tolist():
+        link = effect, cause
+        doubts = {
+            "noise": dependent[effect],
+            "coarse": study.coarse[[effect, cause]].any(),
+            "models": any(not model.adjacency[link] for model in rivals),
+        }
+        slopes[link] = best.adjacency[link], best.stderr[link]
+        confidence = certainty((best.adjacency[link] / best.stderr[link]) ** 2 / 2)
+        edges[link] = EdgeEvidence(confidence, True, tuple(key for key in doubts if doubts[key]))
+    components = nx.condensation(nx.DiGraph(best.adjacency.T))
+    order = [k for c in nx.topological_sort(components) for k in components.nodes[c]["members"]]
+    name = "linear with feedback" if len(models) > 1 else "linear, without a cycle"
+    to_sem = partial(_only_stable, models)
+    return Proposal(name, edges, slopes, order, to_sem, notes=best.notes, models=models)
+
+
+class _Equation(NamedTuple):
+    causes: list[int]
+    weights: Array
+    errors: Array
+    noise: Array  # NaN where the variable was set
+    fits: bool
+    tested: bool  # whether the interventions could have shown that it does not fit
+    complete: bool  # whether no variable that was passed over could be a cause
+    hard: bool
+
+
+def _moves(study: CausalStudy, data: Array, level: float) -> Array:
+    """[i, j]: whether setting j alone moves i's mean, against the rows without intervention."""
+    moves = np.zeros((study.count,) * 2, bool)
+    untouched = data[(study.targets.sum(axis=1) == 0)[study.condition]]
+    for k in np.flatnonzero(study.targets.sum(axis=1) == 1) if len(untouched) else ():
+        test = stats.ttest_ind(data[study.condition == k], untouched, equal_var=False)
+        moves[:, study.targets[k].argmax()] |= test.pvalue < level
+    return moves & ~np.eye(study.count, dtype=bool)
+
+
+def _instruments(study: CausalStudy, data: Array, child: int, hard: bool) -> Iterator[Array]:
+    """The conditions; and within each, if interventions are hard, the values that were set."""
+    for k in np.flatnonzero(~study.targets[:, child]):
+        inside = study.condition == k
+        yield inside
+        yield from (data[:, target] * inside for target in np.flatnonzero(study.targets[k] & hard))
+
+
+def _equation(
+    study: CausalStudy,
+    data: Array,
+    child: int,
+    candidates: list[int],
+    exogenous: list[int],
+    hard: bool,
+    price: float,
+) -> _Equation:
+    """Two-stage least squares, less the causes that do not earn their price."""
+    rows = ~study.targets[study.condition, child]
+    x = data[rows] - data[rows].mean(axis=0)
+    tools = np.column_stack([*_instruments(study, data, child, hard), *data.T[exogenous]])[rows]
+    basis, strength, _ = np.linalg.svd(standardise(tools.astype(float)), full_matrices=False)
+    seen, causes = basis[:, strength > 1e-6 * strength[0]].T @ x, list(candidates)
+    # Each direction among the causes must be moved by the instruments far more than by chance.
+    whitened = seen[:, causes] @ np.linalg.inv(np.linalg.cholesky(x[:, causes].T @ x[:, causes])).T
+    moved = np.linalg.svd(whitened, compute_uv=False) ** 2 * len(x) > 10 + 2 * len(seen)
+    complete = bool(moved.sum() == len(causes) == study.count - 1)
+    while True:
+        inverse = np.linalg.inv(seen[:, causes].T @ seen[:, causes] + 1e-6 * np.eye(len(causes)))
+        weights = inverse @ seen[:, causes].T @ seen[:, child]
+        left = x[:, child] - x[:, causes] @ weights
+        errors = np.sqrt(inverse.diagonal() * left.var())
+        gains = (weights / errors) ** 2 / 2
+        if not causes or gains.min() > price:
+            break
+        del causes[gains.argmin()]
+    misfit = ((seen[:, child] - seen[:, causes] @ weights) ** 2).sum() / left.var()
+    groups = [left[study.condition[rows] == k] for k in np.unique(study.condition[rows])]
+    steady = len(groups) < 2 or stats.levene(*groups).pvalue > _LEVEL / study.count
+    fits = steady and stats.chi2.sf(misfit, max(len(seen) - len(causes), 1)) > _LEVEL / study.count
+    # Shifts alone can be side effects, so it takes more of them to agree.
+    tested = len(seen) - len(exogenous) - len({*causes} - {*exogenous}) >= (1 if hard else 3)
+    noise = np.full(len(data), np.nan)
+    noise[rows] = left
+    return _Equation(causes, weights, errors, noise, bool(fits), tested, complete, hard)
+
+
+def _loops(mask: Array) -> list[list[int]]:
+    """The sets of variables that all lead to one another."""
+    components = nx.strongly_connected_components(nx.DiGraph(mask))
+    return [sorted(members) for members in components if len(members) > 1]
+
+
+def _equations(study: CausalStudy, data: Array, level: float, price: float) -> dict[int, _Equation]:
+    """For the targets. Where some variables were never set, only a loop's members are estimated."""
+    aimed, moves = study.targets.sum(axis=0) > 0, _moves(study, data, level)
+    equations = {}
+    for child in range(study.count) if aimed.all() else sorted(set().union(*_loops(moves))):
+        others = [k for k in range(study.count) if k != child]
+        exogenous = [k for k in others if not aimed[k] and not moves[k, child]]
+        candidates = [k for k in others if aimed[k] or k in exogenous]
+        if study.targets[:, child].all():
+            return {}
+        for hard in (True, False):
+            equations[child] = _equation(study, data, child, candidates, exogenous, hard, price)
+            if equations[child].fits:
+                break
+    return equations
+
+
+def _correlated(first: Array, second: Array, level: float) -> bool:
+    known = ~np.isnan(first + second)
+    return bool(known.sum() > 10 and stats.pearsonr(first[known], second[known]).pvalue < level)
+
+
+def _is_direct(study: CausalStudy, data: Array, child: int, causes: list[int], cause: int) -> bool:
+    """Whether the cause was set, and no variable that was never set could relay its effect."""
+    if not study.targets[:, cause].any():
+        return False
+    rows, known = standardise(data[study.targets[study.condition, cause]]), [child, *causes]
+
+    def linked(end: int, between: int) -> bool:
+        held = rows[:, [k for k in known if k != end]]
+        left = rows - held @ np.linalg.lstsq(held, rows)[0]
+        # A cause that was set to one value shows nothing of the ways that its effect takes.
+        return not rows[:, end].any() or _correlated(left[:, end], left[:, between], _LEVEL)
+
+    unset = [k for k in np.flatnonzero(~study.targets.any(axis=0)).tolist() if k not in known]
+    return not any(linked(cause, k) and linked(child, k) for k in unset)
+
+
+def can_have_feedback(study: CausalStudy) -> bool:
+    """Whether the study is of few enough numeric columns, without lags."""
+    return not study.lags and not any(study.states) and study.count <= MOST_CYCLIC_VARIABLES
+
+
+def from_interventions(
+    study: CausalStudy, acyclic: Proposal, level: float, insist: bool
+) -> Proposal:
+    """The cyclic model, if it has a cycle and fits or the caller insists; else `acyclic`."""
+    (data, scale), price = unit_scale(study.values), stats.chi2.isf(level, 1) / 2
+    equations = _equations(study, data, level, price)
+    if insist and not equations:
+        raise InputError(
+            "These interventions show no cycle, and cannot rule one out. Set every variable in "
+            "some condition and leave it free in another, or use the method auto."
+        )
+    mask = np.zeros((study.count,) * 2, bool)
+    for child, equation in equations.items():
+        mask[child, equation.causes] = True
+    loops = _loops(mask)
+    members = [equations[k] for loop in loops for k in loop]
+    if not insist and not (loops and all(e.fits and (e.tested or e.hard) for e in members)):
+        return acyclic
+    edges = {
+        link: evidence.doubting("cycle")._replace(confidence=min(evidence.confidence, 0.5))
+        for link, evidence in acyclic.edges.items()
+        if link[0] not in equations and not mask[link[::-1]]
+    }
+    slopes = {link: acyclic.slopes[link] for link in edges}
+    for child, equation in equations.items():
+        for cause, weight, error in zip(*equation[:3], strict=True):
+            margin = (weight / error) ** 2 / 2 - price
+            direct = equation.complete or (
+                len(equations) < study.count
+                and _is_direct(study, data, child, equation.causes, cause)
+            )
+            holds = {
+                "changed": not equation.fits,
+                "weak": margin < 2,
+                "unset": not direct,
+                "untested": not equation.tested,
+            }
+            doubts = tuple(key for key in holds if holds[key])
+            edges[child, cause] = EdgeEvidence(certainty(margin), True, doubts, "intervention")
+            units = scale[child] / scale[cause]
+            slopes[child, cause] = weight * units, error * units
+    adjacency = np.zeros(mask.shape)
+    for link, (weight, _) in slopes.items():
+        adjacency[link] = weight
+    radius = np.abs(np.linalg.eigvals(adjacency)).max()
+    unstable = f"The feedback is unstable: its spectral radius is {radius:.3g}, not below 1."
+    cycles = "; and through ".join(quoted(study.names[k] for k in loop) for loop in loops)
+    text = f"Interventions show a cycle through {cycles}." if loops else "There is no cycle."
+    free = ~study.targets[study.condition]
+    return acyclic._replace(
+        model=f"linear with feedback, under {len(study.conditions)} conditions",
+        edges=edges,
+        slopes=slopes,
+        to_sem=partial(linear_model, study.names, adjacency, study.values, free),
+        confounded=[
+            (i, j)
+            for i, j in combinations(equations, 2)
+            if not (adjacency[i, j] or adjacency[j, i])
+            and _correlated(equations[i].noise, equations[j].noise, level)
+        ],
+        targets={
+            name: dict.fromkeys(picked(study.names, row), "given")
+            for name, row in zip(study.conditions, study.targets, strict=True)
+        },
+        checks=(AssumptionCheck("feedback", bool(loops), text),),
+        notes=(unstable,) if radius >= 1 else (),
+    )

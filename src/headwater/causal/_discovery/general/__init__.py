@@ -1,1 +1,0 @@
-"""Discovery with a score for each variable's mechanism, whatever its kind."""

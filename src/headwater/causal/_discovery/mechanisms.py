@@ -1,0 +1,416 @@
+"""One variable given its parents, and the cost of that: its penalised negative log-likelihood.
+
+A numeric variable is mean(parents) + scale(parents) * noise, with noise of any distribution. A
+categorical one has a table of probabilities, or a multinomial logit where a parent is numeric.
+Means and scales are sums of terms, which `Regressors` holds.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cache, cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg, special, stats
+
+from headwater.causal._discovery.noise_models import untied
+from headwater.causal._discovery.study import CausalStudy
+from headwater.causal.measurements import unit_scale
+from headwater.core.arrays import Array
+from headwater.kernels.graphs import BARRED, FREE, stepwise
+from headwater.measure.independence import negentropy
+
+Rows = Array | slice
+
+# A variable with no more values than this can have any effect at each.
+_SATURATED = 12
+# With more nodes than this, curves are cubic and not of degree 6, to keep the search quick.
+_MANY_NODES = 60
+# Each blur of a noise's histogram, and the gain in nats that Gaussian noise seldom passes under it.
+_BLURS = ((0.3, 4.0), (0.1, 16.0), (0.03, 45.0))
+# In nats, for each term in a noise's scale, once the data have shown heteroscedasticity.
+_SCALE_TERM_COST = 2.0
+# BDeu's equivalent sample size.
+_PRIOR_ROWS = 1.0
+# On the weights of a logit, which would otherwise grow without end for separable states.
+_RIDGE = 0.01
+_MOST_CELLS = 2**20
+_LEAST_VARIANCE = 1e-14
+
+
+class Kind(IntEnum):
+    LINEAR = 0
+    STATE = 1  # one state of a categorical node
+    SHIFT = 2  # one condition
+    POWER = 3
+    PRODUCT = 4
+
+
+class Term(NamedTuple):
+    kind: Kind
+    node: int  # -1 for a shift
+    detail: int  # the state, the condition, the power's position, or the other node
+
+
+@dataclass(frozen=True)
+class Model:
+    """What mechanisms may be like, beyond linear ones with noise of any distribution."""
+
+    nonlinear: bool = False
+    heteroscedastic: bool = False  # the scale of the noise may depend on the causes
+    batches: bool = False  # every condition may shift every variable
+    least_gain: float = 0.0  # in nats a row, that an edge must gain however many rows there are
+    logged: tuple[int, ...] = ()  # the variables that are taken as logarithms
+    products: tuple[tuple[int, int], ...] = ()
+    scale_links: tuple[tuple[int, int], ...] = ()  # pairs that may be linked by the scale alone
+    equal_variance: bool = False  # all noise is Gaussian, with one variance in the columns' units
+
+
+def squashed(z: Array) -> Array:
+    """Near z within two deviations, and bounded, so that its powers stay tame in the tails."""
+    return z / np.sqrt(1 + z**2 / 9)
+
+
+def scale_features(z: Array) -> Array:
+    """An odd and an even function of standardised values, for the logarithm of a noise's scale."""
+    return np.stack([squashed(z), np.log1p(z**2 / 3)])
+
+
+def log_offset(values: Array) -> float | None:
+    """What to add before taking logarithms of a column that they make far more symmetric."""
+    if values.min() < 0:
+        return None
+    offset = 0.0 if values.min() > 0 else float(values[values > 0].min())
+    before = stats.skew(values / values.max())
+    return offset if before > 1 and abs(stats.skew(np.log(values + offset))) < before / 2 else None
+
+
+def _powers(z: Array, degree: int) -> tuple[Array, Array]:
+    """Orthonormal polynomials beyond the line, and their weights on 1, z and squashed(z)**2..."""
+    raw = np.array([np.ones_like(z), z, *np.cumprod([squashed(z)] * degree, axis=0)[1:]]).T
+    triangle = np.linalg.qr(raw, mode="r") / np.sqrt(len(z))
+    distinct = np.abs(triangle.diagonal()) > 1e-6 * np.sqrt((raw**2).mean(axis=0))
+    kept = int(np.minimum.accumulate(distinct).sum())
+    recipe = linalg.solve_triangular(triangle[:kept, :kept], np.eye(kept))[:, 2:]
+    return (raw[:, :kept] @ recipe).T, recipe.T
+
+
+class Regressors:
+    """Term j is node j itself: its standardised values, or the indicator of its second state."""
+
+    def __init__(self, study: CausalStudy, model: Model, seed: int) -> None:
+        count, values = study.count, study.values.copy("F")
+        self.nodes = nodes = values.shape[1]
+        self.conditions = len(study.conditions)
+        self.levels = np.array([len(study.states[node % count]) for node in range(nodes)])
+        self.offsets = {k: log_offset(values[:, k::count].ravel()) or 0.0 for k in model.logged}
+        # The response has its ties spread, so that a density fitted to it bounds its probability.
+        response, rng = values[:, :count].copy("F"), np.random.default_rng(seed)
+        for k in np.flatnonzero(self.levels[:count] == 0).tolist():
+            column = values[:, k]
+            if len(np.unique(column)) < 0.9 * len(column):
+                response[:, k] = untied(column, rng)
+        self.log_stretch = 0.0  # of the map from the responses back to their own units
+        for k, offset in self.offsets.items():
+            least = (values[:, k].min() + offset) / 2
+            values[:, k::count] = np.log(values[:, k::count] + offset)
+            response[:, k] = np.log(np.maximum(response[:, k] + offset, least))
+            self.log_stretch += float(response[:, k].mean())
+        standard, scale = unit_scale(values)
+        self.mean, self.scale = values.mean(axis=0), np.where(scale > 0, scale, 1.0)
+        self.log_stretch += float(np.log(self.scale[:count]).sum())
+        self.response = np.ascontiguousarray(
+            ((response - self.mean[:count]) / self.scale[:count]).T
+        )
+        self.standard = np.ascontiguousarray(standard.T)
+        self.codes = np.ascontiguousarray((study.values * (self.levels > 0)).T, np.intp)
+        self.recipes: dict[int, Array] = {}
+        terms, columns = zip(*self._all(study, model), strict=True)
+        self.terms: Sequence[Term] = terms
+        self.columns = np.array(columns, np.float64)
+        self.kinds = np.array([term.kind for term in terms])
+        self.owners = np.array(
+            [(t.node, t.detail if t.kind == Kind.PRODUCT else -1) for t in terms]
+        )
+
+    def _all(self, study: CausalStudy, model: Model) -> list[tuple[Term, Array]]:
+        terms = [
+            (Term(Kind.STATE, node, 1), self.codes[node] == 1)
+            if self.levels[node]
+            else (Term(Kind.LINEAR, node, 0), self.standard[node])
+            for node in range(self.nodes)
+        ]
+        for node, levels in enumerate(self.levels):
+            terms += [(Term(Kind.STATE, node, k), self.codes[node] == k) for k in range(2, levels)]
+        # Of two conditions, the second is shifted against the first.
+        shifted = range(int(len(study.conditions) <= 2), len(study.conditions))
+        terms += [(Term(Kind.SHIFT, -1, k), study.condition == k) for k in shifted]
+        for node in np.flatnonzero((self.levels == 0) & model.nonlinear).tolist():
+            z, values = self.standard[node], len(np.unique(self.standard[node]))
+            degree = 3 if self.nodes > _MANY_NODES or len(z) < 200 else 6
+            columns, self.recipes[node] = _powers(z, values - 1 if values <= _SATURATED else degree)
+            terms += [(Term(Kind.POWER, node, k), column) for k, column in enumerate(columns)]
+        return terms + [(Term(Kind.PRODUCT, *pair), self.product(*pair)) for pair in model.products]
+
+    def product(self, first: int, second: int) -> Array:
+        return self.standard[first] * self.standard[second]
+
+    def shifts(self, fit: "NumericFit") -> Array:
+        """A mask of the conditions that move a mechanism's level or scale."""
+        used = [*fit.terms.tolist(), *(term for term, _ in fit.features if term >= 0)]
+        shifted = [self.terms[term].detail for term in used if self.kinds[term] == Kind.SHIFT]
+        return np.isin(np.arange(self.conditions), shifted)
+
+    def owned(self, parents: Sequence[int]) -> Array:
+        """The terms that need no node but these."""
+        known = np.zeros(self.nodes + 1, bool)
+        known[[*parents, -1]] = True
+        return np.flatnonzero(known[self.owners].all(axis=1))
+
+
+class NoiseScale(NamedTuple):
+    """A noise's scale is exp(constant + weights @ features)."""
+
+    constant: float
+    weights: Array
+    mean: Array  # the standardised mean, as a constant and then weights on the terms
+
+
+@dataclass(frozen=True, eq=False)
+class NumericFit:
+    """In standard units: intercept + weights @ terms + scale * noise."""
+
+    cost: float
+    terms: Array
+    weights: Array
+    intercept: float
+    residual: Array
+    noise: Array
+    shape_gain: float
+    features: tuple[tuple[int, int], ...] = ()  # (term, 0 odd or 1 even or 2 itself); -1: the index
+    scale: NoiseScale | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class CategoricalFit:
+    cost: float
+    terms: Array  # empty for a table
+    weights: Array  # the table as (parents' states, states), or the logit's (1 + terms, states)
+    probabilities: Array | None  # (rows, states)
+
+
+def _variance(centred: Array) -> float:
+    """Of values whose mean is small beside their spread."""
+    return max(float(centred @ centred / len(centred) - (centred.sum() / len(centred)) ** 2), 0.0)
+
+
+def shape_gain(noise: Array) -> float:
+    """What a free distribution gains over the Gaussian, in nats, less what chance would."""
+    standard, best = noise / (np.sqrt(_variance(noise)) + 1e-300), 0.0
+    for blur, chance in _BLURS:
+        gain = len(noise) * negentropy(standard, blur) - chance
+        if gain <= best + (best > 0) * 1.0:
+            break
+        best = gain
+    return best
+
+
+def covariance(columns: Array) -> Array:
+    """Of rows of about unit size."""
+    means = columns.sum(axis=1) / columns.shape[1]
+    # With few rows, BLAS is far quicker at a product with a vector than with a matrix.
+    products = (
+        np.array([columns @ row for row in columns]) if len(columns) < 8 else columns @ columns.T
+    )
+    return products / columns.shape[1] - means[:, None] * means
+
+
+def selected(cov: Array, rows: int, costs: Array, start: Array) -> tuple[Array, Array]:
+    """A mask of the columns that stepwise regression of the last one keeps, and their weights."""
+    chosen = np.append(start, False)
+    owners, state = np.full((len(cov), 2), -1), np.array([BARRED, FREE], np.int8)
+    owners[-1, 0] = 0
+    stepwise(cov, len(start), float(rows), owners, np.append(costs, 0.0), 0.0, state, chosen)
+    return chosen[:-1], np.linalg.solve(cov[chosen][:, chosen], cov[-1, chosen])
+
+
+@cache
+def penalty(level: float, freedom: int) -> float:
+    """The gain in log-likelihood that so many useless parameters pass with chance `level`."""
+    return float(stats.chi2.isf(level, freedom) / 2) if freedom else 0.0
+
+
+class Mechanisms:
+    def __init__(self, terms: Regressors, model: Model, shift_cost: float, temper: float) -> None:
+        """`temper` multiplies the evidence that a nonlinear term or a changing scale needs."""
+        self.terms, self.model, self.scale_term_cost = terms, model, _SCALE_TERM_COST * temper
+        bic = temper * np.log(terms.columns.shape[1]) / 2
+        costs = {Kind.LINEAR: 0.0, Kind.STATE: 0.0, Kind.SHIFT: shift_cost}
+        self.costs = np.array([costs.get(kind, bic) for kind in terms.kinds])
+        self._features: dict[int, Array] = {}
+        self.effort = 0  # rows, summed over the fits that take several passes
+        self.variances = np.ones(terms.nodes)  # of the standardised noises, if those must be equal
+
+    @cached_property
+    def _covariance(self) -> Array:
+        """Of the terms and then the responses, over all rows."""
+        return covariance(np.vstack([self.terms.columns, self.terms.response]))
+
+    def fit(self, child: int, parents: Sequence[int], rows: Rows) -> NumericFit | CategoricalFit:
+        if self.terms.levels[child]:
+            return self.categorical(child, parents, rows, True)
+        return self.numeric(child, parents, rows)
+
+    def cost(self, child: int, parents: Sequence[int], rows: Rows) -> float:
+        if self.terms.levels[child]:
+            return self.categorical(child, parents, rows, False).cost
+        return self.numeric(child, parents, rows).cost
+
+    def _plain(self, residual: Array) -> tuple[float, float]:
+        """The cost of a noise, and how much of that its shape has saved."""
+        gain = shape_gain(residual)
+        return len(residual) / 2 * np.log(_variance(residual) + _LEAST_VARIANCE) - gain, gain
+
+    def numeric(self, child: int, parents: Sequence[int], rows: Rows) -> NumericFit:
+        at, y = self.terms.owned(parents), self.terms.response[child, rows]
+        if isinstance(rows, slice):
+            places = np.append(at, len(self.costs) + child)
+            cov = self._covariance[places][:, places]
+        else:
+            cov = covariance(np.vstack([self.terms.columns[at][:, rows], y]))
+        kept, weights = selected(cov, len(y), self.costs[at], self.costs[at] == 0)
+        columns = self.terms.columns[at[kept]][:, rows]
+        residual = y - np.dot(weights, columns)
+        intercept = float(residual.sum() / len(y))
+        residual -= intercept
+        if self.model.equal_variance:
+            cost, gain = residual @ residual / self.variances[child] / 2, 0.0
+        else:
+            cost, gain = self._plain(residual)
+        cost += self.costs[at[kept]].sum()
+        fit = NumericFit(cost, at[kept], weights, intercept, residual, residual, gain)
+        if self.model.heteroscedastic and len(at) and residual.var() > _LEAST_VARIANCE:
+            return self._with_scale(fit, at, rows, columns, y)
+        return fit
+
+    def _scale_candidates(
+        self, fit: NumericFit, at: Array, rows: Rows
+    ) -> tuple[list[tuple[int, int]], Array, Array]:
+        """What a noise's scale could depend on: their names, their values and the mean's index."""
+        names, features = [], []
+        for term in at[self.terms.kinds[at] < Kind.POWER].tolist():
+            if self.terms.kinds[term] != Kind.LINEAR:
+                names.append((term, 2))
+                features.append(self.terms.columns[term : term + 1, rows])
+                continue
+            if term not in self._features:
+                self._features[term] = scale_features(self.terms.columns[term])
+            names += [(term, 0), (term, 1)]
+            features.append(self._features[term][:, rows])
+        mean = fit.weights @ self.terms.columns[fit.terms][:, rows]
+        index = np.r_[-mean.mean(), fit.weights] / (mean.std() + 1e-300)
+        if len(fit.terms) > 1 and mean.std() > 0:
+            names += [(-1, 0), (-1, 1)]
+            features.append(scale_features((mean - mean.mean()) / mean.std()))
+        return names, np.vstack(features), index
+
+    def _with_scale(
+        self, fit: NumericFit, at: Array, rows: Rows, columns: Array, y: Array
+    ) -> NumericFit:
+        self.effort += len(y)
+        names, offered, index = self._scale_candidates(fit, at, rows)
+        costs = np.array([self.scale_term_cost + self.costs[t] * (t >= 0) for t, _ in names])
+        size = np.abs(fit.residual)
+        # Least squares on this power of the sizes only screens the terms, and so charges less.
+        size = np.minimum(size / size.mean(), 6) ** 1.3
+        cov = covariance(np.vstack([offered, size]))
+        kept = selected(cov, len(y), costs * 0.7, np.zeros(len(names), bool))[0]
+        if not kept.any():
+            return fit
+        features = offered[kept] - offered[kept].mean(axis=1, keepdims=True)
+        inverse_gram = np.linalg.inv(cov[:-1, :-1][kept][:, kept] * len(y))
+        scale_weights, residual = np.zeros(len(features)), fit.residual
+        weights, design = np.r_[fit.intercept, fit.weights], np.vstack([np.ones(len(y)), columns])
+        inverse = np.ones(len(y))
+        for step in range(4):  # Fisher scoring, for noise between Laplace's and the Gaussian
+            size = np.abs(residual * inverse)
+            size *= np.sqrt(size)
+            scale_weights += inverse_gram @ (features @ np.minimum(size / size.mean(), 12)) / 1.5
+            inverse = np.exp(-(scale_weights @ features))
+            if step == 1:
+                weighted = design * np.minimum(inverse, 20) ** 2
+                weights = np.linalg.lstsq(weighted @ design.T, weighted @ y)[0]
+                residual = y - weights @ design
+        cost, gain = self._plain(noise := residual * inverse)
+        cost += self.costs[fit.terms].sum() + costs[kept].sum()
+        if not cost < fit.cost:
+            return fit
+        chosen = tuple(name for name, keep in zip(names, kept, strict=True) if keep)
+        scale = NoiseScale(-float(scale_weights @ offered[kept].mean(axis=1)), scale_weights, index)
+        return NumericFit(
+            cost, fit.terms, weights[1:], weights[0], residual, noise, gain, chosen, scale
+        )
+
+    def categorical(
+        self, child: int, parents: Sequence[int], rows: Rows, with_probabilities: bool
+    ) -> CategoricalFit:
+        """The BDeu score of its categorical parents, less what the numeric ones add to a logit."""
+        levels, codes = self.terms.levels, self.terms.codes
+        y, states, cells = codes[child, rows], int(levels[child]), 1
+        discrete, cell = [k for k in parents if levels[k]], np.zeros(len(y), np.intp)
+        for parent in discrete:
+            cell, cells = cell * levels[parent] + codes[parent, rows], cells * int(levels[parent])
+            if cells * states > _MOST_CELLS:
+                return CategoricalFit(np.inf, np.arange(0), np.zeros(0), None)
+        counts = np.bincount(cell * states + y, minlength=cells * states).reshape(cells, states)
+        totals, prior = counts.sum(axis=1), _PRIOR_ROWS / cells
+        cost = (special.gammaln(totals[totals > 0] + prior) - special.gammaln(prior)).sum()
+        cost -= (
+            special.gammaln(counts[counts > 0] + prior / states) - special.gammaln(prior / states)
+        ).sum()
+        if len(discrete) == len(parents):
+            if not with_probabilities:
+                return CategoricalFit(cost, np.arange(0), counts, None)
+            table = (counts + prior / states) / (totals[:, None] + prior)
+            return CategoricalFit(cost, np.arange(0), table, table[cell])
+        self.effort += len(y)
+        at = self.terms.owned(parents)
+        at = at[self.terms.kinds[at] <= Kind.STATE]
+        columns, states_only = self.terms.columns[at][:, rows], self.terms.kinds[at] == Kind.STATE
+        loss, weights, probabilities = _logit(columns, y, states)
+        cost += loss - _logit(columns[states_only], y, states)[0]
+        return CategoricalFit(cost, at, weights, probabilities)
+
+
+def _logit(columns: Array, y: Array, states: int) -> tuple[float, Array, Array]:
+    """Multinomial regression by Newton's method, with a faint ridge for separable states.
+
+    Returns the loss, the weights as (1 + columns, states), and each row's probabilities.
+    """
+    design, wanted = np.vstack([np.ones(len(y)), columns]), y == np.arange(states)[:, None]
+    weights, size = np.zeros((states, len(design))), len(design) * (states - 1)
+    weights[:, 0] = np.log((wanted.sum(axis=1) + _RIDGE) / (wanted[0].sum() + _RIDGE))
+    totals, step, last = wanted @ design.T, np.zeros_like(weights), np.inf
+    for _ in range(30):
+        logs = weights @ design
+        highest = logs.max(axis=0)
+        probabilities = np.exp(logs - highest)
+        norms = probabilities.sum(axis=0)
+        probabilities /= norms
+        loss = (np.log(norms) + highest).sum() - np.vdot(weights, totals)
+        loss += _RIDGE / 2 * (weights[:, 1:] ** 2).sum()
+        if loss > last + 1e-3:  # the step was too long
+            step /= 2
+            weights -= step
+            continue
+        if last - loss < 0.05 or not len(columns):
+            break
+        weighted = (probabilities[1:, None] * design).reshape(size, -1)
+        blocks = np.split(weighted @ design.T, states - 1)
+        hessian = linalg.block_diag(*blocks) - weighted @ weighted.T + _RIDGE * np.eye(size)
+        gradient = totals - probabilities @ design.T
+        gradient[:, 1:] -= _RIDGE * weights[:, 1:]
+        step[1:] = np.linalg.solve(hessian, gradient[1:].ravel()).reshape(states - 1, -1)
+        weights, last = weights + step, loss
+    return float(loss), weights.T, probabilities.T

@@ -1,0 +1,485 @@
+"""The search for the graph of least cost, by local moves among causal orders.
+
+Matrices are indexed [effect, cause]. An order fixes which variables can be each one's parents.
+Edges are reversed by the "tuck" of Lam, Andrews and Ramsey (2022). Parents numbered from `count`
+on are earlier rows, which come before every order.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import networkx as nx
+import numpy as np
+
+from headwater.causal._discovery.columns import FEWEST_ROWS
+from headwater.causal._discovery.mechanisms import (
+    Kind,
+    Mechanisms,
+    Model,
+    NumericFit,
+    Regressors,
+    Rows,
+    covariance,
+    penalty,
+)
+from headwater.causal._discovery.study import CausalStudy, Knowledge
+from headwater.core.arrays import Array, standardise
+from headwater.kernels.graphs import ALLOWED, BARRED, FREE, best_place, stepwise
+
+# In nats. Models whose log-likelihoods are closer than this cannot be told apart.
+MARGIN = 6.0
+# Up to this many reversals are chained, ...
+_DEPTH = 3
+# ... while they cost less than this many nats.
+_WINDOW = 10.0
+# For each variable, the rows that slow fits may take in all before the search economises. Dense
+# graphs that no model fits would take many times more, and be no truer for it.
+_EFFORT = 100_000
+# A bound on the sweeps of a search, which ends by itself long before.
+_MOST_SWEEPS = 50
+# A change that the given targets do not allow for must earn this many times an edge's penalty.
+_OFF_TARGET = 2.5
+# In nats, for each parent that a target keeps.
+_SOFT_COST = 1.5
+# A category with more states than this takes no numeric parent, since its logit would be too slow.
+_MOST_LOGIT_STATES = 12
+# Up to this many nodes, parents are also chosen by dropping from all the candidates.
+_FEW_NODES = 50
+
+Parents = tuple[int, ...]
+
+
+class Graph(NamedTuple):
+    cost: float
+    order: list[int]
+    parents: list[Parents]
+
+    def behind(self, best: "Graph") -> float:
+        """How much worse it is. More edges always fit as well, so each counts against it again."""
+        extra = sum(map(len, self.parents)) - sum(map(len, best.parents))
+        return self.cost - best.cost + MARGIN / 2 * max(extra, 0)
+
+    def descendants(self, node: int) -> set[int]:
+        """With the node itself."""
+        below = {node}
+        for later in self.order[self.order.index(node) :]:
+            if below.intersection(self.parents[later]):
+                below.add(later)
+        return below
+
+    def edges(self) -> list[tuple[int, int]]:
+        """The instantaneous (cause, effect) pairs, in a sequence that the columns' does not set."""
+        return [
+            (cause, effect)
+            for place, effect in enumerate(self.order)
+            for cause in self.order[:place]
+            if cause in self.parents[effect]
+        ]
+
+
+class Regimes(NamedTuple):
+    """A variable's cost, and the conditions in which it has a mechanism of its own."""
+
+    cost: float
+    hard: tuple[int, ...]  # it ignores its parents
+    soft: tuple[int, ...]
+
+
+def _regression_curvature(columns: Array) -> Array:
+    """How far from straight the others' regressions on each column are. On a root, all are."""
+    x = standardise(columns.T).T
+    rows = x.shape[1]
+    correlation, bump = x @ x.T / rows, np.exp(-(x**2) / 2)
+    bends = np.zeros_like(correlation)
+    for curve in (bump, x * bump):  # for skew, and for tails
+        curve = curve - curve.mean(axis=1, keepdims=True)
+        curve -= x * (curve * x).mean(axis=1, keepdims=True)
+        size = (curve**2).mean(axis=1, keepdims=True) + 1e-9
+        bends += (curve @ x.T / rows) ** 2 / size / (1 + 1e-9 - correlation**2)
+    return (np.maximum(bends - bends.T, 0) ** 2).sum(axis=1)
+
+
+def _peeled(columns: Array, score: Callable[[Array], Array]) -> tuple[list[int], list[float]]:
+    """An order, by taking the column of least score and regressing it out of the rest, repeatedly.
+
+    This is the scheme of DirectLiNGAM (Shimizu et al., 2011). Also returns each root's score.
+    """
+    left, order, scores = list(range(len(columns))), [], []
+    while left:
+        candidates = score(columns)
+        place = int(candidates.argmin())
+        order.append(left.pop(place))
+        scores.append(candidates[place])
+        root, columns = columns[place], np.delete(columns, place, axis=0)
+        columns -= np.outer(columns @ root / (root @ root + 1e-300), root)
+    return order, scores
+
+
+class GraphSearch:
+    """Scores graphs under one kind of model, and improves them. It remembers every fit."""
+
+    def __init__(self, study: CausalStudy, model: Model, knowledge: Knowledge, seed: int) -> None:
+        self.study, self.model, self.knowledge, self.seed = study, model, knowledge, seed
+        self.terms = terms = Regressors(study, model, seed)
+        self.count = count = study.count
+        rows, nodes = len(study.values), terms.nodes
+        self.level = knowledge.alpha / (count * (count - 1) / 2 + count**2 * study.lags)
+        # Student's correction, since a small table's variances are uncertain too.
+        least_cost = penalty(self.level, 1) * (1 + (count + 8) / rows)
+        # How many times the usual evidence an edge needs.
+        self.temper = max(model.least_gain * rows / least_cost, study.redundancy)
+        self.edge_cost = least_cost * self.temper
+        self.shift_cost = least_cost * (_OFF_TARGET if study.declared else 1.0)
+        self.estimates_targets = not study.declared and len(study.conditions) > 1
+        self.mechanisms = Mechanisms(
+            terms, model, 0.0 if model.batches else self.shift_cost, self.temper
+        )
+        self.required = np.pad(knowledge.required, ((0, 0), (0, nodes - count)))
+        self.allowed = np.tile(~knowledge.forbidden | np.eye(count, dtype=bool), nodes // count)
+        self.allowed[:, :count] = ~knowledge.ruled_out & ~np.eye(count, dtype=bool)
+        self.allowed[:, count * (study.lags + 1) :] = False
+        self.allowed[np.ix_(terms.levels[:count] > _MOST_LOGIT_STATES, terms.levels == 0)] = False
+        self.allowed |= self.required
+        self.members = [np.flatnonzero(study.condition == k) for k in range(len(study.conditions))]
+        self.set_in = [self._set_in(child) for child in range(count)]
+        # A state that is of no use is dropped, but a categorical parent's first must pay its way.
+        self._term_costs = np.where(terms.kinds == Kind.STATE, 1.0, self.mechanisms.costs)
+        self._rows: dict[tuple[int, ...], Rows] = {(): slice(None)}
+        self._covs: dict[tuple[int, ...], Array] = {}
+        self._regimes: dict[tuple[int, Parents], Regimes] = {}
+        self._costs: dict[tuple[int, Parents], float] = {}
+        self._alone: dict[tuple[int, int], float] = {}
+        self._chosen: dict[tuple[int, bytes, Parents], Parents] = {}
+
+    # The cost of one variable, under interventions
+
+    def _set_in(self, child: int) -> tuple[int, ...]:
+        """The conditions that are known to set it: those given, and any that hold it constant."""
+        column = self.study.values[:, child]
+        can_be_held = len(self.members) > 1 and not self.terms.levels[child]
+        return tuple(
+            k
+            for k, rows in enumerate(self.members)
+            if self.study.targets[k, child]
+            or (can_be_held and len(rows) and not np.ptp(column[rows]))
+        )
+
+    def rows(self, without: tuple[int, ...]) -> Rows:
+        """The rows outside these conditions."""
+        if without not in self._rows:
+            self._rows[without] = np.flatnonzero(~np.isin(self.study.condition, without))
+        return self._rows[without]
+
+    def size(self, without: tuple[int, ...]) -> int:
+        return len(self.study.condition) - sum(len(self.members[k]) for k in without)
+
+    def unless_all(self, conditions: tuple[int, ...]) -> tuple[int, ...]:
+        """Conditions to leave out of a fit: none, if too few rows would remain."""
+        return tuple(sorted(conditions)) if self.size(conditions) >= FEWEST_ROWS else ()
+
+    def _excluded(self, child: int) -> tuple[int, ...]:
+        return self.unless_all(self.set_in[child])
+
+    def cov(self, child: int) -> Array:
+        """The covariance of all terms, over the rows in which the child is not known to be set."""
+        without = self._excluded(child)
+        if without not in self._covs:
+            self._covs[without] = covariance(self.terms.columns[:, self.rows(without)])
+        return self._covs[without]
+
+    def edge_penalty(self, child: int, parent: int) -> float:
+        mine, theirs = (int(self.terms.levels[k]) for k in (child, parent))
+        if mine and theirs:  # BDeu has paid for the table's size already
+            return max(self.edge_cost - np.log(len(self.study.values)) / 2 - 1, 0.0)
+        freedom = max(mine - 1, 1) * max(theirs - 1, 1)
+        return self.edge_cost + penalty(self.level, freedom) - penalty(self.level, 1)
+
+    def _target_cost(self, child: int, parents: Parents, condition: int) -> tuple[float, bool]:
+        """The cost of a target's rows, and whether it is lower with the parents kept."""
+        rows = self.members[condition]
+        if len(rows) < FEWEST_ROWS or not np.ptp(self.study.values[rows, child]):
+            return 0.0, False
+        if (child, condition) not in self._alone:
+            self._alone[child, condition] = self.mechanisms.cost(child, (), rows)
+        hard = self._alone[child, condition]
+        if not parents or len(rows) < FEWEST_ROWS + 3 * len(parents):
+            return hard, False
+        price = 1 + _SOFT_COST * len(parents) + self.edge_cost * (1 - 1 / self.temper)
+        soft = self.mechanisms.cost(child, parents, rows) + price
+        return min(hard, soft), soft < hard
+
+    def _split(self, child: int, parents: Parents, apart: tuple[int, ...]) -> Regimes:
+        targeted = {k: self._target_cost(child, parents, k) for k in apart}
+        cost = sum(cost for cost, _ in targeted.values())
+        cost += (self.shift_cost + MARGIN / 2) * (len(apart) - len(self.set_in[child]))
+        if self.size(apart) >= FEWEST_ROWS:
+            cost += self.mechanisms.cost(child, parents, self.rows(apart))
+        soft = tuple(k for k in apart if targeted[k][1])
+        return Regimes(cost, tuple(k for k in apart if k not in soft), soft)
+
+    def misfits(self, child: int, parents: Parents, apart: tuple[int, ...]) -> Array:
+        """For each condition, roughly what a mechanism of its own would gain."""
+        rows, gains = self.rows(apart), np.zeros(len(self.members))
+        condition, fit = self.study.condition[rows], self.mechanisms.fit(child, parents, rows)
+        for k in np.unique(condition):
+            inside, gain = condition == k, 0.0
+            if isinstance(fit, NumericFit):
+                noise = fit.noise[inside] / (fit.noise.std() + 1e-300)
+                causes = self.terms.standard[list(parents)][:, rows][:, inside]
+                design = np.vstack([np.ones(len(noise)), causes])
+                left = noise - np.linalg.lstsq(design @ design.T, design @ noise)[0] @ design
+                gain = (noise @ noise - len(noise) * (1 + np.log(left.var() + 1e-12))) / 2
+            elif fit.probabilities is not None:
+                seen = fit.probabilities[inside, self.terms.codes[child, rows][inside]]
+                gain = -np.log(seen + 1e-300).sum() - self._target_cost(child, parents, k)[0]
+            gains[k] = gain / max(1 - inside.mean(), 0.1)
+        return gains
+
+    def regimes(self, child: int, parents: Parents) -> Regimes:
+        """Where targets are not given, conditions are set apart while that lowers the cost."""
+        if (child, parents) not in self._regimes:
+            apart = self.set_in[child]
+            best = self._split(child, parents, apart)
+            while self.estimates_targets and len(apart) < len(self.members) - 1:
+                gains = self.misfits(child, parents, apart)
+                if len(self.members) == 2:  # the first is the reference
+                    gains[0] = 0
+                if gains.max() < self.shift_cost:
+                    break
+                apart = tuple(sorted({*apart, int(gains.argmax())}))
+                split = self._split(child, parents, apart)
+                if split.cost >= best.cost:
+                    break
+                best = split
+            self._regimes[child, parents] = best
+        return self._regimes[child, parents]
+
+    def cost(self, child: int, parents: Parents) -> float:
+        if (child, parents) not in self._costs:
+            penalties = sum(self.edge_penalty(child, k) for k in parents)
+            self._costs[child, parents] = self.regimes(child, parents).cost + penalties
+        return self._costs[child, parents]
+
+    # The choice of one variable's parents
+
+    def _cheapest(self, child: int, choices: Sequence[Parents]) -> Parents:
+        return min(choices, key=lambda parents: self.cost(child, parents))
+
+    def _state(self, child: int, before: Sequence[int]) -> Array:
+        """What each node may be to the child, in the form that `stepwise` takes."""
+        state = np.zeros(self.terms.nodes + 1, np.int8)
+        state[np.array(before, np.intp)] = state[self.count :] = ALLOWED
+        state[:-1] *= self.allowed[child] * (1 + self.required[child])
+        state[-1] = FREE
+        return state
+
+    def _regressed(self, child: int, term: int, state: Array, start: Sequence[int]) -> set[int]:
+        """The nodes that stepwise regression of one of the child's terms keeps."""
+        chosen = np.zeros(len(self.terms.terms), bool)
+        chosen[list(start)] = True
+        rows, owners = float(self.size(self._excluded(child))), self.terms.owners
+        costs = self._term_costs, self.edge_cost
+        stepwise(self.cov(child), term, rows, owners, *costs, state, chosen)
+        return set(owners[chosen].ravel().tolist()) - {-1}
+
+    def choose(self, child: int, before: Sequence[int], start: Sequence[int]) -> Parents:
+        """The best parents among `before`, looking from `start`."""
+        return self._choose(child, self._state(child, before), start)
+
+    def without(self, child: int, parent: int, graph: Graph) -> Parents:
+        """The best parents but this one, among all that are not descendants."""
+        below = graph.descendants(child)
+        state = self._state(child, [k for k in range(self.count) if k not in below])
+        state[parent] = BARRED
+        fewer = tuple(k for k in graph.parents[child] if k != parent)
+        return self._cheapest(child, [fewer, self._choose(child, state, fewer)])
+
+    def _choose(self, child: int, state: Array, start: Sequence[int]) -> Parents:
+        start = tuple(sorted({k for k in start if state[k]}))
+        key = child, state.tobytes(), start
+        if key not in self._chosen:
+            fixed = set(np.flatnonzero(state[:-1] == FREE).tolist())
+            if self.terms.levels[child]:
+                self._chosen[key] = self._grown(child, state, fixed, start)
+            else:
+                parents = self._regressed(child, child, state, start) | fixed
+                for ends in self.model.scale_links:
+                    parents |= {k for k in ends if child in ends and state[k]}
+                self._chosen[key] = self._pruned(child, tuple(sorted(parents)), fixed)
+        return self._chosen[key]
+
+    def _pruned(self, child: int, parents: Parents, fixed: set[int]) -> Parents:
+        """Drop the parents that the full cost does not want, where least squares may misjudge.
+
+        They are tried once each, from the weakest linear evidence up.
+        """
+        is_categorical = self.terms.levels[[child, *parents]].any()
+        if not (self.model.heteroscedastic or self.estimates_targets or is_categorical):
+            return parents
+        at = [*parents, child]
+        precision = np.linalg.inv(self.cov(child)[np.ix_(at, at)] + 1e-12 * np.eye(len(at)))
+        partial = precision[-1, :-1] ** 2 / precision.diagonal()[:-1] / precision[-1, -1]
+        gains = self.size(self._excluded(child)) * partial / 2
+        can_be_sure = not (self.estimates_targets or self.terms.levels[child])
+        sure = self.edge_cost * (1 if self.is_spent else 5)
+        for gain, parent in sorted(zip(gains.tolist(), parents, strict=True)):
+            if parent not in fixed and not (can_be_sure and gain > sure):
+                fewer = tuple(k for k in parents if k != parent)
+                parents = self._cheapest(child, [fewer, parents])
+        return parents
+
+    def _grown(self, child: int, state: Array, fixed: set[int], start: Parents) -> Parents:
+        """A categorical variable's parents. Least squares first screens the numeric candidates."""
+        levels = self.terms.levels
+        pool = set(np.flatnonzero((state[:-1] > 0) & (levels > 0)).tolist())
+        if state[:-1][levels == 0].any():
+            for term in np.flatnonzero(self.terms.owners[:, 0] == child).tolist():
+                pool |= self._regressed(child, term, state, ())
+        near = fixed | ({*start} if len(start) <= 6 else set())
+        parents = self._pruned(child, tuple(sorted(near)), fixed)
+        while more := [tuple(sorted({*parents, k})) for k in sorted(pool - {*parents})]:
+            best = self._cheapest(child, more)
+            if self.cost(child, best) >= self.cost(child, parents):
+                break
+            parents = self._pruned(child, best, fixed)
+        return parents
+
+    # Orders to start from
+
+    def obeying(self, order: Sequence[int]) -> list[int]:
+        """The nearest order that follows the required edges, and the tiers where it can."""
+        required, tier = self.knowledge.required, self.knowledge.tier
+        graph = nx.DiGraph((required | (tier[:, None] > tier)).T)
+        if not nx.is_directed_acyclic_graph(graph):
+            graph = nx.DiGraph(required.T)
+        return list(nx.lexicographical_topological_sort(graph, list(order).index))
+
+    def shuffled(self, rng: np.random.Generator) -> list[int]:
+        """A random order, which the columns' own order and units do not affect."""
+        key = np.abs(self.terms.standard[: self.count]).mean(axis=1).round(9)
+        return rng.permutation(np.argsort(key, kind="stable")).tolist()
+
+    def non_gaussian_order(self) -> list[int]:
+        return self.obeying(_peeled(self.terms.response[:, :5000], _regression_curvature)[0])
+
+    def equal_variance_order(self) -> list[int]:
+        """Where all noise is equal, a root varies least (Chen, Drton and Wang, 2019).
+
+        This also gives the mechanisms the variance that the order leaves.
+        """
+        units = self.terms.scale[: self.count] / self.terms.scale.max()
+        order, variances = _peeled(self.terms.response * units[:, None], lambda x: x.var(axis=1))
+        self.mechanisms.variances = np.mean(variances) / units**2
+        return self.obeying(order)
+
+    def gaussian_order(self, rng: np.random.Generator) -> list[int]:
+        """From a random order, move each variable to its best place under a Gaussian score."""
+        width, count = int((self.terms.kinds < Kind.POWER).sum()), self.count
+        excluded = [self._excluded(child) for child in range(count)]
+        distinct = list(dict.fromkeys(excluded))
+        covs = np.array([self.cov(excluded.index(key))[:width, :width] for key in distinct])
+        which = np.array([distinct.index(key) for key in excluded])
+        rows = np.array([float(self.size(key)) for key in excluded])
+        states = np.array([self._state(child, range(count)) for child in range(count)])
+        terms = self.terms.owners[:width], self._term_costs[:width], self.edge_cost
+        order = self.shuffled(rng)
+        for _ in range(_MOST_SWEEPS):
+            gained = 0.0
+            for node in self.shuffled(rng):
+                place = order.index(node)
+                order.remove(node)
+                costs = best_place(covs, which, rows, *terms, states, np.array(order), node)
+                # Among equal places any will do, and a random one lets others move later.
+                best = int(rng.choice(np.flatnonzero(costs < costs.min() + 1e-4)))
+                gained += costs[place] - costs[best]
+                order.insert(best, node)
+            if gained < 1e-2:
+                break
+        return self.obeying(order)
+
+    # Moves among graphs
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether it has fitted so many mechanisms that it should try only the likeliest moves."""
+        return self.mechanisms.effort > _EFFORT * self.count
+
+    def graph(self, order: list[int], parents: list[Parents]) -> Graph:
+        return Graph(sum(map(self.cost, range(self.count), parents)), order, parents)
+
+    def along(self, order: list[int]) -> Graph:
+        """The best graph that follows an order."""
+        parents: list[Parents] = [()] * self.count
+        for at, child in enumerate(order):
+            choices = {self.choose(child, order[:at], ())}
+            if not self.terms.levels[child] and self.terms.nodes <= _FEW_NODES:
+                choices.add(self.choose(child, order[:at], order[:at]))
+            parents[child] = self._cheapest(child, sorted(choices))
+        return self.graph(order, parents)
+
+    def _tucked(self, graph: Graph, cause: int, effect: int) -> Graph | None:
+        """The effect, and those of its ancestors that follow the cause, moved before the cause."""
+        first, last = graph.order.index(cause), graph.order.index(effect)
+        between, ancestors = graph.order[first + 1 : last + 1], {effect}
+        for node in reversed(between):
+            if node in ancestors:
+                ancestors.update(graph.parents[node])
+        moved = [node for node in between if node in ancestors]
+        tier = self.knowledge.tier
+        if self.required[moved, cause].any() or (tier[moved] > tier[cause]).any():
+            return None
+        passed = [cause, *(node for node in between if node not in ancestors)]
+        order = [*graph.order[:first], *moved, *passed, *graph.order[last + 1 :]]
+        parents, cost = list(graph.parents), graph.cost
+        for at in range(first, last + 1):
+            node = order[at]
+            if node == cause or cause in parents[node]:
+                near = (effect, *graph.parents[effect]) if node == cause else graph.parents[cause]
+                parents[node] = self.choose(node, order[:at], (*parents[node], *near))
+                cost += self.cost(node, parents[node]) - self.cost(node, graph.parents[node])
+        return Graph(cost, order, parents)
+
+    def reversals(self, best: Graph, edge: tuple[int, int]) -> Iterator[Graph]:
+        """The graph with an edge reversed; if that costs little, with its neighbours' too."""
+        seen = {tuple(best.parents)}
+
+        def chain(graph: Graph, edge: tuple[int, int], depth: int) -> Iterator[Graph]:
+            tucked = self._tucked(graph, *edge)
+            if tucked is None or tuple(tucked.parents) in seen:
+                return
+            seen.add(tuple(tucked.parents))
+            yield tucked
+            if depth < _DEPTH and tucked.cost < best.cost + _WINDOW and not self.is_spent:
+                for cause, effect in tucked.edges():
+                    if (cause in edge) != (effect in edge):
+                        yield from chain(tucked, (cause, effect), depth + 1)
+
+        return chain(best, edge, 1)
+
+    def _refreshed(self, graph: Graph) -> Graph:
+        """Each variable chooses its parents again, from all that are not its descendants."""
+        for child in list(graph.order):
+            below = graph.descendants(child)
+            others = [k for k in graph.order if k not in below]
+            required = np.flatnonzero(self.required[child]).tolist()
+            for start in (graph.parents[child], ()):
+                new = self.choose(child, others, (*start, *required))
+                if self.cost(child, new) < self.cost(child, graph.parents[child]):
+                    order = [*others, *(k for k in graph.order if k in below)]
+                    parents = [new if k == child else p for k, p in enumerate(graph.parents)]
+                    graph = self.graph(order, parents)
+        return graph
+
+    def optimise(self, graph: Graph, advance: Callable[[], None]) -> Graph:
+        """A local optimum. `advance` is called after each step."""
+        for _ in range(_MOST_SWEEPS):
+            before = graph.cost
+            graph = self._refreshed(graph)
+            for cause, effect in graph.edges():
+                if cause in graph.parents[effect]:
+                    rivals = self.reversals(graph, (cause, effect))
+                    graph = next((g for g in rivals if g.cost < graph.cost - 1e-3), graph)
+                advance()
+            if graph.cost > before - 1e-3 or self.is_spent:
+                break
+        return graph

@@ -1,0 +1,705 @@
+"""`hw.causal.effect`: the total effect of setting one column, identified first and then estimated.
+
+Identification gives the sets of columns to adjust for. Estimation is by double machine learning
+(Chernozhukov et al., 2018): augmented inverse probability weighting for a categorical cause, and
+the partially linear model for a numeric one.
+"""
+
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, combinations
+from typing import TYPE_CHECKING, NamedTuple
+
+import networkx as nx
+import numpy as np
+import pandas as pd
+from scipy import optimize, stats
+
+from headwater.causal._discovery import rows as row_tests
+from headwater.causal._discovery.columns import (
+    FEWEST_ROWS,
+    Column,
+    as_frame,
+    as_label,
+    check_size,
+    column_name,
+    complete_rows,
+    read_column,
+    take_labels,
+)
+from headwater.causal._discovery.discover import discover
+from headwater.causal._discovery.result import Discovery
+from headwater.causal._discovery.study import (
+    MOST_VARIABLES,
+    Pairs,
+    Tiers,
+    check_acyclic,
+    check_probability,
+    read_tiers,
+)
+from headwater.causal.measurements import quoted, rounded, unit_scale
+from headwater.core.arrays import Array
+from headwater.core.errors import InputError, listing, silenced, suggestion, warn
+from headwater.core.parallel import serial_blas
+from headwater.core.progress import progress
+from headwater.core.result import LimitCheck, Result, Section, Verdict
+from headwater.core.stats.marginals import normal_scores
+from headwater.core.validation import Data, RandomState, generator
+from headwater.measure.independence import joint_autocorrelation_time
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_FOLDS = 5
+# With more undirected edges than this at the cause, there are too many graphs to try them all.
+_MOST_OPEN_EDGES = 4
+# A row has no counterpart in a state whose probability there is under this share of its usual one.
+_LEAST_PROPENSITY = 0.05
+# The least overlap: for a category, the share of rows that have counterparts; ...
+_LEAST_SHARE_OF_ROWS = 0.9
+# ... and for a number, the share of its variance that the adjustment leaves.
+_LEAST_SHARE_OF_VARIANCE = 0.05
+# Rows count as dependent if this many are worth only one.
+_MOST_AUTOCORRELATION_TIME = 2.0
+# The states that are the baseline, whatever their place in the alphabet.
+_BASELINES = ("control", "placebo", "none", "no", "untreated", "baseline", "false")
+
+Adjustment = tuple[str, ...] | None  # None where the outcome is a cause of the cause
+
+
+@dataclass(frozen=True)
+class AdjustedEstimate:
+    """The effect under one adjustment.
+
+    Attributes
+    ----------
+    adjusted_for : tuple of str or None
+        None stands for the graphs in which the outcome comes first, and the effect is 0.
+    contrast : (str, str) or None
+    value, stderr : float
+    interval : (float, float)
+    overlap, robustness : float
+    """
+
+    adjusted_for: Adjustment
+    contrast: tuple[str, str] | None
+    value: float
+    stderr: float
+    interval: tuple[float, float]
+    overlap: float
+    robustness: float
+
+
+def _draw(estimates: Sequence[AdjustedEstimate], label: str, figure: "Figure") -> None:
+    from headwater.plot.discovery import intervals
+
+    rows = [(_describe(e), e.value, *e.interval) for e in estimates]
+    intervals(rows, label, figure)
+
+
+def _describe(estimate: AdjustedEstimate) -> str:
+    adjusted = estimate.adjusted_for
+    text = "the outcome comes first" if adjusted is None else listing(adjusted, 6) or "nothing"
+    return text if estimate.contrast is None else f"{' to '.join(estimate.contrast)}: {text}"
+
+
+@dataclass(frozen=True)
+class Effect(Result):
+    """The result of `effect`.
+
+    Attributes
+    ----------
+    cause, outcome : str
+    value : float
+        The change in the outcome's mean, or in the probability of `outcome_state`. For a numeric
+        cause it is for one unit. It is NaN if the effect is not identified.
+    interval : (float, float)
+        It spans the confidence intervals under every adjustment that could be right.
+    level : float
+    contrast : (str, str) or None
+        For a categorical cause, the state that it is changed from, and the one it is changed to.
+    outcome_state : str or None
+        For an outcome of two words, the one that counts as 1.
+    adjusted_for : tuple of str
+        The adjustment behind `value`, which is the middle one if there are several.
+    verdict : "supported", "plausible", "ambiguous" or "dependent"
+    reason : str
+        What the verdict rests on, or what would identify the effect.
+    overlap : float
+        For a categorical cause, the share of rows that could have had either state. For a numeric
+        one, the share of its variance that the adjustment leaves.
+    robustness : float
+        A hidden cause would have to explain this share of the variance left in both the cause and
+        the outcome to make the effect 0: the robustness value of Cinelli and Hazlett (2020).
+    estimates : tuple of AdjustedEstimate
+        For each adjustment and each state against the baseline: `adjusted_for`, `contrast`, `value`,
+        `stderr`, `interval`, `overlap` and `robustness`.
+    rows, rows_given : int
+    notes : tuple of str
+        The warnings that were given.
+    """
+
+    cause: str
+    outcome: str
+    value: float
+    interval: tuple[float, float]
+    level: float
+    contrast: tuple[str, str] | None
+    outcome_state: str | None
+    adjusted_for: tuple[str, ...]
+    verdict: Verdict
+    reason: str
+    overlap: float
+    robustness: float
+    estimates: tuple[AdjustedEstimate, ...]
+    rows: int
+    rows_given: int
+    notes: tuple[str, ...]
+
+    @property
+    def checks(self) -> tuple[LimitCheck, ...]:
+        """The overlap, against its limit."""
+        return (_overlap_check(self.overlap, self.contrast),) if self.adjusted_for else ()
+
+    @property
+    def summary(self) -> str:
+        """The effect, its interval and its verdict."""
+        if np.isnan(self.value):
+            return f"The effect of {self.cause} on {self.outcome} is not identified. {self.reason}"
+        action = f"Raising {self.cause} by 1"
+        if self.contrast is not None:
+            action = f"Changing {self.cause} from {self.contrast[0]} to {self.contrast[1]}"
+        outcome = self.outcome
+        if self.outcome_state is not None:
+            outcome = f"the probability that {outcome} is {self.outcome_state}"
+        low, high = (rounded(end, 3) for end in self.interval)
+        return (
+            f"{action} changes {outcome} by {rounded(self.value, 3)} on average "
+            f"({100 * self.level:g}% interval {low} to {high}). This is {self.verdict}: {self.reason}"
+        )
+
+    def sections(self) -> Sequence[Section]:
+        if not self.estimates:
+            return ()
+        table = [("adjusted for", "effect", "±", "from", "to")]
+        for e in self.estimates:
+            numbers = [rounded(number, 3) for number in (e.value, e.stderr, *e.interval)]
+            table.append((_describe(e), numbers[0], numbers[1], numbers[2], numbers[3]))
+        draw = partial(_draw, self.estimates, f"effect of {self.cause} on {self.outcome}")
+        sections = [Section("", table=table, draw=draw)]
+        if self.verdict != "supported" and self.robustness:
+            text = (
+                f"To make the effect 0, one would have to explain {self.robustness:.0%} of the "
+                f"variance that is left in both {self.cause} and {self.outcome}."
+            )
+            sections.append(Section("Hidden causes", text))
+        return sections
+
+
+def _overlap_check(overlap: float, contrast: tuple[str, str] | None) -> LimitCheck:
+    limit = _LEAST_SHARE_OF_VARIANCE if contrast is None else _LEAST_SHARE_OF_ROWS
+    return LimitCheck.at_least("overlap", overlap, limit)
+
+
+# Identification
+
+
+class _NotIdentifiedError(Exception):
+    """Its message says what would identify the effect."""
+
+
+def _causal_graph(given: Discovery | nx.DiGraph | Pairs, tier: Mapping[str, int]) -> nx.DiGraph:
+    """An edge whose direction is open runs both ways, and each hidden cause is a node."""
+    try:
+        source = given.graph() if isinstance(given, Discovery) else nx.MultiDiGraph(given)
+    except nx.NetworkXError:
+        raise InputError(
+            f"graph is {given!r:.60}; it must be a NetworkX DiGraph, a list of (cause, effect) "
+            "pairs, or the result of discover."
+        ) from None
+    graph = nx.DiGraph()
+    graph.add_nodes_from(map(str, source))
+    for cause, effect, edge in nx.relabel_nodes(source, str).edges(data=True):
+        if not edge.get("lag"):
+            graph.add_edge(cause, effect)
+            is_told = tier.get(cause, np.nan) < tier.get(effect, np.nan)
+            if edge.get("verdict") in ("ambiguous", "dependent") and not is_told:
+                graph.add_edge(effect, cause)
+    for pair in source.graph.get("confounded", ()):
+        graph.add_edges_from((f"the hidden cause of {listing(pair)}", end) for end in pair)
+    return graph
+
+
+def _one_way(graph: nx.DiGraph) -> nx.DiGraph:
+    """Only the edges whose direction is known."""
+    return nx.restricted_view(graph, [], [e for e in graph.edges if graph.has_edge(*e[::-1])])
+
+
+def _adjustment(
+    graph: nx.DiGraph, cause: str, outcome: str, measured: Collection[str]
+) -> Adjustment:
+    """The measured ancestors of either end that could descend from neither.
+
+    These block every back-door path if any measured set does (Perković et al., 2018). The cause's
+    own edges must all be directed.
+    """
+    if outcome in nx.ancestors(_one_way(graph), cause):
+        return None
+    beyond_parents = nx.restricted_view(graph, list(graph.predecessors(cause)), [])
+    below = {cause, outcome}.union(*(nx.descendants(beyond_parents, k) for k in (cause, outcome)))
+    above = (nx.ancestors(graph, cause) | nx.ancestors(graph, outcome)) - below
+    chosen = tuple(name for name in measured if name in above)
+    if above - set(chosen):
+        order = list(nx.lexicographical_topological_sort(_one_way(graph), below.__contains__))
+        closed = [(a, b) for a, b in graph.edges if a == cause or order.index(a) > order.index(b)]
+        back_doors = nx.DiGraph(nx.restricted_view(graph, [], closed))
+        if not nx.is_d_separator(back_doors, cause, outcome, set(chosen)):
+            enough = nx.find_minimal_d_separator(
+                back_doors, cause, outcome, included=set(chosen), restricted=above
+            )
+            lacking = sorted((enough or above) - set(chosen))
+            raise _NotIdentifiedError(
+                f"No measured columns block every back-door path. Measuring {listing(lacking)} "
+                f"would identify it, and so would randomising {cause}."
+                + suggestion(lacking[0], measured)
+            )
+    return chosen
+
+
+def _adjustments(
+    graph: nx.DiGraph, cause: str, outcome: str, measured: Collection[str]
+) -> Iterator[Adjustment]:
+    """One for each way to direct the cause's open edges, as in IDA (Maathuis et al., 2009)."""
+    for name in (cause, outcome):
+        if name not in graph:
+            raise InputError(f"The graph has no node {name!r}." + suggestion(name, graph))
+    advice = "Adjustment cannot undo feedback: randomise the cause, or remove an edge."
+    check_acyclic(_one_way(graph), "The graph has", advice)
+    neighbours = [k for k in graph.successors(cause) if graph.has_edge(k, cause)]
+    if len(neighbours) > _MOST_OPEN_EDGES:
+        raise _NotIdentifiedError(
+            f"The data leave open which of {listing(neighbours)} come before {cause}. Tiers that "
+            f"say so would identify it, and so would randomising {cause}."
+        )
+    sizes = range(len(neighbours) + 1)
+    for parents in chain.from_iterable(combinations(neighbours, size) for size in sizes):
+        directed = graph.copy()
+        directed.remove_edges_from((cause, k) if k in parents else (k, cause) for k in neighbours)
+        if nx.is_directed_acyclic_graph(_one_way(directed)):
+            yield _adjustment(directed, cause, outcome, measured)
+
+
+# Estimation
+
+
+class _Learner:
+    """Cross-fitted predictions from some columns: a blend of a line, splines and boosted trees."""
+
+    def __init__(self, columns: Sequence[Column], strata: Array, group: Array, seed: int) -> None:
+        from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
+        from sklearn.preprocessing import SplineTransformer
+
+        self.seed, self.designs = seed, []
+        if not columns:
+            return
+        numbers = [column.values for column in columns if not column.states]
+        states = [c.values == k for c in columns for k in range(1, len(c.states))]
+        plain = unit_scale(np.column_stack([*numbers, *states]).astype(float))[0]
+        self.designs = [plain, plain, plain]
+        if numbers:
+            splines = SplineTransformer(6).fit_transform(normal_scores(np.column_stack(numbers)))
+            self.designs[1] = np.hstack([plain, splines])
+        is_grouped = group.max() + 1 < len(group)
+        folds = StratifiedGroupKFold if is_grouped else StratifiedKFold
+        splitter = folds(_FOLDS, shuffle=True, random_state=seed)
+        self.folds = list(splitter.split(plain, strata, group if is_grouped else None))
+
+    def predict(self, y: Array, among: Array | None = None) -> Array:
+        """For every row, from the rows of `among` in the other folds. Boolean y is a probability."""
+        from sklearn import ensemble, linear_model
+
+        among = np.ones(len(y), bool) if among is None else among
+        if not self.designs or not np.ptp(y[among].astype(float)):
+            return np.full(len(y), y[among].mean())
+        is_class = y.dtype == bool
+        trees = {"max_iter": 50, "max_depth": 3, "learning_rate": 0.15, "random_state": self.seed}
+        if is_class:
+            line = linear_model.LogisticRegression(max_iter=1000)
+            boosted = ensemble.HistGradientBoostingClassifier(**trees)
+        else:
+            line = linear_model.RidgeCV(np.logspace(-2, 4, 13))
+            boosted = ensemble.HistGradientBoostingRegressor(**trees)
+        guesses = np.empty((len(y), 3))
+        for train, test in self.folds:
+            train = train[among[train]]
+            for k, (model, x) in enumerate(zip((line, line, boosted), self.designs, strict=True)):
+                model.fit(x[train], y[train])
+                guess = model.predict_proba(x[test])[:, 1] if is_class else model.predict(x[test])
+                guesses[test, k] = guess
+        # The blend that predicts best, with weights that are positive and sum to 1 (stacking).
+        errors = guesses[among] - y[among, None]
+        weights = optimize.nnls(
+            np.vstack([errors / errors.std(), np.ones(3)]), np.r_[0 * y[among], 1]
+        )
+        return guesses @ weights[0] / weights[0].sum()
+
+
+class _Scores(NamedTuple):
+    """An estimate as a mean over the rows, whose scatter gives its error."""
+
+    contrast: tuple[str, str] | None
+    values: Array
+    overlap: float
+
+
+def _slope_scores(learner: _Learner, cause: Array, y: Array) -> list[_Scores]:
+    """The slope of what the adjustment leaves of the outcome, on what it leaves of the cause."""
+    standard, (unit,) = unit_scale(cause[:, None])
+    x, left = (values - learner.predict(values) for values in (standard[:, 0], y))
+    slope = x @ left / (x @ x)
+    return [_Scores(None, (slope + x * (left - slope * x) / (x**2).mean()) / unit, (x**2).mean())]
+
+
+def _contrast_scores(
+    learner: _Learner, cause: Column, y: Array, compared: Sequence[int], randomised: bool
+) -> list[_Scores]:
+    """Each state against the first of those compared."""
+    means, covered, propensity = {}, {}, np.zeros(len(y))
+    for state in compared:
+        has_state = cause.values == state
+        if randomised:
+            propensity = np.full(len(y), has_state.mean())
+        elif len(cause.states) == 2 and means:
+            propensity = 1 - propensity
+        else:
+            propensity = learner.predict(has_state)
+        least = _LEAST_PROPENSITY * has_state.mean()
+        weights = has_state / np.maximum(propensity, least)
+        predicted = learner.predict(y, has_state)
+        means[state] = predicted + weights / weights.mean() * (y - predicted)
+        covered[state] = propensity >= least
+    baseline, *others = compared
+    labels = [as_label(state) for state in cause.states]
+    return [
+        _Scores(
+            (labels[baseline], labels[state]),
+            means[state] - means[baseline],
+            (covered[state] & covered[baseline]).mean(),
+        )
+        for state in others
+    ]
+
+
+def _estimate(
+    scores: _Scores, adjusted_for: Adjustment, group: Array, inflation: float, level: float
+) -> AdjustedEstimate:
+    """With an error that allows for the rows of a group being alike."""
+    value, count = float(scores.values.mean()), group.max() + 1
+    totals = np.bincount(group, scores.values - value)
+    stderr = float(np.sqrt(inflation * totals @ totals * count / (count - 1)) / len(group))
+    reach = float(stats.t.isf((1 - level) / 2, count - 1)) * stderr
+    f = abs(value) / (scores.values.std() + 1e-300)  # Cohen's, of the cause given the adjustment
+    robustness = float(2 * f / (np.hypot(f, 2) + f))
+    interval = value - reach, value + reach
+    return AdjustedEstimate(
+        adjusted_for, scores.contrast, value, stderr, interval, float(scores.overlap), robustness
+    )
+
+
+def _compared_states(
+    name: str, cause: Column, group: Array, contrast: Sequence[Hashable] | None
+) -> list[int]:
+    """The baseline first, and the state behind `Effect.value` last. Empty for a numeric cause."""
+    labels = [as_label(state) for state in cause.states]
+    folded = [label.casefold() for label in labels]
+    compared = sorted(range(len(labels)), key=lambda k: folded[k] not in _BASELINES)
+    if contrast is not None:
+        wanted = [as_label(state).casefold() for state in np.ravel(np.array(contrast, object))]
+        if len(wanted) != 2 or len(set(wanted) & set(folded)) != 2:
+            known = f"Its states are {quoted(labels)}." if labels else "It is numeric, so has none."
+            raise InputError(
+                f"contrast is {contrast!r}; it must be two states of {name!r}. {known}"
+            )
+        compared = [folded.index(state) for state in wanted]
+    for state in compared:
+        rows = cause.values == state
+        if rows.sum() < FEWEST_ROWS or len(np.unique(group[rows])) < _FOLDS:
+            raise InputError(
+                f"{name!r} is {labels[state]!r} in only {rows.sum()} rows, and a state needs "
+                f"{FEWEST_ROWS}, from at least {_FOLDS} groups if there are groups. Merge it with "
+                "another state, or choose two others with contrast."
+            )
+    return compared
+
+
+def _group_means(columns: Sequence[Column], group: Array) -> list[Column]:
+    """Adjusting for these stands in for adjusting for the group itself (Mundlak, 1978)."""
+    parts = [c.values == k for c in columns for k in range(1, len(c.states))]
+    values = np.column_stack([*parts, *(c.values for c in columns if not c.states)]).astype(float)
+    within = row_tests.less_means(values, group)
+    return [Column(mean) for mean in (values - within).T[within.std(axis=0) > 1e-9 * values.std(0)]]
+
+
+def _identify(
+    frame: pd.DataFrame,
+    cause: str,
+    outcome: str,
+    tier: Mapping[str, int],
+    graph: Discovery | nx.DiGraph | Pairs | None,
+    group: Array | None,
+    seed: int,
+) -> tuple[list[Adjustment], str]:
+    """Every adjustment that could be right, and what those rest on."""
+    place = tier.get(cause, np.nan)
+    earlier = [name for name in frame.columns if tier.get(name, np.nan) < place]
+    undecided = [
+        name
+        for name in frame.columns.drop([cause, *earlier])
+        if not tier.get(name, np.nan) > place
+        and not row_tests.is_counter(frame[name])
+        and isinstance(read_column(frame[name], []), Column)
+    ]
+    basis = "the graph is right"
+    if graph is None and not undecided:
+        return [tuple(earlier)], "the earlier tiers hold every common cause"
+    if graph is None:
+        basis = "the graph that was discovered is right and no common cause is hidden"
+        tiers = [[name for name in tier if tier[name] == k] for k in sorted(set(tier.values()))]
+        with silenced():
+            graph = discover(frame, lags=0, tiers=tiers, groups=group, random_state=seed)
+    causal_graph = _causal_graph(graph, tier)
+    causal_graph.add_edges_from((name, cause) for name in earlier)
+    if isinstance(graph, Discovery):  # a column that it left out has no known edges
+        causal_graph.add_nodes_from([cause, outcome])
+    return list(dict.fromkeys(_adjustments(causal_graph, cause, outcome, frame.columns))), basis
+
+
+def _usable_columns(
+    frame: pd.DataFrame, names: Sequence[str], notes: list[str]
+) -> dict[str, Column]:
+    columns = {}
+    for name in names:
+        column = read_column(frame[name], notes)
+        if isinstance(column, str):
+            raise InputError(
+                f"The column {name!r} cannot be used, as it is {column}. Give numbers or a category "
+                "in its place, pass it as groups if it names those, or leave it out."
+            )
+        columns[name] = column
+    return columns
+
+
+def effect(
+    data: Data,
+    cause: Hashable,
+    outcome: Hashable,
+    *,
+    tiers: Tiers | None = None,
+    graph: Discovery | nx.DiGraph | Pairs | None = None,
+    randomised: bool = False,
+    groups: Data = None,
+    contrast: Sequence[Hashable] | None = None,
+    level: float = 0.95,
+    random_state: RandomState = 0,
+) -> Effect:
+    """How much the outcome would change, on average, if the cause were set: the total effect.
+
+    What to adjust for comes from `tiers`, from `graph`, or else from every graph that `discover`
+    leaves open. The estimate is cross-fitted and doubly robust. For a numeric cause it is a slope:
+    if the effect is curved, a weighted mean of its slopes.
+
+    Parameters
+    ----------
+    data : DataFrame, mapping of columns, or array of (samples, variables)
+        Rows with a missing value in a column that is needed are left out.
+    cause : str
+        A column of numbers or of categories. Numbers with up to 5 values are categories.
+    outcome : str
+        A column of numbers, or of two states.
+    tiers : list of lists of columns, optional
+        A known order, earliest first. The tiers before the cause's are adjusted for, and those
+        after it are not. `discover` places the columns that this leaves open.
+    graph : networkx.DiGraph, (cause, effect) pairs or Discovery, optional
+        A node that is not a column is hidden. An edge given both ways has an open direction.
+    randomised : bool
+        Whether the cause was assigned at random, with the same probabilities for every row. The
+        earlier tiers then only narrow the interval.
+    groups : str or array of (samples,), optional
+        Each row's school, family or subject. What a group shares is adjusted for if the cause
+        varies within groups, and the interval counts groups and not rows.
+    contrast : (from, to), optional
+        Two states of a categorical cause. By default the last against the first, or against one
+        with a name such as "control" or "placebo"; `estimates` then has the other states.
+    level : float
+        The interval's coverage.
+    random_state : int, Generator, RandomState or None
+
+    Returns
+    -------
+    Effect
+        With `value`, `interval`, `adjusted_for` and `verdict`.
+
+    Examples
+    --------
+    >>> import headwater as hw
+    >>> truth = hw.causal.SEM({"dose": "bernoulli(0.5)", "pain": "5 - 2*dose + normal(0, 1)"})
+    >>> e = hw.causal.effect(truth.sample(1000, random_state=0), "dose", "pain", randomised=True)
+    >>> round(e.value), e.verdict
+    (-2, 'supported')
+    """
+    frame = as_frame(pd.DataFrame(data) if isinstance(data, Mapping) else data)
+    level, seed = check_probability("level", level), int(generator(random_state).integers(2**31))
+    tier = read_tiers(tiers, list(frame.columns))
+    group = None if groups is None else take_labels(frame, groups, "groups")[0]
+    cause = column_name(cause, list(frame.columns), "cause")
+    outcome = column_name(outcome, list(frame.columns), "outcome")
+    if cause == outcome or tier.get(outcome, np.nan) < tier.get(cause, np.nan):
+        raise InputError(
+            f"The outcome {outcome!r} must be another column than the cause {cause!r}, and in no "
+            "earlier tier."
+        )
+    notes: list[str] = []
+    _usable_columns(frame, [cause, outcome], [])  # before any search
+    try:
+        if randomised:
+            before = (k for k in frame.columns if tier.get(k, np.nan) < tier.get(cause, np.nan))
+            adjustments: list[Adjustment] = [tuple(before)]
+            basis = ""
+        else:
+            adjustments, basis = _identify(frame, cause, outcome, tier, graph, group, seed)
+    except _NotIdentifiedError as error:
+        unknown = {"value": np.nan, "overlap": np.nan, "robustness": np.nan}
+        return Effect(
+            cause=cause,
+            outcome=outcome,
+            interval=(-np.inf, np.inf),
+            level=level,
+            contrast=None,
+            outcome_state=None,
+            adjusted_for=(),
+            verdict="ambiguous",
+            reason=str(error),
+            estimates=(),
+            rows=0,
+            rows_given=len(frame),
+            notes=(),
+            **unknown,
+        )
+
+    needed = dict.fromkeys(chain([cause, outcome], *filter(None, adjustments)))
+    columns = _usable_columns(frame, list(needed), notes)
+    rows = np.flatnonzero(complete_rows(columns, notes))
+    check_size(len(rows), len(columns), MOST_VARIABLES)
+    columns = {name: column.taking(rows) for name, column in columns.items()}
+    group = np.arange(len(rows)) if group is None else pd.factorize(group[rows])[0]
+    with serial_blas():
+        estimates, inflation = _estimates(
+            columns, cause, outcome, adjustments, group, contrast, randomised, level, seed
+        )
+    main = [e for e in estimates if e.contrast == estimates[-1].contrast]
+    middle = sorted(main, key=lambda e: (e.value, e.adjusted_for is None))[len(main) // 2]
+    verdict, reason = _judge(cause, middle, main, basis, inflation)
+    for note in notes:
+        warn(note)
+    states = columns[outcome].states
+    return Effect(
+        cause=cause,
+        outcome=outcome,
+        value=middle.value,
+        interval=(min(e.interval[0] for e in main), max(e.interval[1] for e in main)),
+        level=level,
+        contrast=middle.contrast,
+        outcome_state=states[1] if states and isinstance(states[1], str) else None,
+        adjusted_for=middle.adjusted_for or (),
+        verdict=verdict,
+        reason=reason,
+        overlap=middle.overlap,
+        robustness=middle.robustness,
+        estimates=tuple(estimates),
+        rows=len(rows),
+        rows_given=len(frame),
+        notes=tuple(notes),
+    )
+
+
+def _estimates(
+    columns: Mapping[str, Column],
+    cause: str,
+    outcome: str,
+    adjustments: Sequence[Adjustment],
+    group: Array,
+    contrast: Sequence[Hashable] | None,
+    randomised: bool,
+    level: float,
+    seed: int,
+) -> tuple[list[AdjustedEstimate], float]:
+    """For each adjustment and contrast; and how many neighbouring rows are worth only one."""
+    treatment, y = columns[cause], columns[outcome].as_numbers()
+    if y is None:
+        raise InputError(
+            f"The outcome {outcome!r} has {len(columns[outcome].states)} states, so it has no mean. "
+            "Give a column that says whether it is in one of them, or a score."
+        )
+    for name in (cause, outcome):
+        if not np.ptp(columns[name].values):
+            raise InputError(f"{name!r} is constant in the rows used, so no effect can be seen.")
+    if group.max() + 1 < _FOLDS:
+        raise InputError(
+            f"There are {group.max() + 1} groups, and an interval needs {_FOLDS}. Leave out groups, "
+            "and put their column in the first tier."
+        )
+    compared = _compared_states(cause, treatment, group, contrast)
+    strata = treatment.values.astype(int) if compared else np.zeros(len(y), int)
+    is_grouped = group.max() + 1 < len(group)
+    varies_within = is_grouped and not randomised and bool(_group_means([treatment], group))
+    table = np.column_stack([column.values for column in columns.values()])
+    in_order = row_tests.unordered_scores(unit_scale(table[: row_tests.MOST_ROWS_TESTED])[0])
+    are_alike = not is_grouped and row_tests.neighbours_are_alike(in_order)
+    standard, (unit,) = unit_scale(y[:, None])
+    estimates, inflation = [], 1.0
+    with progress("Estimating", len(adjustments)) as advance:
+        for names in adjustments:
+            covariates = [columns[name] for name in names or () if np.ptp(columns[name].values)]
+            if varies_within and names is not None:
+                covariates += _group_means([treatment, *covariates], group)
+            learner = _Learner(covariates, strata, group, seed)
+            if compared:
+                scores = _contrast_scores(learner, treatment, standard[:, 0], compared, randomised)
+            else:
+                scores = _slope_scores(learner, treatment.values, standard[:, 0])
+            for score in scores:
+                if are_alike:
+                    inflation = max(inflation, joint_autocorrelation_time(score.values))
+                in_units = score._replace(values=score.values * (0.0 if names is None else unit))
+                estimates.append(_estimate(in_units, names, group, inflation, level))
+            advance()
+    return estimates, inflation
+
+
+def _judge(
+    cause: str,
+    middle: AdjustedEstimate,
+    estimates: Sequence[AdjustedEstimate],
+    basis: str,
+    inflation: float,
+) -> tuple[Verdict, str]:
+    """`basis` is what the identification rests on, and is empty if the cause was randomised."""
+    if not basis:
+        return "supported", f"{cause} was randomised."
+    if any(not middle.interval[0] <= e.value <= middle.interval[1] for e in estimates):
+        return "ambiguous", (
+            f"the graphs that are left open disagree. Tiers that say which columns come before "
+            f"{cause} would settle it, and so would randomising {cause}."
+        )
+    if not _overlap_check(middle.overlap, middle.contrast).passed:
+        return "ambiguous", (
+            f"the columns adjusted for nearly determine {cause}, so the estimate is in part an "
+            "extrapolation. Keep the rows in which it could have been otherwise."
+        )
+    if inflation > _MOST_AUTOCORRELATION_TIME:
+        return "dependent", (
+            "neighbouring rows are alike, so time or a group may be a common cause. Name the "
+            "groups, or adjust for the time and the outcome's past."
+        )
+    return "plausible", f"it holds if {basis}."

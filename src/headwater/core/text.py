@@ -15,7 +15,6 @@ class Decoded(NamedTuple):
 
 
 # How people write that a value is missing, in lower case.
-MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "--", "?", "."}
 
 
 def read_as_text(raw: bytes, encoding: str | None = None) -> Decoded | None:

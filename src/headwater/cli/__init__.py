@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from headwater.cli import apply, check, coarsen, compare, demo, discover, measure
+from headwater.cli import apply, check, coarsen, compare, demo, discover, effect, measure
 from headwater.cli.clean import clean as clean_command
 from headwater.cli.console import guarded
 from headwater.cli.options import Command
@@ -43,6 +43,11 @@ for _command, _summary, _example in (
     (compare.compare, "Say whether two representations agree.", "first.npz second.npz"),
     (check.check, "Check a coarse causal model against a detailed one.", "problem.toml"),
     (discover.discover, "Find what causes what in a table.", "data.csv --out model.toml"),
+    (
+        effect.effect,
+        "Estimate how much one column changes another.",
+        "data.csv --cause dose --on pain --tiers 'age,sex;dose;pain'",
+    ),
     (
         coarsen.coarsen,
         "Test or learn macro variables.",

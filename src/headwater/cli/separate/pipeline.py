@@ -14,7 +14,7 @@ from headwater.cli.separate.command import FitOptions
 from headwater.cli.separate.images import ImagesInput
 from headwater.cli.separate.inputs import Input, Model
 from headwater.cli.separate.recordings import recording_input
-from headwater.cli.separate.report import Fitted, findings_of
+from headwater.cli.separate.report import FitOutcome, findings_of
 from headwater.cli.separate.views import views_input
 from headwater.core.errors import InputError, counted, listing
 from headwater.core.render import to_page
@@ -80,21 +80,21 @@ def _first_fit(given: Input, data: Data, method: Method, options: FitOptions) ->
         raise InputError(f"{error} Here {key}.") from None
 
 
-def _fit(given: Input, method: Method, options: FitOptions) -> Fitted:
+def _fit(given: Input, method: Method, options: FitOptions) -> FitOutcome:
     """Fit and audit `method`. Under `auto`, go on from there as `hw.AutoICA` does."""
     data = given.data(method.linear)
     model = _first_fit(given, data, method, options)
     if not given.audited:
-        return Fitted(method, model, data)
+        return FitOutcome(method, model, data)
     if options.audit == "none":
         reason = "Only the linear model was fitted, since the choice rests on the audit."
-        return Fitted(method, model, data, reasons=[reason] if options.method == "auto" else [])
+        return FitOutcome(method, model, data, reasons=[reason] if options.method == "auto" else [])
     splits: Literal["full"] | None = "full" if options.audit == "full" else None
     verdicts = audit(
         model, data, given.u, groups=given.groups, n_splits=splits, random_state=options.seed
     )
     if options.method != "auto":
-        return Fitted(method, model, data, verdicts)
+        return FitOutcome(method, model, data, verdicts)
     first = Choice(method, model, verdicts)
     filtered = options.highpass is not None
     as_read = data if filtered or first.settled else given.data(linear=False)
@@ -111,10 +111,10 @@ def _fit(given: Input, method: Method, options: FitOptions) -> Fitted:
         asked=options.components,
     )
     learned_from = data if best.method.linear else as_read
-    return Fitted(best.method, best.model, learned_from, best.audit, best.reasons)
+    return FitOutcome(best.method, best.model, learned_from, best.audit, best.reasons)
 
 
-def _settings(given: Input, fit: Fitted, options: FitOptions) -> dict[str, str]:
+def _settings(given: Input, fit: FitOutcome, options: FitOptions) -> dict[str, str]:
     settings = dict(given.settings)
     if options.highpass is not None:
         settings["Filter"] = (

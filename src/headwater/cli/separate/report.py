@@ -50,7 +50,7 @@ Details = tuple[list[Section], dict[str, object]]
 
 
 @dataclass(frozen=True)
-class Fitted:
+class FitOutcome:
     method: Method
     model: Model
     data: Data  # what it learned from
@@ -179,7 +179,7 @@ def _view_details(model: Model, data: Data, titles: list[str], display: Display 
     }
 
 
-def _model_details(fit: Fitted, given: Input, display: Display | None, seed: int) -> Details:
+def _model_details(fit: FitOutcome, given: Input, display: Display | None, seed: int) -> Details:
     """What only some kinds of model have."""
     model = fit.model
     if isinstance(model, Decoding):
@@ -227,7 +227,7 @@ def _mixture_section(scene: Scene, mixture: Array, rate: float, drawn: list[int]
     )
 
 
-def _source_sections(fit: Fitted, display: Display | None) -> list[Section]:
+def _source_sections(fit: FitOutcome, display: Display | None) -> list[Section]:
     """For the report alone: every source's trace, and a card for each, most trustworthy first."""
     audit = fit.audit
     ranking = audit.ranking if audit else list(range(fit.model.n_components_))
@@ -264,7 +264,7 @@ def _source_sections(fit: Fitted, display: Display | None) -> list[Section]:
     return [*sections, Section("Sources", text, cards=list(cards.values()), html_only=True)]
 
 
-def findings_of(fit: Fitted, given: Input, seed: int, illustrated: bool) -> Findings:
+def findings_of(fit: FitOutcome, given: Input, seed: int, illustrated: bool) -> Findings:
     """Everything that the command prints, and if `illustrated`, the report's figures too."""
     model, audit = fit.model, fit.audit
     axes = given.axes(model, audit)

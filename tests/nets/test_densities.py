@@ -5,17 +5,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import approx_fprime
 
-from headwater.nets.densities import Autoregressive, Conditioned, Normal, Plateaus
-from headwater.nets.views import Paired, Shared
-from headwater.separate._multiview import shared as _shared
+from headwater.nets.densities import Conditioned, GivenPast, Normal, Plateaus, WithNoise
+from headwater.nets.views import PairedMixture, Shared
+from headwater.separate._multiview import linear
 from headwater.separate.views import PooledViews, ViewStack
 
 GRID = np.linspace(-150, 150, 60_001)
 DENSITIES = {
     "normal": Normal(),
     "plateaus": Plateaus(),
+    "with noise": WithNoise(Plateaus(), 1),
     "conditioned": Conditioned(Plateaus(2), labels=3, covariates=2),
-    "autoregressive": Autoregressive(Normal(), lags=2),
+    "autoregressive": GivenPast(Normal(), lags=2),
 }
 
 
@@ -52,7 +53,7 @@ def test_a_sharp_plateau_is_uniform_and_stays_finite_far_away(rng):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("density", [Paired(3), Shared(3)], ids=["paired", "shared"])
+@pytest.mark.parametrize("density", [PairedMixture(3), Shared(3)], ids=["paired", "shared"])
 def test_a_missing_view_is_integrated_out(density, rng):
     params, axis = shaken(density.init(2, 1, rng), rng), np.linspace(-10, 10, 301)
     y = np.stack(np.meshgrid(axis, axis, indexing="ij")).reshape(2, 1, -1)
@@ -75,9 +76,9 @@ def stack(rng):
 
 
 def test_numpy_and_jax_agree_on_the_shared_density(stack, rng):
-    params = shaken(Shared(_shared.LAW_SIZE).init(3, 2, rng), rng)
-    ours = _shared.log_density(params["law"], _shared.noise_of(params["noise"]), stack)
-    theirs = jax.jit(Shared(_shared.LAW_SIZE).log_prob)(
+    params = shaken(Shared(linear.MIXTURE_SIZE).init(3, 2, rng), rng)
+    ours = linear.log_density(params["law"], linear.noise_of(params["noise"]), stack)
+    theirs = jax.jit(Shared(linear.MIXTURE_SIZE).log_prob)(
         params, stack.values, {"present": stack.present}
     )
     np.testing.assert_allclose(ours, theirs.sum(axis=0), rtol=1e-4)
@@ -86,9 +87,9 @@ def test_numpy_and_jax_agree_on_the_shared_density(stack, rng):
 @pytest.mark.parametrize("anchored", [False, True])
 def test_the_linear_loss_has_the_right_gradient(anchored, stack, rng):
     anchor = PooledViews(rng.normal(size=(2, 40)), rng.uniform(1, 2, (2, 40)))
-    loss = _shared._Loss(stack, anchor if anchored else None)
+    loss = linear._Loss(stack, anchor if anchored else None)
     point = (np.eye(2) + 0.2 * rng.normal(size=(3, 2, 2)), rng.uniform(0.5, 1, (3, 2)))
-    leaves, tree = jax.tree.flatten((*point, shaken(_shared.first_law(2, rng), rng)))
+    leaves, tree = jax.tree.flatten((*point, shaken(linear.first_mixture(2, rng), rng)))
     ends = np.cumsum([leaf.size for leaf in leaves])[:-1]
 
     def at(vector):

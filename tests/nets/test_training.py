@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headwater.nets.training import Plan, Rows, successive_halving, train
+from headwater.nets.training import Plan, Rows, train, train_best
 
 TRACES = []
 
@@ -64,9 +64,7 @@ def test_it_survives_rows_and_steps_that_are_not_finite(rng):
 
 def test_the_best_restart_wins(rng):
     starts = [start(a) for a in (-2, -1.9, -2.1, 3.5, -2.2)]
-    result = successive_halving(
-        Wells(), starts, rows_of(np.full(50, 2.0), rng), Plan(500, 0.05), rng
-    )
+    result = train_best(Wells(), starts, rows_of(np.full(50, 2.0), rng), Plan(500, 0.05), rng)
     assert result.params["a"] == pytest.approx(2, abs=0.01)
 
 

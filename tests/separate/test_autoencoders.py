@@ -8,9 +8,10 @@ from sklearn.base import clone
 
 import headwater as hw
 from headwater.nets.coders import Critic, Dense, Patches
-from headwater.nets.densities import FIXED, Plateaus, log_prior
-from headwater.separate._autoencoders.objectives import Wasserstein, mmd_terms
+from headwater.nets.densities import FIXED_PRIORS, Plateaus, log_prior
+from headwater.separate._autoencoders.objectives import WassersteinLoss, mmd_terms
 from headwater.separate.contract import unmet
+from headwater.trust import examine
 
 pytestmark = pytest.mark.slow
 
@@ -25,24 +26,14 @@ def vae():
     return hw.VAE(3, **SMALL).fit(X)
 
 
-def refused_by_theory(model, x):
-    """Why nothing is supported, even if refits agree perfectly."""
-    model.refit = lambda *_: model
-    result = hw.audit(model, x)
-    assert "supported" not in result.verdicts
-    assert result.stability[0] > 0.999
-    return " ".join(result.notes)
-
-
-def test_agreeing_refits_do_support_a_sound_fit(vae, monkeypatch):
-    monkeypatch.setattr(vae, "refit", lambda *_: vae)
-    assert hw.audit(vae, X).verdicts == ["supported"] * 3
+def unmet_premise(model):
+    return unmet(model.assumptions().premises).meaning
 
 
 def test_a_vae_separates_a_conformal_mixture_and_the_audit_agrees(vae):
     assert hw.measure.mcc(TRUTH, vae.transform(X)) > 0.995
     assert np.abs(vae.inverse_transform(vae.transform(X)) - X).mean() < 0.03 * X.std()
-    assert hw.audit(vae, X).verdicts == ["supported"] * 3
+    assert hw.audit(vae, X).usable == [0, 1, 2]
 
 
 @pytest.mark.filterwarnings("ignore:.*rely on the interval")
@@ -83,15 +74,14 @@ def test_noise_is_measured_and_spare_units_collapse(rng):
     model = hw.VAE(3, beta=1.5, **SMALL).fit(x)
     assert model.n_active_ == 1
     assert model.precision_**-0.5 == pytest.approx(0.05, rel=0.2)
-    result = hw.audit(model.set_params(max_iter=300), x)
-    assert result.verdicts == ["supported", "ambiguous", "ambiguous"]
-    assert "collapsed" in result.findings[2].meaning
+    assert model.assumptions().collapsed == 2
+    assert examine(model, x).hopeful == 1
 
 
 def test_principal_components_of_gaussian_data_are_not_supported():
     x = hw.datasets.linear(3, 4000, gaussians=3, random_state=0).observed
     model = hw.VAE(3, **QUICK).fit(x)
-    assert "thin out gradually" in refused_by_theory(model, x)
+    assert "thin out gradually" in unmet_premise(model)
 
 
 def test_a_conditional_prior_follows_its_labels(tmp_path, rng):
@@ -138,14 +128,14 @@ def test_a_wae_matches_its_prior_and_is_never_supported(penalty, tmp_path):
     hw.save(model, tmp_path / "m.hw")
     np.testing.assert_array_equal(hw.load(tmp_path / "m.hw").transform(X), model.transform(X))
     if penalty == "mmd":
-        assert "equally content" in refused_by_theory(model, X)
+        assert "equally content" in unmet_premise(model)
 
 
 def test_a_lone_unit_that_misses_much_is_not_supported(rng):
     x = rng.uniform(-1, 1, (4000, 3)) * [1, 0.5, 0.02] @ ortho_group.rvs(3, random_state=0)
     model = hw.VAE(3, precision=6.0, **QUICK).fit(x)
     assert model.n_active_ == 1
-    assert "one active unit misses" in refused_by_theory(model, x)
+    assert "one active unit misses" in unmet_premise(model)
 
 
 def test_the_mmd_penalty_is_unbiased(rng):
@@ -164,7 +154,7 @@ def test_the_best_critic_attains_the_divergence(f, known, monkeypatch, rng):
 
     monkeypatch.setattr(Critic, "score", best)
     objective, noise = (
-        Wasserstein(Dense(1, 1), FIXED["normal"], "", f, None, None),
+        WassersteinLoss(Dense(1, 1), FIXED_PRIORS["normal"], "", f, None, None),
         rng.normal(size=(1, 10**5)),
     )
     exact, poor = (objective.bound_terms(scale, noise + 1, noise).mean() for scale in (1, 1e-4))
@@ -172,7 +162,7 @@ def test_the_best_critic_attains_the_divergence(f, known, monkeypatch, rng):
     assert poor < known / 2
 
 
-@pytest.mark.parametrize("prior", [*FIXED.values(), Plateaus()])
+@pytest.mark.parametrize("prior", [*FIXED_PRIORS.values(), Plateaus()])
 def test_each_prior_samples_from_its_density(prior, rng):
     params, grid = prior.init(1, rng), np.linspace(-15, 15, 30_001)
     mass = np.cumsum(np.exp(log_prior(prior, params, grid[:, None], {}))) / 1000

@@ -175,7 +175,7 @@ class Echoing(BaseEstimator):
 def test_a_separator_is_given_the_neighbouring_rows_that_it_needs(rng, monkeypatch):
     truth = rng.laplace(size=(60_000, 2))
     x = truth + 0.8 * np.pad(truth[:, 1:], ((3, 0), (0, 1)))[:-3]
-    assert hw.audit(Echoing(), x).verdicts == ["supported"] * 2
+    assert hw.audit(Echoing(), x).usable == [0, 1]
     monkeypatch.setattr(arrays, "_BLOCK_CELLS", 100)
     np.testing.assert_allclose(sources_of(Echoing(), Observed(x[:999], None)), truth[:999])
     joined = sources_of(Echoing(), as_runs([x[:500], x[500:999]]))

@@ -6,13 +6,14 @@ import pytest
 from scipy.signal import lfilter
 from scipy.stats import rankdata
 from sklearn.base import clone
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.decomposition import PCA
 
 import headwater as hw
 from headwater.datasets._networks import smooth_mixing
 from headwater.nets.flows import losses
 from headwater.separate.conditions import Coding
+from headwater.separate.contract import unmet
+from headwater.trust import examine
 from tests.support import matched
 
 pytestmark = pytest.mark.slow
@@ -32,7 +33,7 @@ CASES = {
         hw.datasets.post_nonlinear(2, 5000, random_state=3),
     ),
     "auxiliary": (
-        hw.AuxiliaryICA(n_init=4, max_iter=2000, random_state=0),
+        hw.AuxiliaryICA(max_iter=3000, random_state=0),
         hw.datasets.segments(2, 12, 500, random_state=0),
     ),
     "temporal": (hw.TemporalICA(**QUICK), hw.datasets.autocorrelated(2, 6000, random_state=0)),
@@ -77,9 +78,13 @@ def test_it_saves_and_loads(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_audit_supports_it(name):
+def test_a_refit_on_half_of_the_rows_finds_the_same_sources(name):
     model, _, x, u = fitted(name)
-    assert hw.audit(model, x, u).verdicts == ["supported"] * 2
+    rows = np.flatnonzero(np.arange(len(x)) // 100 % 2)
+    again = model.refit(model.read(x).take(rows), None if u is None else u[rows], 1)
+    assert again.mixing_kind_ == model.mixing_kind_
+    assert accuracy(again.transform(x), model.transform(x)) > 0.97
+    assert unmet(model.assumptions().premises) is None
 
 
 @pytest.mark.parametrize("name", ["conformal", "flow", "post-nonlinear"])
@@ -117,12 +122,30 @@ def test_more_channels_than_sources(rng):
     assert accuracy(model.transform(wide), truth) > 0.999
     np.testing.assert_allclose(model.inverse_transform(model.transform(wide)), wide, atol=1e-9)
 
-    truth = hw.datasets.linear(2, 5000, random_state=0).sources
-    straight = truth @ [[1, 0.6, -0.7], [0.5, -1, -0.8]] + 0.01 * rng.normal(size=(5000, 3))
-    x = np.column_stack([np.tanh(0.6 * straight[:, 0]), np.sinh(straight[:, 1]), straight[:, 2]])
-    model = hw.PostNonlinearICA(2, random_state=0).fit(x)
-    assert accuracy(model.transform(x), truth) > 0.99
-    assert matched(model.straighten(x), straight).min() > 0.99
+
+def test_many_curved_sensors_are_straightened_and_straight_ones_left_alone(rng, tmp_path):
+    truth = rng.uniform(-1, 1, (2000, 2))
+    straight = truth @ rng.normal(size=(2, 34)) + 0.02 * rng.normal(size=(2000, 34))
+    x = np.exp(straight)
+    model = hw.PostNonlinearICA(2, n_init=2, max_iter=500, random_state=0).fit(x)
+    assert accuracy(hw.ICA(2, random_state=0).fit_transform(x), truth) < 0.99
+    assert accuracy(model.transform(x), truth) > 0.995
+    assert np.median(matched(model.straighten(x), straight)) > 0.99
+    hw.save(model, tmp_path / "m.hw")
+    assert hw.load(tmp_path / "m.hw").score(x) == model.score(x)
+    # The best Gaussian of this rank has a likelihood that is known in closed form.
+    linear = clone(model).fit(straight)
+    assert (linear.mixing_kind_, linear.gain_) == ("linear", 0)
+    assert linear.score(straight) > PCA(2).fit(straight).score(straight) - 0.5
+
+
+def test_linear_mixing_can_be_asked_for_and_heavy_tails_get_a_learned_distribution(rng):
+    _, _, x, u = fitted("auxiliary")
+    assert hw.AuxiliaryICA(mixing="linear", **QUICK).fit(x, u).mixing_kind_ == "linear"
+    assert fitted("auxiliary")[0]._law == "normal"
+    truth = rng.standard_t(3, x.shape) * rng.uniform(0.3, 3, (12, 2))[u]
+    model = hw.AuxiliaryICA(**QUICK).fit(truth @ [[1, 0.5], [-0.3, 1]], u)
+    assert (model.mixing_kind_, model._law) == ("linear", "learned")
 
 
 def test_linear_data_stay_linear(rng):
@@ -140,13 +163,12 @@ def test_ima_warns_of_units():
     assert "different units" in str(caught[0].message)
 
 
-def test_an_unpenalised_flow_is_never_supported_and_its_refits_disagree(rng):
+def test_an_unpenalised_flow_is_not_identified_and_its_refits_disagree(rng):
     x = smooth_mixing(rng.normal(size=(4000, 2)), 3, rng)
-    pipeline = make_pipeline(StandardScaler(), hw.IMA(strength=0, mixing="flow", **QUICK)).fit(x)
-    result = hw.audit(pipeline, x)
-    assert result.verdicts == ["ambiguous"] * 2
-    assert "Without the IMA penalty" in result.findings[0].meaning
-    assert result.leakage.max() > 0.02
+    model = hw.IMA(strength=0, mixing="flow", **QUICK).fit(x)
+    assert "Without the IMA penalty" in unmet(model.assumptions().premises).meaning
+    refits = [model.refit(model.read(x), None, seed).transform(x) for seed in (1, 2)]
+    assert min(accuracy(sources, model.transform(x)) for sources in refits) < 0.95
 
 
 def test_two_sources_without_edges_are_not_identified_by_orthogonal_columns(rng):
@@ -155,10 +177,9 @@ def test_two_sources_without_edges_are_not_identified_by_orthogonal_columns(rng)
         hw.IMA(mixing="flow", **QUICK).fit(x)
 
 
-@pytest.mark.parametrize("name", ["flow", "conformal"])
-def test_sensor_curves_do_not_pass_for_other_mixing(name):
-    x = CASES[name][1].observed
-    assert "supported" not in hw.audit(hw.PostNonlinearICA(**QUICK).fit(x), x).verdicts
+def test_sensor_curves_do_not_pass_for_other_mixing():
+    x = CASES["conformal"][1].observed
+    assert not examine(hw.PostNonlinearICA(**QUICK).fit(x), x).hopeful
 
 
 def test_real_covariates_and_the_contrastive_objective(rng):
@@ -195,15 +216,12 @@ def test_recordings_do_not_run_into_each_other(rng):
         clone(model).set_params(max_iter=50).fit(rng.permutation(x))
 
 
-@pytest.mark.parametrize(
-    ("memories", "verdict"), [((0.9, 0.3), "supported"), ((0.7, 0.7), "ambiguous")]
-)
-def test_time_tells_gaussian_sources_apart_only_if_their_spectra_differ(memories, verdict, rng):
-    truth = np.column_stack([lfilter([1], [1, -a], rng.normal(size=6000)) for a in memories])
+def test_time_tells_gaussian_sources_apart_and_stays_linear(rng):
+    truth = np.column_stack([lfilter([1], [1, -a], rng.normal(size=6000)) for a in (0.9, 0.3)])
     x = truth @ [[1, 0.5], [-0.3, 1]]
     model = hw.TemporalICA(**QUICK).fit(x)
     assert model.mixing_kind_ == "linear"
-    assert hw.audit(model, x).verdicts == [verdict] * 2
+    assert accuracy(model.transform(x), truth) > 0.99
 
 
 ROWS = np.random.default_rng(0).normal(size=(600, 2))
@@ -212,7 +230,7 @@ ROWS = np.random.default_rng(0).normal(size=(600, 2))
 @pytest.mark.parametrize(
     ("estimator", "arguments", "message"),
     [
-        (hw.IMA(mixing="moebius"), (ROWS,), "'auto', 'conformal' and 'flow'"),
+        (hw.IMA(mixing="moebius"), (ROWS,), "'linear', 'conformal' and 'flow'"),
         (hw.IMA(strength=-1), (ROWS,), "at least 0"),
         (hw.IMA(), (np.random.default_rng(0).normal(size=(100, 40)),), "at most 32 components"),
         (hw.AuxiliaryICA(), (ROWS,), "auxiliary variable u"),

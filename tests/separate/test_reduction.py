@@ -6,16 +6,11 @@ from scipy.stats import multivariate_normal, rankdata
 
 import headwater as hw
 from headwater.core.stats.whitening import whiten
-from headwater.nets import dimension
 from headwater.separate._flows.reduction import is_flat
 from headwater.separate._multiview.encoding import distinct_components, local_rank
 from headwater.separate.contract import right_count
 from headwater.separate.views import ViewStack
-from headwater.trust._checks.reduction import losses_of
-from headwater.trust._measuring import measure
-from headwater.trust._stability import Refits
-from headwater.trust._subject import Subject
-from headwater.trust._verdicts import judge
+from headwater.trust import examine
 from tests.support import matched
 
 TRUTH, X, U = hw.datasets.sensors(2, 8, 10, 300, random_state=1)
@@ -25,17 +20,8 @@ def accuracy(found, truth):
     return matched(rankdata(found, axis=0), rankdata(truth, axis=0)).min()
 
 
-def without_refits(model, x, u=None):
-    """The audit, had every refit agreed."""
-    criteria, rng = hw.Criteria(), np.random.default_rng(0)
-    subject = Subject.of(model, x, u, criteria, rng)
-    agreed = Refits(np.tile(np.eye(model.n_components_), (2, 3, 3)), np.ones(9), None)
-    return judge(subject, measure(subject, criteria, rng), agreed, criteria)
-
-
 @pytest.mark.slow
-def test_sources_on_a_curved_surface(tmp_path, rng, monkeypatch):
-    monkeypatch.setattr(dimension, "_STEPS", 500)
+def test_sources_on_a_curved_surface(tmp_path, rng):
     model = hw.AuxiliaryICA(n_init=2, max_iter=2000, random_state=0).fit(X, U)
     sources = model.transform(X)
     assert model.n_components_ == 2
@@ -51,12 +37,7 @@ def test_sources_on_a_curved_surface(tmp_path, rng, monkeypatch):
     assert loaded.score(X, U) == model.score(X, U) > gaussian + 3
 
     noisy = X + 0.7 * rng.normal(size=X.shape)
-    lost = losses_of(model, noisy, rng).total
-    kept = matched(rankdata(model.transform(noisy), axis=0), rankdata(sources, axis=0))
-    np.testing.assert_allclose(np.sqrt(1 - lost), kept, atol=0.08)
-    result = without_refits(model, noisy, U)
-    assert "supported" not in result.verdicts
-    assert {finding.cause for finding in result.findings} == {"noise"}
+    assert not examine(model, noisy, U).hopeful
 
 
 @pytest.mark.parametrize(("fitted", "cause"), [(2, "reduction"), (4, "noise")])
@@ -109,7 +90,7 @@ def test_views_with_sources_of_their_own(tmp_path, rng):
     loaded = hw.load(tmp_path / "m.hw")
     np.testing.assert_array_equal(loaded.transform(views), found)
     assert loaded.assumptions() == model.assumptions()
-    assert without_refits(loaded, views).verdicts == ["supported"] * 2
+    assert examine(loaded, views).hopeful == 2
 
 
 @pytest.mark.parametrize(
@@ -126,7 +107,7 @@ def test_bad_images(views, message):
 
 
 @pytest.mark.slow
-def test_a_rotation_keeps_the_law_of_dependent_sources(rng):
+def test_a_rotation_keeps_the_distribution_of_dependent_sources(rng):
     cov = np.array([[1, 0.8], [0.8, 2]])
     sources = rng.multivariate_normal([0, 0], cov, 4000)
     wrong = hw.datasets.rotated_darmois(sources, 0.8, cov=cov)

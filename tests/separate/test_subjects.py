@@ -1,11 +1,16 @@
-"""Several subjects' short, noisy responses."""
+"""Several subjects' short, noisy responses, and views that are wider than they are long."""
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
+import scipy.linalg
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from scipy.ndimage import gaussian_filter1d
 
 import headwater as hw
+from headwater.separate._multiview.canonical import Penalties, _solver
+from tests.support import matched
 
 pytestmark = pytest.mark.filterwarnings("ignore::headwater.HeadwaterWarning")
 RESPONSE = np.sin(np.arange(160) / 6) * np.hanning(160)
@@ -85,3 +90,44 @@ def test_a_few_rows_are_fitted_linearly(rng):
     with pytest.warns(hw.HeadwaterWarning, match="the mixing fitted is linear"):
         model = hw.MultiViewICA(random_state=0).fit(rng.normal(size=(2, 25, 4)))
     assert model.mixing_kind_ == "linear"
+
+
+@settings(max_examples=15)
+@given(
+    rows=st.sampled_from([8, 60]),
+    penalties=st.builds(Penalties, *[st.floats(0.01, 3)] * 3),
+    seed=st.integers(0, 999),
+)
+def test_the_weights_solve_the_penalised_eigenproblem(rows, penalties, seed):
+    rng = np.random.default_rng(seed)
+    parts, noise = list(rng.normal(size=(3, rows, 4))), [np.diag(rng.random(4)) for _ in "abc"]
+    joined, mean = np.hstack(parts), np.tile(np.eye(4), (3, 3)) / 3
+    cost = scipy.linalg.block_diag(*(x.T @ x / rows for x in parts))
+    cost += penalties.noise * scipy.linalg.block_diag(*noise)
+    cost += penalties.ridge * np.eye(12) + penalties.tie * (np.eye(12) - mean)
+    expected = scipy.linalg.eigh(joined.T @ joined, cost)[1][:, -1]
+    weights = np.vstack(_solver(parts, noise, [np.eye(4) / 3**0.5] * 3)(penalties, 1))[:, 0]
+    assert abs(weights @ expected) == pytest.approx(
+        np.linalg.norm(weights) * np.linalg.norm(expected)
+    )
+
+
+@pytest.mark.slow
+def test_views_may_be_wider_than_long_and_a_new_one_joins_them(rng, tmp_path):
+    film = rng.laplace(size=(240, 2))
+    widths = (300, 310, 320, 2100)
+    views = [film @ rng.normal(size=(2, k)) + 4 * rng.normal(size=(240, k)) for k in widths]
+    seen, unseen = [view[:160] for view in views], [view[160:] for view in views]
+    with pytest.warns(hw.HeadwaterWarning, match="more rows than channels"):
+        model = hw.MultiViewICA(2, random_state=0).fit(seen[:3])
+    model.add_view(seen[:3], seen[3])
+    hw.save(model, tmp_path / "m.hw")
+    sources = hw.load(tmp_path / "m.hw").transform(unseen)
+    assert matched(sources[3], sources[0]).min() > 0.85
+    assert model.sharing_[0] == pytest.approx(between(sources[:3]), abs=0.1)
+    assert model.noise_[3].min() > 0.5 * model.noise_[0].min()
+    assert hw.MultiViewICA(mixing="linear").fit(seen[:2]).n_components_ == 20
+    with pytest.raises(hw.InputError, match="look transposed"):
+        fitted([view[:20] for view in seen])
+    with pytest.raises(hw.InputError, match="identical"):
+        fitted([seen[0], seen[0]])

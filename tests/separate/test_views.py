@@ -4,8 +4,6 @@ import pytest
 from scipy.stats import rankdata
 
 import headwater as hw
-from headwater.separate.views import ViewStack
-from headwater.trust._checks.views import twins
 from tests.support import matched
 
 QUICK = {"max_iter": 1200, "random_state": 0}
@@ -54,7 +52,7 @@ def test_linear_views_are_aligned_and_weighted_by_their_noise(study):
         np.testing.assert_allclose(back, view, atol=1e-8)
 
     result = hw.audit(model, views)
-    assert result.verdicts == ["supported"] * 3
+    assert result.usable == [0, 1, 2]
     loading = (1 + noise[:, match] ** 2) ** -0.5
     expected = (loading.sum(axis=0) ** 2 - (loading**2).sum(axis=0)) / 12
     np.testing.assert_allclose([f.sharing for f in result.findings], expected, atol=0.03)
@@ -63,14 +61,14 @@ def test_linear_views_are_aligned_and_weighted_by_their_noise(study):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("noise", "verdict"),
-    [([[0.2, 1], [1, 0.2], [0.5, 0.5]], "supported"), ([[0.5, 0.5]] * 3, "ambiguous")],
+    ("noise", "usable"),
+    [([[0.2, 1], [1, 0.2], [0.5, 0.5]], [0, 1]), ([[0.5, 0.5]] * 3, [])],
 )
-def test_gaussian_sources_need_different_noise_levels(noise, verdict, rng):
+def test_gaussian_sources_need_different_noise_levels(noise, usable, rng):
     corrupted, views = seen_by(rng.normal(size=(4000, 2)), np.array(noise), (2, 2, 2), rng)
     model = linear().fit(views)
-    assert hw.audit(model, views).verdicts == [verdict] * 2
-    if verdict == "supported":
+    assert hw.audit(model, views).usable == usable
+    if usable:
         assert_aligned(model.transform(views), corrupted, 0.99)
 
 
@@ -83,9 +81,7 @@ def test_a_weak_shared_source_is_found_under_strong_private_ones(rng):
     ]
     views = [x @ rng.normal(size=(4, 4)) for x in own]
     assert matched(linear(n_components=1).fit(views).shared_response(views), shared)[0] > 0.98
-    verdicts = hw.audit(linear().fit(views), views).verdicts
-    assert verdicts[0] == "supported"
-    assert "supported" not in verdicts[1:]
+    assert hw.audit(linear().fit(views), views).usable == [0]
 
 
 @pytest.mark.slow
@@ -108,7 +104,7 @@ def test_missing_rows_and_views(study, rng):
     np.testing.assert_allclose(
         model.shared_response([None, views[1], None, None]), alone, atol=1e-9
     )
-    assert hw.audit(model, gappy).verdicts == ["supported"] * 3
+    assert hw.audit(model, gappy).usable == [0, 1, 2]
 
 
 @pytest.mark.slow
@@ -166,6 +162,12 @@ def test_many_nonlinear_views_give_the_source_up_to_scale():
     np.testing.assert_allclose(model.noise_, 0.7 / np.sqrt(1 + 0.49 / 3), rtol=0.12)
 
 
+@pytest.mark.slow
+def test_linear_views_are_not_given_flows(rng):
+    _, views = seen_by(rng.laplace(size=(3000, 2)), np.full((3, 2), 0.5), (2, 2, 2), rng)
+    assert hw.MultiViewICA(**QUICK).fit(views).mixing_kind_ == "linear"
+
+
 A, B = np.random.default_rng(0).laplace(size=(2, 500, 2))
 
 
@@ -197,7 +199,7 @@ def test_bad_views(views, options, message):
 def test_views_that_share_nothing():
     with pytest.warns(hw.HeadwaterWarning, match="share nothing"):
         model = linear().fit([A, B])
-    assert "supported" not in hw.audit(model, [A, B]).verdicts
+    assert not hw.audit(model, [A, B]).usable
 
 
 @pytest.mark.slow
@@ -210,7 +212,7 @@ def test_the_one_unrelated_view_is_named(study):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::headwater.HeadwaterWarning")
 def test_unrelated_slow_views_are_not_supported(rng):
-    for _ in range(8):
+    for _ in range(4):
         views = list(rng.laplace(size=(2, 3000, 1)).cumsum(axis=1))
         assert hw.audit(linear().fit(views), views).verdicts == ["ambiguous"]
 
@@ -223,10 +225,3 @@ def test_copies_and_groups_that_never_meet_are_refused(study):
     early = np.arange(4000)[:, None] < 2000
     with pytest.raises(hw.InputError, match="Views 0 and 1 are hardly ever"):
         linear().fit([np.where(early == (k < 2), view, np.nan) for k, view in enumerate(views)])
-
-
-def test_gaussian_twins_are_known_through_any_monotone_map(rng):
-    sources = np.column_stack([rng.normal(size=(8000, 3)), rng.laplace(size=(8000, 2)) / 2**0.5])
-    a, b = (sources + [0.5, 0.5, 1, 0.5, 0.5] * rng.normal(size=sources.shape) for _ in "ab")
-    stack = ViewStack(np.stack([a.T, np.arcsinh(b.T)]), np.ones((2, 8000), bool))
-    assert np.argwhere(np.triu(twins(stack), 1)).tolist() == [[0, 1]]

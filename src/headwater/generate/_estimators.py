@@ -1,21 +1,41 @@
-"""What the generators share: standard units, drawing and saving."""
+"""`hw.GAN` and `hw.Autoregressive`, which share standard units, drawing and saving."""
 
-from dataclasses import replace
-from typing import Any, ClassVar, Self, final
+from collections.abc import Callable
+from typing import TYPE_CHECKING, ClassVar, Self, final
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, listing, warn
-from headwater.core.validation import MAX_CHANNELS, Observed, as_observed, check_count, generator
+from headwater.core.validation import (
+    MAX_CHANNELS,
+    Data,
+    Observed,
+    RandomState,
+    as_observed,
+    check_count,
+    generator,
+)
 from headwater.separate.base import BaseModel, Saved
 from headwater.separate.contract import State
 
-_FEWEST_ROWS, _WIDEST = 20, 4096
+if TYPE_CHECKING:
+    from headwater.nets.algebra import Params
+    from headwater.nets.autoregressive import Masked
+    from headwater.nets.coders import Dense
+
+_FEWEST_ROWS = 20
+_WIDEST = 4096  # units in a layer
+_MOST_GAUSSIANS = 256  # for one column
+# A GAN's settings, chosen on a ring of Gaussians.
+_GAN_BATCH = 128
+_FIRST_BLUR = 0.4  # standard deviations of noise on both samples, which fades to none
+_SLOPE_PENALTY = 0.003  # on the critic, for an f-divergence
+_LIPSCHITZ_PENALTY = 1.0  # on its slopes above 1, for the Wasserstein distance
 
 
-def check_width(width: Any) -> int:
+def check_width(width: int) -> int:
     if check_count("width", width, 2) > _WIDEST:
         raise InputError(f"width is {width:,}, and the limit is {_WIDEST:,}. Ask for less.")
     return int(width)
@@ -34,12 +54,12 @@ class BaseGenerator(BaseModel):
 
     mean_: Array
     scale_: Array
-    _params: Any
+    _params: "Params"
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_params")
 
-    def _blank(self) -> Any:
+    def _blank(self) -> "Params":
         """Parameters of the fitted shapes."""
         raise NotImplementedError
 
@@ -50,7 +70,7 @@ class BaseGenerator(BaseModel):
     def _varying(self) -> int:
         return int(np.count_nonzero(self.scale_))
 
-    def _standardised(self, X: Any) -> tuple[Observed, Array, Array, Array]:
+    def _standardised(self, X: Data) -> tuple[Observed, Array, Array, Array]:
         """The data, their varying columns in standard units, and each column's mean and scale."""
         data = as_observed(X).compact()
         (rows, columns), values = data.values.shape, data.values.astype(np.float64)
@@ -59,19 +79,22 @@ class BaseGenerator(BaseModel):
                 f"X has shape {(rows, columns)}. A generator needs at least {_FEWEST_ROWS} samples "
                 f"as rows, and at most {MAX_CHANNELS:,} columns."
             )
-        if not (live := np.ptp(values, axis=0) > 0).any():
+        live = np.ptp(values, axis=0) > 0
+        if not live.any():
             raise InputError("Every column is constant, so there is nothing to learn.")
         mean, scale = np.where(live, values.mean(axis=0), values[0]), live * values.std(axis=0)
         return data, (values - mean)[:, live] / scale[live], mean, scale
 
-    def _keep(self, data: Observed, mean: Array, scale: Array, params: Any, steps: int) -> None:
+    def _keep(
+        self, data: Observed, mean: Array, scale: Array, params: "Params", steps: int
+    ) -> None:
         self.n_features_in_, self.mean_, self.scale_ = len(mean), mean, scale
         self._params, self.n_iter_ = params, steps
         self.__dict__.pop("feature_names_in_", None)
         if data.names is not None:
             self.feature_names_in_ = np.array(data.names, dtype=object)
 
-    def sample(self, n: int = 1, *, random_state: Any = None) -> Array:
+    def sample(self, n: int = 1, *, random_state: RandomState = None) -> Array:
         """Draw new rows.
 
         Parameters
@@ -96,15 +119,11 @@ class BaseGenerator(BaseModel):
         return named(self._params)
 
     def restore(self, state: State) -> None:
-        from headwater.nets.flows import filled, named
+        from headwater.nets.flows import restored
 
         super().restore(state)
         check_width(self._width)
-        self._params = filled(blank := self._blank(), state.shaped_like(named(blank)))
-
-
-_GAN_RATE, _BLUR, _BATCH = 0.01, (0.4, 0.0), 128
-_STRENGTH, _LIPSCHITZ_STRENGTH = 0.003, 1.0
+        self._params = restored(self._blank(), state.array)
 
 
 @final
@@ -149,14 +168,14 @@ class GAN(BaseGenerator):
 
     def __init__(
         self,
-        f: Any = "js",
+        f: str | Callable[[Array], Array] = "js",
         *,
         alpha: float | None = None,
         beta: float | None = None,
         n_components: int | None = None,
         width: int = 64,
         max_iter: int = 20_000,
-        random_state: Any = None,
+        random_state: RandomState = None,
     ) -> None:
         self.f = f
         self.alpha = alpha
@@ -166,7 +185,7 @@ class GAN(BaseGenerator):
         self.max_iter = max_iter
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: Data, y: Data = None) -> Self:
         """Train the generator.
 
         Parameters
@@ -196,40 +215,33 @@ class GAN(BaseGenerator):
         latent = check_count("n_components", latent)
         game = Game(Dense(d, latent, width), self.f, self.alpha, self.beta)
 
-        def noise(count: int, rng: np.random.Generator) -> dict[str, Array]:
-            shapes = {"z": (latent, count), "noise": (2 * d, count)}
-            return {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
-
         # No held-out objective can judge a game, so every row trains, and some watch for overflow.
         every = np.arange(len(x))
-        rows = Rows(lambda numbers: {"x": x[numbers].T}, every, every[:_BATCH], _BATCH, noise)
-        steps, ramps = check_count("max_iter", self.max_iter), (("blur", *_BLUR),)
-        plan = Plan(steps, _GAN_RATE, _STRENGTH, ramps=ramps, keep_last=True)
-        if self.f == "wasserstein":
-            plan = replace(plan, strength=_LIPSCHITZ_STRENGTH)
-        found = train(game, game.init(rng), rows, plan, rng)
+        rows = Rows(lambda numbers: {"x": x[numbers].T}, every, every[:_GAN_BATCH])
+        rows = rows.with_noise(_GAN_BATCH, z=latent, noise=2 * d)
+        steps, ramps = check_count("max_iter", self.max_iter), (("blur", _FIRST_BLUR, 0.0),)
+        strength = _LIPSCHITZ_PENALTY if self.f == "wasserstein" else _SLOPE_PENALTY
+        plan = Plan(steps, 0.01, strength, ramps=ramps, keep_last=True)
+        trained = train(game, game.init(rng), rows, plan, rng)
         self.n_components_, self._width = latent, width
-        self._keep(data, mean, scale, {"decoder": found.params["decoder"]}, found.steps)
+        self._keep(data, mean, scale, {"decoder": trained.params["decoder"]}, trained.steps)
         return self
 
-    def _coder(self) -> Any:
+    def _coder(self) -> "Dense":
         from headwater.nets.coders import Dense
 
         return Dense(self._varying, self.n_components_, self._width)
 
-    def _blank(self) -> Any:
+    def _blank(self) -> "Params":
         check_width(max(self.n_components_, 2))
         return {"decoder": self._coder().init(np.random.default_rng(0))["decoder"]}
 
     def _draw(self, count: int, rng: np.random.Generator) -> Array:
-        from headwater.generate._game import generated
         from headwater.nets.flows import evaluate
+        from headwater.nets.reduction import decoded
 
         z = rng.standard_normal((self.n_components_, count))
-        return evaluate(generated, self._coder(), self._params, {"z": z}).T
-
-
-_RATE, _MOST_GAUSSIANS = 0.03, 256
+        return evaluate(decoded, self._coder(), self._params, {"z": z}).T
 
 
 @final
@@ -273,14 +285,14 @@ class Autoregressive(BaseGenerator):
         *,
         width: int | None = None,
         max_iter: int = 3000,
-        random_state: Any = None,
+        random_state: RandomState = None,
     ) -> None:
         self.n_gaussians = n_gaussians
         self.width = width
         self.max_iter = max_iter
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: Data, y: Data = None) -> Self:
         """Maximise the likelihood.
 
         Parameters
@@ -295,30 +307,27 @@ class Autoregressive(BaseGenerator):
         from headwater.nets.training import Plan, Rows, train
 
         data, x, mean, scale = self._standardised(X)
-        rng, plan = (
-            generator(self.random_state),
-            Plan(check_count("max_iter", self.max_iter), _RATE),
-        )
+        rng, plan = generator(self.random_state), Plan(check_count("max_iter", self.max_iter), 0.03)
         width = max(64, 2 * x.shape[1]) if self.width is None else self.width
         network = _network(x.shape[1], width, self.n_gaussians)
         levels = np.array([len(np.unique(column)) for column in x[:1000].T])
-        if len(coarse := np.flatnonzero(scale)[levels < min(len(x), 1000) / 20]):
+        coarse = np.flatnonzero(scale)[levels < min(len(x), 1000) / 20]
+        if len(coarse):
             warn(
                 f"There are few distinct values in {listing(data.labels()[k] for k in coarse)}. A "
                 "density can spike on them, which inflates the likelihood. Add uniform noise of "
                 "one step's width."
             )
-        rows = Rows.split(lambda numbers: {"x": x[numbers].T}, np.arange(len(x)), rng)
-        found = train(network, network.init(rng), rows, plan, rng)
+        trained = train(network, network.init(rng), Rows.of(x, rng), plan, rng)
         self._width, self._gaussians = network.width, network.gaussians
-        self.log_likelihood_ = float(-found.objective - np.log(scale[scale > 0]).sum())
-        self._keep(data, mean, scale, found.params, found.steps)
+        self.log_likelihood_ = float(-trained.objective - np.log(scale[scale > 0]).sum())
+        self._keep(data, mean, scale, trained.params, trained.steps)
         return self
 
-    def _fitted(self) -> Any:
+    def _fitted(self) -> "Masked":
         return _network(self._varying, self._width, self._gaussians)
 
-    def _blank(self) -> Any:
+    def _blank(self) -> "Params":
         return self._fitted().init(np.random.default_rng(0))
 
     def _draw(self, count: int, rng: np.random.Generator) -> Array:
@@ -328,7 +337,7 @@ class Autoregressive(BaseGenerator):
         draws = {"normal": rng.standard_normal(shape), "uniform": rng.random(shape)}
         return evaluate(type(network).sample, network, self._params, draws).T
 
-    def score_samples(self, X: Any) -> Array:
+    def score_samples(self, X: Data) -> Array:
         """The exact log-density of each row, over the columns that varied in training.
 
         Parameters
@@ -349,10 +358,10 @@ class Autoregressive(BaseGenerator):
         except ValueError as error:
             raise InputError(str(error)) from None
         x = (values - self.mean_)[:, live] / self.scale_[live]
-        found = -losses(self._fitted(), self._params, {"x": x.T}) - np.log(self.scale_[live]).sum()
-        return np.where((values == self.mean_)[:, ~live].all(axis=1), found, -np.inf)
+        logs = -losses(self._fitted(), self._params, {"x": x.T}) - np.log(self.scale_[live]).sum()
+        return np.where((values == self.mean_)[:, ~live].all(axis=1), logs, -np.inf)
 
-    def score(self, X: Any, y: Any = None) -> float:
+    def score(self, X: Data, y: Data = None) -> float:
         """The mean of `score_samples`.
 
         Parameters
@@ -367,7 +376,7 @@ class Autoregressive(BaseGenerator):
         return float(self.score_samples(X).mean())
 
 
-def _network(features: int, width: Any, gaussians: Any) -> Any:
+def _network(features: int, width: int, gaussians: int) -> "Masked":
     from headwater.nets.autoregressive import Masked
 
     if check_count("n_gaussians", gaussians) > _MOST_GAUSSIANS:

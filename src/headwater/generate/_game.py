@@ -1,7 +1,7 @@
 """The game between a generator and its critic, as one objective for the training loop."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,15 +9,12 @@ import numpy as np
 from jax.lax import stop_gradient
 
 from headwater.measure.terms import checked_generator, critic_terms
-from headwater.nets.algebra import Params, Tensor
+from headwater.nets.algebra import Batch, Params, Tensor
 from headwater.nets.coders import Critic, Dense
-from headwater.nets.densities import Batch
+from headwater.nets.reduction import decoded
 
-_STEEP, _STEEP_SHARE = 1200.0, 0.02  # the first is twice KL's f(e⁵)
-
-
-def generated(coder: Dense, params: Params, batch: Batch) -> Tensor:
-    return coder.decode(params, batch["z"])
+_STEEP = 1200.0  # an f is steep if f(e⁵) exceeds this, which is twice KL's
+_STEEP_SHARE = 0.02  # of the critic's loss that is then the bound itself
 
 
 @dataclass(frozen=True)
@@ -29,7 +26,7 @@ class Game:
     """
 
     coder: Dense
-    f: Any
+    f: str | Callable[[Tensor], Tensor]
     alpha: float | None
     beta: float | None
 
@@ -48,7 +45,7 @@ class Game:
 
     def __call__(self, params: Params, batch: Batch) -> tuple[Tensor, Tensor]:
         real_noise, fake_noise = jnp.split(batch["blur"] * batch["noise"], 2)
-        real, fake = batch["x"] + real_noise, generated(self.coder, params, batch) + fake_noise
+        real, fake = batch["x"] + real_noise, decoded(self.coder, params, batch) + fake_noise
         both = jnp.concatenate([real, stop_gradient(fake)], axis=1)
         scores, back = jax.vjp(lambda x: self.critic.score(params["critic"], x), both)
         (at_real, at_fake), (slopes,) = jnp.split(scores, 2), back(jnp.ones_like(scores))

@@ -29,7 +29,11 @@ _DEFAULTS: dict[str, object] = {
     "_rows": 0,  # linear models: the number of rows fitted is unknown
     "_row_labels": "",  # the rows had no names, or the file does not say where they were
     "_learned": False,  # flows: the channels are reduced linearly
-    "_window": 0,  # flows: a row is encoded without its neighbours
+    "_noisy": False,  # post-nonlinear ICA: every channel's direction has a learned density
+    # Auxiliary and temporal ICA: the data are not counts.
+    "window_": 0,
+    "lag_": 0,
+    "control_gain_": 0.0,
     "_edged_skews": [],  # VAE
     # Views: all share every source, have none of their own, and are tables.
     "n_private_": None,

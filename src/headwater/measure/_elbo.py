@@ -115,10 +115,10 @@ class FunctionDecoder:
     ) -> None:
         import jax
 
-        from headwater.nets.densities import FIXED
+        from headwater.nets.densities import FIXED_PRIORS
 
         self.x, self.precision = as_table("X", X, 1), check_positive("precision", precision)
-        self._prior, self._rng = FIXED[check_choice("prior", prior, list(FIXED))], rng
+        self._prior, self._rng = FIXED_PRIORS[check_choice("prior", prior, list(FIXED_PRIORS))], rng
         # Not exactly 0, where many decoders are flat.
         start = 0.1 * rng.normal(size=self.x.shape) if start is None else start
         self._start = as_table("sources", start, 1)

@@ -1,15 +1,24 @@
-"""Linear algebra on one small matrix a sample, (d, d, samples), vectorised over the samples.
+"""The types that all networks share, and linear algebra on one small matrix a sample.
 
-The gradients are written out: those that JAX derives run many times slower on a CPU.
+Matrices have the shape (d, d, samples), so that the work vectorises over the samples. The
+gradients are written out: those that JAX derives run many times slower on a CPU.
 """
 
-from typing import Any
+from collections.abc import Hashable, Mapping
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 
-Tensor = Any  # a JAX or NumPy array
-Params = Any  # nested dictionaries and lists of them
+# JAX gives no static type to what may be a NumPy array, a JAX array or a tracer, nor to a tree.
+Tensor = Any
+Params = Any  # nested dictionaries and lists of tensors
+Batch = Mapping[str, Tensor]  # arrays by name, with samples along the last axis of each
+
+
+class Objective(Hashable, Protocol):
+    def __call__(self, params: Params, batch: Batch) -> tuple[Tensor, Tensor]:
+        """For each sample: the loss, and its penalty, which is weighted and then added to it."""
 
 
 @jax.custom_vjp
@@ -21,12 +30,12 @@ def _product(first: Tensor, second: Tensor) -> Tensor:
     return jax.lax.fori_loop(1, len(second), add, first[:, :1] * second[0], unroll=len(second) < 4)
 
 
-def _product_back(factors: tuple[Tensor, Tensor], change: Tensor) -> tuple[Tensor, Tensor]:
+def _product_gradient(factors: tuple[Tensor, Tensor], change: Tensor) -> tuple[Tensor, Tensor]:
     first, second = factors
     return _product(change, second.swapaxes(0, 1)), _product(first.swapaxes(0, 1), change)
 
 
-_product.defvjp(lambda *factors: (_product(*factors), factors), _product_back)
+_product.defvjp(lambda *factors: (_product(*factors), factors), _product_gradient)
 
 
 def product(first: Tensor, second: Tensor) -> Tensor:
@@ -58,12 +67,14 @@ def invert(matrices: Tensor) -> tuple[Tensor, Tensor]:
     return _sweep(matrices)
 
 
-def _invert_forth(matrices: Any) -> tuple[tuple[Tensor, Tensor], Tensor]:
+def _invert_forward(
+    matrices: jax.custom_derivatives.CustomVJPPrimal,
+) -> tuple[tuple[Tensor, Tensor], Tensor]:
     result = _sweep(matrices.value)
     return result, result[0]
 
 
-def _invert_back(inverse: Tensor, changes: tuple[Any, Any]) -> tuple[Tensor]:
+def _invert_gradient(inverse: Tensor, changes: tuple[Tensor, Tensor]) -> tuple[Tensor]:
     of_inverse, of_logdet = changes
     total = jnp.zeros_like(inverse)
     if not isinstance(of_logdet, jax.custom_derivatives.SymbolicZero):
@@ -73,16 +84,16 @@ def _invert_back(inverse: Tensor, changes: tuple[Any, Any]) -> tuple[Tensor]:
     return (total,)
 
 
-invert.defvjp(_invert_forth, _invert_back, symbolic_zeros=True)
+invert.defvjp(_invert_forward, _invert_gradient, symbolic_zeros=True)
 
 
 @jax.custom_vjp
 def ima_contrast(unmixing: Tensor) -> Tensor:
     """The IMA contrast of the mixing Jacobians, from the Jacobians that undo them."""
-    return _contrast_forth(unmixing)[0]
+    return _contrast_forward(unmixing)[0]
 
 
-def _contrast_forth(unmixing: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+def _contrast_forward(unmixing: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
     reciprocal = jax.lax.rsqrt((unmixing**2).sum(axis=1, keepdims=True))
     rows = unmixing * reciprocal
     identity = jnp.eye(len(rows), dtype=rows.dtype)[..., None]
@@ -92,10 +103,10 @@ def _contrast_forth(unmixing: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
     return (jnp.log(squares).sum(axis=0) + logdet) / 2, (rows, reciprocal, inverse, squares)
 
 
-def _contrast_back(kept: tuple[Tensor, ...], change: Tensor) -> tuple[Tensor]:
+def _contrast_gradient(kept: tuple[Tensor, ...], change: Tensor) -> tuple[Tensor]:
     rows, reciprocal, inverse, squares = kept
     columns = _product(inverse, rows)
     return ((columns - _product(inverse / squares, columns)) * (reciprocal * change),)
 
 
-ima_contrast.defvjp(_contrast_forth, _contrast_back)
+ima_contrast.defvjp(_contrast_forward, _contrast_gradient)

@@ -1,4 +1,4 @@
-"""A masked network (Germain et al., 2015) that gives each column's law, given those before it.
+"""A masked network (Germain et al., 2015): each column's distribution, given those before it.
 
 Its shapes are part of the model format.
 """
@@ -12,13 +12,14 @@ import numpy as np
 from scipy.special import ndtri
 
 from headwater.core.arrays import Array
-from headwater.nets.algebra import Params, Tensor
+from headwater.nets.algebra import Batch, Params, Tensor
 from headwater.nets.coders import _apply, _bend, _first, _layer, _residual, _stack
-from headwater.nets.densities import Batch
 from headwater.nets.flows import evaluate
 from headwater.nets.training import Plan, Rows, train
 
 _NARROWEST = 1e-3  # of a column's standard deviation
+_FARTHEST = 64.0  # in standard deviations: where a bisection starts
+RowMap = Callable[[Tensor], Tensor]
 
 
 def _masked(layer: Params, mask: Array) -> Params:
@@ -28,7 +29,7 @@ def _masked(layer: Params, mask: Array) -> Params:
 
 @dataclass(frozen=True)
 class Masked:
-    """Each conditional law is a mixture of Gaussians. Called, it is minus the log-likelihood."""
+    """Each conditional is a mixture of Gaussians. Called, it is minus the log-likelihood."""
 
     features: int
     width: int
@@ -45,7 +46,7 @@ class Masked:
             "skip": _layer(d, d, rng, 0),
         }
 
-    def laws(self, params: Params, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def mixtures(self, params: Params, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Log-weights, means and standard deviations, each (features, gaussians, samples)."""
         columns = np.arange(self.features)
         seen = np.arange(self.width) % max(self.features - 1, 1)  # the last column that a unit sees
@@ -58,16 +59,22 @@ class Masked:
         return jax.nn.log_softmax(out[:, 0], axis=1), out[:, 1] + shift[:, None], std
 
     def __call__(self, params: Params, batch: Batch) -> tuple[Tensor, Tensor]:
-        log_weight, mean, std = self.laws(params, batch["x"])
+        log_weight, mean, std = self.mixtures(params, batch["x"])
         terms = log_weight + jax.scipy.stats.norm.logpdf(batch["x"][:, None], mean, std)
         loss = -jax.nn.logsumexp(terms, axis=1).sum(axis=0)
         return loss, 0 * loss
+
+    def levels(self, params: Params, batch: Batch) -> Tensor:
+        """Each column's conditional distribution function."""
+        log_weight, mean, std = self.mixtures(params, batch["x"])
+        below = jax.scipy.stats.norm.cdf(batch["x"][:, None], mean, std)
+        return (jnp.exp(log_weight) * below).sum(axis=1)
 
     def sample(self, params: Params, batch: Batch) -> Tensor:
         """From "normal" and "uniform" draws, one of each for each column."""
 
         def fill(j: int, x: Tensor) -> Tensor:
-            log_weight, mean, std = (part[j] for part in self.laws(params, x))
+            log_weight, mean, std = (part[j] for part in self.mixtures(params, x))
             choice = (jnp.cumsum(jnp.exp(log_weight), axis=0)[:-1] < batch["uniform"][j]).sum(0)
             drawn = mean + std * batch["normal"][j]
             return x.at[j].set(jnp.take_along_axis(drawn, choice[None], axis=0)[0])
@@ -75,57 +82,11 @@ class Masked:
         return jax.lax.fori_loop(0, self.features, fill, jnp.zeros_like(batch["normal"]))
 
 
-_FARTHEST = 64.0
-RowMap = Callable[[Tensor], Tensor]
-
-
-@dataclass(frozen=True)
-class Conditionals:
-    """Mixtures of logistic laws, set by one masked network."""
-
-    count: int = 8
-    width: int = 96
-
-    def init(self, d: int, rng: np.random.Generator) -> Params:
-        start = np.zeros((3, self.count, d, 1))
-        start[1], start[2] = np.linspace(-1.5, 1.5, self.count)[:, None, None], -1.2
-        return {
-            "first": rng.normal(size=(self.width, d)),
-            "second": rng.normal(size=(self.width, self.width)) / np.sqrt(self.width),
-            "bias": 0.7 * rng.normal(size=(2, self.width, 1)),
-            "last": np.zeros((3, self.count, d, self.width)),
-            "start": start,
-        }
-
-    def _mixtures(self, params: Params, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Log-weights, standardised values and log-scales, each (count, d, samples)."""
-        place = np.arange(len(x))
-        sees = np.arange(self.width) % max(len(x) - 1, 1)  # the last input that a unit may see
-        hidden = jnp.tanh(params["first"] * (place <= sees[:, None]) @ x + params["bias"][0])
-        hidden += jnp.tanh(params["second"] * (sees <= sees[:, None]) @ hidden + params["bias"][1])
-        last = (params["last"] * (sees < place[:, None])).reshape(-1, self.width)
-        weight, centre, spread = params["start"] + (last @ hidden / 8).reshape(
-            3, self.count, len(x), -1
-        )
-        return jax.nn.log_softmax(weight, axis=0), (x - centre) * jnp.exp(-spread), spread
-
-    def __call__(self, params: Params, batch: Batch) -> tuple[Tensor, Tensor]:
-        weight, z, spread = self._mixtures(params, batch["x"])
-        terms = weight - spread - jnp.abs(z) - 2 * jnp.log1p(jnp.exp(-jnp.abs(z)))
-        loss = -jax.nn.logsumexp(terms, axis=0).sum(axis=0)
-        return loss, jnp.zeros_like(loss)
-
-    def levels(self, params: Params, batch: Batch) -> Tensor:
-        weight, z, _ = self._mixtures(params, batch["x"])
-        return (jnp.exp(weight) * jax.nn.sigmoid(z)).sum(axis=0)
-
-
 def learn_darmois(x: Array, rng: np.random.Generator) -> tuple[Array, RowMap, RowMap]:
-    """The rows' conditional distribution functions; and for one row, their inverse and they."""
-    mean, scale, model = x.mean(axis=0), x.std(axis=0), Conditionals()
-    standard = ((x - mean) / scale).T
-    rows = Rows.split(lambda numbers: {"x": standard[:, numbers]}, np.arange(len(x)), rng)
-    params = train(model, model.init(x.shape[1], rng), rows, Plan(3000, 0.01), rng).params
+    """Darmois's sources of the rows; then the mixing and the unmixing, as functions of one row."""
+    mean, scale, model = x.mean(axis=0), x.std(axis=0), Masked(x.shape[1], 96, 8)
+    standard = (x - mean) / scale
+    params = train(model, model.init(rng), Rows.of(standard, rng), Plan(3000, 0.03), rng).params
 
     def levels(point: Tensor) -> Tensor:
         return model.levels(params, {"x": point[:, None]})[:, 0]
@@ -143,5 +104,5 @@ def learn_darmois(x: Array, rng: np.random.Generator) -> tuple[Array, RowMap, Ro
         change = jnp.linalg.solve(jax.jacfwd(levels)(point), target - wanted)
         return (point + change) * scale + mean
 
-    found = evaluate(Conditionals.levels, model, params, {"x": standard}).T
-    return found, mixing, lambda row: levels((row - mean) / scale)
+    sources = evaluate(Masked.levels, model, params, {"x": standard.T}).T
+    return sources, mixing, lambda row: levels((row - mean) / scale)

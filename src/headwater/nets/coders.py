@@ -4,6 +4,7 @@
 """
 
 from dataclasses import dataclass
+from math import ceil
 
 import jax
 import jax.numpy as jnp
@@ -104,11 +105,11 @@ class Patches:
     @property
     def side(self) -> int:
         """Of a patch, in pixels: the grid has at most 8 x 8."""
-        return max(-(-max(self.shape[:2]) // 8), 2)
+        return max(ceil(max(self.shape[:2]) / 8), 2)
 
     @property
     def grid(self) -> tuple[int, int]:
-        return -(-self.shape[0] // self.side), -(-self.shape[1] // self.side)
+        return ceil(self.shape[0] / self.side), ceil(self.shape[1] / self.side)
 
     def _places(self) -> Array:
         """(2, patches), of variance near 1."""

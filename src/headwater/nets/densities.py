@@ -1,6 +1,9 @@
-"""Learned densities of sources. `log_prob` gives one value for each component of each sample."""
+"""Densities of sources, fixed and learned.
 
-from collections.abc import Mapping
+`log_prob` gives one value for each component of each sample. In saved parameters, "spread" is
+the logarithm of a scale.
+"""
+
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,15 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from headwater.core.arrays import Array
-from headwater.nets.algebra import Params, Tensor
+from headwater.nets.algebra import Batch, Params, Tensor
 from headwater.nets.flows import evaluate
-
-# Arrays by name, with samples along the last axis of each.
-Batch = Mapping[str, Tensor]
 
 # Limits on how narrow a density can get, so that tied values cannot take all the likelihood.
 _SHARPEST_EDGE = 2e-3
 _NARROWEST_SCALE = 1e-3
+_HALF_WIDTH = 3**0.5  # of a uniform distribution with variance 1
+_BLUR = 0.03  # the logistic noise on its edges
+_LAPLACE_SCALE = 0.5**0.5  # which gives variance 1
 
 
 class Density(Protocol):
@@ -42,7 +45,7 @@ class Normal:
 
 @dataclass(frozen=True)
 class Plateaus:
-    """A mixture of uniform laws, each blurred by a logistic one.
+    """A mixture of uniform distributions, each blurred by a logistic one.
 
     A narrow plateau is a bell with exponential tails, and a sharp one follows a hard edge.
     """
@@ -50,12 +53,12 @@ class Plateaus:
     count: int = 4
 
     def init(self, d: int, rng: np.random.Generator) -> Params:
-        shape, spread = (d, self.count, 1), np.linspace(-1, 1, self.count)[:, None]
+        shape, place = (d, self.count, 1), np.linspace(-1, 1, self.count)[:, None]
         return {
             "weight": np.zeros(shape),
             "centre": 0.1 * rng.normal(size=shape),
-            "width": np.zeros(shape) - 0.3 * spread**2,
-            "blur": np.zeros(shape) - 0.55 + 0.2 * spread,
+            "width": np.zeros(shape) - 0.3 * place**2,
+            "blur": np.zeros(shape) - 0.55 + 0.2 * place,
         }
 
     def log_prob(self, params: Params, y: Tensor, given: Batch) -> Tensor:
@@ -79,12 +82,12 @@ class Plateaus:
         return centre + flat + rng.logistic(0, np.exp(2 * blur) + _SHARPEST_EDGE)
 
 
-def scale_of(spread: Tensor) -> Tensor:
-    return jnp.exp(spread) + _NARROWEST_SCALE
+def scale_of(log_scale: Tensor) -> Tensor:
+    return jnp.exp(log_scale) + _NARROWEST_SCALE
 
 
-def _shifted(base: Density, params: Params, y: Tensor, shift: Tensor, spread: Tensor) -> Tensor:
-    scale = scale_of(spread)
+def _shifted(base: Density, params: Params, y: Tensor, shift: Tensor, log_scale: Tensor) -> Tensor:
+    scale = scale_of(log_scale)
     return base.log_prob(params, (y - shift) / scale, {}) - jnp.log(scale)
 
 
@@ -126,7 +129,7 @@ class Conditioned:
 
 
 @dataclass(frozen=True)
-class Autoregressive:
+class GivenPast:
     """A base density whose location and scale follow the same component's "past" (d, lags, n)."""
 
     base: Density
@@ -148,18 +151,14 @@ class Autoregressive:
         past = given["past"]
         total = sum(params["inner"][k] * past[:, k, None] for k in range(self.lags))
         hidden = jnp.tanh(total + params["bias"])
-        shift, spread = (
+        shift, log_scale = (
             params["level"][k] + (params["outer"][k] * hidden).sum(axis=1) / 2 for k in (0, 1)
         )
-        return jnp.concatenate([shift + (params["slope"] * past).sum(axis=1), spread])
+        return jnp.concatenate([shift + (params["slope"] * past).sum(axis=1), log_scale])
 
     def log_prob(self, params: Params, y: Tensor, given: Batch) -> Tensor:
         both = self.modulation(params, given)
         return _shifted(self.base, params["base"], y, both[: len(y)], both[len(y) :])
-
-
-_HALF_WIDTH, _BLUR = 3**0.5, 0.03
-_LAPLACE_SCALE = 0.5**0.5
 
 
 @dataclass(frozen=True)
@@ -176,7 +175,7 @@ class Laplace:
 
 @dataclass(frozen=True)
 class Box:
-    """A uniform law plus a little logistic noise, so that a Gaussian's KL to it is finite."""
+    """Uniform, plus a little logistic noise so that a Gaussian's KL to it is finite."""
 
     def init(self, d: int, rng: np.random.Generator) -> Params:
         return {}
@@ -189,8 +188,23 @@ class Box:
         return rng.uniform(-_HALF_WIDTH, _HALF_WIDTH, (d, n)) + rng.logistic(0, _BLUR, (d, n))
 
 
+@dataclass(frozen=True)
+class WithNoise:
+    """A base density for the first `sources` components. The rest are standard normal noise."""
+
+    base: Density
+    sources: int
+
+    def init(self, d: int, rng: np.random.Generator) -> Params:
+        return self.base.init(self.sources, rng)
+
+    def log_prob(self, params: Params, y: Tensor, given: Batch) -> Tensor:
+        signal = self.base.log_prob(params, y[: self.sources], given)
+        return jnp.concatenate([signal, Normal().log_prob({}, y[self.sources :], given)])
+
+
 Prior = Normal | Laplace | Box | Plateaus
-FIXED: dict[str, Prior] = {"normal": Normal(), "laplace": Laplace(), "uniform": Box()}
+FIXED_PRIORS: dict[str, Prior] = {"normal": Normal(), "laplace": Laplace(), "uniform": Box()}
 
 
 def _log_prob(prior: Density, params: Params, batch: Batch) -> Tensor:

@@ -5,6 +5,8 @@ the rest, so its Jacobian has one eigenvalue near 1 for each source (Stanczuk et
 """
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
+from math import ceil
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +15,23 @@ from sklearn.utils.extmath import randomized_svd
 
 from headwater.core.arrays import Array, every, standardise
 from headwater.core.stats.marginals import looks_gaussian
-from headwater.nets.algebra import Params, Tensor
+from headwater.nets.algebra import Batch, Params, Tensor
 from headwater.nets.coders import Dense
-from headwater.nets.densities import Batch
 from headwater.nets.flows import evaluate
 from headwater.nets.training import Plan, Rows, train
 
-_FEWEST_ROWS, _MOST_CELLS, _MOST_DIRECTIONS, _FEWEST_SPARE = 1000, 2**23, 32, 2
+_FEWEST_ROWS = 1000  # for the denoiser to learn from
+_MOST_CELLS = 2**23  # of the data that are looked at
+_MOST_DIRECTIONS = 32  # principal ones that are searched, as a flow has no more sources
+_FEWEST_SPARE = 2  # directions of noise, without which no gap can be seen
 _LEVELS = (0.05, 0.1, 0.2, 0.35)  # of added noise, where the strongest direction has size 1
-_STEPS, _ROWS_PROBED, _FAINT = 2000, 256, 1e-5
-_OVER_OTHERS, _OVER_NEXT, _EVEN = 1.3, 2.0, 1.15
+_STEPS = 1200
+_ROWS_PROBED = 256  # at each level
+_FAINT = 1e-5  # a direction this much weaker than the strongest is rounding
+# A clear gap in the spectrum is this many times any other, and this many times the next.
+_OVER_OTHERS = 1.3
+_OVER_NEXT = 2.0
+_EVEN = 1.15  # the most by which directions of white noise differ in size
 
 
 @dataclass(frozen=True)
@@ -56,38 +65,39 @@ class _Denoising:
         return jax.lax.map(lambda unit: along(unit[:, None] + 0 * x), jnp.eye(len(x)))
 
 
-def _spectra(x: Array, rng: np.random.Generator) -> Array:
+@lru_cache(maxsize=1)  # a search, its fit and the audit all ask about the same rows
+def _spectra(contents: bytes, d: int) -> Array:
     """(levels, directions): the median eigenvalues of the denoiser's Jacobian, largest first."""
-    d = x.shape[1]
+    x, rng = np.frombuffer(contents).reshape(-1, d), np.random.default_rng(0)
     model = _Denoising(Dense(d, d + 1, 96))
 
-    def noise(count: int, own: np.random.Generator) -> Batch:
-        level = np.exp(own.uniform(np.log(0.04), np.log(0.4), (1, count)))
-        return {"noise": own.standard_normal((d, count), np.float32), "level": level}
+    def noise(count: int, draws: np.random.Generator) -> Batch:
+        level = np.exp(draws.uniform(np.log(0.04), np.log(0.4), (1, count)))
+        return {"noise": draws.standard_normal((d, count), np.float32), "level": level}
 
-    rows = replace(Rows.split(lambda k: {"x": x[k].T}, np.arange(len(x)), rng), noise=noise)
+    rows = replace(Rows.of(x, rng), noise=noise)
     start = {"decoder": model.network.init(rng)["decoder"], "variance": x.var(axis=0)[:, None]}
     params = train(model, start, rows, Plan(_STEPS, 0.04), rng).params
     level = np.repeat(_LEVELS, _ROWS_PROBED)[None]
     probes = x[rng.integers(len(x), size=level.size)].T + level * rng.normal(size=(d, level.size))
-    found = evaluate(_Denoising.jacobian, model, params, {"x": probes, "level": level}).T
-    values = np.linalg.eigvalsh(found + found.swapaxes(1, 2))[:, ::-1] / 2
+    jacobians = evaluate(_Denoising.jacobian, model, params, {"x": probes, "level": level}).T
+    values = np.linalg.eigvalsh(jacobians + jacobians.swapaxes(1, 2))[:, ::-1] / 2
     return np.median(values.reshape(len(_LEVELS), -1, d), axis=1)
 
 
-def dimension(values: Array, rng: np.random.Generator, one_unit: bool = False) -> Dimension | None:
+def dimension(values: Array, rng: object = None, one_unit: bool = False) -> Dimension | None:
     """None if there are too few rows or channels to tell. Pixels have `one_unit`."""
-    values = np.asarray(every(values, -(-values.size // _MOST_CELLS)), np.float64)
+    values = np.asarray(every(values, ceil(values.size / _MOST_CELLS)), np.float64)
     if len(values) < _FEWEST_ROWS or values.shape[1] <= _FEWEST_SPARE + 1:
         return None
     values = values - values.mean(axis=0) if one_unit else standardise(values)
-    count, seed = min(_MOST_DIRECTIONS, values.shape[1]), rng.integers(2**31)
-    left, strength, _ = randomized_svd(values, count, random_state=seed)
+    count = min(_MOST_DIRECTIONS, values.shape[1])
+    left, strength, _ = randomized_svd(values, count, random_state=0)
     strength = strength[strength > _FAINT * strength[0]] / max(strength[0], 1e-300)
     if len(strength) <= _FEWEST_SPARE + 1:
         return None
     x = left[:, : len(strength)] * strength * np.sqrt(len(left))
-    spectra = _spectra(x, rng)
+    spectra = _spectra(x.tobytes(), len(strength))
     gaps = -np.diff(spectra.sum(axis=0))
     k = int(gaps.argmax())
     clear = k + 1 + _FEWEST_SPARE <= len(strength)

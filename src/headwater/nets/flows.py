@@ -3,16 +3,21 @@
 Their shapes are part of the model format: change one, and saved models stop opening.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
 
 from headwater.core.arrays import Array
-from headwater.nets.algebra import Params, Tensor
+from headwater.nets.algebra import Batch, Objective, Params, Tensor
 from headwater.nets.layers import Chain, Conformal, Fixed, Layer, Linear, Monotone, Ridges
+
+# XLA takes a fifth less time to compile with these, and the code runs as fast.
+QUICK_COMPILE = {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True}
+
+Network = TypeVar("Network")
 
 _FREE_FORM: tuple[Layer, ...] = (Fixed(), *(Linear(), Ridges(32)) * 4, Linear(), Fixed())
 
@@ -25,30 +30,32 @@ POST_NONLINEAR = Chain((Monotone(25), Fixed(), Linear()))
 NONLINEAR_PARTS = ("gain",)
 
 
-def scrambled(params: Params, first: Params, rng: np.random.Generator) -> Params:
-    """A free-form flow that starts with the `Fixed` map `first`, and then bends at random."""
+def scrambled(params: Params, rng: np.random.Generator) -> Params:
+    """A free-form flow that bends at random."""
 
     def bent(layer: Params) -> Params:
         if "gain" not in layer:
             return layer
         return {**layer, "gain": 0.1 * rng.normal(size=layer["gain"].shape)}
 
-    return [first, *map(bent, params[1:])]
+    return [bent(layer) for layer in params]
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _call(function: Callable[..., Tensor], fixed: Any, params: Params, batch: Any) -> Tensor:
-    return function(fixed, params, batch)
+@partial(jax.jit, static_argnums=(0, 1), compiler_options=QUICK_COMPILE)
+def _call(
+    function: Callable[..., Tensor], network: Hashable, params: Params, batch: Batch
+) -> Tensor:
+    return function(network, params, batch)
 
 
 def evaluate(
-    function: Callable[..., Tensor],
-    fixed: Any,
+    function: Callable[[Network, Params, Batch], Tensor],
+    network: Network,
     params: Params,
-    batch: Mapping[str, Array],
+    batch: Batch,
     size: int = 1024,
 ) -> Array:
-    """`function(fixed, params, batch)` in blocks of one size, so that it compiles once.
+    """`function(network, params, batch)` in blocks of one size, so that it compiles once.
 
     Samples are along the last axis of the batch's arrays and of the result.
     """
@@ -59,23 +66,23 @@ def evaluate(
         for start in range(0, count, size):
             rows = np.minimum(np.arange(start, start + size), count - 1)
             block = {name: values[..., rows] for name, values in batch.items()}
-            parts.append(np.asarray(_call(function, fixed, params, block))[..., : count - start])
+            parts.append(np.asarray(_call(function, network, params, block))[..., : count - start])
     return np.concatenate(parts, axis=-1)
 
 
-def _forward(flow: Layer, params: Params, batch: Any) -> Tensor:
+def _forward(flow: Layer, params: Params, batch: Batch) -> Tensor:
     return flow.apply(params, batch["x"]).value
 
 
-def _inverse(flow: Layer, params: Params, batch: Any) -> Tensor:
+def _inverse(flow: Layer, params: Params, batch: Batch) -> Tensor:
     return flow.inverse(params, batch["y"])
 
 
-def _jacobian(flow: Layer, params: Params, batch: Any) -> Tensor:
+def _jacobian(flow: Layer, params: Params, batch: Batch) -> Tensor:
     return flow.apply(params, batch["x"]).jacobian + 0 * batch["x"]
 
 
-def _loss(objective: Any, params: Params, batch: Any) -> Tensor:
+def _loss(objective: Objective, params: Params, batch: Batch) -> Tensor:
     return objective(params, batch)[0]
 
 
@@ -92,11 +99,11 @@ def jacobian(flow: Layer, params: Params, x: Array) -> Array:
     return np.moveaxis(evaluate(_jacobian, flow, params, {"x": x.T}), -1, 0)
 
 
-def losses(objective: Any, params: Params, batch: Mapping[str, Array]) -> Array:
+def losses(objective: Objective, params: Params, batch: Batch) -> Array:
     return evaluate(_loss, objective, params, batch)
 
 
-def _name(path: Any) -> str:
+def _name(path: jax.tree_util.KeyPath) -> str:
     return ".".join(str(getattr(key, "key", getattr(key, "idx", ""))) for key in path)
 
 
@@ -105,6 +112,16 @@ def named(params: Params) -> dict[str, Array]:
     return {_name(path): np.asarray(leaf) for path, leaf in jax.tree.flatten_with_path(params)[0]}
 
 
-def filled(template: Params, arrays: Mapping[str, Array]) -> Params:
-    """Undo `named`."""
-    return jax.tree.map_with_path(lambda path, _: arrays[_name(path)], template)
+def restored(template: Params, read: Callable[[str, tuple[int, ...]], Array]) -> Params:
+    """Undo `named`, where `read(name, shape)` gives an array in place of the template's."""
+    return jax.tree.map_with_path(lambda path, leaf: read(_name(path), np.shape(leaf)), template)
+
+
+def stacked(each: list[Params]) -> Params:
+    """The parameters of several networks of one shape, along a new first axis."""
+    return jax.tree.map(lambda *values: np.stack(values), *each)
+
+
+def unstacked(params: Params, index: int | Array) -> Params:
+    """Some of the networks that `stacked` joined."""
+    return jax.tree.map(lambda values: values[index], params)

@@ -225,12 +225,12 @@ class Chain:
 
     def apply(self, params: Params, x: Tensor) -> Mapped:
         total = self.layers[0].apply(params[0], x)
-        for layer, own in zip(self.layers[1:], params[1:], strict=True):
-            value, logdet, jacobian = layer.apply(own, total.value)
+        for layer, layer_params in zip(self.layers[1:], params[1:], strict=True):
+            value, logdet, jacobian = layer.apply(layer_params, total.value)
             total = Mapped(value, total.logdet + logdet, product(jacobian, total.jacobian))
         return total
 
     def inverse(self, params: Params, y: Tensor) -> Tensor:
-        for layer, own in zip(self.layers[::-1], params[::-1], strict=True):
-            y = layer.inverse(own, y)
+        for layer, layer_params in zip(self.layers[::-1], params[::-1], strict=True):
+            y = layer.inverse(layer_params, y)
         return y

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from headwater.nets.algebra import Params, Tensor, ima_contrast, invert, product
-from headwater.nets.densities import Batch, Density, Plateaus
-from headwater.nets.layers import Layer, Mapped
+from headwater.nets.algebra import Batch, Params, Tensor, ima_contrast, invert, product
+from headwater.nets.densities import Density, Plateaus
+from headwater.nets.layers import Chain, Layer, Mapped
 
 
 def unmix(flow: Layer, params: Params, batch: Batch) -> tuple[Mapped, Batch]:
@@ -53,7 +53,7 @@ class Likelihood:
     Where "x" holds codes, the batch also has the surface's "metric", or the "channels".
     """
 
-    flow: Layer
+    flow: Chain
     density: Density
     penalised: bool = False
     distortion: bool = False
@@ -73,10 +73,26 @@ class Likelihood:
         return loss, ima_contrast(jacobian)
 
 
-def logistic_loss(true: Tensor, false: Tensor) -> Tensor:
-    """For logits of true pairs, (samples,), and of false ones, (draws, samples)."""
-    odds = np.log(len(false)).item()
-    return jax.nn.softplus(odds - true) + jax.nn.softplus(false - odds).sum(axis=0)
+@dataclass(frozen=True)
+class LowRank:
+    """Minus the log-likelihood where `curves(x) = mixing @ sources + centre + noise`.
+
+    The noise is Gaussian, with a level for each channel, and is seen only outside the span of the
+    mixing. This is factor analysis, with a learned density for each source and a curve for each channel.
+    """
+
+    curves: Layer
+    density: Density
+
+    def __call__(self, params: Params, batch: Batch) -> tuple[Tensor, Tensor]:
+        y, logdet, _ = self.curves.apply(params["curves"], batch["x"])
+        noise = jnp.exp(params["log_noise"])
+        y, mixing = (y - params["centre"]) / noise, params["mixing"] / noise
+        inverse, log_volume = invert((mixing.T @ mixing)[..., None])
+        sources = inverse[..., 0] @ mixing.T @ y
+        loss = ((y - mixing @ sources) ** 2).sum(axis=0) / 2 + params["log_noise"].sum()
+        loss -= self.density.log_prob(params["density"], sources, {}).sum(axis=0)
+        return loss + log_volume / 2 - logdet, jnp.zeros_like(loss)
 
 
 @dataclass(frozen=True)
@@ -87,7 +103,7 @@ class Contrastive:
     written as a conditional log-density, and no Jacobian enters.
     """
 
-    flow: Layer
+    flow: Chain
     density: Density
     draws: int = 4
     width: int = 32
@@ -113,5 +129,9 @@ class Contrastive:
         tiled = {name: jnp.tile(values, self.draws + 1) for name, values in given.items()}
         terms = self.density.log_prob(params["density"], pairs[:-1], tiled)
         logits = (terms.sum(axis=0) + pairs[-1]).reshape(self.draws + 1, -1)
-        loss = logistic_loss(logits[0], logits[1:])
+        logits -= np.log(self.draws).item()  # the odds against a true pair
+        loss = jax.nn.softplus(-logits[0]) + jax.nn.softplus(logits[1:]).sum(axis=0)
         return loss, jnp.zeros_like(loss)
+
+
+FlowObjective = Likelihood | Contrastive

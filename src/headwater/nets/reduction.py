@@ -11,20 +11,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import stop_gradient
 
-from headwater.nets.algebra import Params, Tensor, invert
-from headwater.nets.coders import Coder, posterior
-from headwater.nets.densities import Batch
+from headwater.nets.algebra import Batch, Params, Tensor, invert
+from headwater.nets.coders import Coder, Dense, posterior
 from headwater.nets.layers import Layer
 from headwater.nets.objectives import Contrastive, Likelihood
 
 # What to freeze to keep a coder linear, once these weights are 0.
 NONLINEAR_PARTS = ("['exit']['weight']", "['last']")
-_POOLED, _LEAST_VARIANCE = 0.1, 1e-6
+_POOLED_SHARE = 0.1  # of the channels' mean noise, in each channel's own
+_LEAST_VARIANCE = 1e-6  # of standardised channels; about what float32 resolves
+_TEMPERATURE = 0.5  # of InfoNCE on codes in the unit ball; chosen on two rats' place cells
 
 
 def noise_variance(squares: Tensor) -> Tensor:
     """From each channel's mean squared error. With no floor, a code would copy one channel."""
-    return (1 - _POOLED) * squares + _POOLED * squares.mean() + _LEAST_VARIANCE
+    return (1 - _POOLED_SHARE) * squares + _POOLED_SHARE * squares.mean() + _LEAST_VARIANCE
 
 
 def _misfit(decoded: Tensor, x: Tensor) -> Tensor:
@@ -86,8 +87,8 @@ class Reduced:
             columns = stop_gradient(params["units"] * tangents(self.coder, params, {"z": z}))
             gram = (columns[:, None] * columns).sum(axis=2)
             given["metric"] = invert(gram + 1e-6 * jnp.eye(len(z), dtype=z.dtype)[..., None])[0]
-        own, penalty = inner(params, given)
-        return loss + own, penalty
+        prior_loss, penalty = inner(params, given)
+        return loss + prior_loss, penalty
 
 
 @dataclass(frozen=True)
@@ -102,3 +103,36 @@ class Completed:
         z = jnp.concatenate([known, mean + jnp.exp(logvar / 2) * batch["noise"]])
         kl = (mean**2 + jnp.exp(logvar) - logvar - 1).sum(axis=0) / 2
         return _misfit(self.coder.decode(params, z), batch["x"]) + kl, 0 * kl
+
+
+def ball_codes(coder: Dense, params: Params, batch: Batch) -> Tensor:
+    """Codes inside the unit ball, which keeps a contrastive loss from pushing them apart."""
+    z = 3 * encoded(coder, params, batch)
+    return z * jax.lax.rsqrt(1 + (z * z).sum(axis=0))
+
+
+def log_shares(coder: Dense, params: Params, batch: Batch) -> Tensor:
+    """For the codes "z", the logarithm of each cell's share of the events, (cells, samples)."""
+    return jax.nn.log_softmax(coder.decode(params, batch["z"]) + params["log_rates"], axis=0)
+
+
+@dataclass(frozen=True)
+class SplitCells:
+    """Encode the counts of many cells, so that two random halves of the cells agree.
+
+    One half is seen in the row "x" and the other in its "partner". The loss is InfoNCE between the
+    two codes. The penalty is the cross-entropy of which unseen cells fired, in the "counts".
+    """
+
+    coder: Dense
+
+    def __call__(self, params: Params, batch: Batch) -> tuple[Tensor, Tensor]:
+        seen = batch["noise"] > 0
+        windows = jnp.tile(seen, (len(batch["x"]) // len(seen), 1))
+        first = ball_codes(self.coder, params, {"x": 2 * batch["x"] * windows})
+        second = ball_codes(self.coder, params, {"x": 2 * batch["partner"] * ~windows})
+        logits = (first.T @ second - (second * second).sum(axis=0) / 2) / _TEMPERATURE
+        contrast = jax.nn.logsumexp(logits, axis=1, b=1 / len(logits)) - jnp.diag(logits)
+        unseen = batch["counts"] * ~seen
+        gained = log_shares(self.coder, params, {"z": first}) - params["log_rates"]
+        return contrast, -(unseen * gained).sum(axis=0) / (unseen.sum(axis=0).mean() + 1e-6)

@@ -2,10 +2,10 @@
 
 import json
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any, Protocol
+from math import ceil
 
 import jax
 import jax.numpy as jnp
@@ -16,67 +16,69 @@ from headwater.core.arrays import Array
 from headwater.core.parallel import fan_out
 from headwater.core.progress import progress
 from headwater.core.storage.checkpoints import Checkpoint
-from headwater.nets.algebra import Params, Tensor
-from headwater.nets.densities import Batch
-
-_MOST_HELD_OUT = 8192
-_FINALISTS = 2
-_CHECKS, _PATIENCE = 20, 7
-_WARM_UP, _RAMPS_END, _COOL_DOWN = 0.03, 0.6, 0.75
-
+from headwater.nets.algebra import Batch, Objective, Params, Tensor
+from headwater.nets.flows import QUICK_COMPILE
 
 RUN = 50  # steps in one compiled call
+_MOST_HELD_OUT = 8192  # rows, which is enough to tell gains of 0.02 nats apart
+_CHECKS = 20  # of the held-out rows, in one plan
+_PATIENCE = 7  # checks without progress before the final cool-down
+# Shares of a plan's steps.
+_WARM_UP = 0.03
+_RAMPS_END = 0.6
+_COOL_DOWN = 0.75
+_DIVERGED = 1e30  # an objective above this counts as not finite
 _ADAM = optax.scale_by_adam(b1=0.9, b2=0.99)
 
+# All parameters as one vector, Adam's moments, and the gradient's usual size.
+_State = tuple[Tensor, optax.OptState, Tensor]
+# The tree of the parameters and the shape of each, which turn that vector back into them.
+_Shapes = tuple[jax.tree_util.PyTreeDef, tuple[tuple[int, ...], ...]]
+Take = Callable[[Array], Batch]
 
-class Objective(Hashable, Protocol):
-    def __call__(self, params: Params, batch: Batch) -> tuple[Tensor, Tensor]:
-        """For each sample: the loss, and its penalty, which is weighted and then added to it."""
 
-
-def initial_state(vector: Tensor) -> Any:
-    """The state before any step: parameters, Adam's moments and the gradient's usual size."""
+def initial_state(vector: Tensor) -> _State:
     zeros = np.zeros_like(vector)
     return vector, optax.ScaleByAdamState(np.int32(0), zeros, zeros), np.float32(10)
 
 
-def unflatten(vector: Tensor, layout: Any) -> Params:
+def unflatten(vector: Tensor, layout: _Shapes) -> Params:
     tree, shapes = layout
     ends = np.cumsum([int(np.prod(shape)) for shape in shapes])
     parts = (np if isinstance(vector, np.ndarray) else jnp).split(vector, ends[:-1])
     return tree.unflatten([part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)])
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
+@partial(jax.jit, static_argnums=(0, 1, 2), compiler_options=QUICK_COMPILE)
 def take_steps(
     objective: Objective,
-    layout: Any,
+    layout: _Shapes,
     rows: int,
-    state: Any,
+    state: _State,
     batches: Batch,
     count: int,
     rates: Tensor,
     free: Tensor,
     strength: float,
-) -> tuple[Any, Tensor]:
+) -> tuple[_State, Tensor]:
     """Take `count` steps of `rows` rows. Data of any length share one compilation."""
 
     def mean(vector: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         loss, penalty = objective(unflatten(vector, layout), batch)
         return (loss + strength * penalty).mean(), jnp.stack([loss, penalty + 0 * loss])
 
-    def step(k: int, carried: tuple[Any, Tensor]) -> tuple[Any, Tensor]:
+    def step(k: int, carried: tuple[_State, Tensor]) -> tuple[_State, Tensor]:
         (vector, moments, usual), record = carried
         gradient, values = jax.grad(mean, has_aux=True)(
             vector, {n: b[k] for n, b in batches.items()}
         )
         size = jnp.linalg.norm(gradient * free)
-        sound = jnp.isfinite(size)
-        size = jnp.where(sound, size, usual)
+        finite = jnp.isfinite(size)
+        size = jnp.where(finite, size, usual)
         kept = jnp.minimum(size, 3 * usual)  # one wild row must not throw the fit
-        gradient = jnp.where(sound, gradient * free * kept / (size + 1e-20), 0)
+        gradient = jnp.where(finite, gradient * free * kept / (size + 1e-20), 0)
         update, moments = _ADAM.update(gradient, moments)
-        state = (vector - rates[k] * sound * update, moments, 0.9 * usual + 0.1 * kept + 1e-9)
+        state = (vector - rates[k] * finite * update, moments, 0.9 * usual + 0.1 * kept + 1e-9)
         return state, record.at[k].set(values)
 
     return jax.lax.fori_loop(0, count, step, (state, jnp.zeros((RUN, 2, rows), jnp.float32)))
@@ -86,7 +88,7 @@ def take_steps(
 class Rows:
     """Data to train on. `take` gathers the rows with these numbers as a batch."""
 
-    take: Callable[[Array], Batch]
+    take: Take
     training: Array
     held_out: Array
     batch: int = 256
@@ -94,7 +96,7 @@ class Rows:
     noise: Callable[[int, np.random.Generator], Batch] | None = None
 
     @classmethod
-    def split(cls, take: Any, usable: Array, rng: np.random.Generator) -> "Rows":
+    def split(cls, take: Take, usable: Array, rng: np.random.Generator) -> "Rows":
         """Hold out one short block of every ten, since neighbouring rows may be near copies."""
         length = int(np.clip(len(usable) // 400, 1, 64))
         block = np.arange(len(usable)) // length
@@ -102,8 +104,21 @@ class Rows:
         # Shuffled, because a contrastive objective pairs each row with its neighbours in a batch.
         return cls(take, usable[~held], rng.permutation(usable[held])[:_MOST_HELD_OUT])
 
+    @classmethod
+    def of(cls, table: Array, rng: np.random.Generator) -> "Rows":
+        """All the rows of a table, as "x"."""
+        return cls.split(lambda numbers: {"x": table[numbers].T}, np.arange(len(table)), rng)
+
+    def with_noise(self, batch: int, **sizes: int) -> "Rows":
+        """In batches of this size, with so many standard normal draws a row under each name."""
+
+        def noise(count: int, rng: np.random.Generator) -> Batch:
+            return {name: rng.standard_normal((d, count), np.float32) for name, d in sizes.items()}
+
+        return replace(self, batch=batch, noise=noise)
+
     def stacked(self, numbers: Array, rng: np.random.Generator) -> dict[str, Array]:
-        """A run's batches, with these rows first."""
+        """The batches of one compiled call, from these rows, repeated if they are too few."""
         count = RUN * self.batch
         parts = {**self.take(np.resize(numbers, count))}
         parts |= self.noise(count, rng) if self.noise else {}
@@ -126,6 +141,9 @@ class Plan:
     ramps: tuple[tuple[str, float, float], ...] = ()
     keep_last: bool = False  # for a game, where a low objective may only mean a weak opponent
 
+    def shortened(self, share: float) -> "Plan":
+        return replace(self, steps=ceil(share * self.steps))
+
     def ramped(self, share: Array) -> dict[str, Array]:
         """Their values once these shares of the steps are done."""
         along = np.minimum(share / _RAMPS_END, 1)
@@ -145,7 +163,7 @@ class Trained:
 class _Position:
     """All that a run needs to go on."""
 
-    state: Any
+    state: _State
     best: Array
     rate: float
     done: int = 0  # of the plan, which may be more than the steps taken
@@ -159,7 +177,8 @@ class _Position:
         checkpoint.write({"counts": counts, "draws": draws}, {"best": self.best, **arrays})
 
     def resumed(self, checkpoint: Checkpoint, rng: np.random.Generator) -> "_Position":
-        if (saved := checkpoint.read()) is None:
+        saved = checkpoint.read()
+        if saved is None:
             return self
         document, arrays = saved
         leaves, tree = jax.tree.flatten(self.state)
@@ -169,14 +188,14 @@ class _Position:
 
 
 @cache
-def _compiling(objective: Objective, layout: Any) -> threading.Lock:
+def _compiling(objective: Objective, layout: _Shapes) -> threading.Lock:
     """Held for a first call, so that threads do not each compile the same code."""
     return threading.Lock()
 
 
-def _inputs(settings: Any, start: Array, rows: Rows) -> Iterator[str | Array]:
+def _inputs(settings: str, start: Array, rows: Rows) -> Iterator[str | Array]:
     """Everything that decides how a run goes."""
-    yield from (repr(settings), jax.__version__, start, rows.training, rows.held_out)
+    yield from (settings, jax.__version__, start, rows.training, rows.held_out)
     for numbers in (rows.training, rows.held_out):
         for first in range(0, len(numbers), RUN * rows.batch):
             yield from rows.take(numbers[first : first + RUN * rows.batch]).values()
@@ -200,68 +219,74 @@ def train(
     # Every run meets the same noise on held-out rows, so that their objectives can be compared.
     held = rows.stacked(rows.held_out, np.random.default_rng(0)) | plan.ramped(np.ones(RUN))
 
-    def run(state: Any, batches: Batch, count: int, rates: Array) -> tuple[Any, Array]:
+    def run(state: _State, batches: Batch, count: int, rates: Array) -> tuple[_State, Array]:
         settings = (np.int32(count), rates.astype(np.float32), free, np.float32(plan.strength))
         return jax.device_get(take_steps(objective, layout, rows.batch, state, batches, *settings))
 
     def assess(vector: Array) -> Trained:
         count = min(len(rows.held_out), RUN * rows.batch)
-        record = run(initial_state(vector), held, -(-count // rows.batch), np.zeros(RUN))[1]
+        record = run(initial_state(vector), held, ceil(count / rows.batch), np.zeros(RUN))[1]
         losses, penalties = record.swapaxes(0, 1).reshape(2, -1)[:, :count].astype(np.float64)
         value = np.nan_to_num(losses.mean() + plan.strength * penalties.mean(), nan=np.inf)
         return Trained(vector, losses, penalties, float(value), 0)
 
-    settings = (objective, layout, plan, rows.batch, rng.bit_generator.state)
+    settings = repr((objective, layout, plan, rows.batch, rng.bit_generator.state))
     checkpoint = Checkpoint(_inputs(settings, start, rows))
-    at = _Position(initial_state(start), start, plan.rate).resumed(checkpoint, rng)
+    position = _Position(initial_state(start), start, plan.rate).resumed(checkpoint, rng)
     with _compiling(objective, layout):
-        best = assess(at.best)
+        best = assess(position.best)
     between = RUN * max(plan.steps // (RUN * _CHECKS), 2)
     moving = _RAMPS_END * plan.steps * any(first != last for _, first, last in plan.ramps)
-    with progress("Training", -(-(plan.steps - at.done) // RUN)) as advance:
-        while at.done < plan.steps:
-            count = min(RUN, plan.steps - at.done)
-            share = (at.done + 0.5 + np.arange(RUN)) / plan.steps
-            rates = at.rate * np.minimum(share / _WARM_UP, 1) * np.cos(np.pi * share / 2) ** 2
+    with progress("Training", ceil((plan.steps - position.done) / RUN)) as advance:
+        while position.done < plan.steps:
+            count = min(RUN, plan.steps - position.done)
+            share = (position.done + 0.5 + np.arange(RUN)) / plan.steps
+            rates = position.rate * np.minimum(share / _WARM_UP, 1) * np.cos(np.pi * share / 2) ** 2
             numbers = rows.training[rng.integers(len(rows.training), size=RUN * rows.batch)]
             batches = rows.stacked(numbers, rng) | plan.ramped(share)
-            at.state = run(at.state, batches, count, rates)[0]
-            at.done, at.taken = at.done + count, at.taken + count
-            if at.taken % between == 0 or at.done == plan.steps:
-                latest = assess(at.state[0])
-                if latest.objective < (1e30 if plan.keep_last else best.objective):
-                    best, at.best, at.stalled = latest, latest.params, 0
-                elif not latest.objective < 1e30:
-                    at.state, at.rate = initial_state(at.best), at.rate / 2
-                elif at.done > moving:
-                    at.stalled += 1
-                    if at.stalled == _PATIENCE and at.done < _COOL_DOWN * plan.steps:
-                        at.state, at.done = initial_state(at.best), int(_COOL_DOWN * plan.steps)
-            if checkpoint.due(last=at.done == plan.steps):
-                at.save(checkpoint, rng)
+            position.state = run(position.state, batches, count, rates)[0]
+            position.done, position.taken = position.done + count, position.taken + count
+            if position.taken % between == 0 or position.done == plan.steps:
+                latest = assess(position.state[0])
+                if latest.objective < (_DIVERGED if plan.keep_last else best.objective):
+                    best, position.best, position.stalled = latest, latest.params, 0
+                elif not latest.objective < _DIVERGED:
+                    position.state, position.rate = initial_state(position.best), position.rate / 2
+                elif position.done > moving:
+                    position.stalled += 1
+                    if position.stalled == _PATIENCE and position.done < _COOL_DOWN * plan.steps:
+                        position.state, position.done = (
+                            initial_state(position.best),
+                            int(_COOL_DOWN * plan.steps),
+                        )
+            if checkpoint.due(last=position.done == plan.steps):
+                position.save(checkpoint, rng)
             advance()
-    return replace(best, params=unflatten(best.params.astype(np.float64), layout), steps=at.taken)
+    return replace(
+        best, params=unflatten(best.params.astype(np.float64), layout), steps=position.taken
+    )
 
 
 def train_each(
     objective: Objective,
     starts: Sequence[Params],
     rows: Rows,
-    plans: Sequence[Plan],
+    plan: Plan,
     rng: np.random.Generator,
 ) -> list[Trained]:
-    """Train each start by its plan, side by side."""
-    entries = list(zip(starts, plans, rng.spawn(len(starts)), strict=True))
-    return fan_out(lambda e: train(objective, e[0], rows, e[1], e[2]), entries, "Training")
+    """Train the starts side by side. The best held-out objective comes first."""
+    entries = list(zip(starts, rng.spawn(len(starts)), strict=True))
+    results = fan_out(
+        lambda entry: train(objective, entry[0], rows, plan, entry[1]), entries, "Training"
+    )
+    return sorted(results, key=lambda result: result.objective)
 
 
-def successive_halving(
+def train_best(
     objective: Objective, starts: Sequence[Params], rows: Rows, plan: Plan, rng: np.random.Generator
 ) -> Trained:
-    """The best restart by held-out objective. All train briefly, and the best two in full."""
-    if len(starts) > _FINALISTS:
-        short = replace(plan, steps=-(-plan.steps // 5))
-        results = train_each(objective, starts, rows, [short] * len(starts), rng)
-        starts = [r.params for r in sorted(results, key=lambda r: r.objective)[:_FINALISTS]]
-    finals = train_each(objective, starts, rows, [plan] * len(starts), rng)
-    return min(finals, key=lambda result: result.objective)
+    """The best restart by held-out objective. All train briefly, and the best quarter in full."""
+    if len(starts) > 1:
+        screened = train_each(objective, starts, rows, plan.shortened(0.15), rng)
+        starts = [result.params for result in screened[: ceil(len(starts) / 4)]]
+    return train_each(objective, starts, rows, plan, rng)[0]

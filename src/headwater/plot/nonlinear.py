@@ -1,6 +1,7 @@
-"""Figures of nonlinear models."""
+"""Figures of nonlinear models: sensor curves, autoencoders and views."""
 
 from collections.abc import Sequence
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -8,32 +9,45 @@ from matplotlib.figure import Figure
 
 from headwater.core.arrays import Array, standardise
 from headwater.core.errors import InputError
-from headwater.core.validation import Observed
+from headwater.core.validation import Data, Observed
 from headwater.plot import panels
 from headwater.plot.scene import Scene
 from headwater.plot.style import FAINT, INK, blank, label, tidy
-from headwater.separate.contract import Decoding, ViewSeparator
+from headwater.separate.contract import Decoding, Separator, ViewSeparator
 from headwater.separate.images import image_layout
 from headwater.trust import Audit
 
+# How much fits in one figure.
+MOST_UNITS = 16
+_MOST_SENSORS = 12
+_IMAGES = 12
+_STEPS = 11  # along a traversal
+_CHANNELS = 8
+_MOST_VIEWS = 5
+_MOST_COMPONENTS = 12
+_ROWS = 120  # of a long signal
+_WHOLE = 512  # rows of a signal that is drawn whole
+_WHOLE_IF_SMOOTH = 5000
+
 
 def draw_sensors(model: Any, values: Array, names: Sequence[str], figure: Figure | None) -> Figure:
-    values = values[:: -(-len(values) // 20_000)]
+    values = values[:: ceil(len(values) / 20_000)]
     arrived = standardise(model.straighten(Observed(values, None)))
-    columns = min(len(names), 4)
-    rows = -(-len(names) // columns)
+    drawn = _some(np.arange(len(names)), _MOST_SENSORS)
+    columns = min(len(drawn), 4)
+    rows = ceil(len(drawn) / columns)
     figure = blank(figure, 10, 2.6 * rows)
-    for k, name in enumerate(names):
-        axes, order = figure.add_subplot(rows, columns, k + 1), np.argsort(values[:, k])
+    for place, k in enumerate(drawn):
+        axes, order = figure.add_subplot(rows, columns, place + 1), np.argsort(values[:, k])
         shown = order[len(order) // 1000 : len(order) - len(order) // 1000]
         x, y = arrived[shown, k], values[shown, k]
         axes.plot(x[[0, -1]], y[[0, -1]], color=FAINT, linestyle="--", linewidth=0.8)
         axes.plot(x, y, color=INK)
-        tidy(axes, label(name, 30), "input (standard deviations)", "reading")
+        tidy(axes, label(names[k], 30), "input (standard deviations)", "reading")
     return figure
 
 
-def sensors(model: Any, X: Any, *, figure: Figure | None = None) -> Figure:
+def sensors(model: Any, X: Data, *, figure: Figure | None = None) -> Figure:
     """The curve that a `PostNonlinearICA` found for each sensor, over the range of `X`.
 
     Parameters
@@ -57,11 +71,9 @@ def sensors(model: Any, X: Any, *, figure: Figure | None = None) -> Figure:
     return draw_sensors(model, observed.usable_values(), names, figure)
 
 
-MOST_UNITS = 16
-_IMAGES, _STEPS, _CHANNELS = 12, 11, 8
-
-
-def _sheet(model: Decoding, rows: Array, like: Array, names: Sequence[str], figure: Any) -> Any:
+def _sheet(
+    model: Decoding, rows: Array, like: Array, names: Sequence[str], figure: Figure | None
+) -> Figure:
     """Flat images, (rows, columns, values), side by side and shaded over the range of `like`."""
     (height, width, colours), first = image_layout(model.sample_shape)
     low, high = np.quantile(like, [0.0005, 0.9995])
@@ -97,7 +109,7 @@ def draw_reconstructions(
         return _sheet(model, np.stack([values, rebuilt]), values, ["data", "rebuilt"], figure)
     shown = np.sort(np.argsort(-model.scale_, kind="stable")[:_CHANNELS])
     columns = min(len(shown), 4)
-    rows = -(-len(shown) // columns)
+    rows = ceil(len(shown) / columns)
     figure = blank(figure, 10, 2.5 * rows)
     for place, k in enumerate(shown):
         axes = figure.add_subplot(rows, columns, place + 1)
@@ -122,8 +134,8 @@ def draw_traversals(
     paths -= paths[:, [_STEPS // 2]]
     shown = np.sort(np.argsort(-np.abs(paths).max(axis=(0, 1)), kind="stable")[:_CHANNELS])
     columns = min(count, 4)
-    figure = blank(figure, 10, 2.4 * -(-count // columns) + 0.4)
-    grid = figure.subplots(-(-count // columns), columns, sharey=True, squeeze=False).ravel()
+    figure = blank(figure, 10, 2.4 * ceil(count / columns) + 0.4)
+    grid = figure.subplots(ceil(count / columns), columns, sharey=True, squeeze=False).ravel()
     for k, axes in enumerate(grid):
         axes.set_visible(k < count)
         if k < count:
@@ -134,7 +146,7 @@ def draw_traversals(
     return figure
 
 
-def _read(model: Any, X: Any) -> tuple[Decoding, Array, list[str]]:
+def _read(model: Separator, X: Data) -> tuple[Decoding, Array, list[str]]:
     if not isinstance(model, Decoding):
         raise InputError(f"This figure is of a VAE or a WAE, not a {type(model).__name__}.")
     observed = model.read(X)
@@ -142,7 +154,7 @@ def _read(model: Any, X: Any) -> tuple[Decoding, Array, list[str]]:
     return model, observed.usable_values(), names
 
 
-def reconstructions(model: Any, X: Any, *, figure: Figure | None = None) -> Figure:
+def reconstructions(model: Separator, X: Data, *, figure: Figure | None = None) -> Figure:
     """Some images, or the strongest channels, beside what an autoencoder rebuilds of them.
 
     Parameters
@@ -159,7 +171,7 @@ def reconstructions(model: Any, X: Any, *, figure: Figure | None = None) -> Figu
     return draw_reconstructions(*_read(model, X), figure)
 
 
-def traversals(model: Any, X: Any, *, figure: Figure | None = None) -> Figure:
+def traversals(model: Separator, X: Data, *, figure: Figure | None = None) -> Figure:
     """What the decoder makes as each active unit crosses its range, with the rest at the median.
 
     Parameters
@@ -174,10 +186,6 @@ def traversals(model: Any, X: Any, *, figure: Figure | None = None) -> Figure:
     Figure
     """
     return draw_traversals(*_read(model, X), figure)
-
-
-_MOST_VIEWS, _MOST_COMPONENTS, _ROWS = 5, 12, 120
-_WHOLE, _WHOLE_IF_SMOOTH = 512, 5000
 
 
 def _shown(sources: Array) -> int:
@@ -200,8 +208,8 @@ def draw_views(
             colour = FAINT if place else scene.colour(k)
             panels.line(axes, scene.sources[rows, k], scene.rate, colour, rows.start)
             if place:
-                own = each[place - 1][rows, k]
-                panels.line(axes, own, scene.rate, scene.colour(k), rows.start)
+                estimate = each[place - 1][rows, k]
+                panels.line(axes, estimate, scene.rate, scene.colour(k), rows.start)
             title = label(titles[place - 1]) if place else "shared"
             across = panels.time_label(scene.rate) if k == d - 1 else ""
             tidy(axes, "" if k else title, across, "" if place else f"component {k}")
@@ -225,16 +233,16 @@ def draw_noise(noise: Array, titles: Sequence[str], figure: Figure | None) -> Fi
             axes.text(k, v, text, ha="center", va="center", fontsize=7, color=colour)
     else:
         figure.colorbar(axes.images[0], ax=axes, extend="max")
-    step = -(-views // 28)
+    step = ceil(views / 28)
     axes.set_yticks(range(0, views, step), [label(title) for title in titles[::step]])
-    axes.set_xticks(range(0, d, -(-d // 32)))
+    axes.set_xticks(range(0, d, ceil(d / 32)))
     tidy(axes, xlabel="component")
     return figure
 
 
 def views(
-    model: Any,
-    views: Any,
+    model: Separator,
+    views: Data,
     *,
     audit: Audit | None = None,
     rate: float | None = None,

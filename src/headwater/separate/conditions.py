@@ -1,23 +1,23 @@
-"""Read an auxiliary variable as labels and real covariates."""
+"""Read an auxiliary variable as labels and real covariates, and say whether it varies enough."""
 
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.cluster import KMeans
 
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, counted, listing
 from headwater.core.result import LimitCheck
-from headwater.core.validation import Observed, unwrapped
+from headwater.core.validation import Data, Observed, unwrapped
 from headwater.separate.contract import Premise
 
 MAX_LABELS = 1000
 MAX_COLUMNS = 64
-_ROWS_A_LABEL = 20
-_FARTHEST = 8.0
+_ROWS_A_LABEL = 20  # with fewer, whole numbers are a covariate
+_FARTHEST = 8.0  # standard deviations; a covariate is clipped there
+_MOST_ROWS = 100_000  # on which variation is measured
+_FAINT_ROWS = 200  # a difference in scale must show in so many rows a cell
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,12 @@ class Conditions:
     def take(self, rows: Array) -> "Conditions":
         return Conditions(self.label[rows], self.covariates[rows])
 
-    def batch(self, rows: Any = slice(None)) -> dict[str, Array]:
+    def batch(self, rows: Array | slice = slice(None)) -> dict[str, Array]:
         extra = {"covariates": self.covariates[rows].T} if self.covariates.shape[1] else {}
         return {"label": self.label[rows], **extra}
 
 
-def auxiliary_table(u: Any, observed: Observed) -> pd.DataFrame:
+def auxiliary_table(u: Data, observed: Observed) -> pd.DataFrame:
     """`u` in the usable rows, as complete columns, of numbers where they can be."""
     rows = len(observed.values)
     if u is None:
@@ -87,11 +87,11 @@ def _labels(table: pd.DataFrame, labelled: list[bool]) -> tuple[Array, list[str]
     """A code for each row, and each code's name, in which 1 and 1.0 are one label."""
     codes, names = np.zeros(len(table), np.int64), [""]
     for k in np.flatnonzero(labelled):
-        own, values = pd.factorize(table.iloc[:, k])
+        column_codes, values = pd.factorize(table.iloc[:, k])
         words = [
             f"{float(v):.17g}" if isinstance(v, Real | np.bool_) else repr(str(v)) for v in values
         ]
-        codes, pairs = pd.factorize(codes * len(words) + own)
+        codes, pairs = pd.factorize(codes * len(words) + column_codes)
         names = [f"{names[p // len(words)]} {words[p % len(words)]}".strip() for p in pairs]
     return codes, names
 
@@ -142,7 +142,8 @@ class Coding:
             )
         codes, names = _labels(table, self.labelled)
         known = {name: k for k, name in enumerate(self.labels)}
-        if new := [name for name in names if name not in known]:
+        new = [name for name in names if name not in known]
+        if new:
             raise InputError(
                 f"The model never saw the label {listing(new, 4)}; it knows "
                 f"{listing(self.labels)}. Score only rows with those; `transform` needs no label."
@@ -157,11 +158,10 @@ def check_saved_coding(labelled: list[bool], labels: list[str]) -> None:
         raise InputError("it claims too many labels")
 
 
-_MOST_ROWS, _FAINT_ROWS = 100_000, 200
-
-
 def _cells(given: Conditions, count: int) -> Array:
     """Rows with one label and similar covariates share a cell."""
+    from sklearn.cluster import KMeans
+
     if not given.covariates.shape[1]:
         return given.label
     count = min(count, len(np.unique(given.covariates, axis=0)))
@@ -170,7 +170,7 @@ def _cells(given: Conditions, count: int) -> Array:
 
 
 def variation_rank(sources: Array, given: Conditions, only_scales: bool = False) -> int:
-    """In how many independent ways the sources' locations and spreads differ between cells.
+    """In how many independent ways the sources' locations and scales differ between cells.
 
     Identifying d sources takes at least d (Hyvärinen and Morioka, 2016). Each statistic is in
     standard errors, so what chance gives is the edge of a random matrix's spectrum.
@@ -186,11 +186,11 @@ def variation_rank(sources: Array, given: Conditions, only_scales: bool = False)
 
     centres = means(sources)
     centred = sources - centres[cells]
-    spreads = np.log(means(np.abs(centred)) + 1e-12)
+    log_scales = np.log(means(np.abs(centred)) + 1e-12)
     precise = np.sqrt(np.minimum(sizes, _FAINT_ROWS) if only_scales else sizes)[:, None]
-    scores = [centres / (centred.std(axis=0) + 1e-12), spreads]
-    scores[1] = spreads / (np.abs(centred / np.exp(spreads)[cells]).std(axis=0) + 1e-12)
-    scores = scores[only_scales:]
+    scores = [log_scales / (np.abs(centred / np.exp(log_scales)[cells]).std(axis=0) + 1e-12)]
+    if not only_scales:
+        scores.append(centres / (centred.std(axis=0) + 1e-12))
     table = np.hstack([precise * (s - np.average(s, axis=0, weights=sizes)) for s in scores])
     chance = 1.5 * (np.sqrt(len(sizes)) + np.sqrt(2 * d))
     return min(int((np.linalg.svd(table, compute_uv=False) > chance).sum()), d)

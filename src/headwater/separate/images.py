@@ -1,25 +1,23 @@
 """Read tables and stacks of images alike, as rows."""
 
-from typing import Any
-
 import numpy as np
 
 from headwater.core import eeg
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError
-from headwater.core.validation import check_finite, unwrapped
+from headwater.core.validation import Data, check_finite, unwrapped
 
-MAX_FEATURES = 128 * 128 * 4
+MAX_FEATURES = 128 * 128 * 4  # a colour image of 128 x 128 pixels, with transparency
 _MOST_COLOURS = 4
 
 
-def _has_rows(item: Any) -> bool:
+def _has_rows(item: Data) -> bool:
     if isinstance(item, list | tuple):
         return len(item) > 0 and not np.isscalar(item[0]) and item[0] is not None
     return getattr(item, "ndim", 0) > 1
 
 
-def as_images(X: Any) -> Array | None:
+def as_images(X: Data) -> Array | None:
     """`X` as an array if it is a stack of images, and otherwise None."""
     if eeg.is_mne(X) or hasattr(X, "columns"):
         return None

@@ -10,7 +10,12 @@ from typing import Any, Literal
 
 # What the audit of the linear model must show for a candidate to be worth fitting.
 Symptom = Literal[
-    "Gaussian with memory", "delays", "dependence", "auxiliary variable", "memory", "any"
+    "autocorrelated Gaussians",
+    "delays",
+    "dependence",
+    "auxiliary variable",
+    "autocorrelation",
+    "any",
 ]
 
 
@@ -21,7 +26,7 @@ class Candidate:
     title: str
     symptom: Symptom
     cost: float
-    settings: Mapping[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -32,12 +37,12 @@ class Method:
     options: tuple[str, ...] = ()  # those of the command that apply to it
     candidates: tuple[Candidate, ...] = ()
     takes: Literal["a recording", "views", "images"] = "a recording"  # tables too, if images
-    settings: Mapping[str, Any] = field(default_factory=dict)  # that the name itself implies
-    given_auxiliary: Mapping[str, Any] = field(default_factory=dict)  # and that one implies
+    settings: Mapping[str, str] = field(default_factory=dict)  # that the name itself implies
+    given_auxiliary: Mapping[str, str] = field(default_factory=dict)  # and that one implies
     mimics: tuple[str, ...] = ()  # methods whose mixing it can pass for, which `auto` tries still
     timed: bool = False  # it takes the sampling rate
 
-    def settings_at(self, rate: float | None) -> dict[str, Any]:
+    def settings_at(self, rate: float | None) -> dict[str, object]:
         return {**self.settings, **({"rate": rate} if self.timed else {})}
 
     @property
@@ -58,7 +63,8 @@ class Method:
         return getattr(import_module(f"headwater.separate.{self.module}"), self.class_name)
 
 
-_SIDE, _VIEWS = ("auxiliary", "segments"), "_multiview.estimator:MultiViewICA"
+_SIDE = ("auxiliary", "segments")  # the options that give an auxiliary variable
+_VIEWS = "_multiview.estimator:MultiViewICA"
 METHODS = (
     Method("linear", "linear ICA", "_linear.ica:ICA", ("highpass", *_SIDE)),
     Method(
@@ -66,14 +72,14 @@ METHODS = (
         "SOBI",
         "_linear.sobi:SOBI",
         ("highpass", "lags"),
-        (Candidate("SOBI", "Gaussian with memory", 0),),
+        (Candidate("SOBI", "autocorrelated Gaussians", 0),),
     ),
     Method(
         "adaptive",
         "adaptive ICA",
         "_linear.adaptive:AdaptiveICA",
         ("highpass",),
-        (Candidate("Adaptive ICA", "memory", 0),),
+        (Candidate("Adaptive ICA", "autocorrelation", 0),),
     ),
     Method(
         "convolutive",
@@ -104,7 +110,7 @@ METHODS = (
         "auxiliary",
         "auxiliary ICA",
         "_flows.conditional:AuxiliaryICA",
-        (*_SIDE, "objective"),
+        (*_SIDE, "objective", "mixing"),
         (Candidate("Auxiliary ICA", "auxiliary variable", 20),),
     ),
     Method(
@@ -112,7 +118,7 @@ METHODS = (
         "temporal ICA",
         "_flows.conditional:TemporalICA",
         ("objective", "lags"),
-        (Candidate("Temporal ICA", "memory", 20),),
+        (Candidate("Temporal ICA", "autocorrelation", 20),),
     ),
     Method(
         "vae",
@@ -153,7 +159,9 @@ class Setting:
 SETTINGS = {
     "objective": Setting(("likelihood", "contrastive"), "what to optimise; by default likelihood"),
     "strength": Setting(float, "the weight of the penalty", 0),
-    "mixing": Setting(("auto", "conformal", "flow"), "the family of maps; by default auto"),
+    "mixing": Setting(
+        ("auto", "linear", "conformal", "flow"), "the family of maps; by default auto"
+    ),
     "principle": Setting(("orthogonality", "distortion"), "what a flow's penalty asks for"),
     "lags": Setting(int, "how many earlier rows to use", 1),
     "dereverberate": Setting(bool, "take out each source's late echoes"),

@@ -1,7 +1,8 @@
-"""Nested model selection: a more flexible model must clearly win on held-out rows."""
+"""Choices that the data decide: how many components they allow, and which of two nested models."""
 
 from dataclasses import dataclass
-from typing import Any
+from math import ceil
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
@@ -10,24 +11,39 @@ from headwater.core.errors import InputError, counted, listing, warn
 from headwater.core.stats.whitening import Whitening
 from headwater.core.validation import check_count
 
+if TYPE_CHECKING:
+    from headwater.nets.algebra import Params
+    from headwater.nets.layers import Layer
+
 # In nats a row. Better source densities alone can gain about half of this.
 CLEAR_GAIN = 0.02
+
+
+class Trainable(Protocol):
+    max_iter: int
+    n_init: int
+    _fixed_kind: str | None
 
 
 @dataclass(frozen=True)
 class Effort:
     steps: int
     starts: int
-    # For the audit: fit this kind of mixing without selection, from starts that share nothing.
+    # For the audit's refits: fit this kind of mixing without selection, from unrelated starts.
     kind: str | None = None
 
     @classmethod
-    def of(cls, model: Any) -> "Effort":
-        return cls(
-            check_count("max_iter", model.max_iter),
-            check_count("n_init", model.n_init),
-            model._fixed_kind,
-        )
+    def of(cls, model: Trainable) -> "Effort":
+        steps, starts = check_count("max_iter", model.max_iter), check_count("n_init", model.n_init)
+        return cls(steps, starts, model._fixed_kind)
+
+    @property
+    def refitting(self) -> bool:
+        return self.kind is not None
+
+    def share(self, share: float) -> int:
+        """This share of the steps."""
+        return ceil(share * self.steps)
 
 
 @dataclass(frozen=True)
@@ -50,15 +66,22 @@ class Gain:
 
 @dataclass(frozen=True)
 class Selected:
+    """The flow that held-out rows chose."""
+
     kind: str
-    params: Any
+    flow: "Layer"
+    params: "Params"
     gain: Gain  # over linear ICA's sources, under the same kind of density
     steps: int
 
 
+NO_GAIN = Gain(0.0, 0.0)
+
+
 def _why_deficient(white: Whitening, labels: list[str]) -> str:
     causes = []
-    if dead := [labels[k] for k in np.flatnonzero(white.scale == 0)]:
+    dead = [labels[k] for k in np.flatnonzero(white.scale == 0)]
+    if dead:
         causes.append(f"{listing(dead)} never change{'s' if len(dead) == 1 else ''}")
     if white.average_referenced:
         causes.append("the channels sum to zero, as after an average reference")
@@ -84,15 +107,19 @@ def warn_of_glitch(data: Array, white: Whitening, labels: list[str]) -> None:
         )
 
 
-def component_count(asked: Any, white: Whitening, labels: list[str]) -> int:
-    """How many components to fit; warns when the rank allows fewer than were asked for."""
-    channels = len(labels)
-    wanted = channels if asked is None else check_count("n_components", asked)
-    if wanted > channels:
+def checked_count(asked: int, channels: int) -> int:
+    if check_count("n_components", asked) > channels:
         raise InputError(
-            f"{wanted} components were asked for, but {counted(channels, 'channel')} can give at "
+            f"{asked} components were asked for, but {counted(channels, 'channel')} can give at "
             f"most {channels}. Ask for fewer."
         )
+    return int(asked)
+
+
+def component_count(asked: int | None, white: Whitening, labels: list[str]) -> int:
+    """How many components to fit; warns when the rank allows fewer than were asked for."""
+    channels = len(labels)
+    wanted = channels if asked is None else checked_count(asked, channels)
     if white.rank == 0:
         raise InputError("Every channel is constant, so there is nothing to separate.")
     if white.rank < wanted:

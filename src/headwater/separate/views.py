@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from math import prod
 
 import numpy as np
 import pandas as pd
@@ -13,11 +13,13 @@ from headwater.core.arrays import Array, autocorrelation
 from headwater.core.errors import InputError, counted, listing
 from headwater.core.labels import check_same_rows, index_of
 from headwater.core.stats.marginals import autocorrelation_time
-from headwater.core.validation import Observed, as_observed, unwrapped
+from headwater.core.validation import Data, Observed, as_observed, unwrapped
 from headwater.separate.images import check_features, image_layout
 
-CHANCE = 4  # standard errors
-_ROWS_FOR_MEMORY = 20_000
+MAX_VIEWS = 512
+CHANCE = 4  # standard errors, which a correlation must exceed
+_LEAST_SHARING = 0.1  # a weaker correlation is of no use, however sure it is
+_ROWS_FOR_AUTOCORRELATION = 20_000
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class View:
         return whole
 
 
-def _blank_rows(data: Any) -> Array | None:
+def _blank_rows(data: Data) -> Array | None:
     if isinstance(data, pd.DataFrame):
         return data.isna().all(axis=1).to_numpy()
     if isinstance(data, np.ndarray) and data.ndim == 2 and data.dtype.kind == "f" and data.size:
@@ -58,17 +60,19 @@ def _blank_rows(data: Any) -> Array | None:
     return None
 
 
-def read_view(data: Any, name: str, channels: Sequence[str] | None = None) -> View:
+def read_view(data: Data, name: str, channels: Sequence[str] | None = None) -> View:
     """A row that is NaN throughout, or in a BAD span, is missing."""
     if not eeg.is_mne(data) and not hasattr(data, "columns"):
         data = unwrapped(data)
     if isinstance(data, np.ndarray) and data.ndim > 2:
         try:
             image_layout(data.shape[1:])
-            check_features(size := int(np.prod(data.shape[1:])))
+            check_features(prod(data.shape[1:]))
         except InputError as error:
             raise InputError(f"In {name}: {error}") from None
-        return replace(read_view(data.reshape(len(data), size), name), image=data.shape[1:])
+        return replace(
+            read_view(data.reshape(len(data), prod(data.shape[1:])), name), image=data.shape[1:]
+        )
     blank = _blank_rows(data)
     if blank is not None and blank.any():
         # Filled rather than dropped, so that a message about another row gives its own number.
@@ -77,8 +81,8 @@ def read_view(data: Any, name: str, channels: Sequence[str] | None = None) -> Vi
     try:
         observed = as_observed(data, channels)
     except InputError as error:
-        hint = " A view is missing from a row only if all its channels are." * ("NaN" in str(error))
-        raise InputError(f"In {name}: {error}{hint}") from None
+        hint = " A view is missing from a row only if all its channels are."
+        raise InputError(f"In {name}: {error}{hint if 'NaN' in str(error) else ''}") from None
     present = np.ones(len(observed.values), bool) if observed.usable is None else observed.usable
     if blank is not None:
         present = present & ~blank
@@ -86,7 +90,7 @@ def read_view(data: Any, name: str, channels: Sequence[str] | None = None) -> Vi
     return View(Observed(values, observed.names), present, row_names=index_of(data, ["string"]))
 
 
-def as_list(views: Any) -> list[Any]:
+def as_list(views: Data) -> list[Data]:
     if not isinstance(views, list | tuple) and getattr(views, "ndim", 0) != 3:
         raise InputError(
             f"The views were given as one {type(views).__name__}. Pass a list of two or more "
@@ -105,7 +109,7 @@ def check_simultaneous(views: Sequence[View]) -> None:
     check_same_rows([(f"view {k}", view.row_names) for k, view in enumerate(views)])
 
 
-def read_views(views: Any) -> list[View]:
+def read_views(views: Data) -> list[View]:
     given = as_list(views)
     if len(given) < 2:
         raise InputError(
@@ -125,10 +129,10 @@ class ViewStack:
 
     @classmethod
     def of(cls, views: Sequence[View], each: Sequence[Array]) -> "ViewStack":
-        values = [view.spread(own, 0.0).T for view, own in zip(views, each, strict=True)]
+        values = [view.spread(part, 0.0).T for view, part in zip(views, each, strict=True)]
         return cls(np.stack(values), np.stack([view.present for view in views]))
 
-    def take(self, rows: Any) -> "ViewStack":
+    def take(self, rows: Array | slice) -> "ViewStack":
         return ViewStack(self.values[..., rows], self.present[:, rows], self.sees)
 
     def of_components(self, chosen: Array) -> "ViewStack":
@@ -158,17 +162,26 @@ class ViewStack:
 
     def sharing(self) -> Array:
         """Each component's mean correlation between two views that have it."""
-        pairs = (self.present.astype(np.float64) @ self.present.T > 2) & ~np.eye(
-            len(self.present), dtype=bool
-        )
-        pairs = pairs & self.seen.T[:, :, None] & self.seen.T[:, None]
-        return (self.correlations() * pairs).sum(axis=(1, 2)) / np.maximum(
-            pairs.sum(axis=(1, 2)), 1
-        )
+        pairs = self.pairs(self.seen)
+        return (self.correlations() * pairs).sum(axis=(1, 2)) / pairs.sum(axis=(1, 2)).clip(1)
+
+    def pairs(self, sees: Array) -> Array:
+        """(d, views, views): whether two different views overlap, and both have the component."""
+        overlap = self.present.astype(np.float64) @ self.present.T > 2
+        return overlap & ~np.eye(len(sees), dtype=bool) & sees.T[:, :, None] & sees.T[:, None]
+
+    def shared_by(self) -> Array:
+        """(views, d): whether each view's component agrees with another's, beyond chance."""
+        best = (self.correlations() * (1 - np.eye(len(self.present)))).max(axis=2).T
+        return best > self.least_sharing()
+
+    def least_sharing(self) -> Array:
+        """For each component, the correlation between two views that counts as sharing it."""
+        return np.maximum(CHANCE / np.sqrt(self.effective_rows()), _LEAST_SHARING)
 
     def effective_rows(self) -> Array:
         """For each component, how many independent rows would give as steady a correlation."""
-        seen = self.values[:, :, :_ROWS_FOR_MEMORY]
+        seen = self.values[:, :, :_ROWS_FOR_AUTOCORRELATION]
         lagged = np.mean([autocorrelation(view.T) for view in seen], axis=0)
         return self.present.sum(axis=1).mean() / autocorrelation_time(lagged**2)
 
@@ -192,5 +205,5 @@ class PooledViews:
         total = np.einsum("vd,vdn->dn", noise**-2.0, stack.values)
         return cls(total / np.where(precision > 0, precision, np.nan), precision)
 
-    def take(self, rows: Any) -> "PooledViews":
+    def take(self, rows: Array | slice) -> "PooledViews":
         return PooledViews(self.mean[:, rows], self.precision[:, rows])

@@ -4,13 +4,11 @@ from headwater.trust._audit import Examination, audit, examine
 from headwater.trust._axes import LEVELS, Axes, Axis, audit_axes, axes_of, find_axes, sign_by_skew
 from headwater.trust._axis_evidence import recurrence
 from headwater.trust._result import Audit, Finding, purity_text
-from headwater.trust._selection.auto import AutoICA
-from headwater.trust._selection.search import USUAL_SECONDS, Choice, choose
+from headwater.trust._selection import AutoICA, Choice, choose
 from headwater.trust._subject import check_auditable, sampled
 
 __all__ = [
     "LEVELS",
-    "USUAL_SECONDS",
     "Audit",
     "AutoICA",
     "Axes",

@@ -22,7 +22,7 @@ from headwater.core.errors import warn
 from headwater.core.storage.archive import DAMAGE, read_arrays, read_document, write_archive
 from headwater.core.version import __version__
 
-INTERVAL_SECONDS = 10.0
+INTERVAL_SECONDS = 10.0  # of training, which is the most that an interruption loses
 _OURS = re.compile(r"[0-9a-f]{32}\.checkpoint")
 
 
@@ -96,7 +96,7 @@ class Checkpoint:
             self._path = self._store.folder / f"{digest.hexdigest()[:32]}.checkpoint"
             self._store.used.add(self._path)
 
-    def read(self) -> tuple[Any, dict[str, Any]] | None:
+    def read(self) -> tuple[Any, dict[str, Array]] | None:
         """What was last written. A missing or damaged file only means starting afresh."""
         if self._store:
             with suppress(OSError, *DAMAGE), zipfile.ZipFile(self._path) as archive:
@@ -109,7 +109,7 @@ class Checkpoint:
             return False
         return time.monotonic() - (self._store.began if last else self._last) >= INTERVAL_SECONDS
 
-    def write(self, document: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
+    def write(self, document: Mapping[str, object], arrays: Mapping[str, Array]) -> None:
         if self._store is None:
             return
         try:

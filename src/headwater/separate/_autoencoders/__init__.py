@@ -1,1 +1,1 @@
-"""`hw.VAE` and `hw.WAE`. Only `fitting`, `objectives` and `running` import JAX."""
+"""`hw.VAE` and `hw.WAE`. Only `fitting` and `objectives` import JAX."""

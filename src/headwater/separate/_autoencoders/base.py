@@ -11,7 +11,9 @@ from headwater.core.arrays import Array, blocks_of, column_means, extremes, row_
 from headwater.core.errors import InputError, counted, warn
 from headwater.core.parallel import serial_blas
 from headwater.core.validation import (
+    Data,
     Observed,
+    RandomState,
     as_observed,
     as_table,
     check_choice,
@@ -26,18 +28,51 @@ from headwater.separate.images import as_images, check_features, image_layout
 from headwater.separate.selection import Effort
 
 if TYPE_CHECKING:
-    from headwater.separate._autoencoders.objectives import Network
+    from headwater.nets.algebra import Params
+    from headwater.nets.coders import Coder
+    from headwater.nets.densities import Prior
+    from headwater.nets.training import Plan
+    from headwater.separate._autoencoders.objectives import Network, Variational, WassersteinLoss
 
-FIXED_PRIORS = ("normal", "laplace", "uniform")
-MAX_UNITS, MAX_WIDTH = 128, 1024
+# For some row numbers: what a conditional prior needs of those rows.
+Given = Callable[[Array], dict[str, Array]]
+
+FIXED_PRIOR_NAMES = ("normal", "laplace", "uniform")
+MAX_UNITS = 128
+MAX_WIDTH = 1024
 _USUAL_UNITS = 10
-_ROWS_A_UNIT = 100
-_NOTABLE_ERROR = 0.02
-_ROWS_SUMMARISED, _CELLS_SUMMARISED = 8192, 2**23
+_ROWS_A_UNIT = 100  # with fewer, a fit warns
+_NOTABLE_ERROR = 0.02  # of the variance; the audit mentions a larger one
+_ROWS_SUMMARISED = 8192
+_CELLS_SUMMARISED = 2**23
 
 
 def no_conditions(rows: Array) -> dict[str, Array]:
     return {}
+
+
+@dataclass(frozen=True, repr=False)
+class IndependentPrior:
+    """As a frozen SciPy distribution, but with a distribution of its own for each unit."""
+
+    density: "Prior"
+    params: "Params"
+    order: Array  # of the network's units, as the user sees them
+
+    def logpdf(self, points: Data) -> Array:
+        """One log-density for each coordinate of the (m, d) points."""
+        from headwater.nets.densities import log_prior
+
+        z = as_table("points", points, 1)[:, np.argsort(self.order)]
+        return log_prior(self.density, self.params, z, {})[:, self.order]
+
+    def rvs(self, size: int | tuple[int, int] = 1, random_state: RandomState = None) -> Array:
+        """(m, d) draws; `size` is m or (m, d)."""
+        count, rng = int(np.ravel(size)[0]), generator(random_state)
+        return self.density.sample(self.params, len(self.order), count, rng).T[:, self.order]
+
+    def __repr__(self) -> str:
+        return f"<Prior of {len(self.order)} independent units>"
 
 
 class Autoencoder(BaseSeparator):
@@ -62,16 +97,16 @@ class Autoencoder(BaseSeparator):
     width: int | None
     n_init: int
     max_iter: int
-    random_state: Any
+    random_state: RandomState
     _fixed_kind: str | None = None
     _shape: list[int]  # of one sample
     _prior_kind: str
 
-    def _objective(self) -> Any:
+    def _objective(self) -> "Variational | WassersteinLoss":
         """What was trained, from the stored settings."""
         raise NotImplementedError
 
-    def _plan(self, stage: str, plan: Any) -> Any:
+    def _plan(self, stage: str, plan: "Plan") -> "Plan":
         raise NotImplementedError
 
     def _summarise(self, x: Array, given: dict[str, Array], error: float) -> None:
@@ -104,7 +139,7 @@ class Autoencoder(BaseSeparator):
     def sample_shape(self) -> tuple[int, ...]:
         return tuple(self._shape)
 
-    def _fit_draft(self, X: Any, prepare: Callable[[Self, Observed], Any]) -> Self:
+    def _fit_draft(self, X: Data, prepare: Callable[[Self, Observed], Given]) -> Self:
         """Fit a copy and take it over, so that a failed or interrupted fit changes nothing.
 
         `prepare` checks and stores the kind's own settings, and returns a prior's conditions.
@@ -153,7 +188,8 @@ class Autoencoder(BaseSeparator):
                 "(images, height, width) or (images, height, width, colours)."
             )
         count = min(features, _USUAL_UNITS) if self.n_components is None else self.n_components
-        if check_count("n_components", count) > (most := min(features, MAX_UNITS)):
+        most = min(features, MAX_UNITS)
+        if check_count("n_components", count) > most:
             raise InputError(
                 f"{count} components were asked for, and {counted(features, 'feature')} can give "
                 f"an autoencoder at most {most}. Ask for fewer."
@@ -168,8 +204,8 @@ class Autoencoder(BaseSeparator):
         self.mean_, (low, high) = column_means(data), extremes(data)
         span = float(high.max() - low.min()) or 1.0  # so that no square overflows
         squares = sum((((block - self.mean_) / span) ** 2).sum(0) for block in blocks_of(data))
-        spread = np.sqrt(squares / rows) * (high > low)
-        if not spread.any():
+        deviation = np.sqrt(squares / rows) * (high > low)
+        if not deviation.any():
             raise InputError("Every channel is constant, so there is nothing to encode.")
         if rows < _ROWS_A_UNIT * count:
             warn(
@@ -177,7 +213,7 @@ class Autoencoder(BaseSeparator):
                 f"{counted(count, 'unit')}; at least {_ROWS_A_UNIT * count:,} are advised. Give "
                 "more samples, or ask for fewer components."
             )
-        self.scale_, self._unit = span * spread, span * float(np.sqrt((spread**2).mean()))
+        self.scale_, self._unit = span * deviation, span * float(np.sqrt((deviation**2).mean()))
         self._network_kind = "image" if kind != "dense" and len(shape) > 1 else "dense"
         self._shape, self._width = shape, int(width)
         self.n_features_in_, self.n_components_ = features, int(count)
@@ -193,7 +229,7 @@ class Autoencoder(BaseSeparator):
         self.n_active_ = int(is_active(mean, logvar).sum())
         self.error_ = float(((network.decode(network.encode(held_out)[0]) - held_out) ** 2).mean())
 
-    def _coder(self) -> Any:
+    def _coder(self) -> "Coder":
         from headwater.nets.coders import Dense, Patches
 
         if self._network_kind == "dense":
@@ -209,7 +245,7 @@ class Autoencoder(BaseSeparator):
     def _inward(self, values: Array) -> Array:
         return (values - self.mean_) / self._unit
 
-    def _own_order(self, sources: Array) -> Array:
+    def _network_order(self, sources: Array) -> Array:
         return sources[:, np.argsort(self._order)]
 
     def _encode(self, values: Array) -> tuple[Array, Array]:
@@ -222,12 +258,12 @@ class Autoencoder(BaseSeparator):
         return self._encode(run)[0]
 
     def mixed(self, sources: Array) -> Array:
-        return self._network().decode(self._own_order(sources)) * self._unit + self.mean_
+        return self._network().decode(self._network_order(sources)) * self._unit + self.mean_
 
-    def _mixing_jacobian(self, sources: Any) -> Array:
+    def _mixing_jacobian(self, sources: Data) -> Array:
         """(rows, features, components)."""
-        found = self._network().jacobian(self._own_order(self._sources(sources)))
-        return found[..., self._order] * self._unit
+        jacobians = self._network().jacobian(self._network_order(self._sources(sources)))
+        return jacobians[..., self._order] * self._unit
 
     def _mix_active(self, sources: Array) -> Array:
         """With the units after those given held at their means."""
@@ -243,9 +279,10 @@ class Autoencoder(BaseSeparator):
     def _source_means(self) -> Array:
         return self._centre
 
-    def read(self, X: Any) -> Observed:
+    def read(self, X: Data) -> Observed:
         check_is_fitted(self)
-        if (images := as_images(X)) is None:
+        images = as_images(X)
+        if images is None:
             return super().read(X)
         if list(images.shape[1:]) != self._shape:
             raise InputError(
@@ -254,7 +291,7 @@ class Autoencoder(BaseSeparator):
             )
         return super().read(images.reshape(len(images), -1))
 
-    def inverse_transform(self, X: Any) -> Array:
+    def inverse_transform(self, X: Data) -> Array:
         """The decoder's mean for the codes `X`, in the shape of the data fitted.
 
         Parameters
@@ -267,7 +304,7 @@ class Autoencoder(BaseSeparator):
         """
         return super().inverse_transform(X).reshape(-1, *self._shape)
 
-    def remove(self, X: Any, components: int | Iterable[int]) -> Any:
+    def remove(self, X: Data, components: int | Iterable[int]) -> Data:
         """`X` with these components held at their mean. What the model misses stays in.
 
         Parameters
@@ -280,11 +317,12 @@ class Autoencoder(BaseSeparator):
         An array, DataFrame or MNE object like `X`
         """
         check_is_fitted(self)
-        if len(self._shape) == 1 or (images := as_images(X)) is None:
+        images = as_images(X) if len(self._shape) > 1 else None
+        if images is None:
             return super().remove(X, components)
         return super().remove(images, components).reshape(images.shape)
 
-    def posterior(self, X: Any) -> Mixture:
+    def posterior(self, X: Data) -> Mixture:
         """The encoder's Gaussian for each row: the aggregate posterior, for `hw.measure`.
 
         Parameters
@@ -300,7 +338,7 @@ class Autoencoder(BaseSeparator):
         return Mixture(mean, logvar=logvar)
 
     @property
-    def prior_(self) -> Any:
+    def prior_(self) -> Mixture | IndependentPrior:
         """The prior, as `hw.measure.divergence` takes it."""
         check_is_fitted(self)
         if self._prior_kind == "normal":
@@ -308,7 +346,7 @@ class Autoencoder(BaseSeparator):
         density = self._objective().prior
         return IndependentPrior(density, self._params["prior"], np.array(self._order))
 
-    def sample(self, n: int = 1, *, random_state: Any = None) -> Array:
+    def sample(self, n: int = 1, *, random_state: RandomState = None) -> Array:
         """The decoder's mean at `n` draws from the prior. No noise is added to it.
 
         Parameters
@@ -330,7 +368,7 @@ class Autoencoder(BaseSeparator):
         copy._fixed_kind = "refit"
         return copy
 
-    def refit(self, data: Observed, side: Any, seed: int) -> Self:
+    def refit(self, data: Observed, side: Data, seed: int) -> Self:
         samples: Any = data.values.reshape(-1, *self._shape)
         return super().refit(samples, side, seed)
 
@@ -352,37 +390,15 @@ class Autoencoder(BaseSeparator):
             raise InputError(f"it claims {count} units for samples of shape {self._shape}")
         objective, rng = self._objective(), np.random.default_rng(0)
         template = objective.coder.init(rng) | {"prior": objective.prior.init(count, rng)}
-        self._params = flows.filled(template, state.shaped_like(flows.named(template)))
+        self._params = flows.restored(template, state.array)
 
 
-@dataclass(frozen=True, repr=False)
-class IndependentPrior:
-    """As a frozen SciPy distribution, but with a law of its own for each unit."""
+class FittedDecoder:
+    """A fitted VAE as `hw.measure.elbo_gap` studies it, in the model's standard units."""
 
-    density: Any
-    params: Any
-    order: Array  # of the network's units, as the user sees them
-
-    def logpdf(self, points: Any) -> Array:
-        """One log-density for each coordinate of the (m, d) points."""
-        from headwater.nets.densities import log_prior
-
-        z = as_table("points", points, 1)[:, np.argsort(self.order)]
-        return log_prior(self.density, self.params, z, {})[:, self.order]
-
-    def rvs(self, size: Any = 1, random_state: Any = None) -> Array:
-        """(m, d) draws; `size` is m or (m, d)."""
-        count, rng = int(np.ravel(size)[0]), generator(random_state)
-        return self.density.sample(self.params, len(self.order), count, rng).T[:, self.order]
-
-    def __repr__(self) -> str:
-        return f"<Prior of {len(self.order)} independent units>"
-
-
-class Fitted:
-    def __init__(self, model: Any, values: Array, given: Any) -> None:
+    def __init__(self, model: Autoencoder, level: float, values: Array, given: Given) -> None:
         self._model, self._given, self._network = model, given, model._network()
-        self.x, self.precision = model._inward(values), float(np.exp(model._level))
+        self.x, self.precision = model._inward(values), float(np.exp(level))
         self.log_scale = -model.n_features_in_ * float(np.log(model._unit))
         self.active = np.arange(model.n_components_) < model.n_active_
 
@@ -391,14 +407,14 @@ class Fitted:
         return mean, np.exp(logvar / 2)
 
     def decode(self, z: Array) -> Array:
-        return self._network.decode(self._model._own_order(z))
+        return self._network.decode(self._model._network_order(z))
 
     def jacobian(self, z: Array) -> Array:
-        return self._network.jacobian(self._model._own_order(z))[..., self._model._order]
+        return self._network.jacobian(self._model._network_order(z))[..., self._model._order]
 
     def log_prior(self, z: Array, rows: Array) -> Array:
         from headwater.nets.densities import log_prior
 
         prior, params = self._network.prior, self._network.params["prior"]
-        found = log_prior(prior, params, self._model._own_order(z), self._given(rows))
-        return found[:, self._model._order]
+        terms = log_prior(prior, params, self._model._network_order(z), self._given(rows))
+        return terms[:, self._model._order]

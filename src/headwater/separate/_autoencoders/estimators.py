@@ -1,15 +1,18 @@
-"""`hw.VAE`."""
+"""`hw.VAE` and `hw.WAE`."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Self, final
+from math import ceil
+from typing import TYPE_CHECKING, ClassVar, Self, final
 
 import numpy as np
+from sklearn.utils import Tags
 
 from headwater.core.arrays import Array, row_blocks
 from headwater.core.criteria import Criteria
 from headwater.core.errors import InputError, counted
 from headwater.core.result import LimitCheck
-from headwater.core.validation import Observed, check_choice, check_positive
+from headwater.core.validation import Data, Observed, RandomState, check_choice, check_positive
 from headwater.measure import Mixture
 from headwater.measure.terms import (
     Generator,
@@ -17,7 +20,14 @@ from headwater.measure.terms import (
     checked_generator,
     pointwise_contrast,
 )
-from headwater.separate._autoencoders.base import FIXED_PRIORS, Autoencoder, Fitted, no_conditions
+from headwater.separate._autoencoders.base import (
+    FIXED_PRIOR_NAMES,
+    Autoencoder,
+    FittedDecoder,
+    Given,
+    IndependentPrior,
+    no_conditions,
+)
 from headwater.separate._flows.ima import (
     ASSUMED_ORTHOGONAL,
     edged,
@@ -35,10 +45,17 @@ from headwater.separate.conditions import (
 )
 from headwater.separate.contract import Assumptions, Premise, State
 
-_PRIORS = (*FIXED_PRIORS, "learned", "conditional")
+if TYPE_CHECKING:
+    from headwater.nets.training import Plan
+    from headwater.separate._autoencoders.objectives import Variational, WassersteinLoss
+
+Precision = str | float | Sequence[float]
+
+_PRIORS = (*FIXED_PRIOR_NAMES, "learned", "conditional")
 # A learned precision, times the channels' mean variance, stays within these.
-_LOWEST, _HIGHEST = 1e-3, 1e4
-_MOST_GIVEN = 1e9
+_LOWEST = 1e-3
+_HIGHEST = 1e4
+_MOST_GIVEN = 1e9  # the same for a precision that is given; float32 cannot train beyond it
 # For each stage, how the precision's ceiling rises, as the data's variance over the noise's along
 # a typical unit. Above about 1,000, errors of reconstruction drown the pull of the prior and of the
 # contrast, and the axes drift. So only a last, gentle stage goes higher.
@@ -49,11 +66,11 @@ _SHARPNESS = {
     "main": (200, 1000),
     "polish": (1000, np.inf),
 }
-_PRIOR_COMPONENTS = 256
-_JACOBIAN_CELLS = 2**22
+_PRIOR_COMPONENTS = 256  # rows of u, over which a conditional prior is averaged
+_JACOBIAN_CELLS = 2**22  # on which the contrast is measured
 
 
-def _precisions(precision: Any, unit: float) -> Array | None:
+def _precisions(precision: Precision, unit: float) -> Array | None:
     """The first and last precision in standard units, or None if it is learned."""
     if isinstance(precision, str):
         check_choice("precision", precision, ("learned",))
@@ -132,21 +149,23 @@ class VAE(Autoencoder):
         "_labels": list,
     }
     _labelled: list[bool]
-    _edged_skews: list[Any]  # each unit with hard edges, and its highest contrast with another
+    _edged_skews: list[
+        tuple[int, float]
+    ]  # each unit with hard edges, and its highest contrast with another
 
     def __init__(
         self,
         n_components: int | None = None,
         *,
         prior: str = "normal",
-        precision: Any = "learned",
+        precision: Precision = "learned",
         beta: float = 1.0,
         total_correlation: float = 0.0,
         network: str = "auto",
         width: int | None = None,
         n_init: int = 2,
         max_iter: int = 4000,
-        random_state: Any = None,
+        random_state: RandomState = None,
     ) -> None:
         self.n_components = n_components
         self.prior = prior
@@ -159,12 +178,12 @@ class VAE(Autoencoder):
         self.max_iter = max_iter
         self.random_state = random_state
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.required = self.prior == "conditional"
         return tags
 
-    def fit(self, X: Any, y: Any = None, *, u: Any = None) -> Self:
+    def fit(self, X: Data, y: Data = None, *, u: Data = None) -> Self:
         """Train on `X`. Only a conditional prior takes u, which may be passed in y's place.
 
         Parameters
@@ -183,7 +202,7 @@ class VAE(Autoencoder):
         if u is not None and kind != "conditional":
             raise InputError(f'u was given, and prior is {kind!r}. Set prior="conditional".')
 
-        def prepare(draft: Self, observed: Observed) -> Any:
+        def prepare(draft: Self, observed: Observed) -> Given:
             _precisions(self.precision, draft._unit)
             draft._prior_kind, draft._labelled, draft._labels = kind, [], []
             draft._covariates = np.empty((2, 0))
@@ -197,24 +216,28 @@ class VAE(Autoencoder):
 
         return self._fit_draft(X, prepare)
 
-    def _objective(self) -> Any:
-        from headwater.nets.densities import FIXED, Conditioned, Normal, Plateaus
+    def _objective(self) -> "Variational":
+        from headwater.nets.densities import FIXED_PRIORS, Conditioned, Normal, Plateaus
         from headwater.separate._autoencoders.objectives import Variational
 
         conditional = Conditioned(Normal(), len(self._labels), self._labelled.count(False))
-        priors = {**FIXED, "learned": Plateaus(), "conditional": conditional}
+        priors = {**FIXED_PRIORS, "learned": Plateaus(), "conditional": conditional}
         return Variational(self._coder(), priors[self._prior_kind], self.total_correlation > 0)
 
-    def _plan(self, stage: str, plan: Any) -> Any:
-        spread = self.n_features_in_ / self.n_components_
-        highest = np.minimum(np.array(_SHARPNESS[stage]) / spread, _HIGHEST)
+    def _plan(self, stage: str, plan: "Plan") -> "Plan":
+        features_a_unit = self.n_features_in_ / self.n_components_
+        highest = np.minimum(np.array(_SHARPNESS[stage]) / features_a_unit, _HIGHEST)
         # An untrained decoder errs widely. If the precision followed that, units would collapse.
         lowest = np.minimum(highest, highest[0] if stage in ("pilot", "guide") else _LOWEST)
-        if (given := _precisions(self.precision, self._unit)) is not None:
+        given = _precisions(self.precision, self._unit)
+        if given is not None:
             early = np.minimum(highest, given[0])
             lowest = highest = {"main": given, "polish": given[[1, 1]]}.get(stage, early)
-        ramps = ("lowest", *np.log(lowest)), ("highest", *np.log(highest))
-        ramps += (("beta", self.beta, self.beta),)  # type: ignore[assignment]
+        ramps = (
+            ("lowest", *np.log(lowest)),
+            ("highest", *np.log(highest)),
+            ("beta", self.beta, self.beta),
+        )
         return replace(plan, ramps=plan.ramps + ramps, strength=self.total_correlation)
 
     def _summarise(self, x: Array, given: dict[str, Array], error: float) -> None:
@@ -224,17 +247,17 @@ class VAE(Autoencoder):
         ends = _precisions(self.precision, self._unit)
         best = np.clip(features / error, _LOWEST, _HIGHEST)
         self._level = float(np.log(best if ends is None else ends[1]))
-        misfit = gaussian_misfit(error, self._level, features, np)
+        misfit = gaussian_misfit(error, self._level, features)
         self.elbo_ = float(-misfit - self.kl_.sum() - features * np.log(self._unit))
 
         sources, count = network.encode(x)[0][:, self._order], self.n_active_
-        step = -(-len(x) // max(_JACOBIAN_CELLS // (features * self.n_components_), 8))
+        step = ceil(len(x) / max(_JACOBIAN_CELLS // (features * self.n_components_), 8))
         jacobians = self._mixing_jacobian(sources[::step])[..., :count]
         self.contrast_ = float(pointwise_contrast(jacobians).mean())
         skews = pair_contrasts(jacobians).max(axis=1, initial=0)
         edges = edged(sources[:, : max(count, 1)], self._mix_active)
         self._skew, self._blurred = float(skews.max(initial=0)), int((~edges).sum())
-        self._edged_skews = [[k, float(skews[k])] for k in range(count) if edges[k]]
+        self._edged_skews = [(k, float(skews[k])) for k in range(count) if edges[k]]
         self._variation, self._modulations = count, np.empty((0, self.n_components_))
         if given:
             covariates = given.get("covariates", np.empty((0, len(x)))).T
@@ -250,20 +273,20 @@ class VAE(Autoencoder):
         return float(np.exp(self._level - 2 * np.log(self._unit)))
 
     @property
-    def prior_(self) -> Any:
+    def prior_(self) -> Mixture | IndependentPrior:
         """The prior, as `hw.measure.divergence` takes it. A conditional one is averaged over u."""
         if getattr(self, "_prior_kind", None) != "conditional":
             return super().prior_
         mean, std = np.split(self._modulations, 2)
         return Mixture(mean, std=std)
 
-    def _conditions(self, observed: Observed, u: Any) -> Any:
+    def _conditions(self, observed: Observed, u: Data) -> Given:
         if self._prior_kind != "conditional":
             return no_conditions
         coding = Coding(self._labelled, self._labels, *self._covariates)
         return coding.read(auxiliary_table(u, observed)).batch
 
-    def score(self, X: Any, y: Any = None, *, u: Any = None) -> float:
+    def score(self, X: Data, y: Data = None, *, u: Data = None) -> float:
         """The mean ELBO of a row, a lower bound on its log-likelihood, without β or any penalty.
 
         Parameters
@@ -283,13 +306,15 @@ class VAE(Autoencoder):
         network, features, total = self._network(), self.n_features_in_, 0.0
         for rows in row_blocks(len(values), features, 2 * network.coder.batch):
             error, kl = network.terms(self._inward(values[rows]), given(rows), rng)
-            total += gaussian_misfit(error, self._level, features, np).sum() + kl.sum()
+            total += gaussian_misfit(error, self._level, features).sum() + kl.sum()
         return float(-total / len(values) - features * np.log(self._unit))
 
-    def _decoding(self, X: Any, u: Any) -> Fitted:
+    def _decoding(self, X: Data, u: Data) -> FittedDecoder:
         """What `hw.measure.elbo_gap` works on."""
         observed = self.read(X)
-        return Fitted(self, observed.usable_values(), self._conditions(observed, u))
+        return FittedDecoder(
+            self, self._level, observed.usable_values(), self._conditions(observed, u)
+        )
 
     def _unfitted(self) -> Self:
         copy = super()._unfitted()
@@ -328,16 +353,16 @@ class VAE(Autoencoder):
         return replace(assumed, pinned=pinned)
 
     def _parameters(self) -> dict[str, Array]:
-        own = {"_covariates": self._covariates, "_modulations": self._modulations}
-        return super()._parameters() | own
+        arrays = {"_covariates": self._covariates, "_modulations": self._modulations}
+        return super()._parameters() | arrays
 
     def restore(self, state: State) -> None:
         check_saved_coding(state.value("_labelled", list), state.value("_labels", list))
-        super().restore(replace(state, values={"_edged_skews": [], **state.values}))
+        super().restore(state)
         for k, skew in self._edged_skews:
             if k not in range(self.n_active_) or type(k) is not int or type(skew) is not float:
                 raise InputError(f"_edged_skews is {self._edged_skews!r}")
-        modes = 2 * _PRIOR_COMPONENTS * (self._prior_kind == "conditional")
+        modes = 2 * _PRIOR_COMPONENTS if self._prior_kind == "conditional" else 0
         self._covariates = state.array("_covariates", (2, self._labelled.count(False)))
         self._modulations = state.array("_modulations", (modes, self.n_components_))
 
@@ -395,7 +420,7 @@ class WAE(Autoencoder):
         n_components: int | None = None,
         *,
         penalty: str = "mmd",
-        f: Any = None,
+        f: str | Callable[[Array], Array] | None = None,
         alpha: float | None = None,
         beta: float | None = None,
         strength: float | None = None,
@@ -404,7 +429,7 @@ class WAE(Autoencoder):
         width: int | None = None,
         n_init: int = 2,
         max_iter: int = 4000,
-        random_state: Any = None,
+        random_state: RandomState = None,
     ) -> None:
         self.n_components = n_components
         self.penalty = penalty
@@ -419,14 +444,14 @@ class WAE(Autoencoder):
         self.max_iter = max_iter
         self.random_state = random_state
 
-    def _divergence(self) -> Any:
+    def _divergence(self) -> str | Callable[[Array], Array] | None:
         return _PENALTIES[self.penalty][1] if self.f is None else self.f
 
     def _strength(self) -> float:
         usual = _PENALTIES[self.penalty][0]
         return check_positive("strength", usual if self.strength is None else self.strength, True)
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: Data, y: Data = None) -> Self:
         """Train on `X`: a table, or images as for `VAE`.
 
         Parameters
@@ -438,7 +463,7 @@ class WAE(Autoencoder):
         -------
         self
         """
-        kind = check_choice("prior", self.prior, FIXED_PRIORS)
+        kind = check_choice("prior", self.prior, FIXED_PRIOR_NAMES)
         if check_choice("penalty", self.penalty, list(_PENALTIES)) != "mmd":
             _check_trainable(
                 self.penalty, checked_generator(self._divergence(), self.alpha, self.beta)
@@ -450,23 +475,25 @@ class WAE(Autoencoder):
             )
         self._strength()
 
-        def prepare(draft: Self, observed: Observed) -> Any:
+        def prepare(draft: Self, observed: Observed) -> Given:
             draft._prior_kind = kind
             return no_conditions
 
         return self._fit_draft(X, prepare)
 
-    def _objective(self) -> Any:
-        from headwater.nets.densities import FIXED
-        from headwater.separate._autoencoders.objectives import Wasserstein
+    def _objective(self) -> "WassersteinLoss":
+        from headwater.nets.densities import FIXED_PRIORS
+        from headwater.separate._autoencoders.objectives import WassersteinLoss
 
         divergence = self._divergence(), self.alpha, self.beta
-        return Wasserstein(self._coder(), FIXED[self._prior_kind], self.penalty, *divergence)
+        return WassersteinLoss(
+            self._coder(), FIXED_PRIORS[self._prior_kind], self.penalty, *divergence
+        )
 
-    def _plan(self, stage: str, plan: Any) -> Any:
+    def _plan(self, stage: str, plan: "Plan") -> "Plan":
         return replace(plan, strength=self._strength(), keep_last=self.penalty == "adversarial")
 
-    def score(self, X: Any, y: Any = None) -> float:
+    def score(self, X: Data, y: Data = None) -> float:
         """Minus the mean squared error of reconstructing a value of `X` from the posterior mean.
 
         Parameters

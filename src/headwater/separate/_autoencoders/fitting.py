@@ -7,7 +7,6 @@ or by linear ICA of the codes that a pilot run from random weights has found.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from scipy.linalg import expm
@@ -15,16 +14,25 @@ from sklearn.utils.extmath import randomized_svd
 
 from headwater.core.arrays import Array, standardise
 from headwater.core.parallel import fan_out
-from headwater.nets.algebra import Params
+from headwater.nets.algebra import Batch, Params
 from headwater.nets.coders import Dense
-from headwater.nets.densities import FIXED, Batch
+from headwater.nets.densities import FIXED_PRIORS
 from headwater.nets.training import Plan, Rows, Trained, train, train_each
-from headwater.separate._autoencoders.objectives import Network, is_active
+from headwater.separate._autoencoders.objectives import (
+    Network,
+    Variational,
+    WassersteinLoss,
+    is_active,
+)
 from headwater.separate._flows.frames import fit_moebius, linear_unmixing, moebius
 from headwater.separate.selection import Effort
 
-_MOST_ROWS_GUIDED, _MOST_CELLS_GUIDED = 20_000, 2**24
-_FINALISTS, _ROUNDS = 2, 3
+_MOST_ROWS_GUIDED = 20_000
+_MOST_CELLS_GUIDED = 2**24
+_FINALISTS = 2  # starts that are trained in full
+_ROUNDS = 3  # in which a random start follows linear ICA of its own codes
+_FAINT = 1e-4  # a principal component this much weaker than the first is no guide
+_TWIST = 0.55  # radians; a source turned this far correlates with the original by 0.85
 # For each stage, its steps as a share of the main stage's, and its rate.
 _STAGES = {
     "pilot": (0.25, 0.03),
@@ -37,7 +45,7 @@ _STAGES = {
 
 @dataclass(frozen=True)
 class Task:
-    objective: Any
+    objective: Variational | WassersteinLoss
     standard: Callable[[Array], Array]  # the rows with these numbers, in standard units
     given: Callable[[Array], Batch]  # what a conditional prior needs of them
     plan: Callable[[str, Plan], Plan]  # adds the objective's own settings to a stage's plan
@@ -47,61 +55,55 @@ class Task:
 
 def fit(task: Task, effort: Effort, rng: np.random.Generator) -> tuple[Trained, Rows]:
     objective, coder = task.objective, task.objective.coder
-    d, fixed = coder.latent, objective.prior in FIXED.values()
+    d, fixed = coder.latent, objective.prior in FIXED_PRIORS.values()
 
     def take(numbers: Array, guide: Array | None = None) -> Batch:
         guide = np.zeros((len(numbers), d)) if guide is None else guide
         return {"x": task.standard(numbers).T, "guide": guide.T, **task.given(numbers)}
 
-    def noise(count: int, own: np.random.Generator) -> Batch:
-        reference = {"reference": objective.prior.sample({}, d, count, own)} if fixed else {}
-        return {"noise": own.standard_normal((d, count), np.float32), **reference}
+    def noise(count: int, rng: np.random.Generator) -> Batch:
+        reference = {"reference": objective.prior.sample({}, d, count, rng)} if fixed else {}
+        return {"noise": rng.standard_normal((d, count), np.float32), **reference}
 
     def plan(stage: str) -> Plan:
         (share, rate), flag = _STAGES[stage], float(stage == "guide")
-        steps = int(np.ceil(share * effort.steps))
-        return task.plan(stage, Plan(steps, rate, ramps=(("guided", flag, flag),)))
+        return task.plan(stage, Plan(effort.share(share), rate, ramps=(("guided", flag, flag),)))
 
     rows = replace(Rows.split(take, np.arange(task.count), rng), batch=coder.batch, noise=noise)
     most = min(_MOST_ROWS_GUIDED, _MOST_CELLS_GUIDED // task.features)
     seen = np.sort(rng.permutation(rows.training)[:most])
     x, draws = task.standard(seen), objective.prior.sample({}, 1, 10**5, rng) if fixed else None
 
-    def own_sources(params: Params, own: np.random.Generator) -> Array:
+    def learned_sources(params: Params, rng: np.random.Generator) -> Array:
         mean, logvar = Network(coder, objective.prior, params).encode(x)
-        return independent(mean[:, is_active(mean, logvar)], own)
+        return independent(mean[:, is_active(mean, logvar)], rng)
 
-    def follow(params: Params, y: Array, own: np.random.Generator) -> Trained:
+    def follow(params: Params, y: Array, rng: np.random.Generator) -> Trained:
         if y.shape[1]:
             guide, places = shaped(y, draws, d), np.arange(len(seen))
             led = Rows(lambda k: take(seen[k], guide[k]), places, places[:512], coder.batch, noise)
-            params = train(objective, params, led, plan("guide"), own).params
-        return train(objective, params, rows, plan("screen"), own)
+            params = train(objective, params, led, plan("guide"), rng).params
+        return train(objective, params, rows, plan("screen"), rng)
 
     def screen(entry: tuple[Array | None, np.random.Generator]) -> Trained:
-        y, own = entry
-        params: Params = objective.init(own)
+        y, rng = entry
+        params: Params = objective.init(rng)
         if y is None:
-            params = train(objective, params, rows, plan("pilot"), own).params
+            params = train(objective, params, rows, plan("pilot"), rng).params
             for _ in range(_ROUNDS - 1):
-                params = follow(params, own_sources(params, own), own).params
-            y = own_sources(params, own)
-        return follow(params, twisted(y, own) if effort.kind else y, own)
+                params = follow(params, learned_sources(params, rng), rng).params
+            y = learned_sources(params, rng)
+        return follow(params, twisted(y, rng) if effort.refitting else y, rng)
 
     starts: list[Array | None] = [None] * effort.starts
     if isinstance(coder, Dense):
         starts += simple_guides(x, d, rng)
     results = fan_out(screen, list(zip(starts, rng.spawn(len(starts)), strict=True)), "Starting")
     results.sort(key=lambda result: result.objective)
-    best = [result.params for result in results[: 1 if effort.kind else _FINALISTS]]
-    finals = train_each(objective, best, rows, [plan("main")] * len(best), rng)
-    winner = min(finals, key=lambda result: result.objective)
+    best = [result.params for result in results[: 1 if effort.refitting else _FINALISTS]]
+    winner = train_each(objective, best, rows, plan("main"), rng)[0]
     polished = train(objective, winner.params, rows, plan("polish"), rng)
     return replace(polished, steps=winner.steps), rows
-
-
-_FAINT = 1e-4
-_TWIST = 0.55  # radians; a source turned this far correlates with the original by 0.85
 
 
 def independent(y: Array, rng: np.random.Generator) -> Array:

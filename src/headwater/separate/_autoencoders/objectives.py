@@ -1,12 +1,12 @@
-"""What the autoencoders minimise.
+"""What the autoencoders minimise, and running a fitted one on NumPy rows.
 
 A batch holds the data "x" and standard normal "noise". While "guided" is 1, the encoder learns to
 give the "guide" and the decoder learns from that, which starts both from a simpler model's sources.
 """
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,15 +23,16 @@ from headwater.measure.terms import (
     divergence_terms,
     log_aggregate,
 )
-from headwater.nets.algebra import Params, Tensor
+from headwater.nets.algebra import Batch, Params, Tensor
 from headwater.nets.coders import Coder, Critic, posterior
-from headwater.nets.densities import Batch, Conditioned, Density, scale_of
+from headwater.nets.densities import Conditioned, Density, scale_of
 from headwater.nets.flows import evaluate
 from headwater.nets.reduction import decoded, tangents
 
 _LOG_2PI = float(LOG_2PI)
 _KERNEL_WIDTHS = (0.1, 0.5, 2.0)  # in mean squared distances between draws from the prior
-_CRITIC_RANGE = 5.0
+_CRITIC_RANGE = 5.0  # the most that a critic's log-ratio can be, which keeps its gradient finite
+_ACTIVE_SHARE = 0.01  # a unit has collapsed if its mean holds less of its variance
 
 
 def _guided(coder: Coder, params: Params, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
@@ -56,9 +57,9 @@ def paired_terms(
     return ((decoded - x[:, None]) ** 2).sum(axis=(0, 1)) / 2, -cross - (logvar + _LOG_2PI + 1) / 2
 
 
-def gaussian_misfit(error: Any, level: Any, features: int, xp: Any = jnp) -> Any:
+def gaussian_misfit(error: Tensor, level: Tensor, features: int) -> Tensor:
     """Minus the decoder's log-density, from the squared error and the log-precision."""
-    return (xp.exp(level) * error + features * (_LOG_2PI - level)) / 2
+    return (np.e**level * error + features * (_LOG_2PI - level)) / 2
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ def mmd_terms(z: Tensor, reference: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Wasserstein:
+class WassersteinLoss:
     """The mean squared error; the penalty is a divergence between the codes and the prior.
 
     The batch also holds "reference" draws from the prior.
@@ -110,7 +111,7 @@ class Wasserstein:
     coder: Coder
     prior: Density
     penalty: str
-    f: Any
+    f: str | Callable[[Tensor], Tensor] | None
     alpha: float | None
     beta: float | None
 
@@ -137,10 +138,8 @@ class Wasserstein:
         if self.generator.term is TV.term:  # whose f' is a step
             return (jnp.tanh(raw) - jnp.tanh(raw_reference)) / 2
 
-        log: Any = jnp.log
-
-        def f(x: Any) -> Tensor:
-            return self.f(x) if callable(self.f) else self.generator.term(log(x), 0 * x)
+        def f(x: Tensor) -> Tensor:
+            return self.f(x) if callable(self.f) else self.generator.term(jnp.log(x), 0 * x)
 
         x, y = (jnp.exp(_CRITIC_RANGE * jnp.tanh(r / _CRITIC_RANGE)) for r in (raw, raw_reference))
         slope = jax.grad(lambda ratio: f(ratio).sum())
@@ -155,15 +154,11 @@ class Wasserstein:
         if self.penalty == "ram-mc":
             log_prior = self.prior.log_prob({}, z, {}).sum(axis=0)
             ratio = log_aggregate(z.T, mean.T, logvar.T) - log_prior
-            own = self.f if callable(self.f) else None
-            return loss, divergence_terms(self.generator, ratio, own)
+            custom = self.f if callable(self.f) else None
+            return loss, divergence_terms(self.generator, ratio, custom)
         # One step serves both players: the critic's gradient is reversed, so that it ascends.
         rival = jax.tree.map(lambda p: 2 * stop_gradient(p) - p, params["critic"])
         return loss, self.bound_terms(rival, z, batch["reference"])
-
-
-# A unit has collapsed if its mean holds less than this share of its variance.
-_ACTIVE_SHARE = 0.01
 
 
 def _encode(coder: Coder, params: Params, batch: Batch) -> Tensor:
@@ -171,8 +166,8 @@ def _encode(coder: Coder, params: Params, batch: Batch) -> Tensor:
 
 
 def _modulation(prior: Conditioned, params: Params, batch: Batch) -> Tensor:
-    location, spread = jnp.split(prior.modulation(params["prior"], batch), 2)
-    return jnp.stack([location, scale_of(spread)], axis=1)
+    location, log_scale = jnp.split(prior.modulation(params["prior"], batch), 2)
+    return jnp.stack([location, scale_of(log_scale)], axis=1)
 
 
 def _terms(parts: tuple[Coder, Density], params: Params, batch: Batch) -> Tensor:
@@ -181,8 +176,8 @@ def _terms(parts: tuple[Coder, Density], params: Params, batch: Batch) -> Tensor
 
 
 def is_active(mean: Array, logvar: Array) -> Array:
-    spread = mean.var(axis=0)
-    return spread > _ACTIVE_SHARE * (spread + np.exp(logvar).mean(axis=0))
+    variance = mean.var(axis=0)
+    return variance > _ACTIVE_SHARE * (variance + np.exp(logvar).mean(axis=0))
 
 
 @dataclass(frozen=True)
@@ -191,8 +186,8 @@ class Network:
     prior: Density
     params: Params
 
-    def _run(self, function: Any, fixed: Any, batch: Batch) -> Array:
-        return evaluate(function, fixed, self.params, batch, 2 * self.coder.batch).T
+    def _run(self, function: Callable[..., Tensor], network: Hashable, batch: Batch) -> Array:
+        return evaluate(function, network, self.params, batch, 2 * self.coder.batch).T
 
     def encode(self, x: Array) -> tuple[Array, Array]:
         """Mean and log-variance."""

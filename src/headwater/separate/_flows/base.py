@@ -2,48 +2,53 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from math import ceil
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import numpy as np
 
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, column_means, column_variances, extremes
 from headwater.core.errors import InputError, counted, warn
 from headwater.core.stats.whitening import Whitening, whiten
-from headwater.core.validation import MAX_CHANNELS, Observed
+from headwater.core.validation import MAX_CHANNELS, Data, Observed
+from headwater.separate._flows.counts import CountEncoder
 from headwater.separate._flows.frames import Frame, standard_form
 from headwater.separate._flows.reduction import Reduction, is_flat
 from headwater.separate.base import BaseSeparator, Saved
-from headwater.separate.contract import Assumptions, Cue, State
+from headwater.separate.contract import Assumptions, Cue, Premise, State
 from headwater.separate.selection import Selected, component_count, warn_of_glitch
 
-MAX_COMPONENTS = 32
-ROWS_A_COMPONENT = 250
-_CLIPPED_SHARE, _ROWS_FOR_A_REDUCTION = 0.02, 1000
+if TYPE_CHECKING:
+    from headwater.nets.objectives import FlowObjective
+
+Entry = Frame | Reduction | CountEncoder
+
+MAX_COMPONENTS = 32  # a flow's time grows as the cube of its width
+ROWS_A_COMPONENT = 250  # with fewer, a fit warns
+_CLIPPED_SHARE = 0.02  # of a channel's values at one end of its range, above which a fit warns
+_ROWS_FOR_A_REDUCTION = 1000  # with fewer, the principal subspace is used
 OBJECTIVES = ("likelihood", "contrastive")
 
 
-def has_likelihood(model: Any) -> bool:
-    return bool(getattr(model, "_loss", model.objective) != "contrastive")
+def describe_mixing(kind: str, gain: float, stderr: float) -> str:
+    if kind == "linear":
+        return "linear mixing"
+    name = "free-form" if kind == "flow" else kind
+    return f"{name} mixing, which gains {gain:.3f} ± {stderr:.3f} a held-out row over linear"
 
 
-def describe_mixing(model: Any) -> str:
-    kind = {"flow": "free-form"}.get(model.mixing_kind_, model.mixing_kind_)
-    gain = f", which gains {model.gain_:.3f} ± {model.gain_stderr_:.3f} a held-out row over linear"
-    return f"{kind} mixing{gain if kind != 'linear' else ''}"
-
-
-def check_flow_size(rows: int, count: int, noun: str = "component") -> None:
+def check_flow_size(rows: int, count: int) -> None:
     """A flow's cost grows as the cube of its width, and it has many weights for each component."""
     if count > MAX_COMPONENTS:
         raise InputError(
-            f"A nonlinear model takes at most {MAX_COMPONENTS} {noun}s, and this one would have "
-            f"{count}. Ask for fewer {noun}s, or use linear mixing."
+            f"A nonlinear model takes at most {MAX_COMPONENTS} components, and this one would have "
+            f"{count}. Ask for fewer components, or use linear mixing."
         )
     if rows < ROWS_A_COMPONENT * count and count > 1:
         warn(
             f"{counted(rows, 'row')} are too few to trust a nonlinear model of "
-            f"{counted(count, noun)}; at least {ROWS_A_COMPONENT * count:,} are advised. Record "
-            "more samples, or use linear mixing."
+            f"{counted(count, 'component')}; at least {ROWS_A_COMPONENT * count:,} are advised. "
+            "Record more samples, or use linear mixing."
         )
 
 
@@ -80,13 +85,13 @@ class FlowSeparator(BaseSeparator):
     max_iter: int
     _fixed_kind: str | None = None
     _fixed_learned: bool | None = None
-    _entry: Frame | Reduction
+    _entry: Entry
 
     @property
     def _learned(self) -> bool:
         return isinstance(self._entry, Reduction)
 
-    def _objective(self) -> Any:
+    def _objective(self) -> "FlowObjective":
         """What the fitted parameters belong to."""
         raise NotImplementedError
 
@@ -102,14 +107,15 @@ class FlowSeparator(BaseSeparator):
         return data, white, component_count(self.n_components, white, observed.labels())
 
     def _reduction(
-        self, observed: Observed, rng: np.random.Generator, flat: bool = False
+        self, observed: Observed, flat: bool = False
     ) -> tuple[Array, Whitening, int, Reduction | None]:
         """As `_survey`, with the sources counted; and a reduction to train, if one is needed."""
         from headwater.nets.dimension import dimension
 
         data, white, count = self._survey(observed)
-        if self.n_components is None and (found := dimension(data, rng.spawn(1)[0])):
-            count = found.count if found.clear else count
+        surface = dimension(data) if self.n_components is None else None
+        if surface and surface.clear:
+            count = surface.count
         if self._fixed_learned is not None:
             flat = not self._fixed_learned
         elif not flat:
@@ -120,17 +126,25 @@ class FlowSeparator(BaseSeparator):
         return data, white, count, Reduction(data.shape[1:], count, white.mean, white.scale)
 
     def _keep(
-        self, data: Array, white: Whitening, count: int, entry: Frame | Reduction, fit: Selected
+        self,
+        data: Array,
+        rank: int,
+        count: int,
+        entry: Entry,
+        fit: Selected,
+        codes: Array | None = None,
     ) -> None:
-        """Store a finished fit. Whatever `_objective` reads must be stored already."""
+        """Store a finished fit. `codes` are what the entry makes of the data, if that is known."""
         from headwater.nets import flows
 
+        codes = entry.apply(data) if codes is None else codes
+        outputs = flows.forward(fit.flow, fit.params["flow"], codes)
+        self.mean_, (low, high) = column_means(data), extremes(data)
+        self.scale_ = np.sqrt(column_variances(data, self.mean_)) * (high > low)
+        self._exit, self.patterns_ = standard_form(data, self.mean_, outputs, count)
         self.mixing_kind_, self._params, self._entry = fit.kind, fit.params, entry
-        found = flows.forward(self._objective().flow, fit.params["flow"], entry.apply(data))
-        self._exit, self.patterns_ = standard_form(data, white.mean, found, count)
-        self.mean_, self.scale_, self.rank_ = white.mean, white.scale, white.rank
         self.gain_, self.gain_stderr_, self.n_iter_ = fit.gain.value, fit.gain.stderr, fit.steps
-        self.n_components_ = count
+        self.n_components_, self.rank_ = count, rank
 
     @property
     def explained_variance_ratio_(self) -> Array:
@@ -159,7 +173,7 @@ class FlowSeparator(BaseSeparator):
         inner = np.linalg.solve(self._through(flows.jacobian, x), self._exit.backward)
         return self._entry.jacobian(x) @ inner
 
-    def _plain_score(self, X: Any) -> float:
+    def _plain_score(self, X: Data) -> float:
         values = self.read(X).usable_values()
         return self._log_likelihood(values, {"x": self._entry.apply(values).T})
 
@@ -167,32 +181,48 @@ class FlowSeparator(BaseSeparator):
         """Of the rows `values`, whose codes are the batch's "x"."""
         from headwater.nets import flows
 
+        assert not isinstance(self._entry, CountEncoder)
         losses = flows.losses(self._objective(), self._params, batch)
         return float(np.mean(self._entry.log_volume(values, batch["x"].T) - losses))
 
     def _unfitted(self) -> Self:
-        """It fits the same kind of mixing, from unrelated starts."""
+        """The same kind of mixing, from unrelated starts. Half the rows get half the work."""
         copy = super()._unfitted()
+        copy.set_params(n_init=ceil(self.n_init / 2), max_iter=ceil(self.max_iter / 2))
         copy._fixed_kind, copy._fixed_learned = self.mixing_kind_, self._learned
         return copy
 
-    def _assuming(self, *cues: Cue, **details: Any) -> Assumptions:
+    def _assuming(
+        self,
+        *cues: Cue,
+        premises: tuple[Premise, ...] = (),
+        lags: tuple[int, ...] = (),
+        restricted: bool = False,
+        notes: tuple[str, ...] = (),
+    ) -> Assumptions:
         """Linear mixing is identified by the sources' shapes too, whatever else the model uses."""
         if self.mixing_kind_ == "linear":
-            cues = tuple(cue for cue in cues if cue != "geometry")
-            lags = details.get("lags", ())
             return Assumptions(frozenset({"shape", *cues}), lags=lags, trained=True)
-        notes = (
+        by_rank = (
             "Refits started from unrelated solutions, and were compared by rank: a nonlinear model "
-            "finds each source only up to a monotone map.",
-            *details.pop("notes", ()),
+            "finds each source only up to a monotone map."
         )
-        details["reduces"] = self._width() < self.rank_
-        return Assumptions(frozenset(cues), "monotone", trained=True, notes=notes, **details)
+        return Assumptions(
+            frozenset(cues),
+            "monotone",
+            lags=lags,
+            trained=True,
+            restricted=restricted,
+            reduces=self._width() < self.rank_,
+            premises=premises,
+            notes=(by_rank, *notes),
+        )
 
     def describe(self) -> str:
-        learned = f"; a learned reduction of {counted(self.n_features_in_, 'channel')}"
-        return describe_mixing(self) + learned * self._learned
+        mixing = describe_mixing(self.mixing_kind_, self.gain_, self.gain_stderr_)
+        if self._learned:
+            return f"{mixing}; a learned reduction of {counted(self.n_features_in_, 'channel')}"
+        return mixing
 
     def _parameters(self) -> dict[str, Array]:
         from headwater.nets import flows
@@ -203,17 +233,20 @@ class FlowSeparator(BaseSeparator):
         state = super().state()
         return replace(state, values={**state.values, "_learned": self._learned})
 
+    def _read_entry(self, state: State) -> None:
+        if state.values["_learned"]:
+            self._entry = Reduction.read(state, "entry", (self.n_features_in_,), self._width())
+        else:
+            self._entry = Frame.read(state, "entry", self.n_features_in_, self._width())
+
     def restore(self, state: State) -> None:
         from headwater.nets import flows
 
         super().restore(state)
         channels, width, count = self.n_features_in_, self._width(), self.n_components_
-        if not (1 <= count <= width <= MAX_COMPONENTS and width <= channels <= MAX_CHANNELS):
+        if not (1 <= count <= min(width, MAX_COMPONENTS) and width <= channels <= MAX_CHANNELS):
             raise InputError(f"it claims {count} components of {channels} channels")
-        if state.values.get("_learned"):
-            self._entry = Reduction.read(state, "entry", (channels,), width)
-        else:
-            self._entry = Frame.read(state, "entry", channels, width)
+        self._read_entry(state)
         self._exit = Frame.read(state, "exit", width, count)
         template = self._objective().init(width, np.random.default_rng(0))
-        self._params = flows.filled(template, state.shaped_like(flows.named(template)))
+        self._params = flows.restored(template, state.array)

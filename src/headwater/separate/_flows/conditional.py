@@ -1,9 +1,12 @@
-"""`hw.AuxiliaryICA`: sources that are independent given labels or covariates."""
+"""`hw.AuxiliaryICA` and `hw.TemporalICA`: sources that are independent given something."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, Self, final
+from typing import TYPE_CHECKING, ClassVar, Self, final
 
 import numpy as np
+from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 
 from headwater.core.arrays import Array
@@ -11,29 +14,144 @@ from headwater.core.criteria import Criteria
 from headwater.core.errors import InputError, counted, listing, warn
 from headwater.core.parallel import serial_blas
 from headwater.core.result import LimitCheck
-from headwater.core.validation import Observed, check_choice, check_count, generator
-from headwater.separate._flows.base import (
-    OBJECTIVES,
-    FlowSeparator,
-    check_flow_size,
-    has_likelihood,
+from headwater.core.validation import (
+    Data,
+    Observed,
+    RandomState,
+    check_choice,
+    check_count,
+    generator,
 )
-from headwater.separate._flows.frames import independent_frame
+from headwater.separate._flows import counts
+from headwater.separate._flows.base import OBJECTIVES, FlowSeparator, check_flow_size
+from headwater.separate._flows.counts import CountEncoder
+from headwater.separate._flows.frames import independent_frame, linear_unmixing
 from headwater.separate.base import DEFAULT_CRITERIA, Saved
 from headwater.separate.conditions import (
     Coding,
+    Conditions,
     auxiliary_table,
     check_saved_coding,
     enough_variation,
     variation_rank,
 )
-from headwater.separate.contract import Assumptions, Premise, State
+from headwater.separate.contract import Assumptions, Cue, Premise, State
 from headwater.separate.runs import has_memory, having_past
-from headwater.separate.selection import Effort
+from headwater.separate.selection import Effort, Gain, Selected, checked_count
+
+if TYPE_CHECKING:
+    from headwater.nets.algebra import Batch
+    from headwater.nets.objectives import FlowObjective
+
+MAX_LAGS = 16
+_NOT_IDENTIFIED = Premise(
+    LimitCheck.at_least("identifiable model", 0, 1),
+    "Counts are encoded by a contrastive loss, which keeps what the cells share but does not "
+    "identify its axes. The components describe the population together, and not one by one.",
+    "Use them together, to decode or to plot, and judge them on rows that were held out.",
+)
+
+
+def _has_likelihood(model: "_Conditional") -> bool:
+    return getattr(model, "_loss", model.objective) != "contrastive"
+
+
+class _Conditional(FlowSeparator):
+    """What both share: the choice among kinds of mixing, and the encoder of counts."""
+
+    _SAVED: ClassVar[Saved] = {
+        **FlowSeparator._SAVED,
+        "_loss": str,
+        "window_": int,
+        "lag_": int,
+        "control_gain_": float,
+    }
+    objective: str
+    # For a refit: the window and the lag of counts, or a window of 0 for other data.
+    _time_scales: tuple[int, int] | None = None
+
+    def _are_counts(self, data: Observed) -> bool:
+        return self._time_scales[0] > 0 if self._time_scales else counts.are_counts(data.values)
+
+    def _fit_counts(
+        self, data: Observed, given: Conditions | None, linear: bool, rng: np.random.Generator
+    ) -> None:
+        from headwater.nets.layers import Fixed
+        from headwater.separate._flows.fitting import ROTATION
+
+        cells, effort = data.values.shape[1], Effort.of(self)
+        count = checked_count(self.n_components or counts.USUAL_COMPONENTS, cells)
+        check_flow_size(len(data.values), count)
+        fit = counts.fit_counts(data, given, count, linear, self._time_scales, effort, rng)
+        codes = np.vstack([fit.encoder.apply(run) for run in data.runs()])
+        params = {"flow": [Fixed.of(linear_unmixing(codes, rng), np.zeros(count))], "density": {}}
+        self.window_, self.lag_, self.control_gain_ = fit.encoder.window, fit.lag, fit.control
+        selected = Selected("counts", ROTATION.flow, params, fit.gain, effort.share(0.3))
+        self._keep(data.values, cells, count, fit.encoder, selected, codes)
+
+    def _fit_mixing(
+        self,
+        observed: Observed,
+        objectives: "list[FlowObjective]",
+        take: "Callable[[Array, Array], Batch]",
+        rows: Array,
+        linear: bool,
+        rng: np.random.Generator,
+    ) -> int:
+        """Fit and store the model, and say which of the objectives it has."""
+        from headwater.separate._flows import fitting
+
+        effort = Effort.of(self)
+        data, white, count, blank = self._reduction(observed, flat=linear)
+        check_flow_size(len(rows), count)
+        if blank is None:
+            frame = independent_frame(data, white, count, rng)
+            batches = partial(take, frame.apply(data))
+            which, fit = fitting.fit_conditional(objectives, batches, rows, linear, effort, rng)
+            self._keep(data, white.rank, count, frame, fit)
+        else:
+            which = len(objectives) - 1
+            reduction, fit = fitting.fit_reduced(
+                objectives[-1], blank, data, take, rows, effort, rng
+            )
+            self._keep(data, white.rank, count, reduction, fit)
+        self.window_, self.lag_, self.control_gain_ = 0, 0, 0.0
+        return which
+
+    def _score_counts(self, X: Data) -> float:
+        assert isinstance(self._entry, CountEncoder)
+        runs = self.read(X).compact().runs()
+        gains = [self._entry.gains(self._entry.standard(run), run) for run in runs]
+        return float(np.concatenate(gains).mean())
+
+    def _assuming_counts(self, cue: Cue) -> Assumptions:
+        assumed = self._assuming(cue, premises=(_NOT_IDENTIFIED,))
+        return replace(assumed, context=self.window_ // 2, reduces=False)
+
+    def _unfitted(self) -> Self:
+        copy = super()._unfitted()
+        copy._time_scales = self.window_, self.lag_
+        return copy
+
+    def _read_entry(self, state: State) -> None:
+        if self.window_:
+            sizes = self.n_features_in_, self.n_components_, self.window_
+            self._entry = CountEncoder.read(state, "entry", *sizes)
+        else:
+            super()._read_entry(state)
+
+    def describe(self) -> str:
+        if not self.window_:
+            return super().describe()
+        encoder = f"an encoder of counts in a window of {counted(self.window_, 'row')}"
+        gain = f"gains {self.gain_:.3f} nats a held-out row"
+        if self.lag_:
+            return f"{encoder}, at a lag of {self.lag_}; predicting unseen cells {gain}"
+        return f"{encoder}; matching u {gain}, and {self.control_gain_:.3f} with u shifted in time"
 
 
 @final
-class AuxiliaryICA(FlowSeparator):
+class AuxiliaryICA(_Conditional):
     """Any invertible mixing of sources whose distributions change with an observed variable u.
 
     Given u, the sources are independent, each with a location and a scale that depend on u
@@ -42,25 +160,35 @@ class AuxiliaryICA(FlowSeparator):
     `u` has a row for each sample, and one or more columns. Text, categories, and whole numbers
     with 20 or more rows a value are labels; other numbers are covariates.
 
+    Sparse counts from 12 or more cells, such as spikes, are noticed. They get an encoder of a
+    window of rows, which brings rows with a similar u together.
+
     Parameters
     ----------
     n_components : int, optional
         How many sources to find. By default they are counted: the rank, unless some directions
         are clearly noise. With fewer sources than channels, a reduction is learned if needed.
+        For counts the default is 3.
     objective : {"likelihood", "contrastive"}
         Maximum likelihood, or logistic regression of (x, u) against x with another row's u.
+    mixing : {"auto", "linear"}
+        By default a flow replaces linear mixing if it clearly gains on held-out rows.
     n_init, max_iter : int
         How many starts there are, and how many steps the best ones take.
     random_state : int, Generator, RandomState or None
 
     Attributes
     ----------
-    mixing_kind_ : {"linear", "flow"}
-        The mixing stays linear unless a flow clearly beats that on held-out rows.
+    mixing_kind_ : {"linear", "flow", "counts"}
     variation_rank_ : int
         In how many independent ways u changes the sources. A flow needs `n_components_`.
     gain_, gain_stderr_ : float
-        The objective gained over linear ICA's sources, for each held-out row.
+        The objective gained over linear ICA's sources, for each held-out row. For counts, the
+        contrastive loss gained over chance.
+    window_ : int
+        For counts, how many rows the encoder sees, as chosen on held-out rows; otherwise 0.
+    control_gain_ : float
+        For counts, what `gain_` is when u is shifted in time, and so cannot be in the data.
     patterns_, mean_, scale_, n_components_, rank_, n_iter_
         As for `IMA`.
 
@@ -73,36 +201,37 @@ class AuxiliaryICA(FlowSeparator):
     """
 
     _SAVED: ClassVar[Saved] = {
-        **FlowSeparator._SAVED,
+        **_Conditional._SAVED,
         "variation_rank_": int,
-        "_loss": str,
-        "_law": str,
+        "_law": str,  # the sources' distribution given u: "normal" or "learned"
         "_labelled": list,
         "_labels": list,
     }
-    _inherited: tuple[str, list[bool]] | None = None
+    _inherited: tuple[str, list[bool]] | None = None  # for a refit: `_law` and `_labelled`
 
     def __init__(
         self,
         n_components: int | None = None,
         *,
         objective: str = "likelihood",
-        n_init: int = 6,
+        mixing: str = "auto",
+        n_init: int = 3,
         max_iter: int = 6000,
-        random_state: Any = None,
+        random_state: RandomState = None,
     ) -> None:
         self.n_components = n_components
         self.objective = objective
+        self.mixing = mixing
         self.n_init = n_init
         self.max_iter = max_iter
         self.random_state = random_state
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.required = True
         return tags
 
-    def fit(self, X: Any, y: Any = None, *, u: Any = None) -> Self:
+    def fit(self, X: Data, y: Data = None, *, u: Data = None) -> Self:
         """Find the sources, as `fit(X, u)`: u takes the place that pipelines keep for y.
 
         Parameters
@@ -116,52 +245,56 @@ class AuxiliaryICA(FlowSeparator):
         -------
         self
         """
-        from headwater.separate._flows.fitting import auxiliary_objective, select_mixing
-        from headwater.separate._flows.reducing import fit_reduced
+        from headwater.separate._flows.fitting import auxiliary_objective
 
         loss = check_choice("objective", self.objective, OBJECTIVES)
-        effort, rng = Effort.of(self), generator(self.random_state)
-        observed = self._training_data(X)
-        table = auxiliary_table(y if u is None else u, observed)
-        # A Gaussian law fixes each source up to scale, and a learned one only up to a power. So
-        # the first is preferred, and the logistic loss is too coarse to overrule that.
-        laws = ["normal", "learned"][: 1 + (loss == "likelihood")]
-        coding = Coding.of(table, self._inherited and self._inherited[1])
-        laws = [self._inherited[0]] if self._inherited else laws
-        given, sizes = coding.read(table), (len(coding.labels), len(coding.centre))
-        objectives = [auxiliary_objective(loss, law, *sizes) for law in laws]
+        linear = check_choice("mixing", self.mixing, ("auto", "linear")) == "linear"
+        rng, observed = generator(self.random_state), self._training_data(X)
+        table, data = auxiliary_table(y if u is None else u, observed), observed.compact()
+        coding = Coding.of(table, self._inherited[1] if self._inherited else None)
+        given = coding.read(table)
+        # A Gaussian fixes each source up to scale, and a learned distribution only up to a power.
+        # So the first is preferred, and the logistic loss is too coarse to overrule that.
+        names = ["normal", "learned"] if loss == "likelihood" else ["normal"]
+        names = [self._inherited[0]] if self._inherited else names
+        sizes = len(coding.labels), len(coding.centre)
 
         def take(x: Array, rows: Array) -> dict[str, Array]:
             return {"x": x[rows].T, **given.batch(rows)}
 
-        entry: Any
         with serial_blas():
-            data, white, count, blank = self._reduction(observed, rng)
-            check_flow_size(len(data), count)
-            rows = np.arange(len(data))
-            if blank is None:
-                entry = independent_frame(data, white, count, rng)
-                batches = partial(take, entry.apply(data))
-                which, fit = select_mixing(objectives, batches, rows, count, effort, rng)
+            if self._are_counts(data):
+                self._fit_counts(data, given, linear, rng)
+                which = 0
             else:
-                which = len(laws) - 1
-                entry, fit = fit_reduced(objectives[which], blank, data, take, rows, effort, rng)
-            self._loss, self._law = loss, laws[which]
+                objectives = [auxiliary_objective(loss, name, *sizes) for name in names]
+                rows = np.arange(len(table))
+                which = self._fit_mixing(data, objectives, take, rows, linear, rng)
+            self._loss, self._law = loss, names[which]
             self._labelled, self._labels = coding.labelled, coding.labels
             self._covariate_mean, self._covariate_scale = coding.centre, coding.scale
-            self._keep(data, white, count, entry, fit)
-            self.variation_rank_ = variation_rank(self.unmixed(data), given)
+            self.variation_rank_ = variation_rank(self.unmixed(data.values), given)
         self._remember_channels(X, observed)
-        if not (premise := enough_variation(self.variation_rank_, count)).check.passed:
-            warn(f"{premise.meaning} {premise.remedy}")
+        self._warn_of_auxiliary()
         return self
 
-    def _coding(self) -> Coding:
-        return Coding(self._labelled, self._labels, self._covariate_mean, self._covariate_scale)
+    def _warn_of_auxiliary(self) -> None:
+        premise = enough_variation(self.variation_rank_, self.n_components_)
+        if not self.window_ and not premise.check.passed:
+            warn(f"{premise.meaning} {premise.remedy}")
+        gain = Gain(self.gain_, self.gain_stderr_)
+        if self.window_ and not gain.beats(max(self.control_gain_, 0)):
+            warn(
+                f"On held-out rows the encoder gains {self.gain_:.2f} nats with u, and "
+                f"{self.control_gain_:.2f} with u shifted in time. So the counts do not show u, "
+                "and any structure in the fitted rows is overfitting. Check that u and X line up."
+            )
 
-    @available_if(has_likelihood)
-    def score(self, X: Any, y: Any = None, *, u: Any = None) -> float:
+    @available_if(_has_likelihood)
+    def score(self, X: Data, y: Data = None, *, u: Data = None) -> float:
         """The mean log-likelihood of a row given its u, within any flat subspace fitted.
+
+        For counts, it is what predicting each half of the cells from the other gains.
 
         Parameters
         ----------
@@ -175,19 +308,24 @@ class AuxiliaryICA(FlowSeparator):
         float
         """
         observed = self.read(X)
-        given = self._coding().read(auxiliary_table(y if u is None else u, observed))
+        if self.window_:
+            return self._score_counts(X)
+        coding = Coding(self._labelled, self._labels, self._covariate_mean, self._covariate_scale)
+        given = coding.read(auxiliary_table(y if u is None else u, observed))
         values = observed.usable_values()
         return self._log_likelihood(values, {"x": self._entry.apply(values).T, **given.batch()})
 
-    def _objective(self) -> Any:
-        from headwater.separate._flows.fitting import auxiliary_objective
+    def _objective(self) -> "FlowObjective":
+        from headwater.separate._flows.fitting import ROTATION, auxiliary_objective
 
+        if self.window_:
+            return ROTATION
         sizes = len(self._labels), self._labelled.count(False)
         return auxiliary_objective(self._loss, self._law, *sizes)
 
     def _parameters(self) -> dict[str, Array]:
-        own = {"_covariate_mean": self._covariate_mean, "_covariate_scale": self._covariate_scale}
-        return super()._parameters() | own
+        names = ("_covariate_mean", "_covariate_scale")
+        return super()._parameters() | {name: getattr(self, name) for name in names}
 
     def restore(self, state: State) -> None:
         check_saved_coding(state.value("_labelled", list), state.value("_labels", list))
@@ -199,17 +337,16 @@ class AuxiliaryICA(FlowSeparator):
     def _unfitted(self) -> Self:
         copy = super()._unfitted()
         copy._inherited = self._law, self._labelled
-        return copy.set_params(n_init=-(-self.n_init // 2))
+        return copy
 
     def assumptions(self, criteria: Criteria = DEFAULT_CRITERIA) -> Assumptions:
+        if self.window_:
+            return self._assuming_counts("auxiliary")
         premise = enough_variation(self.variation_rank_, self.n_components_)
         return self._assuming("auxiliary", premises=(premise,))
 
 
-MAX_LAGS = 16
-
-
-def _check_lags(lags: Any) -> int:
+def _check_lags(lags: int) -> int:
     if check_count("lags", lags) > MAX_LAGS:
         raise InputError(
             f"lags is {lags}, and the limit is {MAX_LAGS}. Downsample to reach further."
@@ -217,7 +354,7 @@ def _check_lags(lags: Any) -> int:
     return int(lags)
 
 
-def _present(data: Observed, lags: int, fewest: int) -> Array:
+def _rows_with_a_past(data: Observed, lags: int, fewest: int) -> Array:
     rows = having_past(data, lags)
     if len(rows) < fewest:
         raise InputError(
@@ -227,32 +364,43 @@ def _present(data: Observed, lags: int, fewest: int) -> Array:
     return rows
 
 
+def _with_past(lags: int, x: Array, rows: Array) -> dict[str, Array]:
+    return {"x": x[rows].T, "past": x[rows - np.arange(1, lags + 1)[:, None]].transpose(2, 0, 1)}
+
+
 @final
-class TemporalICA(FlowSeparator):
+class TemporalICA(_Conditional):
     """Any invertible mixing of sources that each follow their own past, and no other's.
 
     Each source's location and scale are learned functions of its last `lags` values, and its
-    innovations have a learned law (Hyvärinen and Morioka, 2017). `X` has its rows in time order.
-    It may be a list of recordings of the same channels, or an MNE `Raw` or `Epochs`; no past
+    innovations have a learned distribution (Hyvärinen and Morioka, 2017). `X` has its rows in time
+    order. It may be a list of recordings of the same channels, or an MNE `Raw` or `Epochs`; no past
     reaches across a boundary or a BAD span.
+
+    Sparse counts from 12 or more cells, such as spikes, are noticed. They get an encoder of a
+    window of rows, which brings rows that are near in time together.
 
     Parameters
     ----------
     n_components : int, optional
-        How many sources to find. By default they are counted: the rank, unless some directions
-        are clearly noise. With fewer sources than channels, a reduction is learned if needed.
+        As for `AuxiliaryICA`.
     objective : {"likelihood", "contrastive"}
         Maximum likelihood, or logistic regression of each row with its own past against another
         row's (Hyvärinen, Sasaki and Turner, 2019).
     lags : int
-        How many earlier rows a source may depend on.
+        How many earlier rows a source may depend on. Counts choose their own `lag_`.
     n_init, max_iter : int
         How many starts there are, and how many steps the best ones take.
     random_state : int, Generator, RandomState or None
 
     Attributes
     ----------
-    mixing_kind_, gain_, gain_stderr_, patterns_, mean_, scale_, n_components_, rank_, n_iter_
+    window_, lag_ : int
+        For counts: how many rows the encoder sees, and how far apart the rows are that it brings
+        together. Both are chosen on held-out rows, and are 0 for other data.
+    gain_, gain_stderr_ : float
+        As for `AuxiliaryICA`. For counts, it is `score` on held-out rows.
+    mixing_kind_, patterns_, mean_, scale_, n_components_, rank_, n_iter_
         As for `AuxiliaryICA`.
 
     Examples
@@ -262,12 +410,7 @@ class TemporalICA(FlowSeparator):
     >>> sources = hw.TemporalICA(random_state=0).fit_transform(X)  # doctest: +SKIP
     """
 
-    _SAVED: ClassVar[Saved] = {
-        **FlowSeparator._SAVED,
-        "_loss": str,
-        "_lags": int,
-        "_memoryless": list,
-    }
+    _SAVED: ClassVar[Saved] = {**_Conditional._SAVED, "_lags": int, "_memoryless": list}
 
     def __init__(
         self,
@@ -277,7 +420,7 @@ class TemporalICA(FlowSeparator):
         lags: int = 1,
         n_init: int = 4,
         max_iter: int = 4000,
-        random_state: Any = None,
+        random_state: RandomState = None,
     ) -> None:
         self.n_components = n_components
         self.objective = objective
@@ -286,7 +429,7 @@ class TemporalICA(FlowSeparator):
         self.max_iter = max_iter
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: Data, y: Data = None) -> Self:
         """Find the sources of one recording, (samples, channels), or of a list of them.
 
         Parameters
@@ -299,44 +442,32 @@ class TemporalICA(FlowSeparator):
         -------
         self
         """
-        from headwater.separate._flows.fitting import (
-            select_mixing,
-            temporal_objective,
-            with_past,
-        )
-        from headwater.separate._flows.reducing import fit_reduced
+        from headwater.separate._flows.fitting import temporal_objective
 
         loss, lags = check_choice("objective", self.objective, OBJECTIVES), _check_lags(self.lags)
-        effort, rng = Effort.of(self), generator(self.random_state)
-        observed = self._training_data(X).compact()
-        present = _present(observed, lags, 2)
-        objective = temporal_objective(loss, lags)
-
-        def take(x: Array, rows: Array) -> Any:
-            return with_past(x, lags, rows)
-
-        entry: Any
+        rng, data = generator(self.random_state), self._training_data(X).compact()
+        rows = _rows_with_a_past(data, lags, 2)
         with serial_blas():
-            data, white, count, blank = self._reduction(observed, rng)
-            check_flow_size(len(present), count)
-            if blank is None:
-                entry = independent_frame(data, white, count, rng)
-                batches = partial(take, entry.apply(data))
-                fit = select_mixing([objective], batches, present, count, effort, rng)[1]
+            if self._are_counts(data):
+                self._fit_counts(data, None, False, rng)
             else:
-                entry, fit = fit_reduced(objective, blank, data, take, present, effort, rng)
+                objectives, take = [temporal_objective(loss, lags)], partial(_with_past, lags)
+                self._fit_mixing(data, objectives, take, rows, False, rng)
             self._loss, self._lags = loss, lags
-            self._keep(data, white, count, entry, fit)
-            remembering = has_memory(self.unmixed(data), present, lags)
-        self._memoryless: list[int] = np.flatnonzero(~remembering).tolist()
-        self._remember_channels(X, observed)
-        if not (premise := self._memory()).check.passed:
+            autocorrelated = has_memory(self.unmixed(data.values), rows, lags)
+        self._memoryless: list[int] = np.flatnonzero(~autocorrelated).tolist()
+        self._remember_channels(X, data)
+        premise = self._enough_autocorrelation()
+        if not premise.check.passed:
             warn(f"{premise.meaning} {premise.remedy}")
         return self
 
-    @available_if(has_likelihood)
-    def score(self, X: Any, y: Any = None) -> float:
+    @available_if(_has_likelihood)
+    def score(self, X: Data, y: Data = None) -> float:
         """The mean log-likelihood of a row given its past, within any flat subspace fitted.
+
+        For counts, it is what predicting each half of the cells from the other gains over fixed
+        rates, in the log-likelihood of which cells fired.
 
         Parameters
         ----------
@@ -348,27 +479,28 @@ class TemporalICA(FlowSeparator):
         -------
         float
         """
-        from headwater.separate._flows.fitting import with_past
+        data = self.read(X).compact()
+        if self.window_:
+            return self._score_counts(X)
+        rows = _rows_with_a_past(data, self._lags, 1)
+        batch = _with_past(self._lags, self._entry.apply(data.values), rows)
+        return self._log_likelihood(data.values[rows], batch)
 
-        observed = self.read(X).compact()
-        present = _present(observed, self._lags, 1)
-        values = observed.usable_values()
-        batch = with_past(self._entry.apply(values), self._lags, present)
-        return self._log_likelihood(values[present], dict(batch))
+    def _objective(self) -> "FlowObjective":
+        from headwater.separate._flows.fitting import ROTATION, temporal_objective
 
-    def _objective(self) -> Any:
-        from headwater.separate._flows.fitting import temporal_objective
+        return ROTATION if self.window_ else temporal_objective(self._loss, _check_lags(self._lags))
 
-        return temporal_objective(self._loss, _check_lags(self._lags))
-
-    def _memory(self) -> Premise:
+    def _enough_autocorrelation(self) -> Premise:
         return Premise(
-            LimitCheck.at_most("sources without memory", len(self._memoryless), 1),
+            LimitCheck.at_most("sources that ignore their past", len(self._memoryless), 1),
             f"Components {listing(self._memoryless)} hardly depend on their past, and under "
             "nonlinear mixing time can identify the sources only if at most one is like that.",
             "Check that the rows are in time order, raise lags, or use another model.",
         )
 
     def assumptions(self, criteria: Criteria = DEFAULT_CRITERIA) -> Assumptions:
+        if self.window_:
+            return self._assuming_counts("time")
         lags = tuple(range(1, self._lags + 1))
-        return self._assuming("time", lags=lags, premises=(self._memory(),))
+        return self._assuming("time", lags=lags, premises=(self._enough_autocorrelation(),))

@@ -1,155 +1,186 @@
-"""For the audit's refits: try hard to find a different solution that fits as well."""
+"""Train flows, and let held-out rows choose between each and the simpler model that it contains.
+
+Stages freeze different parts of one objective, so that a whole fit compiles a single step.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
+from math import ceil
 
 import numpy as np
+import scipy.linalg
 from scipy.special import expit
+from scipy.stats import differential_entropy
 
-from headwater.core.arrays import Array
-from headwater.core.parallel import fan_out
-from headwater.core.stats.whitening import whiten
-from headwater.nets import flows
-from headwater.nets.algebra import Params
-from headwater.nets.densities import Autoregressive, Batch, Conditioned, Density, Normal, Plateaus
-from headwater.nets.layers import Fixed, Linear, Monotone
-from headwater.nets.objectives import Contrastive, Likelihood
+from headwater.core.arrays import Array, standardise
+from headwater.nets import flows, reduction
+from headwater.nets.algebra import Batch, Params, Tensor
+from headwater.nets.densities import Conditioned, Density, GivenPast, Normal, Plateaus, scale_of
+from headwater.nets.layers import Chain, Fixed, Linear, Monotone
+from headwater.nets.objectives import Contrastive, FlowObjective, Likelihood, LowRank
 from headwater.nets.reduction import Reduced
-from headwater.nets.training import Plan, Rows, Trained, successive_halving, train, train_each
+from headwater.nets.training import Plan, Rows, Take, Trained, train, train_best, train_each
 from headwater.separate._flows.frames import (
     blend,
     fit_moebius,
     linear_unmixing,
     moebius,
+    principal_weights,
     rotation,
     thinned,
 )
-from headwater.separate.selection import CLEAR_GAIN, Effort, Gain, Selected
+from headwater.separate._flows.reduction import Reduction, sample_of
+from headwater.separate.selection import CLEAR_GAIN, NO_GAIN, Effort, Gain, Selected
+
+CONFORMAL = Likelihood(flows.CONFORMAL, Plateaus(), penalised=True)
+FREE_FORM = Likelihood(flows.CONFORMAL_FREE_FORM, Plateaus(), penalised=True)
+POST_NONLINEAR = Likelihood(flows.POST_NONLINEAR, Plateaus(6))
+ROTATION = Likelihood(Chain((Fixed(),)), Normal())  # of codes that need no flow
+
+_DISTRIBUTIONS: dict[str, Density] = {"normal": Normal(), "learned": Plateaus()}
+_CURVE_LEVELS = np.linspace(-7, 7, Monotone().knots)  # the logits of the quantiles with a knot
+_MOST_ROUNDS = 3  # of training a reduction together with its flow
+# In nats for each source.
+_LEARNED_HANDICAP = 0.05  # what a Gaussian loses on Laplace sources is 0.07
+_SETTLED = 0.75  # a round that gains less is the last
+_FAR_AHEAD = 1.0  # a lead that no further training of a linear model closes
 
 
-def retrained_from_a_blend(
-    objective: Likelihood | Contrastive | Reduced,
-    found: Trained,
+def _from_a_blend(
+    objective: FlowObjective | Reduced,
+    trained: Trained,
     rows: Rows,
     plan: Plan,
     rng: np.random.Generator,
     codes: Array | None = None,
 ) -> Trained:
-    """Mix the sources found and train on; keep that unless held-out rows clearly reject it.
+    """For a refit: mix the sources and train on; keep that unless held-out rows clearly reject it.
 
     Random starts are not enough. Early in training a flow is nearly linear, so all of them are
     drawn to the same linear solution, and then agree whether or not the data compel them to.
     `codes` are the flow's inputs in the held-out rows, if those are not the rows themselves.
     """
-    flow = found.params["flow"]
+    flow = trained.params["flow"]
     codes = rows.take(rows.held_out)["x"].T if codes is None else codes
     sources = flows.forward(objective.flow, flow, codes)
     d = sources.shape[1]
     mixed = Fixed.of(blend(d, rng) / (sources.std(axis=0) + 1e-9), sources.mean(axis=0))
-    params = {**found.params, **objective.init(d, rng), "flow": [*flow[:-1], mixed]}
-    only_density = replace(plan, steps=-(-plan.steps // 16), rate=0.03, frozen=("flow", "coder"))
+    params = {**trained.params, **objective.init(d, rng), "flow": [*flow[:-1], mixed]}
+    only_density = replace(plan.shortened(1 / 16), rate=0.03, frozen=("flow", "coder"))
     params = train(objective, params, rows, only_density, rng).params
-    rival = train(objective, params, rows, replace(plan, steps=-(-plan.steps // 2)), rng)
-    return rival if rival.objective < found.objective + CLEAR_GAIN else found
+    rival = train(objective, params, rows, plan.shortened(1 / 2), rng)
+    return rival if rival.objective < trained.objective + CLEAR_GAIN else trained
 
 
-Objective = Likelihood | Contrastive
-# In nats for each component: what a Gaussian law loses on Laplace sources is 0.07.
-_LATER_LAW = 0.05
-_LAWS: dict[str, Density] = {"normal": Normal(), "learned": Plateaus()}
-
-
-def _objective(name: str, density: Density) -> Objective:
+def _conditional_objective(name: str, density: Density) -> FlowObjective:
     return (Likelihood if name == "likelihood" else Contrastive)(flows.FREE_FORM, density)
 
 
-def auxiliary_objective(name: str, law: str, labels: int, covariates: int) -> Objective:
-    return _objective(name, Conditioned(_LAWS[law], labels, covariates))
+def auxiliary_objective(
+    name: str, distribution: str, labels: int, covariates: int
+) -> FlowObjective:
+    return _conditional_objective(
+        name, Conditioned(_DISTRIBUTIONS[distribution], labels, covariates)
+    )
 
 
-def temporal_objective(name: str, lags: int) -> Objective:
-    density = Autoregressive(Plateaus(4 if name == "likelihood" else 2), lags)
-    return _objective(name, density)
+def temporal_objective(name: str, lags: int) -> FlowObjective:
+    return _conditional_objective(name, GivenPast(Plateaus(4 if name == "likelihood" else 2), lags))
 
 
-def with_past(x: Array, lags: int, rows: Array) -> Batch:
-    return {"x": x[rows].T, "past": x[rows - np.arange(1, lags + 1)[:, None]].transpose(2, 0, 1)}
-
-
-def _start(
-    objective: Objective,
-    d: int,
-    turn: Array | None,
+def _linear_and_flow(
+    objective: FlowObjective,
     rows: Rows,
-    steps: int,
+    linear_only: bool,
+    effort: Effort,
     rng: np.random.Generator,
-) -> Trained:
-    """The best linear model from linear ICA's solution, or from a rotation of it."""
-    params = objective.init(d, rng)
-    if turn is not None:
-        params["flow"][0] = Fixed.of(turn, np.zeros(d))
-    return train(objective, params, rows, Plan(steps, 0.03, frozen=flows.NONLINEAR_PARTS), rng)
+) -> tuple[Trained, Trained]:
+    """The best linear mixing and the best flow. If only one is wanted, it stands for both."""
+    d, plan = len(rows.take(rows.held_out[:1])["x"]), Plan(effort.steps, 0.012)
+
+    def start(rotated: bool) -> Params:
+        params = objective.init(d, rng)
+        params["flow"][0] = Fixed.of(rotation(d, rng) if rotated else np.eye(d), np.zeros(d))
+        return params
+
+    starts = [start(rotated=True) for _ in range(effort.starts)]
+    starts = [params | {"flow": flows.scrambled(params["flow"], rng)} for params in starts]
+    if effort.kind == "flow":
+        flow = train_best(objective, starts, rows, plan, rng)
+        flow = _from_a_blend(objective, flow, rows, plan, rng)
+        return flow, flow
+    linear_only = linear_only or effort.refitting
+    straight = Plan(
+        effort.share(1 / 4 if linear_only else 1 / 8), 0.03, frozen=flows.NONLINEAR_PARTS
+    )
+    linear = train(objective, start(rotated=effort.refitting), rows, straight, rng)
+    if linear_only:
+        return linear, linear
+    return linear, train_best(objective, [linear.params, *starts[1:]], rows, plan, rng)
 
 
-def _preferred(results: tuple[Trained, ...], d: int) -> tuple[int, Trained]:
-    """The first objective's result, unless another's is far better."""
-    handicaps = [result.objective + _LATER_LAW * d * k for k, result in enumerate(results)]
-    best = int(np.argmin(handicaps))
-    return best, results[best]
+def _residuals(objective: Likelihood, params: Params, batch: Batch) -> Tensor:
+    """The sources, less the location and over the scale that their conditions give them."""
+    assert isinstance(objective.density, Conditioned)
+    sources = objective.flow.apply(params["flow"], batch["x"]).value
+    shift, log_scale = objective.density.modulation(params["density"], batch).reshape(
+        2, *sources.shape
+    )
+    return (sources - shift) / scale_of(log_scale)
 
 
-def select_mixing(
-    objectives: list[Objective],
-    take: Callable[[Array], Batch],
+def _far_from_gaussian(
+    objective: FlowObjective, linear: Trained, flow: Trained, rows: Rows
+) -> bool:
+    """Whether a learned distribution might beat these Gaussian fits, and is worth compiling."""
+    batch = rows.take(rows.held_out)
+    d = len(batch["x"])
+    if len(rows.held_out) < 100:  # too few to estimate an entropy
+        return True
+
+    def negentropy(trained: Trained) -> float:
+        residuals = standardise(flows.evaluate(_residuals, objective, trained.params, batch).T)
+        with np.errstate(divide="ignore"):
+            return float((np.log(2 * np.pi * np.e) / 2 - differential_entropy(residuals)).sum())
+
+    # A flow may have spent itself on making linearly mixed sources Gaussian.
+    room = negentropy(linear)
+    if linear.objective - room > flow.objective + _LEARNED_HANDICAP * d:
+        room = negentropy(flow)
+    return room > _LEARNED_HANDICAP * d / 2
+
+
+def fit_conditional(
+    objectives: list[FlowObjective],
+    take: Take,
     usable: Array,
-    d: int,
+    linear_only: bool,
     effort: Effort,
     rng: np.random.Generator,
 ) -> tuple[int, Selected]:
-    """Fit linear, then free-form mixing, and say which objective did best on held-out rows.
+    """Select between linear and free-form mixing, and say which objective the choice has.
 
-    The rows that `take` gives are in linear ICA's coordinates.
+    A second objective has a learned distribution, and must be far better than the first. The rows
+    that `take` gives are in linear ICA's coordinates.
     """
-    rows, short = Rows.split(take, usable, rng), -(-effort.steps // 8)
-    each = replace(effort, starts=-(-effort.starts // len(objectives)))
-
-    def attempt(entry: tuple[Objective, np.random.Generator]) -> tuple[Trained, ...]:
-        objective, own = entry
-        turn = None if effort.kind is None else rotation(d, own)
-        linear = _start(objective, d, turn, rows, short, own)
-        if effort.kind == "linear":
-            return linear, linear, linear
-        starts = [linear.params][effort.kind is not None :]
-        starts += [_scrambled(objective, d, own) for _ in range(each.starts - len(starts))]
-        plan = Plan(effort.steps, 0.012)
-        flow = successive_halving(objective, starts, rows, plan, own)
-        if effort.kind is not None:
-            return (retrained_from_a_blend(objective, flow, rows, plan, own),) * 3
-        only_density = Plan(short, 0.03, frozen=("flow",))
-        return train(objective, objective.init(d, own), rows, only_density, own), linear, flow
-
-    entries = list(zip(objectives, rng.spawn(len(objectives)), strict=True))
-    found = fan_out(attempt, entries, "Training") if len(entries) > 1 else [attempt(entries[0])]
-    (_, plain), (j, linear), (k, flow) = (_preferred(kind, d) for kind in zip(*found, strict=True))
-    nonlinear = effort.kind == "flow" or Gain.of(linear.losses, flow.losses).beats()
-    which, kind, best = (k, "flow", flow) if nonlinear else (j, "linear", linear)
-    return which, Selected(kind, best.params, Gain.of(plain.losses, best.losses), best.steps)
-
-
-def _scrambled(objective: Objective, d: int, rng: np.random.Generator) -> Params:
-    params = objective.init(d, rng)
-    params["flow"] = flows.scrambled(params["flow"], Fixed.of(rotation(d, rng), np.zeros(d)), rng)
-    return params
-
-
-CONFORMAL = Likelihood(flows.CONFORMAL, Plateaus(), penalised=True)
-FREE_FORM = Likelihood(flows.CONFORMAL_FREE_FORM, Plateaus(), penalised=True)
-LEAST_DISTORTION = replace(FREE_FORM, distortion=True)
-POST_NONLINEAR = Likelihood(flows.POST_NONLINEAR, Plateaus(6))
-
-
-def _table_rows(x: Array, rng: np.random.Generator) -> Rows:
-    return Rows.split(lambda rows: {"x": x[rows].T}, np.arange(len(x)), rng)
+    rows = Rows.split(take, usable, rng)
+    d = len(take(usable[:1])["x"])
+    fits = [_linear_and_flow(objectives[0], rows, linear_only, effort, rng)]
+    if len(objectives) > 1 and _far_from_gaussian(objectives[0], *fits[0], rows):
+        fits.append(_linear_and_flow(objectives[1], rows, linear_only, effort, rng))
+    values = np.array([[trained.objective for trained in pair] for pair in fits])
+    values[1:] += _LEARNED_HANDICAP * d
+    for_linear, for_flow = values.argmin(axis=0)
+    linear, flow = fits[for_linear][0], fits[for_flow][1]
+    which, kind, best = int(for_linear), "linear", linear
+    if effort.kind == "flow" or Gain.of(linear.losses, flow.losses).beats():
+        which, kind, best = int(for_flow), "flow", flow
+    objective, gain = objectives[which], NO_GAIN
+    if not effort.refitting:
+        only_density = Plan(effort.share(1 / 12), 0.03, frozen=("flow",))
+        plain = train(objective, objective.init(d, rng), rows, only_density, rng)
+        gain = Gain.of(plain.losses, best.losses)
+    return which, Selected(kind, objective.flow, best.params, gain, best.steps)
 
 
 def _conformal_start(x: Array, bend: Array, rng: np.random.Generator) -> Params:
@@ -158,12 +189,12 @@ def _conformal_start(x: Array, bend: Array, rng: np.random.Generator) -> Params:
     return params
 
 
-def _free_form_start(below: Params, turn: Array | None, rng: np.random.Generator) -> Params:
-    """A flow that starts as the model `below`, or as that rotated, with a smooth density again."""
-    bend, fixed, _ = below["flow"]
+def _free_form_start(simpler: Params, rotated: bool, rng: np.random.Generator) -> Params:
+    """A flow that starts as the `simpler` model, perhaps rotated, with a smooth density again."""
+    bend, fixed, _ = simpler["flow"]
     d = len(bend["bend"])
     params = FREE_FORM.init(d, rng)
-    matrix = fixed["matrix"] if turn is None else turn @ fixed["matrix"]
+    matrix = rotation(d, rng) @ fixed["matrix"] if rotated else fixed["matrix"]
     params["flow"][:2] = bend, Fixed.of(matrix, fixed["centre"])
     return params
 
@@ -177,90 +208,172 @@ def fit_ima(
     rng: np.random.Generator,
 ) -> Selected:
     """Select among linear, conformal and free-form mixing. `x` has one common scale."""
-    rows, d = _table_rows(x, rng), x.shape[1]
-    seen = thinned(x[rows.training], rng)
-    short = Plan(-(-effort.steps // 4), 0.02, strength)
-    straight = _conformal_start(seen, np.zeros(d), rng)
-    first_bend = np.zeros(d) if effort.kind is None else 0.05 * rng.normal(size=d) / np.sqrt(d)
-    fitted = _conformal_start(seen, fit_moebius(seen, first_bend), rng)
+    rows, d = Rows.of(x, rng), x.shape[1]
+    seen, short = thinned(x[rows.training], rng), Plan(effort.share(1 / 4), 0.02, strength)
     # Linear mixing is identifiable as it is, so the penalty would only bias it.
-    plans = [replace(short, strength=0.0, frozen=("bend",)), short]
-    linear, conformal = train_each(CONFORMAL, [straight, fitted], rows, plans, rng)
+    straight = replace(short, strength=0.0, frozen=("bend",))
+    linear = train(CONFORMAL, _conformal_start(seen, np.zeros(d), rng), rows, straight, rng)
+    first_bend = 0.05 * rng.normal(size=d) / np.sqrt(d) if effort.refitting else np.zeros(d)
+    bent = _conformal_start(seen, fit_moebius(seen, first_bend), rng)
+    conformal = train(CONFORMAL, bent, rows, short, rng)
 
-    def selected(kind: str, result: Trained) -> Selected:
-        return Selected(kind, result.params, Gain.of(linear.losses, result.losses), result.steps)
+    kind, objective, best = "conformal", CONFORMAL, conformal
+    conformal_gains = Gain.of(linear.losses, conformal.losses).beats()
+    if mixing == "linear" or (mixing == "auto" and not conformal_gains):
+        kind, best = "linear", linear
+    if mixing in ("auto", "flow"):
+        # One start in four is from the linear model. The first two are not rotated.
+        starts = [
+            _free_form_start(
+                (linear if free_form.distortion or k % 4 == 1 else conformal).params,
+                k >= 2 or effort.refitting,
+                rng,
+            )
+            for k in range(effort.starts)
+        ]
+        plan = Plan(effort.steps, 0.015, strength)
+        flow = train_best(free_form, starts, rows, plan, rng)
+        if effort.refitting:
+            flow = _from_a_blend(free_form, flow, rows, plan, rng)
+        lower = free_form.distortion or flow.objective < best.objective
+        if mixing == "flow" or (Gain.of(best.losses, flow.losses).beats() and lower):
+            kind, objective, best = "flow", free_form, flow
+    gain = Gain.of(linear.losses, best.losses)
+    return Selected(kind, objective.flow, best.params, gain, best.steps)
 
-    best, kind = conformal, "conformal"
-    if mixing == "linear" or (mixing == "auto" and not selected(kind, conformal).gain.beats()):
-        best, kind = linear, "linear"
-    if mixing in ("linear", "conformal"):
-        return selected(kind, best)
 
-    below = [linear.params if free_form.distortion else conformal.params, linear.params]
-    starts = [
-        _free_form_start(
-            below[k % 4 == 1], None if k < 2 and effort.kind is None else rotation(d, rng), rng
-        )
-        for k in range(effort.starts)
-    ]
-    plan = Plan(effort.steps, 0.015, strength)
-    flow = successive_halving(free_form, starts, rows, plan, rng)
-    if effort.kind is not None:
-        flow = retrained_from_a_blend(free_form, flow, rows, plan, rng)
-    lower = free_form.distortion or flow.objective < best.objective
-    if mixing == "flow" or (Gain.of(best.losses, flow.losses).beats() and lower):
-        best, kind = flow, "flow"
-    return selected(kind, best)
+def _curves(x: Array, power: float | None) -> Params:
+    """Splines with knots at the channels' quantiles: straight, or giving all channels one shape.
 
-
-def _curves(x: Array, target: Array | None) -> Params:
-    """Splines with knots at the channels' quantiles, which they move to `target` if given."""
-    levels = np.linspace(-7, 7, Monotone().knots)
-    knots = np.quantile(x, expit(levels), axis=0).T
+    At a `power` of 1 that shape is the logistic distribution's. Higher powers give heavier tails.
+    """
+    knots = np.quantile(x, expit(_CURVE_LEVELS), axis=0).T
     # Tied values, as from clipping, would give pieces of no width.
     least = 1e-4 * (1 + np.abs(knots[:, 1:]))
     knots[:, 1:] = knots[:, :1] + np.maximum(np.diff(knots), least).cumsum(axis=1)
-    if target is None:
+    if power is None:
         return Monotone.at(knots)
+    target = np.sign(_CURVE_LEVELS) * ((1 + np.abs(_CURVE_LEVELS) / 1.8) ** power - 1)
     return Monotone.at(knots, np.clip(np.gradient(target) / np.gradient(knots, axis=1), 0.03, 30))
 
 
-def _post_nonlinear_start(x: Array, curves: Params, rng: np.random.Generator) -> Params:
-    params, y = POST_NONLINEAR.init(x.shape[1], rng), flows.forward(Monotone(), curves, x)
-    params["flow"][:2] = curves, Fixed.of(linear_unmixing(y, rng), y.mean(axis=0))
+def _sensor_start(x: Array, curves: Params, count: int, rng: np.random.Generator) -> Params:
+    """Linear ICA after these curves: as `POST_NONLINEAR`, or with spare channels as `LowRank`."""
+    y = flows.forward(Monotone(), curves, x)
+    centre, params = y.mean(axis=0), POST_NONLINEAR.init(count, rng)
     # Without plateaus to either side, the curves would sooner smooth two modes away than fit them.
     params["density"]["centre"][:, :2, 0], params["density"]["width"][:, :2] = (-0.8, 0.8), -1.0
-    return params
+    if count == x.shape[1]:
+        params["flow"][:2] = curves, Fixed.of(linear_unmixing(y, rng), centre)
+        return params
+    y = y - centre
+    leading = y @ principal_weights(y, count, rng).T
+    sources = leading @ linear_unmixing(leading, rng).T
+    mixing = np.linalg.lstsq(sources, y)[0].T
+    squares = ((y - sources @ mixing.T) ** 2).mean(axis=0)
+    return {
+        "curves": curves,
+        "centre": centre[:, None],
+        "mixing": mixing,
+        "log_noise": np.log(reduction.noise_variance(squares))[:, None] / 2,
+        "density": params["density"],
+    }
 
 
-def _reduced(x: Array, params: Params, count: int, rng: np.random.Generator) -> Params:
-    """Put linear ICA of the straightened channels' leading principal directions first."""
-    y = flows.forward(Monotone(), params["flow"][0], x)
-    scale = y.std(axis=0)
-    strength, axes = np.linalg.svd((y - y.mean(axis=0)) / scale, full_matrices=False)[1:]
-    matrix = axes / scale * (np.sqrt(len(y)) / np.maximum(strength, 1e-6 * strength[0]))[:, None]
-    matrix[:count] = linear_unmixing(y @ matrix[:count].T, rng) @ matrix[:count]
-    flow = [params["flow"][0], Fixed.of(matrix, y.mean(axis=0)), Linear().init(len(scale), rng)]
-    return {**POST_NONLINEAR.init(len(scale), rng), "flow": flow}
+def _as_a_flow(params: Params, rng: np.random.Generator) -> Params:
+    """The parameters of `LowRank` as those of `POST_NONLINEAR`: the sources, and then the noise."""
+    noise = np.exp(params["log_noise"])
+    mixing = params["mixing"] / noise
+    matrix = np.vstack([np.linalg.pinv(mixing), scipy.linalg.null_space(mixing.T).T]) / noise.T
+    unmixing = Fixed.of(matrix, params["centre"][:, 0])
+    flow = [params["curves"], unmixing, Linear().init(len(mixing), rng)]
+    return {"flow": flow, "density": params["density"]}
 
 
 def fit_post_nonlinear(x: Array, count: int, effort: Effort, rng: np.random.Generator) -> Selected:
-    """Learn a curve for each of the standardised channels, then `count` sources."""
-    rows = _table_rows(x, rng)
+    """Learn `count` sources and a curve for each standardised channel, unless straight ones do."""
+    rows, noisy = Rows.of(x, rng), count < x.shape[1]
+    objective = LowRank(Monotone(), POST_NONLINEAR.density) if noisy else POST_NONLINEAR
     seen, plan = thinned(x[rows.training], rng), Plan(effort.steps, 0.01)
-    straight = _post_nonlinear_start(seen, _curves(seen, None), rng)
-    linear = train(
-        POST_NONLINEAR, straight, rows, Plan(-(-effort.steps // 3), 0.02, frozen=("bends",)), rng
-    )
-    levels = np.linspace(-7, 7, Monotone().knots)
-    # Then with every channel first given one shape: light-tailed to heavy-tailed.
-    powers = [1.0, *rng.uniform(0.6, 1.6, effort.starts)]
-    targets = [np.sign(levels) * ((1 + np.abs(levels) / 1.8) ** p - 1) for p in powers]
-    starts = [straight] if effort.kind is None else []
-    for target in targets[effort.kind is not None :][: effort.starts - len(starts)]:
-        starts.append(_post_nonlinear_start(seen, _curves(seen, target), rng))
-    best = successive_halving(POST_NONLINEAR, starts, rows, plan, rng)
-    if count < x.shape[1] and whiten(seen).rank == x.shape[1]:
-        fixed = Plan(-(-effort.steps // 3), 0.02, frozen=("flow",))
-        best = train(POST_NONLINEAR, _reduced(seen, best.params, count, rng), rows, fixed, rng)
-    return Selected("post-nonlinear", best.params, Gain.of(linear.losses, best.losses), best.steps)
+
+    def start(power: float | None) -> Params:
+        return _sensor_start(seen, _curves(seen, power), count, rng)
+
+    straight = Plan(effort.share(1 / 3), 0.01 if noisy else 0.02, frozen=("bends",))
+    best = linear = train(objective, start(None), rows, straight, rng)
+    if effort.kind != "linear":
+        powers = [*([] if effort.refitting else [None, 1.0]), *rng.uniform(0.6, 1.6, effort.starts)]
+        starts = [start(power) for power in powers[: effort.starts]]
+        if noisy:  # the noise decides the curves, and the sources are then sought afresh
+            curves = train_each(objective, starts, rows, plan.shortened(1 / 4), rng)[0].params[
+                "curves"
+            ]
+            starts = [_sensor_start(seen, curves, count, rng) for _ in starts]
+        best = train_best(objective, starts, rows, plan, rng)
+    kind, gain = "post-nonlinear", Gain.of(linear.losses, best.losses)
+    if effort.kind != kind and not gain.beats():
+        kind, best, gain = "linear", linear, NO_GAIN
+    params = _as_a_flow(best.params, rng) if noisy else best.params
+    return Selected(kind, POST_NONLINEAR.flow, params, gain, best.steps)
+
+
+def fit_reduced(
+    inner: FlowObjective,
+    blank: Reduction,
+    data: Array,
+    take: Callable[[Array, Array], Batch],
+    usable: Array,
+    effort: Effort,
+    rng: np.random.Generator,
+    strength: float = 0.0,
+) -> tuple[Reduction, Selected]:
+    """Train an encoder and a decoder together with the flow that unmixes their codes.
+
+    `take` makes a batch from the standardised data and some row numbers. The networks stay linear
+    unless bending them clearly gains on held-out rows.
+    """
+    d, objective, x = blank.latent, Reduced(blank.coder, inner), blank.standard(data)
+    rows = Rows.split(lambda k: take(x, k), usable, rng).with_noise(blank.coder.batch, noise=d)
+    some = sample_of(data)
+    units = {"units": blank.scale[:, None] / np.sqrt((blank.scale**2).mean())}
+
+    def plan(share: float, rate: float, *frozen: str, strength: float = strength) -> Plan:
+        return Plan(effort.share(share), rate, strength, ("bend", *frozen))
+
+    def starts(coder: Params, count: int) -> list[Params]:
+        """Fresh flows on the codes: from linear ICA's solution, and then from rotations of it."""
+        coder = {part: coder[part] for part in ("encoder", "decoder")}
+        codes = replace(blank, params=coder).apply(some)
+        unmixing, fresh = linear_unmixing(codes, rng), []
+        for k in range(count):
+            params = coder | units | objective.init(d, rng)
+            matrix = rotation(d, rng) @ unmixing if k or effort.refitting else unmixing
+            params["flow"][inner.flow.layers.index(Fixed())] = Fixed.of(matrix, codes.mean(axis=0))
+            fresh.append(params)
+        return fresh
+
+    def finished(kind: str, best: Trained, gain: Gain = NO_GAIN) -> tuple[Reduction, Selected]:
+        params = {k: v for k, v in best.params.items() if k not in ("encoder", "decoder", "units")}
+        return blank.fitted(best.params, some), Selected(kind, inner.flow, params, gain, best.steps)
+
+    seen = blank.standard(some)
+    (first,) = starts(blank.linear_params(principal_weights(seen, d, rng), seen, rng), 1)
+    straight = plan(0.2, 0.02, *flows.NONLINEAR_PARTS, *reduction.NONLINEAR_PARTS, strength=0.0)
+    if effort.kind == "linear":
+        return finished("linear", train(objective, first, rows, straight, rng))
+    surface = train(objective, first, rows, plan(0.2, 0.03, "flow", strength=0.0), rng)
+    tries = starts(surface.params, max(ceil(effort.starts / 2), min(effort.starts, 3)))
+    best = train_each(objective, tries, rows, plan(0.05, 0.02, "coder"), rng)[0]
+    joint = plan(0.2, 0.015)
+    for _ in range(_MOST_ROUNDS):
+        before, best = best, train(objective, best.params, rows, joint, rng)
+        if before.objective - best.objective < _SETTLED * d:
+            break
+    if effort.refitting:
+        codes = replace(blank, params=best.params).apply(data[rows.held_out])
+        return finished("flow", _from_a_blend(objective, best, rows, joint, rng, codes))
+    linear = train(objective, first, rows, straight.shortened(1 / 6), rng)
+    if Gain.of(linear.losses, best.losses).value < _FAR_AHEAD * d:
+        linear = train(objective, linear.params, rows, straight, rng)
+    gain = Gain.of(linear.losses, best.losses)
+    return finished("flow", best, gain) if gain.beats() else finished("linear", linear)

@@ -1,16 +1,17 @@
-"""The affine maps on either side of a flow: into its subspace, and out to standard sources."""
+"""The affine maps on either side of a flow, and the simple fits that a flow starts from."""
 
 from dataclasses import dataclass
 
 import numpy as np
 import scipy.linalg
 from scipy.optimize import minimize
+from sklearn.utils.extmath import randomized_svd
 
 from headwater.core.arrays import Array, covariances, project
 from headwater.core.stats.whitening import Whitening, whiten
 from headwater.separate.contract import State
 
-_ROWS_FOR_A_START = 50_000
+_ROWS_FOR_A_START = 50_000  # more would not bring it nearer
 
 
 @dataclass(frozen=True)
@@ -108,13 +109,13 @@ def blend(d: int, rng: np.random.Generator) -> Array:
     return min((rotation(d, rng) for _ in range(8)), key=lambda matrix: np.abs(matrix).max())
 
 
-def standard_form(data: Array, mean: Array, found: Array, count: int) -> tuple[Frame, Array]:
-    """The frame that gives the first `count` of `found` linear ICA's scale, order and sign.
+def standard_form(data: Array, mean: Array, outputs: Array, count: int) -> tuple[Frame, Array]:
+    """The frame that gives the first `count` of `outputs` linear ICA's scale, order and sign.
 
     With it come the sources' covariances with the channels, which decide the order and sign.
     """
-    centre, scale = found.mean(axis=0), np.maximum(found.std(axis=0), 1e-12)
-    patterns = (covariances(data, mean, found) / scale)[:, :count]
+    centre, scale = outputs.mean(axis=0), np.maximum(outputs.std(axis=0), 1e-12)
+    patterns = (covariances(data, mean, outputs) / scale)[:, :count]
     sign = np.where(patterns[np.abs(patterns).argmax(axis=0), np.arange(count)] < 0, -1.0, 1.0)
     order = np.argsort(-np.linalg.norm(patterns, axis=0), kind="stable")
     signed = (np.eye(count, len(scale)) * sign[:, None])[order]
@@ -122,6 +123,7 @@ def standard_form(data: Array, mean: Array, found: Array, count: int) -> tuple[F
 
 
 def moebius(x: Array, c: Array) -> tuple[Array, Array]:
+    """The map of `nets.layers.Conformal` on rows, and its divisor."""
     square = np.einsum("ij,ij->i", x, x)
     divisor = np.maximum(1 - 2 * x @ c + (c @ c) * square, 1e-12)
     return (x - square[:, None] * c) / divisor[:, None], divisor
@@ -140,3 +142,9 @@ def fit_moebius(x: Array, start: Array) -> Array:
         return np.log(variance) / 2 + np.log(divisor).mean(), gradient / len(x)
 
     return minimize(loss, start, jac=True, method="BFGS", options={"gtol": 1e-6}).x
+
+
+def principal_weights(x: Array, d: int, rng: np.random.Generator) -> Array:
+    """Those that give the `d` leading principal components of centred rows, at variance 1."""
+    _, strength, axes = randomized_svd(x, d, random_state=rng.integers(2**31))
+    return axes * np.sqrt(len(x)) / np.maximum(strength, 1e-6 * strength[0] + 1e-12)[:, None]

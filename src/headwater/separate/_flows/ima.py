@@ -1,7 +1,8 @@
-"""`hw.IMA`: independent mechanism analysis."""
+"""`hw.IMA`, independent mechanism analysis; and when orthogonal columns cannot be trusted."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Self, final
+from dataclasses import replace
+from typing import TYPE_CHECKING, ClassVar, Self, final
 
 import numpy as np
 
@@ -10,30 +11,65 @@ from headwater.core.criteria import Criteria
 from headwater.core.errors import InputError, warn
 from headwater.core.parallel import serial_blas
 from headwater.core.result import LimitCheck
-from headwater.core.validation import check_choice, check_positive, generator
+from headwater.core.validation import Data, RandomState, check_choice, check_positive, generator
 from headwater.measure.terms import pointwise_contrast
-from headwater.separate._flows.base import FlowSeparator, check_flow_size
+from headwater.separate._flows.base import Entry, FlowSeparator, check_flow_size
 from headwater.separate._flows.frames import principal_frame
 from headwater.separate.base import DEFAULT_CRITERIA, Saved
 from headwater.separate.contract import Assumptions, Premise
 from headwater.separate.selection import Effort
 
-_UNITS_RATIO = 10
+if TYPE_CHECKING:
+    from headwater.nets.objectives import FlowObjective
+
+_UNITS_RATIO = 10  # between two channels' standard deviations, above which a fit warns
+
+
+ASSUMED_ORTHOGONAL = (
+    "The verdicts assume that the true mixing's Jacobian has orthogonal columns. A fit that has "
+    "them makes that likely, and does not prove it."
+)
+# The width of the outer 2% of a source over that of the next 18%: uniform 0.1, Gaussian 0.7.
+_EDGE_RATIO = 0.3
+
+
+def edged(sources: Array, mix: Callable[[Array], Array]) -> Array:
+    """For each source, whether the rows end abruptly along it, rather than thinning out."""
+    d = sources.shape[1]
+    levels = np.quantile(sources, [0.5, 0.002, 0.02, 0.2, 0.998, 0.98, 0.8], axis=0)
+    points = np.where(np.eye(d, dtype=bool)[:, None], levels[1:], levels[0]).reshape(-1, d)
+    outer, inner = np.linalg.norm(np.diff(mix(points).reshape(2 * d, 3, -1), axis=1), axis=2).T
+    return (outer < _EDGE_RATIO * inner).reshape(d, 2).all(axis=1)
+
+
+def pair_contrasts(jacobians: Array) -> Array:
+    """[i, j]: the mean contrast of two sources, from Jacobians (rows, channels, sources)."""
+    unit = jacobians / (np.linalg.norm(jacobians, axis=1, keepdims=True) + 1e-300)
+    cosines = (unit.swapaxes(1, 2) @ unit).clip(-0.999999, 0.999999)
+    return (-np.log1p(-(cosines**2)) / 2).mean(axis=0) * (1 - np.eye(jacobians.shape[2]))
+
+
+def low_contrast(contrast: float, d: int, criteria: Criteria, free_form: bool = False) -> Premise:
+    """A flow makes any two sources nearly orthogonal, so there "nearly" counts for little."""
+    limit = criteria.contrast * (0.5 if free_form and d == 2 else max(d * (d - 1) / 2, 2))
+    return Premise(
+        LimitCheck.at_most("IMA contrast", contrast, limit),
+        f"The fitted IMA contrast is {contrast:.2g}, and the limit is {limit:.2g}: "
+        "the fit found no mixing with orthogonal columns, which IMA relies on.",
+        "Check that the channels share one unit, or use another model.",
+    )
 
 
 def _warn_of_units(scale: Array, labels: list[str]) -> None:
     live = np.flatnonzero(scale > 0)
     small, large = live[scale[live].argmin()], live[scale[live].argmax()]
-    if (ratio := scale[large] / scale[small]) > _UNITS_RATIO:
+    ratio = scale[large] / scale[small]
+    if ratio > _UNITS_RATIO:
         warn(
             f"{labels[large]} varies {ratio:.3g} times as much as {labels[small]}, and over "
             f"{_UNITS_RATIO} suggests different units. IMA measures angles in the channels as "
             "given, so convert them to one unit first."
         )
-
-
-def _rows(x: Array, rows: Array) -> dict[str, Array]:
-    return {"x": x[rows].T}
 
 
 @final
@@ -54,8 +90,8 @@ class IMA(FlowSeparator):
     principle : {"orthogonality", "distortion"}
         What a flow's penalty is: the contrast, or the error of the best linear map from the sources
         to the channels, for minimal nonlinear distortion (Zhang and Chan, 2008).
-    mixing : {"auto", "conformal", "flow"}
-        Möbius maps, a free-form flow, or the simplest of linear mixing and these two that no
+    mixing : {"auto", "linear", "conformal", "flow"}
+        Linear maps, Möbius maps or a free-form flow. By default the simplest of these that no
         other clearly beats on held-out rows.
     n_init, max_iter : int
         How many starts a flow has, and how many steps the best ones take.
@@ -97,7 +133,7 @@ class IMA(FlowSeparator):
         mixing: str = "auto",
         n_init: int = 8,
         max_iter: int = 4000,
-        random_state: Any = None,
+        random_state: RandomState = None,
     ) -> None:
         self.n_components = n_components
         self.strength = strength
@@ -107,7 +143,7 @@ class IMA(FlowSeparator):
         self.max_iter = max_iter
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: Data, y: Data = None) -> Self:
         """Find the sources of `X`, (samples, channels).
 
         Parameters
@@ -120,28 +156,29 @@ class IMA(FlowSeparator):
         -------
         self
         """
-        from headwater.separate._flows.fitting import FREE_FORM, LEAST_DISTORTION, fit_ima
-        from headwater.separate._flows.reducing import fit_reduced
+        from headwater.separate._flows import fitting
 
         principle = check_choice("principle", self.principle, ("orthogonality", "distortion"))
-        free_form = LEAST_DISTORTION if principle == "distortion" else FREE_FORM
-        mixing = check_choice("mixing", self.mixing, ("auto", "conformal", "flow"))
+        free_form = replace(fitting.FREE_FORM, distortion=principle == "distortion")
+        mixing = check_choice("mixing", self.mixing, ("auto", "linear", "conformal", "flow"))
         strength = check_positive("strength", self.strength, or_zero=True)
         effort, rng = Effort.of(self), generator(self.random_state)
         observed = self._training_data(X)
-        entry: Any
+        entry: Entry
         with serial_blas():
-            flat = "conformal" in (mixing, effort.kind)  # a Möbius map is of a flat space
-            data, white, count, blank = self._reduction(observed, rng, flat)
+            flat = mixing in ("linear", "conformal") or effort.kind == "conformal"
+            data, white, count, blank = self._reduction(observed, flat)
             check_flow_size(len(data), count)
             _warn_of_units(white.scale, observed.labels())
             if blank is None:
                 entry, kind = principal_frame(white, count), effort.kind or mixing
-                fit = fit_ima(entry.apply(data), kind, free_form, strength, effort, rng)
+                fit = fitting.fit_ima(entry.apply(data), kind, free_form, strength, effort, rng)
             else:
                 rows = np.arange(len(data))
-                entry, fit = fit_reduced(free_form, blank, data, _rows, rows, effort, rng, strength)
-            self._keep(data, white, count, entry, fit)
+                entry, fit = fitting.fit_reduced(
+                    free_form, blank, data, lambda x, k: {"x": x[k].T}, rows, effort, rng, strength
+                )
+            self._keep(data, white.rank, count, entry, fit)
             self._remember_channels(X, observed)
             self.contrast_ = self._contrast(data[rng.permutation(len(data))[:2048]])
         self._penalised = strength > 0 and principle == "orthogonality"
@@ -160,7 +197,7 @@ class IMA(FlowSeparator):
         mixing = self._entry.jacobian(codes) @ mixing if self._learned else mixing
         return float(pointwise_contrast(mixing).mean())
 
-    def score(self, X: Any, y: Any = None) -> float:
+    def score(self, X: Data, y: Data = None) -> float:
         """The mean log-likelihood of a row, within any flat subspace fitted, without the penalty.
 
         Parameters
@@ -175,7 +212,7 @@ class IMA(FlowSeparator):
         """
         return self._plain_score(X)
 
-    def _objective(self) -> Any:
+    def _objective(self) -> "FlowObjective":
         from headwater.separate._flows import fitting
 
         if self.mixing_kind_ not in ("linear", "conformal", "flow"):
@@ -206,38 +243,3 @@ class IMA(FlowSeparator):
 
     def describe(self) -> str:
         return f"{super().describe()}; IMA contrast {self.contrast_:.3f}"
-
-
-ASSUMED_ORTHOGONAL = (
-    "The verdicts assume that the true mixing's Jacobian has orthogonal columns. A fit that has "
-    "them makes that likely, and does not prove it."
-)
-# The width of the outer 2% of a source over that of the next 18%: uniform 0.1, Gaussian 0.7.
-_EDGE_RATIO = 0.3
-
-
-def edged(sources: Array, mix: Callable[[Array], Array]) -> Array:
-    """For each source, whether the rows end abruptly along it, rather than thinning out."""
-    d = sources.shape[1]
-    levels = np.quantile(sources, [0.5, 0.002, 0.02, 0.2, 0.998, 0.98, 0.8], axis=0)
-    points = np.where(np.eye(d, dtype=bool)[:, None], levels[1:], levels[0]).reshape(-1, d)
-    outer, inner = np.linalg.norm(np.diff(mix(points).reshape(2 * d, 3, -1), axis=1), axis=2).T
-    return (outer < _EDGE_RATIO * inner).reshape(d, 2).all(axis=1)
-
-
-def pair_contrasts(jacobians: Array) -> Array:
-    """[i, j]: the mean contrast of two sources, from Jacobians (rows, channels, sources)."""
-    unit = jacobians / (np.linalg.norm(jacobians, axis=1, keepdims=True) + 1e-300)
-    cosines = (unit.swapaxes(1, 2) @ unit).clip(-0.999999, 0.999999)
-    return (-np.log1p(-(cosines**2)) / 2).mean(axis=0) * (1 - np.eye(jacobians.shape[2]))
-
-
-def low_contrast(contrast: float, d: int, criteria: Criteria, free_form: bool = False) -> Premise:
-    """A flow makes any two sources nearly orthogonal, so there "nearly" counts for little."""
-    limit = criteria.contrast * (0.5 if free_form and d == 2 else max(d * (d - 1) / 2, 2))
-    return Premise(
-        LimitCheck.at_most("IMA contrast", contrast, limit),
-        f"The fitted IMA contrast is {contrast:.2g}, and the limit is {limit:.2g}: "
-        "the fit found no mixing with orthogonal columns, which IMA relies on.",
-        "Check that the channels share one unit, or use another model.",
-    )

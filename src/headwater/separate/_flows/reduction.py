@@ -1,7 +1,8 @@
 """A learned map from noisy channels to a few codes and back, and when one is needed."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from math import ceil, prod
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,10 +13,17 @@ from headwater.separate._flows.frames import principal_frame
 from headwater.separate.contract import State
 from headwater.separate.images import check_features, image_layout
 
-_MOST_ROWS, _MOST_CELLS, _MOST_UNITS = 20_000, 2**23, 64
-# Of what the principal subspace leaves out: the share that may follow from what it keeps, and the
-# strongest direction's variance, over the weakest of those kept and over the weakest of all.
-_CURVED, _APART, _EVEN = 0.03, 0.1, 1.3
+if TYPE_CHECKING:
+    from headwater.nets.algebra import Params
+    from headwater.nets.coders import Coder
+
+_MOST_ROWS = 20_000  # by which a fit is summarised
+_MOST_CELLS = 2**23  # likewise
+_MOST_UNITS = 64  # 32 shared sources and 32 private ones
+# Limits on what the principal subspace leaves out, for that to be noise.
+_CURVED = 0.03  # the share of it that follows from what is kept
+_APART = 0.1  # its strongest variance, over the weakest that is kept
+_EVEN = 1.3  # its strongest variance over its weakest, beyond what sampling gives
 
 
 def is_flat(data: Array, white: Whitening, count: int) -> bool:
@@ -29,13 +37,13 @@ def is_flat(data: Array, white: Whitening, count: int) -> bool:
     basis = standardise(np.hstack([y[:, first] * y[:, second], np.abs(y), y**3]))
     explained = (basis @ np.linalg.lstsq(basis, left)[0]).var(axis=0).sum() / left.var(axis=0).sum()
     variances = np.linalg.svd(white.backward, compute_uv=False) ** 2
-    edge = min(np.sqrt(white.rank / len(data)), 0.9)  # of Marchenko and Pastur's law
+    edge = min(np.sqrt(white.rank / len(data)), 0.9)  # of Marchenko and Pastur's distribution
     even = variances[count] < _EVEN * ((1 + edge) / (1 - edge)) ** 2 * variances[-1]
     noise = (even and white.rank > count + 1) or variances[count] < _APART * variances[count - 1]
     return bool(noise and explained < _CURVED + 2 * basis.shape[1] / len(some))
 
 
-def coder_for(shape: tuple[int, ...], latent: int) -> Any:
+def coder_for(shape: tuple[int, ...], latent: int) -> "Coder":
     """The networks for samples of this shape. These sizes are part of the model format."""
     from headwater.nets.coders import Dense, Patches
 
@@ -52,11 +60,13 @@ class Reduction:
     latent: int
     centre: Array
     scale: Array  # 0 for a dead channel
-    params: Any = None
-    noise: Any = None  # each standardised channel's variance about the decoder's surface
+    params: "Params" = None
+    noise: Array = field(
+        default_factory=lambda: np.ones(0)
+    )  # each standardised channel's variance about the decoder's surface
 
     @property
-    def coder(self) -> Any:
+    def coder(self) -> "Coder":
         return coder_for(self.shape, self.latent)
 
     def standard(self, x: Array) -> Array:
@@ -85,7 +95,7 @@ class Reduction:
         """The decoder's, (rows, channels, codes)."""
         return self._run("tangents", {"z": z.T}) * self.scale[:, None]
 
-    def fitted(self, params: Any, x: Array, z: Array | None = None) -> "Reduction":
+    def fitted(self, params: "Params", x: Array, z: Array | None = None) -> "Reduction":
         """With these networks, and the noise that they leave in the rows `x`, of codes `z`."""
         from headwater.nets.reduction import noise_variance
 
@@ -94,14 +104,25 @@ class Reduction:
         spare = max(1 - self.latent / np.count_nonzero(self.scale), 0.1)
         return replace(new, noise=noise_variance(squares.mean(axis=0) / spare))
 
+    def linear_params(self, weights: Array, x: Array, rng: np.random.Generator) -> "Params":
+        """Networks that encode the standard rows `x` by `weights`, and decode by least squares."""
+        params, d = self.coder.init(rng), self.latent
+        encoder, decoder = params["encoder"], params["decoder"]
+        encoder["exit"]["weight"] *= 0
+        decoder["last"]["weight"] *= 0
+        encoder["exit"]["bias"][d:] = -0.3
+        encoder["skip"]["weight"] = weights * np.sqrt(x.shape[1])
+        decoder["skip"]["weight"] = np.linalg.lstsq(x @ weights.T, x)[0].T * np.sqrt(d)
+        return params
+
     def log_volume(self, x: Array, z: Array) -> Array:
         """What to add to the codes' log-density for the channels', by Laplace's approximation."""
         live, parts = self.scale > 0, []
-        spread = (np.sqrt(self.noise) * self.scale)[live]
-        constant = np.log(spread).sum() + (live.sum() - self.latent) * np.log(2 * np.pi) / 2
+        deviation = (np.sqrt(self.noise) * self.scale)[live]
+        constant = np.log(deviation).sum() + (live.sum() - self.latent) * np.log(2 * np.pi) / 2
         for rows in row_blocks(len(x), x.shape[1] * self.latent, 4 * self.coder.batch):
-            errors = (x[rows] - self.undo(z[rows]))[:, live] / spread
-            columns = self.jacobian(z[rows])[:, live] / spread[:, None]
+            errors = (x[rows] - self.undo(z[rows]))[:, live] / deviation
+            columns = self.jacobian(z[rows])[:, live] / deviation[:, None]
             curvature = columns.swapaxes(1, 2) @ columns + np.eye(self.latent)
             parts.append(-((errors**2).sum(axis=1) + np.linalg.slogdet(curvature)[1]) / 2)
         return np.concatenate(parts) - constant
@@ -109,18 +130,19 @@ class Reduction:
     def arrays(self, name: str) -> dict[str, Array]:
         from headwater.nets.flows import named
 
-        own = {"centre": self.centre, "scale": self.scale, "noise": self.noise}
-        return named({name: own | self.params})
+        levels = {"centre": self.centre, "scale": self.scale, "noise": self.noise}
+        return named({name: levels | self.params})
 
     @classmethod
     def read(cls, state: State, name: str, shape: tuple[int, ...], latent: int) -> "Reduction":
-        from headwater.nets.flows import filled, named
+        from headwater.nets.flows import restored
 
         if not all(type(k) is int and k > 0 for k in (*shape, latent)) or latent > _MOST_UNITS:
             raise InputError(f"it claims {latent} codes for samples of shape {shape}")
-        check_features(size := int(np.prod(shape, dtype=object)))
+        size = prod(shape)
+        check_features(size)
         template = {name: coder_for(shape, latent).init(np.random.default_rng(0))}
-        params = filled(template, state.shaped_like(named(template)))[name]
+        params = restored(template, state.array)[name]
         parts = [state.array(f"{name}.{part}", (size,)) for part in ("centre", "scale", "noise")]
         if (parts[2] <= 0).any():
             raise InputError(f"{name}.noise is not positive")
@@ -129,4 +151,4 @@ class Reduction:
 
 def sample_of(data: Array) -> Array:
     """Enough rows to summarise a fit by."""
-    return every(data, max(-(-len(data) // _MOST_ROWS), -(-data.size // _MOST_CELLS)))
+    return every(data, ceil(max(len(data) / _MOST_ROWS, data.size / _MOST_CELLS)))

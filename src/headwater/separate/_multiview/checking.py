@@ -1,36 +1,68 @@
 """Whether some views can be fitted together, and with how many components."""
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import combinations
+from math import ceil
 
 import numpy as np
 from scipy.sparse.csgraph import connected_components
 
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, standardise
 from headwater.core.errors import InputError, counted, listing, warn
-from headwater.core.stats.whitening import Whitening, whiten
-from headwater.core.validation import check_count, check_shape
-from headwater.separate._multiview import aligning
+from headwater.core.validation import MAX_CHANNELS, check_count, check_shape
+from headwater.separate._multiview.canonical import Directions
 from headwater.separate.selection import warn_of_glitch
-from headwater.separate.views import CHANCE, View
+from headwater.separate.views import CHANCE, MAX_VIEWS, View
 
-MAX_VIEWS = 512
+MAX_WIDTH = 4096  # the views' components, all counted
+_FEWEST_ROWS_IF_WIDE = 100  # a view with fewer, and more channels, is more likely transposed
+_MOST_VALUES_IF_WIDE = 2**29  # such a view is decomposed in memory: 4 GB
+_MOST_REMIXED = 128  # channels; wider views are only compared for being equal
 
 
-def surveyed(view: View, name: str) -> Whitening:
-    try:
-        check_shape(*view.values.shape)
-    except InputError as error:
-        raise InputError(f"In {name}: {error}") from None
-    white = whiten(view.values)
-    if white.rank == 0:
+def surveyed(view: View, name: str) -> Directions:
+    rows, channels = view.values.shape
+    if rows < _FEWEST_ROWS_IF_WIDE and channels >= rows:
+        try:
+            check_shape(rows, channels)
+        except InputError as error:
+            raise InputError(f"In {name}: {error}") from None
+    if channels > MAX_CHANNELS and rows * channels > _MOST_VALUES_IF_WIDE:
+        raise InputError(
+            f"{name.capitalize()} has {rows:,} rows of {channels:,} channels. With over "
+            f"{MAX_CHANNELS:,} channels the limit is {_MOST_VALUES_IF_WIDE:,} values. Choose fewer."
+        )
+    directions = Directions.of(view.values)
+    if directions.rank == 0:
         raise InputError(f"Every channel of {name} is constant. Leave that view out.")
-    warn_of_glitch(view.values, white, [f"{own} of {name}" for own in view.observed.labels()])
-    return white
+    if directions.white:
+        labels = [f"{label} of {name}" for label in view.observed.labels()]
+        warn_of_glitch(view.values, directions.white, labels)
+    return directions
 
 
-def checked_count(asked: Any, ranks: dict[str, int], channels: int) -> int:
-    name = min(ranks, key=lambda own: ranks[own])
+def check_distinct(views: Sequence[View], names: Sequence[str]) -> None:
+    """Refuse a view that is another one, or a linear remix of it."""
+    some = np.arange(0, len(views[0].present), ceil(len(views[0].present) / 2000))
+    rng = np.random.default_rng(0)
+    for a, b in combinations(range(len(views)), 2):
+        rows = some[views[a].present[some] & views[b].present[some]]
+        if len(rows) < 4:
+            continue
+        narrow, wide = sorted((views[a].at(rows), views[b].at(rows)), key=lambda x: x.shape[1])
+        same = np.array_equal(narrow, wide)
+        if not same and len(rows) >= 2 * wide.shape[1] + 4 and wide.shape[1] <= _MOST_REMIXED:
+            wide, probe = standardise(wide), standardise(narrow) @ rng.normal(size=narrow.shape[1])
+            same = (probe - wide @ np.linalg.lstsq(wide, probe)[0]).var() < 1e-6 * probe.var()
+        if same:
+            raise InputError(
+                f"{names[a].capitalize()} and {names[b]} are identical, or one is a linear remix "
+                "of the other. Views must differ by noise of their own, so leave one out."
+            )
+
+
+def checked_count(asked: int | None, ranks: dict[str, int], channels: int) -> int:
+    name = min(ranks, key=ranks.__getitem__)
     count = ranks[name] if asked is None else check_count("n_components", asked)
     if count > ranks[name]:
         raise InputError(
@@ -46,10 +78,10 @@ def checked_count(asked: Any, ranks: dict[str, int], channels: int) -> int:
 
 
 def check_width(views: int, count: int) -> None:
-    if views > MAX_VIEWS or views * count > aligning.MAX_WIDTH:
+    if views > MAX_VIEWS or views * count > MAX_WIDTH:
         raise InputError(
             f"There are {views:,} views of {counted(count, 'component')}. The limits are "
-            f"{MAX_VIEWS} views, and {aligning.MAX_WIDTH:,} components in all. Ask for fewer."
+            f"{MAX_VIEWS} views, and {MAX_WIDTH:,} components in all. Ask for fewer."
         )
 
 
@@ -74,7 +106,7 @@ def check_linked(views: Sequence[View], count: int) -> None:
 
 def warn_if_unshared(significance: Array, names: Sequence[str]) -> None:
     """From each view's best held-out correlation with the others, in standard errors."""
-    apart = [name for name, own in zip(names, significance, strict=True) if own < CHANCE]
+    apart = [name for name, errors in zip(names, significance, strict=True) if errors < CHANCE]
     if apart:
         who = (
             "The views"

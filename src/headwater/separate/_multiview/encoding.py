@@ -1,10 +1,9 @@
-"""Train encoders for what views share, and then a decoder of each view."""
+"""Train encoders for what views share, count those sources, and train a decoder of each view."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from math import ceil
 
-import jax
 import numpy as np
 from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
@@ -13,282 +12,39 @@ from headwater.core.arrays import Array, column_means, column_variances, standar
 from headwater.core.stats.marginals import normal_scores
 from headwater.nets.algebra import Params
 from headwater.nets.dimension import dimension
+from headwater.nets.flows import stacked, unstacked
 from headwater.nets.reduction import NONLINEAR_PARTS, Completed
 from headwater.nets.training import Plan, Rows, Trained, train, train_each
-from headwater.nets.views import EncodedViews, stacked
+from headwater.nets.views import EncodedViews
 from headwater.separate._flows.base import MAX_COMPONENTS
-from headwater.separate._flows.frames import blend, linear_unmixing
-from headwater.separate._flows.reducing import linear_coder, principal_weights, with_noise
+from headwater.separate._flows.frames import blend, linear_unmixing, principal_weights
 from headwater.separate._flows.reduction import Reduction, coder_for, sample_of
 from headwater.separate._multiview.maps import NOISELESS, UNSEEN_NOISE, EncodedView
 from headwater.separate.selection import CLEAR_GAIN, Effort, Gain
-from headwater.separate.views import CHANCE, View, ViewStack
+from headwater.separate.views import View, ViewStack
 
-_MOST_ROWS, _IMAGE_BATCH, _INDEPENDENCE, _FIRST_OFFER = 10_000, 96, 0.5, 8
+_MOST_ROWS = 10_000  # on which encoders are summarised
+_IMAGE_BATCH = 96
+_INDEPENDENCE = 0.5  # the weight of the penalty that keeps spare components from copying others
+_FIRST_OFFER = 8  # components, in counting the shared ones
+_BUMPS = 60  # radial basis functions for each column that explains another
+# For the local rank: how many places are looked at, how many rows at each, and the strength of a
+# direction, over that of the strongest, below which it does not count.
+_PLACES = 200
+_NEIGHBOURS = 100
+_THIN = 0.12
 _ROWS_TO_TRAIN_ON = 3000  # with fewer, training goes back to its best held-out point
 Encoders = list[Params]  # one a view
 
 
-def blank_for(view: View) -> Reduction:
-    """Channels are standardised each on its own, and pixels all together."""
-    mean = column_means(view.values)
-    variance = column_variances(view.values, mean)
-    scale = np.sqrt(variance if len(view.shape) == 1 else variance.mean() + 0 * variance)
-    return Reduction(view.shape, 1, mean, scale * (scale > 1e-12 * np.abs(mean)))
-
-
-def _turned(encoder: Params, matrix: Array) -> Params:
-    """The encoder whose outputs are `matrix` times this one's."""
-    d = matrix.shape[1]
-    last = {name: np.tile(matrix @ own[:d], (2, 1)) for name, own in encoder["exit"].items()}
-    skip = (
-        {"skip": {k: matrix @ own for k, own in encoder["skip"].items()}}
-        if "skip" in encoder
-        else {}
-    )
-    return {**encoder, "exit": last, **skip}
-
-
-class Training:
-    """Views, and the rows on which their encoders are trained. An `anchor` is known sources."""
-
-    def __init__(
-        self, views: Sequence[View], rng: np.random.Generator, anchor: View | None = None
-    ) -> None:
-        self.views, self.blanks, self.anchor, self.rng = (
-            views,
-            list(map(blank_for, views)),
-            anchor,
-            rng,
-        )
-        shapes = dict.fromkeys(view.shape for view in views)
-        self.groups = [[k for k, v in enumerate(views) if v.shape == shape] for shape in shapes]
-        each = [*(views[k] for group in self.groups for k in group), *filter(None, [anchor])]
-        self.present = np.stack([view.present for view in each])
-        rows = Rows.split(self._take, np.flatnonzero(self.present.sum(axis=0) > 1), rng)
-        self.of_images = any(view.image for view in views)
-        self.rows = replace(rows, batch=_IMAGE_BATCH if self.of_images else 256)
-
-    def _take(self, rows: Array) -> dict[str, Array]:
-        batch = {"present": self.present[:, rows].astype(np.float32)}
-        for g, group in enumerate(self.groups):
-            each = [self.blanks[k].standard(self.views[k].at(rows)) for k in group]
-            batch[f"x{g}"] = np.stack(each).swapaxes(1, 2)
-        if self.anchor:
-            batch[f"x{len(self.groups)}"] = self.anchor.at(rows).T[None]
-        return batch
-
-    def _objective(self, d: int) -> EncodedViews:
-        coders = [coder_for(self.views[group[0]].shape, d) for group in self.groups]
-        return EncodedViews((*coders, *[None] * bool(self.anchor)))
-
-    def start(self, encoders: Encoders) -> Params:
-        d = len(encoders[0]["exit"]["bias"]) // 2
-        groups = [stacked([{"encoder": encoders[k]} for k in group]) for group in self.groups]
-        critic = self._objective(d).density.init(len(self.present), d, self.rng)
-        return {
-            "views": [*groups, *[{}] * bool(self.anchor)],
-            "density": critic,
-            "turn": np.zeros((d, d)),
-        }
-
-    def encoders(self, params: Params) -> Encoders:
-        found = {
-            k: jax.tree.map(lambda values, j=j: values[j], own["encoder"])
-            for group, own in zip(self.groups, params["views"], strict=False)
-            for j, k in enumerate(group)
-        }
-        turn = np.eye(len(params["turn"])) + params["turn"]
-        return [_turned(found[k], turn) for k in range(len(found))]
-
-    def fresh(self, d: int, weights: Sequence[Array] | None = None) -> Encoders:
-        """Random encoders, or linear ones with these weights on the channels as given."""
-        found = [coder_for(view.shape, d).init(self.rng)["encoder"] for view in self.views]
-        for own, blank, matrix in zip(found, self.blanks, weights or (), strict=False):
-            own["exit"]["weight"] *= 0
-            own["skip"]["weight"] = matrix * blank.scale * np.sqrt(len(blank.scale))
-        return found
-
-    def run(self, starts: list[Params], steps: float, **settings: Any) -> list[Trained]:
-        objective = self._objective(len(starts[0]["turn"]))
-        plan = Plan(int(np.ceil(steps)), 0.03, **settings)
-        plan = replace(plan, frozen=plan.frozen + ("turn",) * bool(self.anchor))
-        return train_each(objective, starts, self.rows, [plan] * len(starts), self.rng)
-
-    def settle(self, params: Params, steps: float) -> Trained:
-        """Train the encoders, and before and after that only turn their axes, which cannot overfit.
-
-        What finding the axes gains is so small that held-out rows would often stop short of them.
-        """
-        if self.of_images and self.is_noiseless(params):
-            return self.run([params], steps / 2)[0]
-        params = self.run([params], steps / 3, frozen=("encoder",))[0].params
-        main = self.run([params], steps, keep_last=len(self.rows.training) > _ROWS_TO_TRAIN_ON)[0]
-        return replace(self.run([main.params], steps / 4, frozen=("encoder",))[0], steps=main.steps)
-
-    def is_noiseless(self, params: Params) -> bool:
-        return bool(self.outputs(self.encoders(params), self.some).sharing().min() > NOISELESS)
-
-    def outputs(self, encoders: Encoders, rows: Array) -> ViewStack:
-        d, each = len(encoders[0]["exit"]["bias"]) // 2, []
-        for view, blank, own in zip(self.views, self.blanks, encoders, strict=True):
-            found = replace(blank, latent=d, params={"encoder": own}).apply(view.at(rows))
-            each.append(found.T * view.present[rows])
-        return ViewStack(np.stack(each), np.stack([view.present[rows] for view in self.views]))
-
-    @property
-    def some(self) -> Array:
-        return self.rows.training[:: -(-len(self.rows.training) // _MOST_ROWS)]
-
-    def rotated(self, params: Params, at_random: bool = False) -> Params:
-        """A new start, turned to the independent components of the views' mean."""
-        encoders = self.encoders(params)
-        stack = self.outputs(encoders, self.some)
-        mean, spread = stack.moments()
-        standard = (stack.values - mean[..., None]) / spread[..., None]
-        total = (standard * stack.present[:, None]).sum(axis=0)
-        turn = blend(len(total), self.rng) if at_random else linear_unmixing(total.T, self.rng)
-        turn /= np.linalg.norm(turn, axis=1, keepdims=True)
-        return self.start([_turned(own, turn / s) for own, s in zip(encoders, spread, strict=True)])
-
-
-def count_shared(training: Training, limit: int, effort: Effort) -> tuple[int, Encoders]:
-    """How many sources the views share, up to `limit`; and any sound encoders of them."""
-    most, strength = min(_FIRST_OFFER, limit), _INDEPENDENCE * (not training.of_images)
-    while True:
-        # The penalty keeps spare components from copying the others, but crumples those of images.
-        start = training.start(training.fresh(most))
-        trained = training.run([start], effort.steps / 5, strength=strength)[0]
-        encoders = training.encoders(trained.params)
-        sees = shared_by(training.outputs(encoders, np.sort(training.rows.held_out)))
-        stack, real = training.outputs(encoders, training.some), np.flatnonzero(sees.any(axis=0))
-        if len(real):
-            real = real[distinct_components(stack.of_components(real), training.rng)]
-        if len(real) > 1 and sees[:, real].all():
-            kept = stack.of_components(real)
-            rank = local_rank(kept, training.rng)
-            if rank < len(real) or (rank < most and kept.sharing().min() > NOISELESS):
-                return rank, []
-        if len(real) < most or most == limit:
-            return len(real), [_turned(own, np.eye(most)[real]) for own in encoders if len(real)]
-        most = min(2 * most, limit)
-
-
-def fit_encoders(
-    training: Training, d: int, linear: Sequence[Array] | None, found: Encoders, effort: Effort
-) -> tuple[Encoders, Gain, int]:
-    """Train from `linear` weights, encoders already `found`, and random starts.
-
-    The gain is over linear encoders, or for images over chance.
-    """
-    short, refitting, plain = effort.steps / 10, effort.kind is not None, None
-    starts = [training.start(found)] if found else []
-    if linear is not None and not refitting:
-        first = training.start(training.fresh(d, linear))
-        plain = training.run([first], short, frozen=NONLINEAR_PARTS)[0]
-        starts.append(plain.params)
-    more = effort.starts - len(starts) - (linear is None)
-    starts += [training.start(training.fresh(d)) for _ in range(max(more, not starts))]
-    best = min(training.run(starts, short), key=lambda result: result.objective)
-    params, turnable = best.params, d > 1 and not training.anchor
-    if turnable and refitting:  # only a real optimum can undo a blend
-        params = training.rotated(params, at_random=True)
-    elif turnable:
-        # Where the views' noise hardly tells the sources apart, their independence still can.
-        rival = training.run([training.rotated(params)], short)[0]
-        params = rival.params if rival.objective < best.objective + CLEAR_GAIN else params
-    best = training.settle(params, 0.4 * effort.steps)
-    gain = Gain.of(0 * best.losses if plain is None else plain.losses, best.losses)
-    params = best.params
-    if turnable and training.is_noiseless(params):
-        params = training.rotated(params)
-    return training.encoders(params), gain, best.steps
-
-
-def calibrated(training: Training, encoders: Encoders) -> tuple[list[EncodedView], Array]:
-    """Scale each view's outputs to `source + noise`. With them comes the noise, (views, d).
-
-    A component that a view does not share is 0 there, and has enormous noise.
-    """
-    anchor = training.anchor
-
-    def outputs(rows: Array) -> ViewStack:
-        stack = training.outputs(encoders, rows)
-        if anchor is None:
-            return stack
-        known = (anchor.at(rows).T * anchor.present[rows])[None]
-        return ViewStack(
-            np.vstack([stack.values, known]), np.vstack([stack.present, anchor.present[rows]])
-        )
-
-    stack, sees = outputs(training.some), shared_by(outputs(np.sort(training.rows.held_out)))
-    if anchor is None:
-        sees |= ~sees.any(axis=0)  # the audit is left to say that nothing shares these
-    (mean, spread), loading = stack.moments(), loadings(stack, sees)
-    if anchor is not None:  # which is on the sources' scale already
-        loading = (stack.correlations()[..., -1].T * np.maximum(spread[-1], 1)).clip(0.05, 0.9995)
-    scale = sees / (spread * loading)
-    mean -= mean[-1] * (anchor is not None) * spread * loading
-    entries = [
-        EncodedView(blank, own, np.stack([mean[k], scale[k]]))
-        for k, (blank, own) in enumerate(zip(training.blanks, encoders, strict=True))
-    ]
-    return entries, np.where(sees, np.sqrt(loading**-2 - 1), UNSEEN_NOISE)[: len(entries)]
-
-
-def with_decoder(
-    entry: EncodedView, view: View, rank: int, effort: Effort, rng: np.random.Generator
-) -> EncodedView:
-    """Count the view's private sources, and train their encoder together with the decoder."""
-    image, d = len(view.shape) > 1, entry.weights.shape[1]
-    found, seen = dimension(view.values, rng, image), np.count_nonzero(entry.weights[1])
-    total = rank
-    if found:
-        total = found.count if found.clear or rank > MAX_COMPONENTS else rank - found.even
-    blank = replace(entry.whole, latent=d + int(np.clip(total - seen, 0, MAX_COMPONENTS)))
-    known, some = entry.apply(view.values), sample_of(view.values)
-    params = blank.coder.init(rng)
-    if not image:
-        x, y = blank.standard(some), entry.apply(some)
-        weights = np.linalg.lstsq(x, y)[0].T
-        if private := blank.latent - d:
-            left = np.eye(x.shape[1]) - weights.T @ np.linalg.lstsq(x @ weights.T, x)[0]
-            weights = np.vstack([weights, principal_weights(x @ left, private, rng) @ left.T])
-        params = linear_coder(blank, weights, x, rng)
-
-    def take(rows: Array) -> dict[str, Array]:
-        return {"x": blank.standard(view.values[rows]).T, "known": known[rows].T}
-
-    rows = Rows.split(take, np.arange(len(known)), rng)
-    rows = with_noise(rows, blank.latent - d, blank.coder.batch)
-    params = train(
-        Completed(blank.coder), params, rows, Plan(-(-effort.steps // 3), 0.03), rng
-    ).params
-    entry = replace(entry, whole=replace(blank, params=params))
-    codes = np.hstack([entry.apply(some), entry.own(some)])
-    return replace(entry, whole=blank.fitted(params, some, codes))
-
-
-LEAST_SHARING = 0.1
-_BUMPS, _PLACES, _NEIGHBOURS, _THIN = 60, 200, 100, 0.12
-
-
-def shared_by(stack: ViewStack, least: float = LEAST_SHARING) -> Array:
-    """(views, d): whether each view's component agrees with another's, beyond chance."""
-    apart = 1 - np.eye(len(stack.present))
-    best = (stack.correlations() * apart).max(axis=2).T
-    return best > np.maximum(CHANCE / np.sqrt(stack.effective_rows()), least)
-
-
 def loadings(stack: ViewStack, sees: Array) -> Array:
     """(views, d): each component's correlation with its source, by a one-factor fit."""
-    together = stack.present.astype(np.float64) @ stack.present.T > 2
-    pairs = sees.T[:, :, None] * sees.T[:, None] * together * (1 - np.eye(len(sees)))
-    correlations, found = stack.correlations() * pairs, np.full((*sees.T.shape, 1), 0.7)
+    pairs = stack.pairs(sees)
+    correlations, loading = stack.correlations() * pairs, np.full((*sees.T.shape, 1), 0.7)
     for _ in range(200):
-        step = correlations @ found / np.maximum(pairs @ found**2, 1e-12)
-        found = ((found + step) / 2).clip(0.05, 0.9995)
-    return found[..., 0].T
+        step = correlations @ loading / np.maximum(pairs @ loading**2, 1e-12)
+        loading = ((loading + step) / 2).clip(0.05, 0.9995)
+    return loading[..., 0].T
 
 
 def _unexplained(y: Array, by: list[int], rng: np.random.Generator) -> Array:
@@ -311,16 +67,16 @@ def distinct_components(stack: ViewStack, rng: np.random.Generator) -> list[int]
     """
     d, chosen = stack.values.shape[1], list[int]()
     scores = [
-        standardise(normal_scores(own.T[rows]))
-        for own, rows in zip(stack.values, stack.present, strict=True)
+        standardise(normal_scores(values.T[rows]))
+        for values, rows in zip(stack.values, stack.present, strict=True)
     ]
     present = stack.present.astype(np.float64)
     overlap, apart = np.maximum(present @ present.T, 1), 1 - np.eye(len(present))
-    least = np.maximum(CHANCE / np.sqrt(stack.effective_rows()), LEAST_SHARING)
+    least = stack.least_sharing()
     while len(chosen) < d:
         left = np.zeros((d, *present.shape))
-        for view, own in enumerate(scores):
-            left[:, view, stack.present[view]] = _unexplained(own, chosen, rng).T
+        for view, values in enumerate(scores):
+            left[:, view, stack.present[view]] = _unexplained(values, chosen, rng).T
         common = (left @ left.swapaxes(1, 2) / overlap * apart).max(axis=(1, 2))
         if not (common > least).any():
             break
@@ -335,10 +91,261 @@ def local_rank(stack: ViewStack, rng: np.random.Generator) -> int:
     """
     overlap = np.triu(stack.present.astype(np.float64) @ stack.present.T, 1)
     pair = list(np.unravel_index(overlap.argmax(), overlap.shape))
-    a, b = (standardise(own.T[stack.present[pair].all(axis=0)]) for own in stack.values[pair])
+    a, b = (standardise(values.T[stack.present[pair].all(axis=0)]) for values in stack.values[pair])
     if len(a) < 10 * _NEIGHBOURS:
         return a.shape[1]
     near = KDTree(a).query(a[rng.integers(len(a), size=_PLACES)], _NEIGHBOURS)[1]
     cross = (a[near] - a[near].mean(axis=1, keepdims=True)).swapaxes(1, 2) @ b[near]
     strengths = np.linalg.svd(cross, compute_uv=False)
     return int((np.median(strengths / strengths[:, :1], axis=0) > _THIN).sum())
+
+
+def blank_for(view: View) -> Reduction:
+    """Channels are standardised each on its own, and pixels all together."""
+    mean = column_means(view.values)
+    variance = column_variances(view.values, mean)
+    scale = np.sqrt(variance if len(view.shape) == 1 else variance.mean() + 0 * variance)
+    return Reduction(view.shape, 1, mean, scale * (scale > 1e-12 * np.abs(mean)))
+
+
+def _turned(encoder: Params, matrix: Array) -> Params:
+    """The encoder whose outputs are `matrix` times this one's."""
+    d, turned = matrix.shape[1], dict(encoder)
+    turned["exit"] = {k: np.tile(matrix @ part[:d], (2, 1)) for k, part in encoder["exit"].items()}
+    if "skip" in encoder:
+        turned["skip"] = {k: matrix @ part for k, part in encoder["skip"].items()}
+    return turned
+
+
+class EncoderTraining:
+    """Views, and the rows on which their encoders are trained. An `anchor` is known sources."""
+
+    def __init__(
+        self, views: Sequence[View], rng: np.random.Generator, anchor: View | None = None
+    ) -> None:
+        self.views, self.anchor, self.rng = views, anchor, rng
+        self.anchors = [anchor] if anchor else []
+        self.blanks = [blank_for(view) for view in views]
+        shapes = dict.fromkeys(view.shape for view in views)
+        self.groups = [[k for k, v in enumerate(views) if v.shape == shape] for shape in shapes]
+        each = [views[k] for group in self.groups for k in group] + self.anchors
+        self.present = np.stack([view.present for view in each])
+        rows = Rows.split(self._take, np.flatnonzero(self.present.sum(axis=0) > 1), rng)
+        self.of_images = any(view.image for view in views)
+        self.rows = replace(rows, batch=_IMAGE_BATCH if self.of_images else 256)
+
+    def _take(self, rows: Array) -> dict[str, Array]:
+        batch = {"present": self.present[:, rows].astype(np.float32)}
+        for g, group in enumerate(self.groups):
+            each = [self.blanks[k].standard(self.views[k].at(rows)) for k in group]
+            batch[f"x{g}"] = np.stack(each).swapaxes(1, 2)
+        if self.anchor:
+            batch[f"x{len(self.groups)}"] = self.anchor.at(rows).T[None]
+        return batch
+
+    def _objective(self, d: int) -> EncodedViews:
+        coders = [coder_for(self.views[group[0]].shape, d) for group in self.groups]
+        return EncodedViews((*coders, *(None for _ in self.anchors)))
+
+    def start(self, encoders: Encoders) -> Params:
+        d = len(encoders[0]["exit"]["bias"]) // 2
+        groups = [stacked([{"encoder": encoders[k]} for k in group]) for group in self.groups]
+        critic = self._objective(d).density.init(len(self.present), d, self.rng)
+        return {
+            "views": [*groups, *({} for _ in self.anchors)],
+            "density": critic,
+            "turn": np.zeros((d, d)),
+        }
+
+    def encoders(self, params: Params) -> Encoders:
+        turn, by_view = np.eye(len(params["turn"])) + params["turn"], {}
+        for group, together in zip(self.groups, params["views"], strict=False):
+            for place, k in enumerate(group):
+                by_view[k] = _turned(unstacked(together["encoder"], place), turn)
+        return [by_view[k] for k in range(len(self.views))]
+
+    def fresh(self, d: int, weights: Sequence[Array] | None = None) -> Encoders:
+        """Random encoders, or linear ones with these weights on the channels as given."""
+        encoders = [coder_for(view.shape, d).init(self.rng)["encoder"] for view in self.views]
+        for encoder, blank, matrix in zip(encoders, self.blanks, weights or (), strict=False):
+            encoder["exit"]["weight"] *= 0
+            encoder["skip"]["weight"] = matrix * blank.scale * np.sqrt(len(blank.scale))
+        return encoders
+
+    def run(
+        self,
+        starts: list[Params],
+        steps: float,
+        frozen: tuple[str, ...] = (),
+        strength: float = 0.0,
+        keep_last: bool = False,
+    ) -> Trained:
+        """The best of the starts, once trained."""
+        frozen = (*frozen, "turn") if self.anchor else frozen
+        plan = Plan(ceil(steps), 0.03, strength, frozen, keep_last=keep_last)
+        objective = self._objective(len(starts[0]["turn"]))
+        return train_each(objective, starts, self.rows, plan, self.rng)[0]
+
+    def settle(self, params: Params, steps: float) -> Trained:
+        """Train the encoders, and before and after that only turn their axes, which cannot overfit.
+
+        What finding the axes gains is so small that held-out rows would often stop short of them.
+        """
+        if self.of_images and self.is_noiseless(params):
+            return self.run([params], steps / 2)
+        params = self.run([params], steps / 3, frozen=("encoder",)).params
+        main = self.run([params], steps, keep_last=len(self.rows.training) > _ROWS_TO_TRAIN_ON)
+        return replace(self.run([main.params], steps / 4, frozen=("encoder",)), steps=main.steps)
+
+    def is_noiseless(self, params: Params) -> bool:
+        return bool(self.outputs(self.encoders(params), self.some).sharing().min() > NOISELESS)
+
+    def outputs(self, encoders: Encoders, rows: Array) -> ViewStack:
+        d, each = len(encoders[0]["exit"]["bias"]) // 2, []
+        for view, blank, encoder in zip(self.views, self.blanks, encoders, strict=True):
+            codes = replace(blank, latent=d, params={"encoder": encoder}).apply(view.at(rows))
+            each.append(codes.T * view.present[rows])
+        return ViewStack(np.stack(each), np.stack([view.present[rows] for view in self.views]))
+
+    @property
+    def some(self) -> Array:
+        return self.rows.training[:: ceil(len(self.rows.training) / _MOST_ROWS)]
+
+    def rotated(self, params: Params, at_random: bool = False) -> Params:
+        """A new start, turned to the independent components of the views' mean."""
+        encoders = self.encoders(params)
+        stack = self.outputs(encoders, self.some)
+        mean, deviation = stack.moments()
+        standard = (stack.values - mean[..., None]) / deviation[..., None]
+        total = (standard * stack.present[:, None]).sum(axis=0)
+        turn = blend(len(total), self.rng) if at_random else linear_unmixing(total.T, self.rng)
+        turn /= np.linalg.norm(turn, axis=1, keepdims=True)
+        return self.start(
+            [_turned(encoder, turn / s) for encoder, s in zip(encoders, deviation, strict=True)]
+        )
+
+
+def count_shared(training: EncoderTraining, limit: int, effort: Effort) -> tuple[int, Encoders]:
+    """How many sources the views share, up to `limit`; and any sound encoders of them."""
+    most, strength = min(_FIRST_OFFER, limit), 0.0 if training.of_images else _INDEPENDENCE
+    while True:
+        # The penalty keeps spare components from copying the others, but crumples those of images.
+        start = training.start(training.fresh(most))
+        trained = training.run([start], effort.steps / 5, strength=strength)
+        encoders = training.encoders(trained.params)
+        sees = training.outputs(encoders, np.sort(training.rows.held_out)).shared_by()
+        stack, real = training.outputs(encoders, training.some), np.flatnonzero(sees.any(axis=0))
+        if len(real):
+            real = real[distinct_components(stack.of_components(real), training.rng)]
+        if len(real) > 1 and sees[:, real].all():
+            kept = stack.of_components(real)
+            rank = local_rank(kept, training.rng)
+            if rank < len(real) or (rank < most and kept.sharing().min() > NOISELESS):
+                return rank, []
+        if len(real) < most or most == limit:
+            return len(real), [
+                _turned(encoder, np.eye(most)[real]) for encoder in encoders if len(real)
+            ]
+        most = min(2 * most, limit)
+
+
+def fit_encoders(
+    training: EncoderTraining,
+    d: int,
+    linear: Sequence[Array] | None,
+    sound: Encoders | None,
+    effort: Effort,
+) -> tuple[Encoders, Gain, int]:
+    """Train from `linear` weights, encoders that are known to be `sound`, and random starts.
+
+    The gain is over linear encoders, or for images over chance.
+    """
+    short, refitting, plain = effort.steps / 10, effort.refitting, None
+    starts = [training.start(sound)] if sound else []
+    if linear is not None and not refitting:
+        first = training.start(training.fresh(d, linear))
+        plain = training.run([first], short, frozen=NONLINEAR_PARTS)
+        starts.append(plain.params)
+    more = effort.starts - len(starts) - (linear is None)
+    starts += [training.start(training.fresh(d)) for _ in range(max(more, not starts))]
+    best = training.run(starts, short)
+    params, turnable = best.params, d > 1 and not training.anchor
+    if turnable and refitting:  # only a real optimum can undo a blend
+        params = training.rotated(params, at_random=True)
+    elif turnable:
+        # Where the views' noise hardly tells the sources apart, their independence still can.
+        rival = training.run([training.rotated(params)], short)
+        params = rival.params if rival.objective < best.objective + CLEAR_GAIN else params
+    best = training.settle(params, 0.4 * effort.steps)
+    gain = Gain.of(0 * best.losses if plain is None else plain.losses, best.losses)
+    params = best.params
+    if turnable and training.is_noiseless(params):
+        params = training.rotated(params)
+    return training.encoders(params), gain, best.steps
+
+
+def calibrated(training: EncoderTraining, encoders: Encoders) -> tuple[list[EncodedView], Array]:
+    """Scale each view's outputs to `source + noise`. With them comes the noise, (views, d).
+
+    A component that a view does not share is 0 there, and has enormous noise.
+    """
+    anchor = training.anchor
+
+    def outputs(rows: Array) -> ViewStack:
+        stack = training.outputs(encoders, rows)
+        if anchor is None:
+            return stack
+        known = (anchor.at(rows).T * anchor.present[rows])[None]
+        return ViewStack(
+            np.vstack([stack.values, known]), np.vstack([stack.present, anchor.present[rows]])
+        )
+
+    stack, sees = outputs(training.some), outputs(np.sort(training.rows.held_out)).shared_by()
+    if anchor is None:
+        sees |= ~sees.any(axis=0)  # the audit is left to say that nothing shares these
+    (mean, deviation), loading = stack.moments(), loadings(stack, sees)
+    if anchor is not None:  # which is on the sources' scale already
+        loading = (stack.correlations()[..., -1].T * np.maximum(deviation[-1], 1)).clip(
+            0.05, 0.9995
+        )
+    scale = sees / (deviation * loading)
+    mean -= mean[-1] * (anchor is not None) * deviation * loading
+    entries = [
+        EncodedView(blank, encoder, np.stack([mean[k], scale[k]]))
+        for k, (blank, encoder) in enumerate(zip(training.blanks, encoders, strict=True))
+    ]
+    return entries, np.where(sees, np.sqrt(loading**-2 - 1), UNSEEN_NOISE)[: len(entries)]
+
+
+def with_decoder(
+    entry: EncodedView, view: View, rank: int, effort: Effort, rng: np.random.Generator
+) -> EncodedView:
+    """Count the view's private sources, and train their encoder together with the decoder."""
+    image, d = len(view.shape) > 1, entry.weights.shape[1]
+    surface, seen = dimension(view.values, one_unit=image), np.count_nonzero(entry.weights[1])
+    total = rank
+    if surface:
+        total = surface.count if surface.clear or rank > MAX_COMPONENTS else rank - surface.even
+    blank = replace(entry.whole, latent=d + int(np.clip(total - seen, 0, MAX_COMPONENTS)))
+    known, some = entry.apply(view.values), sample_of(view.values)
+    params = blank.coder.init(rng)
+    if not image:
+        x, y = blank.standard(some), entry.apply(some)
+        weights = np.linalg.lstsq(x, y)[0].T
+        private = blank.latent - d
+        if private:
+            left = np.eye(x.shape[1]) - weights.T @ np.linalg.lstsq(x @ weights.T, x)[0]
+            weights = np.vstack([weights, principal_weights(x @ left, private, rng) @ left.T])
+        params = blank.linear_params(weights, x, rng)
+
+    def take(rows: Array) -> dict[str, Array]:
+        return {"x": blank.standard(view.values[rows]).T, "known": known[rows].T}
+
+    rows = Rows.split(take, np.arange(len(known)), rng)
+    rows = rows.with_noise(blank.coder.batch, noise=blank.latent - d)
+    params = train(
+        Completed(blank.coder), params, rows, Plan(effort.share(1 / 3), 0.03), rng
+    ).params
+    entry = replace(entry, whole=replace(blank, params=params))
+    codes = np.hstack([entry.apply(some), entry.private_sources(some)])
+    return replace(entry, whole=blank.fitted(params, some, codes))

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, ClassVar, Self, final
+from math import ceil
+from typing import ClassVar, Self, final
 
 import numpy as np
 from sklearn.base import TransformerMixin
@@ -14,7 +15,9 @@ from headwater.core.errors import InputError, counted, listing, warn
 from headwater.core.parallel import serial_blas
 from headwater.core.result import LimitCheck
 from headwater.core.validation import (
+    Data,
     Observed,
+    RandomState,
     check_choice,
     check_components,
     check_count,
@@ -22,13 +25,11 @@ from headwater.core.validation import (
 )
 from headwater.separate._flows.base import MAX_COMPONENTS, OBJECTIVES, describe_mixing
 from headwater.separate._flows.frames import Frame
-from headwater.separate._multiview import shared
-from headwater.separate._multiview.encoding import shared_by
-from headwater.separate._multiview.evoked import as_responses
-from headwater.separate._multiview.fitting import fit_views, with_view
-from headwater.separate._multiview.layout import Layout
+from headwater.separate._multiview import linear
+from headwater.separate._multiview.canonical import Penalties
+from headwater.separate._multiview.fitting import ViewOptions, fit_views, with_view
 from headwater.separate._multiview.maps import NOISELESS, OneView, ViewMaps
-from headwater.separate._multiview.regularised import Penalties
+from headwater.separate._multiview.reading import ViewLayout, as_responses
 from headwater.separate.base import DEFAULT_CRITERIA, BaseModel, NotConvergedWarning, Saved
 from headwater.separate.contract import Assumptions, Premise, State, right_count
 from headwater.separate.selection import Effort
@@ -60,13 +61,15 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
     ----------
     n_components : int, optional
         How many shared sources to find. By default they are counted, or for linear mixing taken to
-        be the smallest rank of any view.
+        be the smallest rank of any view; or 20 if a view has more channels than rows.
     mixing : {"nonlinear", "linear"}
+        Nonlinear mixing falls back to linear unless it clearly gains on held-out rows. Views may
+        be wider than they are long, as fMRI is, and are then mixed linearly.
     objective : {"likelihood", "contrastive"}
         For flows: maximum likelihood, or telling simultaneous rows from unrelated ones. Encoders
         are always trained in the second way.
     unmix : {"both", "first", "second"}
-        Which of two views the contrastive classifier unmixes. The other is then aligned to it.
+        Which of two views the contrastive loss unmixes. The other is then aligned to it.
     n_init, max_iter : int
         How many starts a nonlinear fit has, and the most steps to take.
     random_state : int, Generator, RandomState or None
@@ -118,8 +121,8 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         objective: str = "likelihood",
         unmix: str = "both",
         n_init: int = 2,
-        max_iter: int = 4000,
-        random_state: Any = None,
+        max_iter: int = 3000,
+        random_state: RandomState = None,
     ) -> None:
         self.n_components = n_components
         self.mixing = mixing
@@ -144,7 +147,7 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         """For each encoded view, how many sources it has of its own."""
         return [entry.private for entry in self._maps.entries] if self._maps.encoded else None
 
-    def _options(self, count: int) -> tuple[str, str, str]:
+    def _options(self, count: int) -> ViewOptions:
         mixing = check_choice("mixing", self.mixing, ("nonlinear", "linear"))
         objective = check_choice("objective", self.objective, OBJECTIVES)
         unmix = check_choice("unmix", self.unmix, ("both", "first", "second"))
@@ -155,9 +158,9 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
                 f'unmix="{unmix}" is for two views and objective="contrastive"; here there are '
                 f'{count} views and objective="{objective}". Use unmix="both".'
             )
-        return mixing, objective, unmix
+        return ViewOptions(mixing, objective, unmix)
 
-    def fit(self, views: Any, y: Any = None) -> Self:
+    def fit(self, views: Data, y: Data = None) -> Self:
         """Find the shared sources. They come in order of how strongly the views share them.
 
         Parameters
@@ -171,8 +174,8 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         -------
         self
         """
-        read: Any
-        read, trials = as_responses(as_list(views), read_views(views), fitting=True)
+        responses, trials = as_responses(as_list(views), read_views(views), fitting=True)
+        read = [view for view in responses if view]
         check_simultaneous(read)
         options, effort = self._options(len(read)), Effort.of(self)
         with serial_blas():
@@ -186,13 +189,14 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
             pattern = covariances(first, first.mean(axis=0), stack.values[0].T[read[0].present])
         count = len(sharing)
         sign = np.where(pattern[np.abs(pattern).argmax(axis=0), np.arange(count)] < 0, -1.0, 1.0)
-        held_out: Any = fit.sharing
-        order = np.argsort(-(held_out if fit.penalties else sharing), kind="stable")
+        # A regularised fit's components are its canonical axes, and are ranked on held-out data.
+        held_out = fit.sharing if fit.penalties else None
+        order = np.argsort(-(sharing if held_out is None else held_out), kind="stable")
         turn = np.diag(sign / np.nanstd(response, axis=1))[order]
-        self.sharing_ = held_out[order] if fit.penalties else held_out
+        self.sharing_ = fit.sharing if held_out is None else held_out[order]
         self._penalties, self._shared, self._canonical = fit.penalties, fit.shared, fit.canonical
         self._maps, self._exit = maps, Frame.square(np.nanmean(response, axis=1), turn)
-        self._layout = Layout()
+        self._layout = ViewLayout()
         self.patterns_: list[Array] = []
         for view in read:
             self._remember(view)
@@ -213,7 +217,7 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         return self
 
     def _note_sharing(self, stack: ViewStack) -> None:
-        sees = shared_by(stack) if stack.sees is None else stack.sees
+        sees = stack.shared_by() if stack.sees is None else stack.sees
         self.shared_by_ = sees @ (self._exit.forward != 0).T
 
     def _remember(self, view: View) -> None:
@@ -222,7 +226,7 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         self.patterns_ = [*self.patterns_, covariances(view.values, mean, sources)]
         self._layout = self._layout.adding(view)
 
-    def add_view(self, views: Any, new: Any) -> Self:
+    def add_view(self, views: Data, new: Data) -> Self:
         """Fit one more view, recorded together with `views`, and leave the others as fitted.
 
         Parameters
@@ -238,26 +242,26 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         known, extra = self._read(views), read_view(new, "the new view")
         extra = as_responses([None, new], [known[0], extra], fitting=False)[0][1] or extra
         check_simultaneous([*known, extra])
-        rng = generator(self.random_state)
+        rng, regularised = generator(self.random_state), self._penalties is not None
         with serial_blas():
-            self._maps = with_view(self._maps, known, extra, Effort.of(self), rng)
+            self._maps = with_view(self._maps, known, extra, regularised, Effort.of(self), rng)
             self._remember(extra)
             before = self.shared_by_
             self._note_sharing(self._maps.stack([*known, extra]))
             self.shared_by_[:-1] |= before
         return self
 
-    def _index(self, view: Any) -> int:
+    def _index(self, view: int) -> int:
         check_is_fitted(self)
         if check_count("view", view, 0) >= self.n_views_:
             raise InputError(f"There is no view {view}: they are 0 to {self.n_views_ - 1}.")
         return int(view)
 
-    def _read(self, views: Any) -> list[View]:
+    def _read(self, views: Data) -> list[View]:
         check_is_fitted(self)
         return self._layout.every(views)
 
-    def _each(self, views: Any) -> list[Any]:
+    def _each(self, views: Data) -> list[Data]:
         check_is_fitted(self)
         return self._layout.entries(views)
 
@@ -269,7 +273,7 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
     def _sources(self, view: View, k: int) -> Array:
         return view.spread(self.view(k).unmixed(view.values), np.nan)
 
-    def transform(self, views: Any) -> list[Array]:
+    def transform(self, views: Data) -> list[Array]:
         """Each view's sources, (samples, n_components_); NaN where that view is missing.
 
         Parameters
@@ -283,7 +287,7 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         """
         return [self._sources(view, k) for k, view in enumerate(self._read(views))]
 
-    def transform_view(self, X: Any, view: int) -> Array:
+    def transform_view(self, X: Data, view: int) -> Array:
         """The sources of one view alone.
 
         Parameters
@@ -304,7 +308,7 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         view = read_view(y, f"the sources of view {k}")
         return self._layout.shaped(view.spread(self._maps.mix(k, view.values), np.nan), k)
 
-    def inverse_transform(self, sources: Any) -> list[Array]:
+    def inverse_transform(self, sources: Data) -> list[Array]:
         """Each view's channels, from each view's shared sources, with private ones at their means.
 
         Parameters
@@ -321,15 +325,16 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
             read_view(absent if s is None else s, f"the sources of view {k}")
             for k, s in enumerate(given)
         ]
-        if wrong := [s.values.shape[1] for s in each if s.values.shape[1] != self.n_components_]:
+        wrong = [s.values.shape[1] for s in each if s.values.shape[1] != self.n_components_]
+        if wrong:
             raise InputError(
                 f"Some sources have {counted(wrong[0], 'column')} and the model has "
                 f"{counted(self.n_components_, 'component')}. Pass what `transform` returns."
             )
         rows = [s.spread(self.view(k).mixed(s.values), np.nan) for k, s in enumerate(each)]
-        return [self._layout.shaped(own, k) for k, own in enumerate(rows)]
+        return [self._layout.shaped(values, k) for k, values in enumerate(rows)]
 
-    def remove(self, views: Any, components: int | Iterable[int]) -> list[Array]:
+    def remove(self, views: Data, components: int | Iterable[int]) -> list[Array]:
         """Hold some shared sources at their mean. Private ones, and noise, stay in.
 
         Parameters
@@ -345,13 +350,13 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         read, picks = self._read(views), check_components(components, self.n_components_)
         rows = [v.values - self.view(k).contribution(v.values, picks) for k, v in enumerate(read)]
         pairs = enumerate(zip(read, rows, strict=True))
-        return [self._layout.shaped(view.spread(own, np.nan), k) for k, (view, own) in pairs]
+        return [self._layout.shaped(view.spread(values, np.nan), k) for k, (view, values) in pairs]
 
-    def _pooled(self, views: Any) -> PooledViews:
+    def _pooled(self, views: Data) -> PooledViews:
         read = self._read(views)
         return PooledViews.of(self._maps.stack(read), self._maps.noise)
 
-    def shared_response(self, views: Any) -> Array:
+    def shared_response(self, views: Data) -> Array:
         """The mean of the present views' sources, each weighted by 1 / noise²; NaN if none is.
 
         Parameters
@@ -366,7 +371,7 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         mean = self._pooled(views).mean
         return self._exit.apply(mean.T)
 
-    def predict(self, views: Any, view: int) -> Array:
+    def predict(self, views: Data, view: int) -> Array:
         """The channels of `view` at the sources that the other views make most likely on average.
 
         That view's own entry in `views` is not used, and may be None.
@@ -384,10 +389,10 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         """
         k = self._index(view)
         others = [None if j == k else data for j, data in enumerate(self._each(views))]
-        expected = shared.expected_sources(self._maps.density["law"], self._pooled(others))
+        expected = linear.expected_sources(self._maps.density["law"], self._pooled(others))
         return self._channels(expected.T, k)
 
-    def score(self, views: Any, y: Any = None) -> float:
+    def score(self, views: Data, y: Data = None) -> float:
         """The mean log-likelihood of a row, as shared sources plus Gaussian noise.
 
         Parameters
@@ -403,18 +408,18 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         read = self._read(views)
         stack = self._maps.stack(read)
         stack = stack.take(stack.present.any(axis=0))
-        density = shared.log_density(self._maps.density["law"], self._maps.noise, stack)
+        density = linear.log_density(self._maps.density["law"], self._maps.noise, stack)
         volume = sum(self._maps.logdet(k, view.values) for k, view in enumerate(read))
         return float((density.sum() + volume) / len(density))
 
-    def read(self, X: Any) -> Observed:
+    def read(self, X: Data) -> Observed:
         read = self._read(X)
         values = np.hstack([view.spread(view.values, np.nan) for view in read])
         present = np.any([view.present for view in read], axis=0)
         return Observed(values, None, None if present.all() else present)
 
     def by_view(self, run: Array) -> ViewStack:
-        sources = np.stack([own.T for own in self.transform(self._layout.parts(run))])
+        sources = np.stack([view.T for view in self.transform(self._layout.parts(run))])
         sees = self.shared_by_ if self._maps.encoded else None
         return ViewStack(np.nan_to_num(sources), ~np.isnan(sources[:, 0]), sees)
 
@@ -435,12 +440,13 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         copy._inherited = self._penalties
         copy._fixed_kind = "encoded" if self._maps.encoded else self.mixing_kind_
         if self.n_views_ > 2:
-            copy.set_params(unmix="both", n_init=-(-self.n_init // 2))
+            copy.set_params(unmix="both")
+        if self.mixing_kind_ != "linear":  # half the rows get half the work
+            copy.set_params(n_init=ceil(self.n_init / 2), max_iter=ceil(self.max_iter / 2))
         return copy
 
-    def refit(self, data: Observed, side: Any, seed: int) -> Self:
-        parts: Any = self._layout.parts(data.values)
-        return super().refit(parts, None, seed)
+    def refit(self, data: Observed, side: Data, seed: int) -> Self:
+        return self._unfitted().set_params(random_state=seed).fit(self._layout.parts(data.values))
 
     def assumptions(self, criteria: Criteria = DEFAULT_CRITERIA) -> Assumptions:
         if self.mixing_kind_ == "linear":
@@ -450,7 +456,9 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
                 "directions on which they agree most, and each may blend several sources.",
                 "Read them as a summary of what is shared, and go by their held-out `sharing_`.",
             )
-            return Assumptions(frozenset({"views", "shape"}), premises=(short,) * self._canonical)
+            return Assumptions(
+                frozenset({"views", "shape"}), premises=(short,) if self._canonical else ()
+            )
         noisy = Premise(
             LimitCheck.at_most("views without noise", self._noiseless, 0),
             f"Several components correlate above {_NOISELESS[self._maps.encoded]} between the "
@@ -465,37 +473,40 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         )
 
     def describe(self) -> str:
-        private = self.n_private_
-        own = f"; the views have {listing(private)} sources of their own" if private else ""
-        if self.sharing_ is not None:
-            own = f"{', regularised' * bool(self._penalties)}; on held-out data the views correlate"
-            own += f" at up to {self.sharing_.max():.2f}"
-        return describe_mixing(self) + own
+        mixing = describe_mixing(self.mixing_kind_, self.gain_, self.gain_stderr_)
+        if self.n_private_:
+            return f"{mixing}; the views have {listing(self.n_private_)} sources of their own"
+        if self.sharing_ is None:
+            return mixing
+        mixing += ", regularised" if self._penalties else ""
+        return f"{mixing}; on held-out data the views correlate at up to {self.sharing_.max():.2f}"
 
     def state(self) -> State:
         state = super().state()
         names = ("n_private_", "shared_by_", "sharing_", "_penalties", "_canonical", "_shared")
-        own = {name: getattr(self, name) for name in names}
-        return replace(state, values={**state.values, **self._layout.values(), **own})
+        values = {name: getattr(self, name) for name in names}
+        return replace(state, values={**state.values, **self._layout.values(), **values})
 
     def _parameters(self) -> dict[str, Array]:
-        patterns = {f"patterns.{k}": own for k, own in enumerate(self.patterns_)}
+        patterns = {f"patterns.{k}": pattern for k, pattern in enumerate(self.patterns_)}
         return self._exit.arrays("exit") | self._maps.arrays() | patterns
 
     def restore(self, state: State) -> None:
         super().restore(state)
-        d, linear = self.n_components_, self.mixing_kind_ == "linear"
-        self._layout, private = Layout.read(state, d), state.values.get("n_private_")
+        d, is_linear = self.n_components_, self.mixing_kind_ == "linear"
+        self._layout, private = ViewLayout.read(state, d), state.values["n_private_"]
         widths = self._layout.widths
-        self.shared_by_ = np.array(state.values.get("shared_by_", np.ones((len(widths), d))), bool)
-        sound = self.shared_by_.shape == (len(widths), d) and len(private or widths) == len(widths)
-        if not sound or (not linear and d > MAX_COMPONENTS):
+        self.shared_by_ = np.array(state.values["shared_by_"], bool)
+        valid = self.shared_by_.shape == (len(widths), d) and len(private or widths) == len(widths)
+        if not valid or (not is_linear and d > MAX_COMPONENTS):
             raise InputError(f"it claims {d} components in {len(widths)} views")
-        self._maps = ViewMaps.read(state, list(self._layout.shapes), d, linear, private or None)
+        self._maps = ViewMaps.read(state, list(self._layout.shapes), d, is_linear, private or None)
         self._exit = Frame.read(state, "exit", d, d)
-        sharing, penalties = state.values.get("sharing_"), state.values.get("_penalties")
+        sharing, penalties = state.values["sharing_"], state.values["_penalties"]
         self.sharing_ = sharing and np.array(sharing, np.float64).reshape(d)
-        self._shared = None if state.values.get("_shared") is None else state.value("_shared", int)
-        self._canonical = bool(state.values.get("_canonical"))
+        self._shared = None if state.values["_shared"] is None else state.value("_shared", int)
+        self._canonical = state.value("_canonical", bool)
         self._penalties = penalties and Penalties(*map(float, penalties))
-        self.patterns_ = [state.array(f"patterns.{k}", (own, d)) for k, own in enumerate(widths)]
+        self.patterns_ = [
+            state.array(f"patterns.{k}", (width, d)) for k, width in enumerate(widths)
+        ]

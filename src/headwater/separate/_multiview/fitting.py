@@ -1,48 +1,55 @@
-"""From views as users give them to a fitted multi-view model."""
+"""From views as users give them to a fitted multi-view model: linear maps, flows or encoders."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from headwater.core.arrays import Array, extremes
 from headwater.core.errors import InputError, counted, warn
-from headwater.core.stats.whitening import Whitening, whiten
-from headwater.core.validation import MAX_CHANNELS, warn_if_short
-from headwater.nets import NOISE_FLOOR
+from headwater.core.validation import Observed, warn_if_short
 from headwater.separate._flows.base import MAX_COMPONENTS, check_flow_size
-from headwater.separate._flows.frames import Frame, linear_unmixing
+from headwater.separate._flows.frames import Frame, linear_unmixing, rotation
 from headwater.separate._flows.reduction import is_flat
-from headwater.separate._multiview import aligning, checking, shared
-from headwater.separate._multiview.evoked import Trials
+from headwater.separate._multiview import checking, linear
+from headwater.separate._multiview.canonical import (
+    OVERFIT,
+    UNPENALISED,
+    Canonical,
+    Directions,
+    Penalties,
+    fit_canonical,
+    unit_rows,
+)
 from headwater.separate._multiview.maps import ViewMaps
-from headwater.separate._multiview.regularised import Penalties, Regularised, fit_regularised
-from headwater.separate.selection import Effort, Gain
+from headwater.separate._multiview.reading import Trials
+from headwater.separate.selection import NO_GAIN, Effort, Gain
 from headwater.separate.views import PooledViews, View, ViewStack
 
-# Networks take so many rows for each component, counting from three components to eight.
-_ROWS_A_COMPONENT, _COUNTED = 100, (3, 8)
-_OVERFIT = 0.1  # a fall in correlation on held-out rows that calls for regularising
-_WEAK = 0.5
+_ROWS_A_COMPONENT = 100  # that a network needs, or independent rows that a rotation does
+_USUAL_IF_WIDE = 20  # components of views that are wider than long, as is usual in group fMRI
+_SHARED = 0.25  # the held-out correlation that every direction needs, for flows to be used
+_WEAK = 0.5  # a fit warns if held-out rows keep less than this share of its best correlation
+_NEW = "the new view"
+
+
+class ViewOptions(NamedTuple):
+    mixing: str
+    objective: str
+    unmix: str
 
 
 @dataclass(frozen=True)
 class FittedViews:
     maps: ViewMaps
     kind: str
-    gain: Gain  # over linear maps
-    steps: int
+    gain: Gain = NO_GAIN  # over linear maps
+    steps: int = 0
     sharing: Array | None = None  # of linear views, on held-out data
     penalties: Penalties | None = None  # if they were regularised
     canonical: bool = False  # and too short to be turned from their canonical axes
     shared: int | None = None  # how many sources encoded views were found to share
-
-
-def _frames(whites: Sequence[Whitening], linear: bool, width: int) -> list[Frame]:
-    if linear:
-        return [aligning.white_frame(white, width) for white in whites]
-    return [aligning.flat_frame(white, width) for white in whites]
 
 
 def _names(views: Sequence[View]) -> list[str]:
@@ -53,249 +60,258 @@ def _rank(view: View, name: str) -> int:
     """Images are not whitened, so their pixels that change are counted."""
     if not view.image:
         return checking.surveyed(view, name).rank
-    if not len(view.values) or not (rank := np.count_nonzero(np.subtract(*extremes(view.values)))):
+    if not len(view.values) or not np.subtract(*extremes(view.values)).any():
         raise InputError(f"Every image of {name} is the same. Leave that view out.")
-    return int(rank)
+    return int(np.count_nonzero(np.subtract(*extremes(view.values))))
 
 
-def _raw(noise: Array) -> Array:
-    return np.log(np.maximum(noise - NOISE_FLOOR, 1e-3))[..., None]
+def _rows_needed(count: int) -> int:
+    """By a network. Fewer than three components are no easier, nor more than eight harder."""
+    return _ROWS_A_COMPONENT * int(np.clip(count, 3, 8))
 
 
-def _gaussian(noise: Array) -> dict[str, Any]:
-    """The density of standard normal sources, seen with this noise."""
-    law = {part: np.zeros((shared.LAW_SIZE, noise.shape[1], 1)) for part in shared.LAW_PARTS}
-    return {"law": law, "noise": _raw(noise)}
+def _stack(views: Sequence[View], entries: Sequence[Frame]) -> ViewStack:
+    """The components, in the rows that have any view."""
+    stack = ViewStack.of(views, [f.apply(v.values) for f, v in zip(entries, views, strict=True)])
+    return stack.take(stack.present.any(axis=0))
+
+
+def _independent_turn(canonical: Canonical, rng: np.random.Generator) -> Array:
+    return unit_rows(linear_unmixing(canonical.fitted.values.sum(axis=0).T, rng))
+
+
+def _regularised(
+    views: Sequence[View], canonical: Canonical, turned: bool, rng: np.random.Generator
+) -> FittedViews:
+    """The fitted rows overstate what is shared, so the noise is taken from held-out ones."""
+    best, fitted = canonical.sharing.max(), canonical.fitted.sharing().max()
+    if best < _WEAK * fitted:
+        warn(
+            f"The views correlate at up to {fitted:.2f} in the rows fitted, but at up to "
+            f"{best:.2f} in held-out data, so most of the agreement is chance. Go by `sharing_`; "
+            "more trials or rows would raise it."
+        )
+    else:
+        significance = best * np.sqrt((len(views) - 1) * canonical.fitted.effective_rows().max())
+        checking.warn_if_unshared(np.full(len(views), significance), _names(views))
+    turn = _independent_turn(canonical, rng) if turned else np.eye(len(canonical.sharing))
+    sharing = turn**2 @ canonical.sharing
+    scale, noise = linear.first_noise(sharing)
+    entries = [entry.then(np.diag(scale)) for entry in canonical.entries(turn)]
+    maps = ViewMaps(entries, None, linear.gaussian_density(np.tile(noise, (len(views), 1))))
+    return FittedViews(maps, "linear", NO_GAIN, 0, sharing, canonical.penalties, not turned)
+
+
+def _linear(
+    views: Sequence[View], canonical: Canonical, effort: Effort, rng: np.random.Generator
+) -> FittedViews:
+    """Canonical axes are turned to independent components, and refined, if the rows allow it."""
+    count = len(canonical.sharing)
+    long = bool(canonical.fitted.effective_rows().min() > _ROWS_A_COMPONENT * count)
+    if canonical.needed_penalties and (not long or canonical.overfit > OVERFIT):
+        return _regularised(views, canonical, long, rng)
+    checking.warn_if_unshared(canonical.held_out.significance().max(axis=1), _names(views))
+    entries = canonical.entries(_independent_turn(canonical, rng))
+    stack = _stack(views, entries)
+    correlation = (stack.correlations().sum(axis=2).T - 1) / (len(views) - 1)
+    mixture = linear.first_mixture(count, rng)
+    best = linear.fit_linear_views(stack, correlation, mixture, None, effort.steps)
+    entries = [entry.then(matrix) for entry, matrix in zip(entries, best.unmixing, strict=True)]
+    maps = ViewMaps(entries, None, best.density)
+    return FittedViews(maps, "linear", NO_GAIN, best.iterations, canonical.sharing)
 
 
 def _encoded(
     views: Sequence[View],
     ranks: Sequence[int],
     asked: int | None,
-    whites: Sequence[Whitening] | None,
+    directions: Sequence[Directions] | None,
     effort: Effort,
     rng: np.random.Generator,
 ) -> FittedViews | None:
     """None if the views turn out to share all that they hold, which flows fit better."""
     from headwater.separate._multiview import encoding
 
-    training, seen, found = encoding.Training(views, rng), None, list[Any]()
-    if effort.kind is None:
-        seen, found = encoding.count_shared(training, min(*ranks, MAX_COMPONENTS), effort)
-    if asked is None and seen == max(ranks) and len(views) == 2:
+    training, shared, sound = encoding.EncoderTraining(views, rng), None, None
+    if not effort.refitting:
+        shared, sound = encoding.count_shared(training, min(*ranks, MAX_COMPONENTS), effort)
+    if asked is None and shared == max(ranks) and len(views) == 2:
         return None
-    count = asked or seen or 1
-    found = found if count == seen else []
+    count = asked or shared or 1
     check_flow_size(len(training.rows.training) + len(training.rows.held_out), count)
-    linear = None
-    if whites and effort.kind is None:
-        width = aligning.choose_width(views, _frames(whites, True, max(ranks)), count)[0]
-        aligned = aligning.align(views, _frames(whites, True, width), count, False, rng)
-        linear = [frame.forward for frame in aligned]
-    encoders, gain, steps = encoding.fit_encoders(training, count, linear, found, effort)
+    canonical = weights = None
+    if directions and not effort.refitting:
+        canonical = fit_canonical(views, directions, count)
+        weights = [entry.forward for entry in canonical.entries(_independent_turn(canonical, rng))]
+    sound = sound if count == shared else None
+    encoders, gain, steps = encoding.fit_encoders(training, count, weights, sound, effort)
+    if canonical and not gain.beats():
+        return _linear(views, canonical, effort, rng)
     unseen = training.outputs(encoders, np.sort(training.rows.held_out))
     checking.warn_if_unshared(unseen.significance().max(axis=1), _names(views))
     entries, noise = encoding.calibrated(training, encoders)
-    if effort.kind is None:
+    if not effort.refitting:
         each = zip(entries, views, ranks, strict=True)
-        entries = [encoding.with_decoder(*own, effort, rng) for own in each]
-    return FittedViews(
-        ViewMaps(entries, None, _gaussian(noise)), "nonlinear", gain, steps, shared=seen
-    )
-
-
-def _regularised(
-    views: Sequence[View], whites: Sequence[Whitening], found: Regularised, rng: np.random.Generator
-) -> FittedViews:
-    """The canonical axes are turned to independent components only if the rows can support that."""
-
-    def stacked(entries: Sequence[Frame]) -> ViewStack:
-        return ViewStack.of(views, [f.apply(v.values) for f, v in zip(entries, views, strict=True)])
-
-    count, sharing = len(found.sharing), found.sharing
-    entries = [
-        aligning.narrowed(frame, aligning.unit_rows(weights @ frame.backward))
-        for frame, weights in zip(_frames(whites, True, MAX_CHANNELS), found.weights, strict=True)
-    ]
-    stack = stacked(entries)
-    fitted, effective = stack.sharing(), stack.effective_rows()
-    if turned := bool(effective.min() > _ROWS_A_COMPONENT * count):
-        turn = aligning.unit_rows(linear_unmixing(stack.values.sum(axis=0).T, rng))
-        entries, sharing = [entry.then(turn) for entry in entries], turn**2 @ sharing
-    if (best := found.sharing.max()) < _WEAK * fitted.max():
-        warn(
-            f"The views correlate at up to {fitted.max():.2f} in the rows fitted, but at up to "
-            f"{best:.2f} in held-out data, so most of the agreement is chance. Go by `sharing_`; "
-            "more trials or rows would raise it."
-        )
-    else:
-        significance = best * np.sqrt((len(views) - 1) * effective.max())
-        checking.warn_if_unshared(np.full(len(views), significance), _names(views))
-    scale, noise = shared.first_noise(sharing)
-    entries = [
-        entry.then(np.diag(scale / s))
-        for entry, s in zip(entries, stacked(entries).moments()[1], strict=True)
-    ]
-    maps = ViewMaps(entries, None, _gaussian(np.tile(noise, (len(views), 1))))
-    return FittedViews(maps, "linear", Gain(0.0, 0.0), 0, sharing, found.penalties, not turned)
-
-
-def _needs_encoders(
-    views: Sequence[View], whites: Sequence[Whitening], asked: int | None, count: int
-) -> bool:
-    """Flows are enough if each view is a flat space of sources that all share, and noise."""
-    if asked is not None and all(white.rank == count for white in whites):
-        return False
-    if count > MAX_COMPONENTS:
-        return True
-    flat = all(is_flat(v.values, white, count) for v, white in zip(views, whites, strict=True))
-    return not (flat and aligning.all_shared(views, _frames(whites, False, count)))
-
-
-def _rows_needed(count: int) -> int:
-    return _ROWS_A_COMPONENT * int(np.clip(count, *_COUNTED))
+        entries = [encoding.with_decoder(*view, effort, rng) for view in each]
+    maps = ViewMaps([*entries], None, linear.gaussian_density(noise))
+    return FittedViews(maps, "nonlinear", gain, steps, shared=shared)
 
 
 def _of_images(
-    views: Sequence[View], asked: Any, effort: Effort, rng: np.random.Generator
+    views: Sequence[View], asked: int | None, effort: Effort, rng: np.random.Generator
 ) -> FittedViews:
     names = _names(views)
     ranks = {name: _rank(view, name) for view, name in zip(views, names, strict=True)}
     count = checking.checked_count(1 if asked is None else asked, ranks, 0)
     rows, needed = checking.check_together(views, names, count), _rows_needed(count)
-    if rows < needed and effort.kind is None:
+    if rows < needed and not effort.refitting:
         raise InputError(
             f"The views have {counted(rows, 'row')} in common, and encoders of images need at "
             f"least {needed}. Give more images."
         )
-    found = _encoded(views, list(ranks.values()), asked and count, None, effort, rng)
-    if found is None:
+    fitted = _encoded(views, list(ranks.values()), asked and count, None, effort, rng)
+    if fitted is None:
         raise InputError("The images are too small to encode. Pass each as one row of a table.")
-    return found
+    return fitted
+
+
+def _needs_encoders(
+    views: Sequence[View], directions: Sequence[Directions], asked: int | None, count: int
+) -> bool:
+    """Flows are enough if each view is a flat space of sources that all share, and noise."""
+    if asked is not None and all(view.rank == count for view in directions):
+        return False
+    pairs = zip(views, directions, strict=True)
+    if count > MAX_COMPONENTS or not all(
+        d.white and is_flat(v.values, d.white, count) for v, d in pairs
+    ):
+        return True
+    leading = [view.leading(count) for view in directions]
+    correlations = fit_canonical(views, leading, count, known=UNPENALISED).held_out.correlations()
+    return not ((correlations.sum(axis=2) - 1) > _SHARED * (len(views) - 1)).all()
 
 
 def fit_views(
     views: Sequence[View],
-    asked: Any,
-    options: tuple[str, str, str],
+    asked: int | None,
+    options: ViewOptions,
     effort: Effort,
     rng: np.random.Generator,
     trials: Sequence[Trials] | None = None,
     penalties: Penalties | None = None,
 ) -> FittedViews:
     """Linear maps, flows or encoders. A refit is told `effort.kind`, and any `penalties`."""
-    mixing, objective, unmix = options
-    names, linear = _names(views), "linear" in (mixing, effort.kind)
-    if not linear and any(view.image for view in views):
+    names, is_linear = _names(views), "linear" in (options.mixing, effort.kind)
+    if not is_linear and any(view.image for view in views):
         return _of_images(views, asked, effort, rng)
-    whites = [checking.surveyed(view, name) for view, name in zip(views, names, strict=True)]
-    ranks = {name: white.rank for name, white in zip(names, whites, strict=True)}
-    count = checking.checked_count(asked, ranks, min(len(white.mean) for white in whites))
+    directions = [checking.surveyed(view, name) for view, name in zip(views, names, strict=True)]
+    ranks = {name: view.rank for name, view in zip(names, directions, strict=True)}
+    wide = not all(view.white for view in directions)
+    if wide and asked is None:
+        asked = min(_USUAL_IF_WIDE, *ranks.values())
+    count = checking.checked_count(asked, ranks, min(len(view.axes) for view in directions))
     rows = checking.check_together(views, names, count)
-    aligning.check_distinct(views, _frames(whites, True, max(ranks.values())), names)
-    if not linear and effort.kind is None and rows < _rows_needed(count):
-        linear = True
+    checking.check_distinct(views, names)
+    if not is_linear and not effort.refitting and (wide or rows < _rows_needed(count)):
+        is_linear = True
         warn(
             f"The views have {counted(rows, 'row')} in common, and nonlinear mixing needs at "
-            f"least {_rows_needed(count)}, so the mixing fitted is linear. Record more, or ask for "
-            "linear mixing."
+            f"least {_rows_needed(count)}, and more rows than channels, so the mixing fitted is "
+            "linear. Record more, or ask for linear mixing."
         )
-    choosing = not linear and effort.kind is None and unmix == "both"
-    encode = effort.kind == "encoded" or (choosing and _needs_encoders(views, whites, asked, count))
-    if encode and (found := _encoded(views, [*ranks.values()], asked, whites, effort, rng)):
-        return found
-    (warn_if_short if linear else check_flow_size)(rows, count)
-    frames = _frames(whites, linear, max(ranks.values()) if linear else count)
-    width, significance, sharing, overfit = aligning.choose_width(views, frames, count)
-    loose = overfit > _OVERFIT and max(ranks.values()) > 1 and effort.kind is None
-    if linear and (trials or penalties or loose):
-        return _regularised(views, whites, fit_regularised(views, trials, count, penalties), rng)
-    checking.warn_if_unshared(significance, names)
+    if is_linear:
+        canonical = fit_canonical(views, directions, count, trials, penalties, not penalties)
+        if penalties:  # a refit ends as the first fit did
+            long = bool(canonical.fitted.effective_rows().min() > _ROWS_A_COMPONENT * count)
+            return _regularised(views, canonical, long, rng)
+        if not canonical.needed_penalties:
+            warn_if_short(rows, count)
+        return _linear(
+            views,
+            replace(canonical, needed_penalties=False) if effort.refitting else canonical,
+            effort,
+            rng,
+        )
 
-    at_random = effort.kind is not None and not linear
-    entries = aligning.align(views, _frames(whites, linear, width), count, at_random, rng)
-    stack = ViewStack.of(views, [f.apply(v.values) for f, v in zip(entries, views, strict=True)])
-    stack = stack.take(stack.present.any(axis=0))
-    if not linear:
-        from headwater.separate._multiview.nonlinear import fit_nonlinear_views
+    choosing = not effort.refitting and options.unmix == "both"
+    if effort.kind == "encoded" or (choosing and _needs_encoders(views, directions, asked, count)):
+        fitted = _encoded(views, [*ranks.values()], asked, directions, effort, rng)
+        if fitted:
+            return fitted
 
-        fit = fit_nonlinear_views(stack, objective, unmix, effort, rng)
-        maps = ViewMaps(entries, fit.params["flow"], fit.params["density"])
-        return FittedViews(maps, "nonlinear", fit.gain, fit.steps)
-    correlation = (stack.correlations().sum(axis=2).T - 1) / (len(views) - 1)
-    law = shared.first_law(count, rng)
-    best = shared.fit_linear_views(stack, correlation, law, None, effort.steps)
-    entries = [entry.then(own) for entry, own in zip(entries, best.unmixing, strict=True)]
-    return FittedViews(
-        ViewMaps(entries, None, best.density), "linear", Gain(0.0, 0.0), best.iterations, sharing
-    )
+    from headwater.separate._multiview.nonlinear import fit_nonlinear_views
+
+    check_flow_size(rows, count)
+    leading = [view.leading(count) for view in directions]
+    canonical = fit_canonical(views, leading, count, known=UNPENALISED)
+    turn = rotation(count, rng) if effort.refitting else _independent_turn(canonical, rng)
+    entries = canonical.entries(turn)
+    fit = fit_nonlinear_views(_stack(views, entries), options.objective, options.unmix, effort, rng)
+    if fit is None:
+        return _linear(views, fit_canonical(views, directions, count, trials), effort, rng)
+    checking.warn_if_unshared(canonical.held_out.significance().max(axis=1), names)
+    maps = ViewMaps([*entries], fit.params["flow"], fit.params["density"])
+    return FittedViews(maps, "nonlinear", fit.gain, fit.steps)
 
 
 def _with_encoded_view(
-    maps: ViewMaps, known: Sequence[View], new: View, effort: Effort, rng: np.random.Generator
+    maps: ViewMaps, response: View, new: View, rank: int, effort: Effort, rng: np.random.Generator
 ) -> ViewMaps:
     from headwater.separate._multiview import encoding
 
-    name, count = "the new view", maps.noise.shape[1]
-    rank, anchor = _rank(new, name), PooledViews.of(maps.stack(known), maps.noise)
-    checking.checked_count(count, {name: rank}, count)
-    checking.check_width(len(known) + 1, count)
-    heard = anchor.precision[0] > 0
-    checking.check_overlap(name, int((heard & new.present).sum()), count)
-    response = View(replace(new.observed, values=anchor.mean.T[heard]), heard)
-    training = encoding.Training([new], rng, response)
-    encoders = encoding.fit_encoders(training, count, None, [], effort)[0]
+    training = encoding.EncoderTraining([new], rng, response)
+    encoders = encoding.fit_encoders(training, maps.noise.shape[1], None, None, effort)[0]
     (entry,), noise = encoding.calibrated(training, encoders)
     if not entry.weights[1].any():
         raise InputError(
             "On held-out rows the new view shares no source with the others. Check that row i is "
             "the same moment in every view."
         )
-    density = {**maps.density, "noise": np.concatenate([maps.density["noise"], _raw(noise)])}
-    entry = encoding.with_decoder(entry, new, rank, effort, rng)
-    return ViewMaps([*maps.entries, entry], None, density)
+    return maps.adding(
+        encoding.with_decoder(entry, new, rank, effort, rng), linear.raw_noise(noise)
+    )
 
 
 def with_view(
-    maps: ViewMaps, known: Sequence[View], new: View, effort: Effort, rng: np.random.Generator
+    maps: ViewMaps,
+    known: Sequence[View],
+    new: View,
+    regularised: bool,
+    effort: Effort,
+    rng: np.random.Generator,
 ) -> ViewMaps:
     """The same maps, and one more that is fitted to what the `known` views say of the sources."""
-    name, linear = "the new view", maps.flows is None
-    if maps.encoded:
-        return _with_encoded_view(maps, known, new, effort, rng)
-    white, count = checking.surveyed(new, name), maps.noise.shape[1]
-    checking.checked_count(count, {name: white.rank}, count)
+    count, anchor = maps.noise.shape[1], PooledViews.of(maps.stack(known), maps.noise)
+    directions = None if maps.encoded else checking.surveyed(new, _NEW)
+    rank = directions.rank if directions else _rank(new, _NEW)
+    checking.checked_count(count, {_NEW: rank}, count)
     checking.check_width(len(known) + 1, count)
-    for k, view in enumerate(known):
-        if len(view.values) > view.values.shape[1]:
-            pair = [whiten(view.values), white]
-            aligning.check_distinct(
-                [view, new], _frames(pair, True, MAX_CHANNELS), [f"view {k}", name]
-            )
-    anchor = PooledViews.of(maps.stack(known), maps.noise)
     heard = anchor.precision[0] > 0
-    checking.check_overlap(name, int((heard & new.present).sum()), count)
-    response = View(replace(new.observed, values=anchor.mean.T[heard]), heard)
-    widest = _frames([white], linear, white.rank if linear else count)[0]
-    own = aligning.white_frame(whiten(response.values), count)
-    width, sharing, _, _ = aligning.choose_width([response, new], [own, widest], count)
-    anchor, values = anchor.take(heard & new.present), new.values[heard[new.present]]
-    checking.warn_if_unshared(sharing, ["the known views", name])
+    checking.check_overlap(_NEW, int((heard & new.present).sum()), count)
+    # Named apart, so that none of its columns is taken for one of the new view's channels.
+    response = View(Observed(anchor.mean.T[heard], [f"\0{k}" for k in range(count)]), heard)
+    if directions is None:
+        return _with_encoded_view(maps, response, new, rank, effort, rng)
 
-    entry = _frames([white], linear, width)[0]
+    checking.check_distinct([*known, new], [*_names(known), _NEW])
+    directions = directions if maps.flows is None else directions.leading(count)
+    canonical = fit_canonical([response, new], [Directions.of(response.values), directions], count)
+    checking.warn_if_unshared(
+        canonical.held_out.significance().max(axis=1), ["the known views", _NEW]
+    )
+    anchor, values = anchor.take(heard & new.present), new.values[heard[new.present]]
     centred = anchor.mean - anchor.mean.mean(axis=1, keepdims=True)
-    covariance = centred @ entry.apply(values) / len(values)
-    entry = aligning.narrowed(entry, aligning.unit_rows(covariance))
-    x, flows = entry.apply(values).T, None
-    if linear:
-        correlation = (covariance**2).sum(axis=1) / centred.var(axis=1)
-        stack, law = ViewStack(x[None], np.ones((1, len(values)), bool)), maps.density["law"]
-        found = shared.fit_linear_views(stack, correlation[None], law, anchor, effort.steps)
-        entry, noise = entry.then(found.unmixing[0]), found.density["noise"]
-    else:
+    turn = np.linalg.lstsq(canonical.fitted.values[1].T[heard & new.present], centred.T)[0].T
+    entry = canonical.entries(turn)[1]
+    x = entry.apply(values).T
+    if maps.flows is not None:
         from headwater.separate._multiview.nonlinear import with_nonlinear_view
 
-        params = {"flow": maps.flows, "density": maps.density}
-        flows, noise = with_nonlinear_view(params, x, anchor, effort, rng)
-    density = {**maps.density, "noise": np.concatenate([maps.density["noise"], noise])}
-    return ViewMaps([*maps.entries, entry], flows, density)
+        return maps.adding(entry, *with_nonlinear_view(maps, x, anchor, effort, rng))
+    if regularised or canonical.overfit > OVERFIT:  # its fitted rows would understate its noise
+        noise = maps.noise.mean(axis=0, keepdims=True)
+        return maps.adding(entry.then(np.diag(np.hypot(1, noise[0]))), linear.raw_noise(noise))
+    correlation = (centred * x).mean(axis=1) ** 2 / centred.var(axis=1)
+    stack, mixture = ViewStack(x[None], np.ones((1, len(values)), bool)), maps.density["law"]
+    best = linear.fit_linear_views(stack, correlation[None], mixture, anchor, effort.steps)
+    return maps.adding(entry.then(best.unmixing[0]), best.density["noise"])

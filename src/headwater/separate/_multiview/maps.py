@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from math import prod
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,9 +11,68 @@ from headwater.core.arrays import Array
 from headwater.core.errors import InputError
 from headwater.separate._flows.frames import Frame
 from headwater.separate._flows.reduction import Reduction, coder_for
-from headwater.separate._multiview import shared
+from headwater.separate._multiview import linear
 from headwater.separate.contract import Assumptions, State
 from headwater.separate.views import View, ViewStack
+
+if TYPE_CHECKING:
+    from headwater.nets.algebra import Params
+
+NOISELESS = 0.98  # a correlation between views whose shortfall may be all the encoders' own error
+UNSEEN_NOISE = 1e6  # that of a source in a view that lacks it
+
+
+@dataclass(frozen=True)
+class EncodedView:
+    """It takes the place of a `Frame`. The codes of `whole` are the shared sources, then the rest.
+
+    Only the last of those codes come from its own encoder. The audit's refits do not train it.
+    """
+
+    whole: Reduction
+    encoder: "Params"  # of the shared sources
+    weights: Array  # (2, d): what to take from each output, then multiply by, to give its source
+
+    @property
+    def private(self) -> int:
+        return self.whole.latent - self.weights.shape[1]
+
+    def apply(self, x: Array) -> Array:
+        centre, scale = self.weights
+        shared = replace(self.whole, latent=len(scale), params={"encoder": self.encoder})
+        return (shared.apply(x) - centre) * scale
+
+    def private_sources(self, x: Array) -> Array:
+        return self.whole.apply(x)[:, self.weights.shape[1] :]
+
+    def undo(self, y: Array, private: Array | None = None) -> Array:
+        """With the private sources at their means, unless they are given."""
+        private = np.zeros((len(y), self.private)) if private is None else private
+        return self.whole.undo(np.hstack([y * (self.weights[1] != 0), private]))
+
+    def log_volume(self, x: Array, y: Array) -> Array:
+        private = self.private_sources(x)
+        prior = -(private**2 + np.log(2 * np.pi)).sum(axis=1) / 2
+        return self.whole.log_volume(x, np.hstack([y, private])) + prior
+
+    def arrays(self, name: str) -> dict[str, Array]:
+        from headwater.nets.flows import named
+
+        shared = named({name: {"shared": self.encoder, "weights": self.weights}})
+        return self.whole.arrays(name) | shared
+
+    @classmethod
+    def read(
+        cls, state: State, name: str, shape: tuple[int, ...], d: int, private: int
+    ) -> "EncodedView":
+        from headwater.nets.flows import restored
+
+        if type(private) is not int or private < 0:
+            raise InputError(f"it claims {private!r} private sources")
+        whole = Reduction.read(state, name, shape, d + private)
+        template = {name: {"shared": coder_for(shape, d).init(np.random.default_rng(0))["encoder"]}}
+        encoder = restored(template, state.array)[name]["shared"]
+        return cls(whole, encoder, state.array(f"{name}.weights", (2, d)))
 
 
 @dataclass(frozen=True)
@@ -20,12 +80,12 @@ class ViewMaps:
     """Each view's way to `source + noise`: an affine entry and perhaps a flow, or an encoder."""
 
     entries: list[Any]  # all `Frame`, or all `EncodedView`
-    flows: Any | None
-    density: dict[str, Any]  # the parameters of `nets.views.Shared`
+    flows: "Params"  # stacked by view, or None
+    density: "Params"  # the parameters of `nets.views.Shared`
 
     @property
     def noise(self) -> Array:
-        return shared.noise_of(self.density["noise"])
+        return linear.noise_of(self.density["noise"])
 
     @property
     def encoded(self) -> bool:
@@ -34,14 +94,14 @@ class ViewMaps:
     @property
     def sees(self) -> Array | None:
         """(views, d): which components each view has, unless each has all."""
-        return np.array([own.weights[1] != 0 for own in self.entries]) if self.encoded else None
+        return np.array([entry.weights[1] != 0 for entry in self.entries]) if self.encoded else None
 
     def _through(self, step: str, view: int, values: Array) -> Array:
         from headwater.nets import flows
-        from headwater.separate._multiview.nonlinear import FLOW, of_view
+        from headwater.separate._multiview.nonlinear import FLOW
 
         run: Callable[..., Array] = getattr(flows, step)
-        return run(FLOW, of_view(self.flows, view), values)
+        return run(FLOW, flows.unstacked(self.flows, view), values)
 
     def unmix(self, view: int, values: Array) -> Array:
         x = self.entries[view].apply(values)
@@ -50,7 +110,7 @@ class ViewMaps:
     def mix(self, view: int, y: Array, values: Array | None = None) -> Array:
         """Any private sources are those of the rows `values`, or else at their means."""
         if self.encoded and values is not None:
-            return self.entries[view].undo(y, self.entries[view].own(values))
+            return self.entries[view].undo(y, self.entries[view].private_sources(values))
         x = y if self.flows is None or not len(y) else self._through("inverse", view, y)
         return self.entries[view].undo(x)
 
@@ -67,20 +127,27 @@ class ViewMaps:
         jacobians = self._through("jacobian", view, entry.apply(values))
         return float((np.linalg.slogdet(jacobians)[1] + entry.logdet).sum())
 
+    def adding(
+        self, entry: Frame | EncodedView, noise: Array, flows: "Params" = None
+    ) -> "ViewMaps":
+        """With one more view, of these noise parameters. `flows` are those of all the views."""
+        density = self.density | {"noise": np.concatenate([self.density["noise"], noise])}
+        return ViewMaps([*self.entries, entry], flows, density)
+
     def centred_on(self, means: Sequence[Array]) -> "ViewMaps":
         pairs = zip(self.entries, means, strict=True)
         return replace(self, entries=[replace(entry, centre=mean) for entry, mean in pairs])
 
     def arrays(self) -> dict[str, Array]:
-        found = {f"density.law.{part}": self.density["law"][part] for part in shared.LAW_PARTS}
-        found["density.noise"] = self.density["noise"]
+        arrays = {f"density.law.{part}": self.density["law"][part] for part in linear.MIXTURE_PARTS}
+        arrays["density.noise"] = self.density["noise"]
         for k, entry in enumerate(self.entries):
-            found |= entry.arrays(f"entry.{k}")
+            arrays |= entry.arrays(f"entry.{k}")
         if self.flows is not None:
             from headwater.nets.flows import named
 
-            found |= named({"flow": self.flows})
-        return found
+            arrays |= named({"flow": self.flows})
+        return arrays
 
     @classmethod
     def read(
@@ -88,88 +155,30 @@ class ViewMaps:
         state: State,
         shapes: list[tuple[int, ...]],
         d: int,
-        linear: bool,
+        is_linear: bool,
         private: list[int] | None,
     ) -> "ViewMaps":
         """Encoded views come with their numbers of `private` sources. Linear ones need no JAX."""
-        flows, shape = None, (shared.LAW_SIZE, d, 1)
-        if not linear and private is None:
-            from headwater.nets.flows import filled, named
+        flows, shape = None, (linear.MIXTURE_SIZE, d, 1)
+        if not is_linear and private is None:
+            from headwater.nets.flows import restored
             from headwater.separate._multiview.nonlinear import blank_flows
 
             template = {"flow": blank_flows(len(shapes), d)}
-            flows = filled(template, state.shaped_like(named(template)))["flow"]
-        law = {part: state.array(f"density.law.{part}", shape) for part in shared.LAW_PARTS}
+            flows = restored(template, state.array)["flow"]
+        mixture = {part: state.array(f"density.law.{part}", shape) for part in linear.MIXTURE_PARTS}
         noise = state.array("density.noise", (len(shapes), d, 1))
         entries = [
-            Frame.read(state, f"entry.{k}", int(np.prod(own)), d)
+            Frame.read(state, f"entry.{k}", prod(sample), d)
             if private is None
-            else EncodedView.read(state, f"entry.{k}", own, d, private[k])
-            for k, own in enumerate(shapes)
+            else EncodedView.read(state, f"entry.{k}", sample, d, private[k])
+            for k, sample in enumerate(shapes)
         ]
-        return cls(entries, flows, {"law": law, "noise": noise})
+        return cls(entries, flows, {"law": mixture, "noise": noise})
 
     def stack(self, views: Sequence[View]) -> ViewStack:
         each = [self.unmix(k, view.values) for k, view in enumerate(views)]
         return replace(ViewStack.of(views, each), sees=self.sees)
-
-
-NOISELESS = 0.98  # a correlation between views whose shortfall may be all the encoders' own error
-UNSEEN_NOISE = 1e6  # that of a source in a view that lacks it
-
-
-@dataclass(frozen=True)
-class EncodedView:
-    """It takes the place of a `Frame`. The codes of `whole` are the shared sources, then the rest.
-
-    Only the last of those codes come from its own encoder. The audit's refits do not train it.
-    """
-
-    whole: Reduction
-    encoder: Any  # of the shared sources
-    weights: Array  # (2, d): what to take from each output, then multiply by, to give its source
-
-    @property
-    def private(self) -> int:
-        return self.whole.latent - self.weights.shape[1]
-
-    def apply(self, x: Array) -> Array:
-        centre, scale = self.weights
-        shared = replace(self.whole, latent=len(scale), params={"encoder": self.encoder})
-        return (shared.apply(x) - centre) * scale
-
-    def own(self, x: Array) -> Array:
-        """The private sources."""
-        return self.whole.apply(x)[:, self.weights.shape[1] :]
-
-    def undo(self, y: Array, own: Array | None = None) -> Array:
-        """With the private sources at their means, unless they are given."""
-        own = np.zeros((len(y), self.private)) if own is None else own
-        return self.whole.undo(np.hstack([y * (self.weights[1] != 0), own]))
-
-    def log_volume(self, x: Array, y: Array) -> Array:
-        own = self.own(x)
-        prior = -(own**2 + np.log(2 * np.pi)).sum(axis=1) / 2
-        return self.whole.log_volume(x, np.hstack([y, own])) + prior
-
-    def arrays(self, name: str) -> dict[str, Array]:
-        from headwater.nets.flows import named
-
-        shared = named({name: {"shared": self.encoder, "weights": self.weights}})
-        return self.whole.arrays(name) | shared
-
-    @classmethod
-    def read(
-        cls, state: State, name: str, shape: tuple[int, ...], d: int, private: int
-    ) -> "EncodedView":
-        from headwater.nets.flows import filled, named
-
-        if type(private) is not int or private < 0:
-            raise InputError(f"it claims {private!r} private sources")
-        whole = Reduction.read(state, name, shape, d + private)
-        template = {name: {"shared": coder_for(shape, d).init(np.random.default_rng(0))["encoder"]}}
-        encoder = filled(template, state.shaped_like(named(template)))[name]["shared"]
-        return cls(whole, encoder, state.array(f"{name}.weights", (2, d)))
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,14 @@
 """The model `view = source + Gaussian noise` in NumPy, and fitting linear views by it.
 
 It is `nets.views.Shared` with the gradient written out, so that linear fits compile nothing. The
-model is that of Richard et al. (2021), with a learned law for each source.
+model is that of Richard et al. (2021), with a mixture of Gaussians for each source.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy.optimize import minimize
+from scipy.optimize import OptimizeResult, minimize
 from scipy.special import softmax
 
 from headwater.core.arrays import Array, row_blocks
@@ -16,13 +16,17 @@ from headwater.core.progress import progress
 from headwater.nets import NOISE_FLOOR
 from headwater.separate.views import PooledViews, ViewStack
 
-LAW_PARTS = ("weight", "centre", "spread")
-LAW_SIZE = 4
-_PATIENCE, _LEAST_PROGRESS = 50, 0.3  # iterations, and nats over all the rows
-# A prior that the sources' laws are alike, which a few thousand rows overrule.
-_LAW_STIFFNESS = 1500.0
+if TYPE_CHECKING:
+    from headwater.nets.algebra import Params
 
-Law = dict[str, Array]  # each (LAW_SIZE, d, 1)
+MIXTURE_PARTS = ("weight", "centre", "spread")  # logits, means and log standard deviations
+MIXTURE_SIZE = 4  # Gaussians; part of the model format
+_PATIENCE = 50  # iterations, in which the fit must gain
+_LEAST_PROGRESS = 0.3  # nats over all the rows
+# A prior that the sources' distributions are alike, which a few thousand rows overrule.
+_STIFFNESS = 1500.0
+
+Mixtures = dict[str, Array]  # each (MIXTURE_SIZE, d, 1)
 
 
 def noise_of(raw: Array) -> Array:
@@ -30,9 +34,20 @@ def noise_of(raw: Array) -> Array:
     return np.exp(raw[..., 0]) + NOISE_FLOOR
 
 
-def first_law(d: int, rng: np.random.Generator) -> Law:
+def raw_noise(noise: Array) -> Array:
+    """Undo `noise_of`."""
+    return np.log(np.maximum(noise - NOISE_FLOOR, 1e-3))[..., None]
+
+
+def gaussian_density(noise: Array) -> "Params":
+    """The parameters for standard normal sources that are seen with this noise, (views, d)."""
+    mixture = {part: np.zeros((MIXTURE_SIZE, noise.shape[1], 1)) for part in MIXTURE_PARTS}
+    return {"law": mixture, "noise": raw_noise(noise)}
+
+
+def first_mixture(d: int, rng: np.random.Generator) -> Mixtures:
     """Heavy-tailed, and a little lopsided, so that it can also part into two modes."""
-    zeros = np.zeros((LAW_SIZE, d, 1))
+    zeros = np.zeros((MIXTURE_SIZE, d, 1))
     centre, spread = np.array([[-0.25, 0.25, 0.05, -0.05], [-0.9, -0.8, 0.0, 0.5]])[..., None, None]
     return {
         "weight": zeros,
@@ -41,31 +56,33 @@ def first_law(d: int, rng: np.random.Generator) -> Law:
     }
 
 
-def _posterior(law: Law, seen: PooledViews) -> tuple[Array, Array, Array, Array]:
+def _posterior(mixture: Mixtures, seen: PooledViews) -> tuple[Array, Array, Array, Array]:
     """The mean's log-density less ½ log 2π, each Gaussian's share, and its slope and variance."""
-    variance = np.exp(2 * law["spread"]) + 1 / seen.precision
-    slope = (seen.mean - law["centre"]) / variance
-    terms = np.log(softmax(law["weight"], axis=0)) - (slope**2 * variance + np.log(variance)) / 2
+    variance = np.exp(2 * mixture["spread"]) + 1 / seen.precision
+    slope = (seen.mean - mixture["centre"]) / variance
+    terms = (
+        np.log(softmax(mixture["weight"], axis=0)) - (slope**2 * variance + np.log(variance)) / 2
+    )
     top = terms.max(axis=0)
     shares = np.exp(terms - top)
     total = shares.sum(axis=0)
     return np.log(total) + top, shares / total, slope, variance
 
 
-def expected_sources(law: Law, seen: PooledViews) -> Array:
+def expected_sources(mixture: Mixtures, seen: PooledViews) -> Array:
     with np.errstate(divide="ignore", invalid="ignore"):
-        _, shares, slope, _ = _posterior(law, seen)
+        _, shares, slope, _ = _posterior(mixture, seen)
         return seen.mean - (shares * slope).sum(axis=0) / seen.precision
 
 
-def log_density(law: Law, noise: Array, stack: ViewStack) -> Array:
+def log_density(mixture: Mixtures, noise: Array, stack: ViewStack) -> Array:
     """For each row, in which some view must be present."""
     seen, present = PooledViews.of(stack, noise), stack.present[:, None]
-    own = ((stack.values - seen.mean) / noise[..., None]) ** 2 + np.log(
+    terms = ((stack.values - seen.mean) / noise[..., None]) ** 2 + np.log(
         2 * np.pi * noise[..., None] ** 2
     )
-    scatter = (own * present).sum(axis=0) + np.log(seen.precision)
-    return (_posterior(law, seen)[0] - scatter / 2).sum(axis=0)
+    scatter = (terms * present).sum(axis=0) + np.log(seen.precision)
+    return (_posterior(mixture, seen)[0] - scatter / 2).sum(axis=0)
 
 
 class _Loss:
@@ -79,13 +96,15 @@ class _Loss:
         self.second = stack.values @ stack.values.swapaxes(1, 2) / self.rows
         self.complete = bool(stack.present.all()) and anchor is None
 
-    def __call__(self, unmixing: Array, noise: Array, law: Law) -> tuple[float, Array, Array, Law]:
+    def __call__(
+        self, unmixing: Array, noise: Array, mixture: Mixtures
+    ) -> tuple[float, Array, Array, Mixtures]:
         """The loss and its gradient in each argument."""
         views, d, _ = unmixing.shape
         precision = noise**-2.0
         weights = np.hstack(list(precision[..., None] * unmixing))
         loss, by_weights, by_precision = 0.0, np.zeros_like(weights), np.zeros_like(precision)
-        by_law = {name: np.zeros_like(law[name]) for name in LAW_PARTS}
+        by_mixture = {name: np.zeros_like(mixture[name]) for name in MIXTURE_PARTS}
         for rows in row_blocks(self.rows, 32 * d):
             present = self.present[:, rows]
             total = weights @ self.flat[:, rows]
@@ -94,17 +113,17 @@ class _Loss:
                 total += (self.anchor.mean * self.anchor.precision)[:, rows]
                 weight += self.anchor.precision[:, rows]
             mean = total / weight
-            log_law, shares, slope, variance = _posterior(law, PooledViews(mean, weight))
-            loss += float((np.log(weight) / 2 - mean * total / 2 - log_law).sum())
+            log_prior, shares, slope, variance = _posterior(mixture, PooledViews(mean, weight))
+            loss += float((np.log(weight) / 2 - mean * total / 2 - log_prior).sum())
             pull, stretch = shares * slope, shares * (1 / variance - slope**2) / 2
             net = pull.sum(axis=0) / weight
             by_weights += (net - mean) @ self.flat[:, rows].T
             by_weight = mean * (mean / 2 - net) + (0.5 - stretch.sum(axis=0) / weight) / weight
             by_precision += present @ by_weight.T
-            for name, part in zip(LAW_PARTS, (-shares, -pull, stretch), strict=True):
-                by_law[name] += part.sum(axis=2, keepdims=True) / self.rows
-        by_law["weight"] += softmax(law["weight"], axis=0)
-        by_law["spread"] *= 2 * np.exp(2 * law["spread"])
+            for name, part in zip(MIXTURE_PARTS, (-shares, -pull, stretch), strict=True):
+                by_mixture[name] += part.sum(axis=2, keepdims=True) / self.rows
+        by_mixture["weight"] += softmax(mixture["weight"], axis=0)
+        by_mixture["spread"] *= 2 * np.exp(2 * mixture["spread"])
 
         moved = unmixing @ self.second
         squares = (moved * unmixing).sum(axis=2)
@@ -114,13 +133,18 @@ class _Loss:
         by_precision = by_precision / self.rows + squares / 2 + (across * unmixing).sum(axis=2)
         by_unmixing = precision[..., None] * (across + moved)
         by_unmixing -= self.share[:, None, None] * np.linalg.inv(unmixing).swapaxes(1, 2)
-        return loss, by_unmixing, self.share[:, None] / noise - 2 * by_precision / noise**3, by_law
+        return (
+            loss,
+            by_unmixing,
+            self.share[:, None] / noise - 2 * by_precision / noise**3,
+            by_mixture,
+        )
 
 
 @dataclass(frozen=True)
 class LinearViews:
     unmixing: Array  # (views, d, d)
-    density: dict[str, Any]  # the parameters of `nets.views.Shared`
+    density: "Params"  # the parameters of `nets.views.Shared`
     iterations: int
 
 
@@ -131,11 +155,15 @@ def first_noise(correlation: Array) -> tuple[Array, Array]:
 
 
 def fit_linear_views(
-    stack: ViewStack, correlation: Array, law: Law, anchor: PooledViews | None, max_iter: int
+    stack: ViewStack,
+    correlation: Array,
+    mixture: Mixtures,
+    anchor: PooledViews | None,
+    max_iter: int,
 ) -> LinearViews:
     """Maximise the likelihood by L-BFGS, from views that are aligned and have unit variance.
 
-    `correlation`, (views, d), is each one's with the others. With an `anchor`, the law is kept.
+    `correlation`, (views, d), is each one's with the others. With an `anchor`, the mixture is kept.
     Each view's step is scaled by its noise, and a rotation of all views has parameters of its
     own, since the likelihood is far flatter along it.
     """
@@ -145,26 +173,26 @@ def fit_linear_views(
     step, free = np.minimum(noise, 1.0)[..., None] / scale[:, None], float(anchor is None)
     ends = np.cumsum([views * d * d, d * d, views * d])
 
-    def unpack(vector: Array) -> tuple[Array, Array, Law]:
-        own, common, raw, shape = np.split(vector, ends)
+    def unpack(vector: Array) -> tuple[Array, Array, Mixtures]:
+        separate, common, raw, shape = np.split(vector, ends)
         turn = common.reshape(d, d) - common.reshape(d, d).T
-        parts = zip(LAW_PARTS, shape.reshape(3, LAW_SIZE, d, 1), strict=True)
+        parts = zip(MIXTURE_PARTS, shape.reshape(3, MIXTURE_SIZE, d, 1), strict=True)
         return (
-            np.eye(d) + turn + step * own.reshape(views, d, d),
+            np.eye(d) + turn + step * separate.reshape(views, d, d),
             np.log(noise) + np.clip(raw.reshape(views, d), -20, 20),
-            {name: law[name] + np.clip(2 * change, -20, 20) for name, change in parts},
+            {name: mixture[name] + np.clip(2 * change, -20, 20) for name, change in parts},
         )
 
     def objective(vector: Array) -> tuple[float, Array]:
         unmixing, raw, shape = unpack(vector)
-        value, by_unmixing, by_noise, by_law = loss(unmixing, np.exp(raw) + NOISE_FLOOR, shape)
+        value, by_unmixing, by_noise, by_mixture = loss(unmixing, np.exp(raw) + NOISE_FLOOR, shape)
         common = by_unmixing.sum(axis=0)
         parts = [step * by_unmixing, free * (common - common.T), by_noise * np.exp(raw)]
-        parts += [2 * free * by_law[name] for name in LAW_PARTS]
+        parts += [2 * free * by_mixture[name] for name in MIXTURE_PARTS]
         pull = np.zeros_like(vector)
         changes = vector[ends[-1] :].reshape(-1, d)
         pull[ends[-1] :] = (
-            _LAW_STIFFNESS * (changes - 0.98 * changes.mean(axis=1, keepdims=True)).ravel()
+            _STIFFNESS * (changes - 0.98 * changes.mean(axis=1, keepdims=True)).ravel()
         )
         pull /= loss.rows
         return value + pull @ vector / 2, np.concatenate([part.ravel() for part in parts]) + pull
@@ -173,7 +201,7 @@ def fit_linear_views(
     options = {"maxiter": max_iter, "gtol": 0.05 / np.sqrt(loss.rows), "ftol": 1e-12}
     history: list[float] = []
 
-    def watch(intermediate_result: Any) -> None:
+    def watch(intermediate_result: OptimizeResult) -> None:
         advance()
         history.append(intermediate_result.fun * loss.rows)
         # Components that nothing shares drift for ever, so ever more progress is asked for.
@@ -182,8 +210,8 @@ def fit_linear_views(
             raise StopIteration
 
     with progress("Separating") as advance:
-        start = np.zeros(ends[-1] + 3 * LAW_SIZE * d)
-        found = minimize(
+        start = np.zeros(ends[-1] + 3 * MIXTURE_SIZE * d)
+        best = minimize(
             objective,
             start,
             jac=True,
@@ -191,7 +219,5 @@ def fit_linear_views(
             options=options,
             callback=watch,
         )
-    unmixing, raw, shape = unpack(found.x)
-    return LinearViews(
-        unmixing * scale[:, None], {"law": shape, "noise": raw[..., None]}, found.nit
-    )
+    unmixing, raw, shape = unpack(best.x)
+    return LinearViews(unmixing * scale[:, None], {"law": shape, "noise": raw[..., None]}, best.nit)

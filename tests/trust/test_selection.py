@@ -26,7 +26,7 @@ def test_a_nonlinear_mixture_moves_up_and_the_choice_is_saved(tmp_path):
 @pytest.mark.parametrize(
     ("x", "reason"),
     [
-        (hw.datasets.linear(3, 600, random_state=0).observed, "Nothing more flexible"),
+        (hw.datasets.linear(3, 3000, random_state=0).observed, "Nothing more flexible"),
         (hw.datasets.linear(3, 5000, gaussians=2, random_state=0).observed, "nothing else"),
         (hw.datasets.curvilinear(2, 900, random_state=0).observed, "need 1,000"),
         (hw.datasets.linear(17, 2000, gaussians=2, random_state=0).observed, "at most 16"),

@@ -78,7 +78,7 @@ class LowRank:
     """Minus the log-likelihood where `curves(x) = mixing @ sources + centre + noise`.
 
     The noise is Gaussian, with a level for each channel, and is seen only outside the span of the
-    mixing. This is factor analysis, with a learned density for each source and a curve for each channel.
+    mixing. This is factor analysis, with learned densities of the sources and learned curves.
     """
 
     curves: Layer

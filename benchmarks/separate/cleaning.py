@@ -219,7 +219,8 @@ def artefacts():
     cases = {"EEGLAB": sample, "arithmetic": clinic, "MEG": simulated_meg(rng)}
     for (name, (background, info)), heights in itertools.product(cases.items(), ((6, 2), (15, 5))):
         components = 40 if name == "MEG" else None
-        background = background if components else background.copy().set_eeg_reference()
+        if "eeg" in background:
+            background = background.copy().set_eeg_reference().set_montage(info.get_montage())
         courses, maps = artefact_sources(background.times, info, rng)
         maps *= np.median(background.get_data().std(axis=1)) * np.array(heights)[[0, 1, 1]]
         raw, cells = planted(background, maps @ courses), []

@@ -260,12 +260,11 @@ class Session:
             np.square(time.band(shown - part, *_ALPHA) @ sources.maps.T) + 1e-300
             for part in (0, pulse, shown_removed)
         )
-        # What was not meant to go is judged between the blinks, and away from loose electrodes.
+        # What was not meant to go is judged between the blinks, away from the local artefacts.
         between = ~time.near(sources.blinks.rows if sources.blinks else [], 2 * BLINK_SECONDS)
-        loose = [k for k in parts if shared.components[k].label == "channel"]
-        judged = np.delete(
-            np.arange(len(self.names)), np.abs(sources.maps[:, loose]).argmax(axis=0)
-        )
+        local = [k for k in parts if shared.components[k].label in ("eye", "muscle", "channel")]
+        weights = np.abs(sources.maps[:, local])
+        judged = (weights < 0.5 * weights.max(axis=0)).all(axis=1)
         # The user answers for what an edit, or a label that is no artefact, keeps or removes.
         by_user = shared.edited or not set(self.options.remove) <= set(ARTEFACTS)
         cleanings, rows = [], np.arange(len(before))

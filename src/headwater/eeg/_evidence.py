@@ -227,11 +227,13 @@ class Sensors:
         return self.picks[np.argsort(self.directions[:, 1])[: len(self.picks) // 3]]
 
     def frontal(self) -> Array:
-        """The low channels near the eyes, and the foremost however high. Foremost first."""
+        """The channels in which a blink can be largest, foremost first."""
         if self.directions is None:
             return np.empty(0, int)
         _, forward, up = self.directions.T
-        near = (forward > 0.35) & ((up < 0.4) | (forward > forward.max() - 0.1))
+        # Its potential peaks at the frontal pole, and its magnetic field low on either side.
+        near = forward > forward.max() - 0.22 if self.kind == "eeg" else up < 0.4
+        near &= forward > 0.35
         return self.picks[near][np.argsort(-forward[near])]
 
     def _referenced(self, pattern: Array) -> Array:

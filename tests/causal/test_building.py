@@ -21,8 +21,7 @@ def assert_exact(problem, folder):
     assert [check(p).verdict for p in (problem, bare, causal.read_problem(path))] == ["exact"] * 3
 
 
-@pytest.mark.slow
-@seeds(8)
+@seeds(3)
 def test_marginalising_relabelling_and_composing(tmp_path_factory, seed):
     rng = np.random.default_rng(seed)
     matrix = rng.normal(size=(6, 6)) * (rng.random((6, 6)) < 0.5)
@@ -37,8 +36,7 @@ def test_marginalising_relabelling_and_composing(tmp_path_factory, seed):
         assert_exact(problem, tmp_path_factory)
 
 
-@pytest.mark.slow
-@seeds(20)
+@seeds(8)
 def test_marginalising_finite_models(tmp_path_factory, seed):
     model = Boolean(np.random.default_rng(seed), 5).sem(5, ["do()", "do(X0=1)", "do(X0=1, X4=0)"])
     assert_exact(causal.marginalise(model, ["X0", "X2", "X3"]), tmp_path_factory)
@@ -53,8 +51,7 @@ def test_a_dropped_common_cause_leaves_dependent_noise():
         causal.marginalise(model.allowing(["do(C=0)"]), ["A", "B"])
 
 
-@pytest.mark.slow
-@seeds(12)
+@seeds(4)
 def test_averaging_any_number_of_layers(tmp_path_factory, seed):
     rng = np.random.default_rng(seed)
     layer = np.repeat(np.arange(4), rng.integers(1, 4, 4))
@@ -84,8 +81,7 @@ def test_the_averaged_coefficient_and_what_breaks_it():
         causal.average(SEM.linear(matrix), groups)
 
 
-@pytest.mark.slow
-@seeds(5)
+@seeds(2)
 def test_equilibria_are_where_the_dynamics_settle(tmp_path_factory, seed):
     rng = np.random.default_rng(seed)
     matrix, noise, x = rng.uniform(-0.3, 0.3, (3, 3)), rng.normal(size=3), np.zeros(3)

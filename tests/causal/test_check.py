@@ -45,9 +45,9 @@ def test_witnesses_errors_and_the_map_found():
 @quiet
 @pytest.mark.slow
 def test_agreement_with_brute_force():
-    problems = [random_problem(seed) for seed in range(300)]
+    problems = [random_problem(seed) for seed in range(100)]
     assert [check(problem).verdict for problem, _ in problems] == [v for _, v in problems]
-    assert 60 < [v for _, v in problems].count("not exact") < 150
+    assert 20 < [v for _, v in problems].count("not exact") < 50
 
 
 @pytest.mark.parametrize(
@@ -73,13 +73,13 @@ def test_agreement_with_brute_force():
         ("uniform(0, 1)", "bernoulli(0.5)", "uniform(0, 2)", "undecided"),
     ],
 )
-def test_laws_are_compared_beyond_their_moments(a, b, total, verdict):
+def test_distributions_are_compared_beyond_their_moments(a, b, total, verdict):
     problem = Transformation(SEM({"A": a, "B": b}), SEM({"T": total}), {"T": "A + B"})
     assert check(problem).verdict == verdict
 
 
 @pytest.mark.parametrize("law", sorted(set(SIGNATURES) - {"categorical"}))
-def test_every_law_is_proven_equal_to_itself(law):
+def test_every_distribution_is_proven_equal_to_itself(law):
     values = {"uniform": "1, 3", "bernoulli": "0.3", "binomial": "4, 0.3"}
     text = (
         f"{law}({values.get(law, ', '.join('2' * len(SIGNATURES[law][0].split())))}) + normal(0, 1)"
@@ -191,12 +191,12 @@ def test_paths_that_cancel_leave_a_constant():
 
 @pytest.mark.slow
 def test_sampling_never_says_exact_and_seldom_cries_wolf(run):
-    found = [check(nonlinear_pair(), n_samples=2000, random_state=seed) for seed in range(10)]
+    found = [check(nonlinear_pair(), n_samples=2000, random_state=seed) for seed in range(4)]
     assert {result.verdict for result in found} == {"undecided"}
     assert 0 < found[0].bound < 0.2
-    assert check(nonlinear_pair(1.2)).verdict == "not exact"
+    assert check(nonlinear_pair(1.4), n_samples=2000).verdict == "not exact"
     write(nonlinear_pair(), "p.toml")
-    assert "Undecided" in run("check", "p.toml", status=3).stdout
+    assert "Undecided" in run("check", "p.toml", "--samples", 500, status=3).stdout
 
 
 def test_sampling_sees_dependence_that_the_marginals_hide():

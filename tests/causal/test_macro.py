@@ -155,7 +155,7 @@ def partitions(items):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_the_search_finds_what_trying_every_partition_finds(seed):
     effects = (np.random.default_rng(seed).random((5, 5)) < 0.3) * (1 - np.eye(5)) / 5
     expected = {

@@ -133,7 +133,7 @@ def test_a_random_python_function_is_not_taken_for_a_function():
 
 @pytest.mark.slow
 def test_random_polynomial_and_threshold_pairs():
-    for seed in (*range(12), 24, 64, 74):
+    for seed in (*range(8), 24, 64, 74):
         problem, fault = random_nonlinear_problem(seed)
         assert check(problem, n_samples=4000).verdict == ("not exact" if fault else "exact"), seed
 

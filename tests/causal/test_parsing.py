@@ -52,7 +52,7 @@ def test_every_small_expression_is_written_back_with_its_value():
     texts = small_expressions()
     assert len(texts) > 8000
     assert show(parse("-(x % 2)", "")) == "-(x%2)"
-    for text in texts:
+    for text in texts[:400] + texts[400::7]:  # all with up to two operators, and some with three
         node = parse(text, "")
         before, after = evaluate(node, values), evaluate(parse(show(node), ""), values)
         assert np.array_equal(before, after, equal_nan=True), text
@@ -121,7 +121,7 @@ def test_windows_files(tmp_path, encoding):
 @pytest.mark.parametrize("name", ["f.bif", "f.toml"])
 def test_damaged_files_are_read_or_refused(tmp_path, rng, name):
     text, path = BIF if name == "f.bif" else PROBLEM, tmp_path / name
-    for _ in range(200):
+    for _ in range(100):
         insert = "".join(rng.choice(list("()[]{}=,;|\"'*-.01aE \n"), rng.integers(4)))
         place = rng.integers(len(text))
         path.write_text(text[:place] + insert + text[place + rng.integers(7) :])

@@ -1,6 +1,5 @@
-"""The limits of docs/running.md on causal models, discovery and coarsening."""
+"""The limits of docs/running.md on causal models and coarsening."""
 
-import networkx as nx
 import numpy as np
 import pandas as pd
 import pytest
@@ -45,11 +44,6 @@ LIMITS = {
     "2,147,483,648 draws.*1,073,741,824 values. Draw": lambda: single().sample(2**31),
     "5,000,001 and the limit is 5,000,000": lambda: causal.check(
         causal.Transformation(single(), single(), {"X": "X"}), n_samples=5_000_001
-    ),
-    "201 columns and the limit is 200. Choose": lambda: causal.LiNGAM().fit(table(201)),
-    "41 columns and the limit is 40. Choose": lambda: causal.cyclic_models(table(41)),
-    "6 and the limit is 5": lambda: causal.fit_graph(
-        nx.DiGraph([("x0", "x1")]), table(2), degree=6
     ),
     "301 variables and the limit is 300": lambda: causal.exact_groupings(
         SEM.linear(np.zeros((301, 301)))

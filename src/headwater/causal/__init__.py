@@ -8,7 +8,7 @@ from headwater.causal._abstraction.constructions import (
     marginalise,
     relabel,
 )
-from headwater.causal._abstraction.groupings import exact_groupings
+from headwater.causal._abstraction.groupings import Groupings, exact_groupings
 from headwater.causal._abstraction.result import Check
 from headwater.causal._alignment.align import Alignment, align
 from headwater.causal._discovery.direction import direction
@@ -34,6 +34,7 @@ __all__ = [
     "Discovery",
     "Effect",
     "EffectCheck",
+    "Groupings",
     "LiNGAM",
     "MacroFit",
     "NonlinearMacroFit",

@@ -8,8 +8,8 @@ from .components import sources as sources
 from .latent import comparison as comparison
 from .latent import curve as curve
 from .latent import dimensions as dimensions
-from .macro import macro_variables as macro_variables
-from .networks import alignment as alignment
+from .causal import macro_variables as macro_variables
+from .causal import alignment as alignment
 from .nonlinear import reconstructions as reconstructions
 from .nonlinear import sensors as sensors
 from .nonlinear import traversals as traversals

@@ -1,105 +1,86 @@
 """`hw.causal.learn_macro`: τ and its macro model from data under interventions."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+
+import pandas as pd
 
 from headwater.causal._macro.experiments import (
+    Experiments,
+    check_known,
     columns_of,
-    image_columns,
     read_experiments,
 )
-from headwater.causal._macro.linear import GroupLayout, learn_linear
-from headwater.causal._macro.nonlinear import learn_nonlinear
-from headwater.causal._macro.results import MacroFit, NonlinearMacroFit
+from headwater.causal._macro.linear import learn_linear
+from headwater.causal._macro.nonlinear import StateCounts, learn_nonlinear
+from headwater.causal._macro.results import Groups, MacroFit, NonlinearMacroFit
 from headwater.causal._scm.problem_files import inside
-from headwater.causal.measurements import (
-    fresh,
-    quoted,
-)
-from headwater.core.errors import InputError, suggestion, warn
+from headwater.causal.measurements import fresh, quoted
+from headwater.core.errors import InputError, warn
 from headwater.core.parallel import serial_blas
-from headwater.core.validation import as_sequence, generator
+from headwater.core.validation import RandomState, as_sequence, check_choice, generator
 
 MOST_COLUMNS = {"linear": 500, "nonlinear": 20_000, "discrete": 20_000}
 
+Listings = Mapping[str, str | Sequence[str]]
 
-def _names(given: Any, known: Sequence[str], place: str) -> list[str]:
-    names, present = list(map(str, as_sequence(given))), set(known)
-    for name in names:
-        if name not in present:
-            hint = suggestion(name, known) or f" There are {quoted(known)}."
-            raise InputError(f"{place} names {name!r}, which is unknown.{hint}")
+
+def _names(given: str | Iterable[str], known: Iterable[str], what: str) -> list[str]:
+    names = list(map(str, as_sequence(given)))
+    check_known(names, known, what)
     return names
 
 
-def _with_pixels(given: Any, columns: Sequence[str]) -> list[Any]:
+def _members(given: str | Sequence[str], columns: pd.Index) -> list[str]:
     """An image's name stands for all its pixels."""
-    names, present = as_sequence(given), set(columns)
-    return [
-        c for n in names for c in (str(n) not in present and image_columns(str(n), columns)) or [n]
-    ]
+    members = []
+    for name in map(str, as_sequence(given)):
+        pixels = name not in columns and list(
+            filter(re.compile(rf"{re.escape(name)}(_\d+)+").fullmatch, columns)
+        )
+        members += pixels or [name]
+    return members
 
 
 def _read_groups(
-    groups: Any, target: str | None, columns: Sequence[str], limit: int
-) -> dict[str, list[str]]:
-    if groups is None and target is not None:
-        groups = {fresh("cause", {target}): [name for name in columns if name != target]}
+    groups: Listings | None, target: str | None, columns: pd.Index, limit: int
+) -> Groups:
+    """The target, if there is one, becomes a last group of its own."""
     if not isinstance(groups, Mapping) or len(groups) + (target is not None) < 2:
         raise InputError(
             "Give a target column, or at least two groups with causes first, as "
             "{'light': ['red', 'blue'], 'sensors': ['ir', 'vis']}."
         )
-    found = {
-        str(key): _names(_with_pixels(names, columns), columns, f"The group {key!r}")
-        for key, names in groups.items()
-    }
+    members = {str(key): _members(given, columns) for key, given in groups.items()}
+    if target in members:
+        raise InputError(f"{target!r} is both the target and a group's name. Rename the group.")
     if target is not None:
-        if target in found:
-            raise InputError(f"{target!r} is both the target and a group's name. Rename the group.")
-        found[target] = _names([target], columns, "The target")
-    members = [name for names in found.values() for name in names]
-    if len(members) > limit:
+        members[target] = [str(target)]
+    uses = Counter(name for names in members.values() for name in names)
+    if len(uses) > limit:
         raise InputError(
-            f"The groups have {len(members):,} columns and the limit is {limit:,}. Choose fewer."
+            f"The groups have {len(uses):,} columns and the limit is {limit:,}. Choose fewer."
         )
-    twice = sorted(name for name, times in Counter(members).items() if times > 1)
-    if twice or not all(found.values()):
+    if odd := [name for name in uses if uses[name] > 1] + [k for k in members if not members[k]]:
         raise InputError(
-            f"Each column can be in one group, and no group can be empty: see "
-            f"{quoted(twice or [key for key in found if not found[key]])}."
+            f"Each column can be in one group, and no group can be empty: see {quoted(odd)}."
         )
-    return found
-
-
-def _plan(
-    groups: dict[str, list[str]], targeted: bool, acts_on: Any, names: list[str]
-) -> GroupLayout:
-    if not isinstance(acts_on := acts_on or {}, Mapping):
-        raise InputError("acts_on must map interventions to the groups that they act on.")
-    titles = list(groups)
-    acted = {
-        _names([name], names, "acts_on")[0]: _names(given, titles, "acts_on")
-        for name, given in acts_on.items()
-    }
-    effects = range(len(titles) - 1 if targeted else 1, len(titles))
-    return GroupLayout(
-        groups, {h: [n for n in names if titles[h] not in acted.get(n, ())] for h in effects}
-    )
+    return members
 
 
 def learn_macro(
-    data: Any,
-    groups: Mapping[str, Sequence[str]] | None = None,
+    data: Experiments,
+    groups: Listings | None = None,
     *,
     target: str | None = None,
     by: str | None = None,
     held_out: Iterable[str] | None = None,
-    acts_on: Mapping[str, Any] | None = None,
+    acts_on: Listings | None = None,
     form: str = "linear",
-    states: int | Mapping[str, int] | None = None,
-    random_state: Any = 0,
+    states: StateCounts = None,
+    random_state: RandomState = 0,
 ) -> MacroFit | NonlinearMacroFit:
     """Learn one macro variable for each group of columns, and the model among them.
 
@@ -111,7 +92,8 @@ def learn_macro(
     groups
         The columns of each macro variable. Without a target they are in causal order.
     target
-        A column that the groups cause. Without groups, all other columns form one, "cause".
+        A column that the groups cause. Without groups, all other columns form one, "cause";
+        in the linear form, constant ones are left out.
     held_out
         Interventions to predict and not to fit. By default each is held out in turn, and the
         result is then fitted on all.
@@ -141,32 +123,47 @@ def learn_macro(
     >>> {name: round(weight, 2) for name, weight in weights.items()}
     {'LDL': 1.0, 'HDL': -0.5}
     """
-    if form not in MOST_COLUMNS:
-        raise InputError(f"form is {form!r}; it must be one of {quoted(MOST_COLUMNS)}.")
+    is_linear = check_choice("form", form, list(MOST_COLUMNS)) == "linear"
     if states is not None and form != "discrete":
         raise InputError('states is only for form="discrete". Remove it, or ask for that form.')
-    frames = read_experiments(data, by, fewest=2 if form == "linear" else 1)
-    names = list(frames)
-    found = _read_groups(groups, target, list(frames[names[0]].columns), MOST_COLUMNS[form])
-    plan, parts = _plan(found, target is not None, acts_on, names), {}
+    if not isinstance(acts_on, Mapping | None):
+        raise InputError("acts_on must map interventions to the groups that they act on.")
+    frames = read_experiments(data, by, fewest=2 if is_linear else 1)
+    columns = next(iter(frames.values())).columns
+    constant = []
+    if groups is None and target is not None:
+        causes = columns.drop(target, errors="ignore")
+        if is_linear and causes.is_unique:
+            constant = [
+                name
+                for name in causes
+                if pd.concat(f.get(name) for f in frames.values()).nunique() == 1
+            ]
+        groups = {fresh("cause", {target}): causes.drop(constant)}
+    members = _read_groups(groups, target, columns, MOST_COLUMNS[form])
+    parts = {}
     for name, frame in frames.items():
         with inside(f"Under {name!r}"):
-            parts[name] = [columns_of(frame, members) for members in found.values()]
-    aside = [] if held_out is None else _names(held_out, names, "held_out")
-    if not (fitted := {name: part for name, part in parts.items() if name not in aside}):
+            parts[name] = [columns_of(frame, names) for names in members.values()]
+    acted = {str(name): _names(given, members, "group") for name, given in (acts_on or {}).items()}
+    check_known(acted, frames, "intervention")
+    # For each group that has causes, the interventions that leave its equation alone.
+    intact = {
+        k: [name for name in frames if title not in acted.get(name, ())]
+        for k, title in enumerate(members)
+        if k and target in (None, title)
+    }
+    aside = None if held_out is None else _names(held_out, frames, "intervention")
+    if frames.keys() <= set(aside or ()):
         raise InputError("Every intervention is held out. Leave some to fit.")
     fit: MacroFit | NonlinearMacroFit
-    if form == "linear":
-        fit = learn_linear(plan, parts, fitted, None if held_out is None else aside)
-    else:
-        if len(next(reversed(found.values()))) > 1:
-            raise InputError(
-                f"The {form} form needs one column as its effect. Name it with target."
-            )
-        intact = {name: parts[name] for name in plan.intact[len(found) - 1]}
-        tested = None if held_out is None else [name for name in aside if name in intact]
-        with serial_blas():
-            fit = learn_nonlinear(intact, found, tested, form, states, generator(random_state))
+    with serial_blas():
+        if is_linear:
+            fit = learn_linear(parts, members, intact, aside)
+            fit = replace(fit, left_out=dict.fromkeys(constant, "constant"))
+        else:
+            parts = {name: parts[name] for name in intact[len(members) - 1]}
+            fit = learn_nonlinear(parts, members, aside, form, states, generator(random_state))
     for note in fit.notes:
         warn(note)
     return fit

@@ -36,7 +36,7 @@ def test_the_exit_status_follows_max_error_and_the_verdict_does_not(run):
     assert (result["verdict"], result["within"], result["error_range"]) == (
         "not exact",
         True,
-        [0.25] * 2,
+        pytest.approx([0.25] * 2),
     )
     assert figures() == 2
     assert "beyond 0.2" in run("check", path, "--max-error", 0.2, status=1).stdout

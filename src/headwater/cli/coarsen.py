@@ -126,7 +126,11 @@ def _test(recordings: list["Recording"], options: CoarsenOptions, seed: int) -> 
         for name, alias in zip(columns, identifiers(columns), strict=True)
         if words & {name, alias}
     ]
-    table, by = stacked(recordings, used if target in tau else [*used, target], options.by)
+    used += {target} - tau.keys()
+    rest = [
+        name for name in columns if name not in used and all(name in r.names for r in recordings)
+    ]
+    table, by = stacked(recordings, used + rest, options.by, as_written=rest)
     return hw.causal.check_effects(
         table, tau, target, by=by, random_state=seed, **options.given("tolerance")
     )

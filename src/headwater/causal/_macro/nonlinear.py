@@ -47,7 +47,7 @@ _MOST_PROFILED = 4000  # rows whose responses are analysed
 _WIDE = 64  # with more columns than this, as in an image, most are taken to be idle
 # These were set on the problems of benchmarks/causal/macro.py, with seeds below 100.
 _STEPS = 1500
-_RATE = 0.05
+_RATE = 0.02
 _DECAY = 3e-5
 _LASSO = 3e-3  # on the weights of wide inputs
 

@@ -1,1 +1,0 @@
-"""`headwater check`, `discover` and `coarsen`."""

@@ -91,10 +91,10 @@ def test_a_cut_off_wav_warns(tmp_path, mixed, container):
 @pytest.mark.parametrize("tag", [b"", b"ID3\4\0\0\0\0\0\2\0\0"])
 @pytest.mark.parametrize(
     ("stated", "said"),
-    [(0, ""), (1, "longer"), (8192, "longer"), (8999, "longer"), (10**5, "shorter")],
+    [(0, ""), (1, "longer"), (8192, "longer"), (20479, "longer"), (10**5, "shorter")],
 )
 def test_a_flac_is_read_whole_whatever_its_header_counts(tmp_path, rng, stated, said, tag):
-    soundfile.write(path := tmp_path / "x.flac", rng.laplace(size=(9000, 2)) / 20, 8000)
+    soundfile.write(path := tmp_path / "x.flac", rng.laplace(size=(20480, 3)) / 20, 8000)
     whole, content = soundfile.read(path)[0], path.read_bytes()
     path.write_bytes(tag + content[:22] + stated.to_bytes(4, "big") + content[26:])
     with silenced() as warnings:
@@ -112,12 +112,16 @@ def test_a_flac_may_end_in_a_tag_but_not_within_a_frame(tmp_path, rng):
         read(path)
 
 
-def test_a_compressed_wav_longer_than_its_header_is_refused(tmp_path, rng):
-    soundfile.write(path := tmp_path / "x.wav", rng.laplace(size=(9000, 2)) / 20, 8000, "IMA_ADPCM")
+@pytest.mark.parametrize(("subtype", "endian"), [("IMA_ADPCM", "FILE"), ("PCM_16", "BIG")])
+def test_a_compressed_or_big_endian_wav_is_read_whole_too(tmp_path, rng, subtype, endian):
+    path = tmp_path / "x.wav"
+    soundfile.write(path, rng.laplace(size=(9000, 2)) / 20, 8000, subtype, endian)
+    whole = read(path).data
     before, _, after = path.read_bytes().partition(b"data")
-    path.write_bytes(before + b"data" + (2048).to_bytes(4, "little") + after[4:])
-    with pytest.raises(hw.InputError, match="longer than.*header counts.*Repair"):
-        read(path)
+    size = (2048).to_bytes(4, "big" if endian == "BIG" else "little")
+    path.write_bytes(before + b"data" + size + after[4:])
+    with pytest.warns(hw.HeadwaterWarning, match="longer than its header"):
+        np.testing.assert_array_equal(read(path).data, whole)
 
 
 @pytest.mark.parametrize(

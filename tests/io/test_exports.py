@@ -13,6 +13,7 @@ import soundfile
 
 from headwater.core.errors import silenced
 from headwater.core.storage import limits
+from headwater.io._tables import SourceTable
 from headwater.io._tables.excel import write_excel
 from headwater.io.options import ReadOptions
 from headwater.io.reading import read_recording
@@ -53,15 +54,15 @@ def test_what_a_format_cannot_hold_is_announced():
 @pytest.mark.parametrize("counted", [0, 6000])
 @pytest.mark.parametrize(
     ("container", "subtype"),
-    [("WAV", "PCM_16"), ("WAV", "FLOAT"), ("WAVEX", "PCM_24"), ("RF64", "PCM_16"), ("W64", "ULAW")],
+    [("WAV", "PCM_16"), ("WAV", "FLOAT"), ("WAVEX", "PCM_24"), ("RF64", "PCM_16"), ("WAV", "ULAW")],
 )
 def test_a_wav_longer_than_its_header_is_read_whole(tmp_path, container, subtype, counted):
     soundfile.write(path := tmp_path / "x.wav", X / 50, 8000, subtype, format=container)
     whole, said = read(path)
     assert not said
     content = bytearray(path.read_bytes())
-    at = {"RF64": 28, "W64": content.index(b"data") + 16}.get(container, content.index(b"data") + 4)
-    content[at : at + 4] = struct.pack("<I", counted + 24 * (container == "W64"))
+    at = 28 if container == "RF64" else content.index(b"data") + 4
+    content[at : at + 4] = struct.pack("<I", counted)
     path.write_bytes(content)
     found, said = read(path)
     np.testing.assert_array_equal(found.data, whole.data)
@@ -97,7 +98,7 @@ def test_a_failed_workbook_leaves_no_traceback(monkeypatch, rows):
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, before[1]))
     try:
         with pytest.raises(OSError, match="too large"):
-            write_excel(Path("y.xlsx"), [[0.5]] * rows, None)
+            write_excel(Path("y.xlsx"), [[0.5]] * rows, SourceTable(Path()))
         gc.collect()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)

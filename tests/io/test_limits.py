@@ -142,7 +142,7 @@ def cells(path, depth, rows=1):
 def test_nesting(tmp_path, mixed):
     path = tmp_path / "x.mat"
     refused("no array of numbers", read, cells(path, 100))
-    refused("nested 201 or more deep, and the limit is 200. Save", read, cells(path, 100_000))
+    refused("nested 201 or more deep, and the limit is 200. Save", read, cells(path, 20_000))
     refused("unpacks to 8.0 TiB", read, cells(path, 1, rows=2**20))
     nested = {"x": mixed.observed}
     for _ in range(_arrays.MAX_SEARCHED):

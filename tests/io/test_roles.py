@@ -200,7 +200,7 @@ def test_a_wide_table_is_refused_without_looking_at_each_cell(read, monkeypatch,
     looked = []
     for module in (text, layout):
         monkeypatch.setattr(module, "is_number", lambda c: looked.append(c) or numbers.is_number(c))
-    with pytest.raises(hw.InputError, match="4 samples of 50,000 channels.*--transpose"):
+    with pytest.raises(hw.InputError, match="50,000 fields.*2,048 channels.*--transpose"):
         read((separator.join([f"{quote}0.5{quote}"] * 50_000) + "\n") * 4)
     assert len(looked) < 5000
 

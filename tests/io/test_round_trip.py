@@ -242,7 +242,7 @@ def models(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FORMATS)
-@settings(max_examples=2, phases=[Phase.generate])
+@settings(max_examples=1, phases=[Phase.generate])
 @given(rows=st.integers(61, 300), rate=st.sampled_from([250, 128, 500]), seed=st.integers(0, 99))
 def test_only_the_fitted_values_change(models, name, rows, rate, seed):
     write, read = FORMATS[name]

@@ -79,6 +79,7 @@ EXPORTS = {
     + [["TopValue=", 1, 2, 3]]
     + timed(X[50:]),
     "counts": [*BIOPAC, ["milliSec", *NAMES, ""], ["", ROWS, ROWS, ROWS], *timed(X, 10)],
+    "counts that differ": [["t", *NAMES], ["", ROWS, ROWS - 9, ROWS - 20], *timed(X)],
     "counts and no time": [*BIOPAC, NAMES, [ROWS] * 3, *X],
     "settings above the titles": LABVIEW + timed(X),
     "gains": [["time", *NAMES], ["Gain", 2, 1, 5], ["Unit", "V", 1, "mmHg"], *timed(X)],
@@ -89,6 +90,11 @@ EXPORTS = {
         ["", *["Avg"] * 3],
         *timed(X),
     ],
+    "a counter of packets": [
+        ["t", "Sub Frame", *NAMES],
+        *timed([k % 10, *x] for k, x in enumerate(X)),
+    ],
+    "a rule": [["time", *NAMES], ["----"] * 4, *timed(X)],
     "a remark": [["time", *NAMES], *timed(X)[:9], "--- eyes closed ---", *timed(X)[9:]],
     "a message": [["time", *NAMES], *timed(X)[:9], ["0.085", "eyes closed"], *timed(X)[9:]],
 }
@@ -159,6 +165,7 @@ def test_rows_of_events_are_skipped_and_written_again(read, tmp_path, usual, eve
         signals(read([["time", *NAMES, "Marker"], [-0.01, "", "", "", usual], *rows[1:]]))
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     cuts=st.sets(st.integers(1, 11), min_size=1).map(lambda tens: sorted(10 * k for k in tens)),
@@ -183,12 +190,23 @@ def test_means_vouch_for_the_statistics_beside_them(read):
     np.testing.assert_array_equal(signals(read(rows)), SALES)
 
 
-@pytest.mark.parametrize("states", [["partial", "total"], ["good", "poor", "average"]])
-def test_a_state_is_no_total(read, states):
-    rows = [[states[k % len(states)], *row] for k, row in enumerate(SALES)]
-    np.testing.assert_array_equal(signals(read([["kind", "a", "b", "c"], *rows])), SALES)
+@pytest.mark.slow
+@given(st.integers(0, 10**6), st.sampled_from(["total", "average"]), st.integers(1, 3))
+def test_a_state_is_no_total(read, seed, state, width):
+    rng = np.random.default_rng(seed)
+    values = np.column_stack([rng.normal(500, 1, 60), rng.integers(2, size=(60, 2))])[:, :width]
+    rows = zip(rng.choice(["low", "high", state], 60), *values.T, strict=True)
+    with silenced():
+        recording = read([["kind", *"abc"[:width]], *rows])
+    np.testing.assert_array_equal(recording.data[:, 1:], values)
 
 
+def test_a_top_coded_state_may_come_first_or_stand_alone(read):
+    rows = [[["3+", 1, 2][k % 3], f"p{k}" * (k != 30), f"q{k}" * (k != 30)] for k in range(60)]
+    assert len(read([["children", "mother", "father"], *rows]).data) == 60
+
+
+@settings(max_examples=20)
 @given(st.integers(0, 10**6), st.integers(2, 4), st.sampled_from([3, 30, 3000]))
 def test_every_row_of_a_plain_table_is_kept(read, seed, width, scale):
     values = np.abs(scale * np.random.default_rng(seed).normal(size=(ROWS, width))).astype(int)
@@ -234,9 +252,10 @@ def test_values_decide_a_columns_type(read, rng):
         "doors": np.resize(["5more", "2", "3", "4"], ROWS),
         "region": np.resize(["NA", "EU", "", "?"], ROWS),
         "label": rng.integers(40, size=ROWS),
+        "input_ids_7": rng.integers(30_000, size=ROWS),
     }
     recording = read([columns, *zip(*columns.values(), strict=True)])
-    assert recording.roles == ("signal",) * 5 + ("text", "text", "trigger")
+    assert recording.roles == ("signal",) * 5 + ("text", "text", "trigger", "index")
     dose, doors, region, label = (column_values(recording, k) for k in range(4, 8))
     assert (dose.isna().sum(), label.dtype) == (13, float)
     assert list(doors.cat.categories) == ["2", "3", "4", "5more"]
@@ -245,6 +264,7 @@ def test_values_decide_a_columns_type(read, rng):
         column_values(read([["a", "b"], [1, 1], ["2x", 2], *[[3, 1]] * 9]), 0)
 
 
+@pytest.mark.slow
 @given(
     separator=st.sampled_from(",;\t|"),
     states=st.lists(
@@ -261,6 +281,23 @@ def test_tables_of_words(read, separator, states, title, seed):
     recording = read([*title, ["smoke", "cough", "visit"], *cells], separator)
     assert recording.names == ("smoke", "cough", "visit")
     np.testing.assert_array_equal(np.transpose(recording.as_written([0, 1, 2])), cells)
+
+
+def test_a_state_may_be_spelled_like_its_column_or_a_comment(read, rng):
+    rows = np.column_stack([rng.choice(["smoker", "#never"], 60), rng.choice(["yes", "no"], 60)])
+    assert len(read([["smoker", "cough"], *rows]).data) == 60
+
+
+def test_what_looks_like_a_separator_but_is_not(read):
+    recording = read([["a", "b", "tags"], *([a, b, '"x;7;z"'] for a, b, _ in X)])
+    np.testing.assert_array_equal(signals(recording), X[:, :2])
+    recording = read(["a", *(str(a).replace(".", ",") for a in X[:, 0])])
+    np.testing.assert_array_equal(recording.data, X[:, :1])
+
+
+def test_years_name_columns(read):
+    recording = read([["Source", "WDI"], ["country", 2019, 2020, 2021], *SHOPS])
+    assert (recording.names[1:], len(recording.data)) == (("2019", "2020", "2021"), ROWS)
 
 
 def test_words_without_a_header(read, rng):

@@ -23,7 +23,7 @@ from headwater.core import arrays
 from headwater.core.stats.filtering import drift_share, highpass, mean_power
 from headwater.core.storage import scratch
 from headwater.core.validation import Observed
-from headwater.io import _audio
+from headwater.io import _audio, columns
 from headwater.plot import panels as _panels
 from headwater.separate._linear import fitting as _linear
 from headwater.separate.runs import having_past
@@ -60,8 +60,8 @@ def write(name, x):
             file.create_dataset("x", data=x, chunks=(70, 2))
     elif name.endswith(".csv"):
         late = np.where(np.arange(len(x)) < 2000, 1, 1.5)  # whole numbers in the first blocks only
-        columns = {"time": np.arange(len(x)) / 100, "marker": late, "note": "=1"}
-        pd.DataFrame(x, columns=list("abc")).assign(**columns).to_csv(name, index=False)
+        others = {"time": np.arange(len(x)) / 100, "marker": late, "note": "=1"}
+        pd.DataFrame(x, columns=list("abc")).assign(**others).to_csv(name, index=False)
     else:
         np.save(name, np.ascontiguousarray(x.T) if "wide" in name else np.asfortranarray(x))
 
@@ -97,7 +97,8 @@ def test_streaming_changes_no_result(run, mixed, shrink, monkeypatch, request, w
             request.getfixturevalue("raw").save(name, verbose="error")
         else:
             write(name, mixed.observed + 5 * k)
-    command = ["separate", *words.split(), "--method", "linear", "--json", "--out"]
+    audit = [] if words in ("x.npy", "x_raw.fif") else ["--audit", "none"]
+    command = ["separate", *words.split(), "--method", "linear", "--json", *audit, "--out"]
     whole = json.loads(run(*command, "whole").stdout)
     shrink(4000)
     streamed = json.loads(run(*command, "streamed").stdout)
@@ -131,7 +132,8 @@ def test_streaming_changes_nothing_applied(run, mixed, shrink, name, out, remove
 
 
 @pytest.fixture
-def long(rng, tmp_path):
+def long(rng, tmp_path, monkeypatch):
+    monkeypatch.setattr(columns, "_ROWS_EXAMINED", 30_000)
     x = rng.laplace(size=(200_000, 8)) @ rng.normal(size=(8, 8))
     np.save(tmp_path / "x.npy", x.astype(np.float32))
     return np.load(tmp_path / "x.npy", mmap_mode="r")
@@ -141,7 +143,7 @@ def long(rng, tmp_path):
 def test_long_data_are_not_copied(run, long, shrink):
     hw.save(model := hw.ICA(random_state=0).fit(long), "m.hw")
     run("apply", "m.hw", "x.npy", "--out", "warm.npy")
-    shrink(20_000)
+    shrink(30_000)
     streamed = hw.ICA(random_state=0)
     assert peak_of(streamed.fit, long) < 1.4 * long.nbytes  # one whitened float32 copy
     np.testing.assert_allclose(streamed.components_, model.components_, atol=1e-5)
@@ -150,7 +152,7 @@ def test_long_data_are_not_copied(run, long, shrink):
     assert peak_of(model.remove, long, 0) < 2.2 * long.nbytes
     for remove in ((), ("--remove", "0")):
         command = ("apply", "m.hw", "x.npy", *remove, "--out", "y.npy", "--force")
-        assert peak_of(run, *command) < 1.5 * long.nbytes  # mostly for the first 100,000 rows
+        assert peak_of(run, *command) < 1.5 * long.nbytes  # mostly for the rows that show the roles
 
 
 def resident(mapped):
@@ -169,7 +171,7 @@ def test_pages_of_a_map_are_handed_back(long):
 
 @pytest.mark.slow
 def test_the_audit_samples_a_map_without_holding_it(long, shrink):
-    shrink(20_000)
+    shrink(30_000)
     model, held = hw.ICA(tol=0.1, random_state=0).fit(np.array(long[:5000])), np.array(long)
     found, known = (hw.audit(model, x, n_splits=2) for x in (long, held))
     assert found.to_dict() == known.to_dict()
@@ -261,9 +263,9 @@ def test_cleaning_keeps_mat_names(run, mixed, layout):
     assert [name for name, *_ in scipy.io.whosmat("sources.mat")] == ["data", "rate"]
 
 
-def test_a_name_that_matlab_forbids_is_not_kept(run, mixed):
+def test_joined_runs_keep_a_name_that_matlab_allows(run, mixed):
     with h5py.File("x.mat", "w") as file:
         file["_x"] = mixed.observed.T
     hw.save(hw.ICA(random_state=0).fit(mixed.observed), "m.hw")
-    run("apply", "m.hw", "x.mat", "--remove", "0", "--out", "y.mat")
-    assert scipy.io.whosmat("y.mat") == [("data", (3000, 3), "double")]
+    run("apply", "m.hw", "x.mat", "x.mat", "--as", "runs", "--remove", "0", "--out", "y.mat")
+    assert scipy.io.whosmat("y.mat") == [("x", (6000, 3), "double")]

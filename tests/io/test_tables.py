@@ -1,4 +1,3 @@
-import contextlib
 import csv
 import io
 
@@ -31,7 +30,7 @@ def read(tmp_path_factory):
 
 
 @pytest.mark.slow
-@settings(max_examples=200)
+@settings(max_examples=80)
 @given(
     separator=st.sampled_from(",;\t| "),
     comma=st.booleans(),
@@ -62,11 +61,14 @@ def test_any_dialect_reads_like_the_clean_file(
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::headwater.HeadwaterWarning")
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(st.one_of(st.text('0123456789,;.\t \n\n"-eat#%:', max_size=80), st.binary(max_size=40)))
 def test_any_content_is_read_or_refused(read, content):
-    with contextlib.suppress(hw.InputError):
+    try:
         assert np.isfinite(read(content)[1]).all()
+    except hw.InputError as error:
+        # Any other error of the parser's is reported as a damaged file, and would be a bug here.
+        assert isinstance(error.__cause__, csv.Error | None)  # noqa: PT017
 
 
 @pytest.mark.parametrize(

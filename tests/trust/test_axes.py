@@ -108,7 +108,7 @@ def test_parquet_with_an_index_and_vectors(planted, tmp_path):
     assert list(found.text[0]) == list(table.index)
     np.testing.assert_array_equal(found.values(found.having("signal")), table)
     pd.DataFrame({"e": [[1.0, 2.0], [3.0]]}).to_parquet(path)
-    with pytest.raises(hw.InputError, match="1 values at row 1 and 2 at row 0"):
+    with pytest.raises(hw.InputError, match="values at row . and . in most rows"):
         read_recording([path], ReadOptions())
 
 

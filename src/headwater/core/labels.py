@@ -1,6 +1,6 @@
 """Rows that have names, such as the words of a vocabulary."""
 
-from collections import Counter
+import re
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from itertools import combinations
 from typing import Any
@@ -22,7 +22,7 @@ def names_rows(labels: Sequence[str]) -> bool:
 
 def is_counter(labels: Sequence[str]) -> bool:
     """Whether they only number the rows, from whatever start."""
-    if not (len(labels) and len(labels[0]) < 19 and labels[0].isdecimal()):
+    if not (len(labels) and re.fullmatch(r"\d{1,18}", labels[0])):
         return False
     return all(label == str(k) for k, label in enumerate(labels, int(labels[0])))
 
@@ -71,7 +71,7 @@ def check_same_rows(named: Sequence[tuple[str, Sequence[str] | None]]) -> None:
     """Tables that are paired row by row must not name the same rows in different places."""
     labelled = [(origin, labels) for origin, labels in named if labels and names_rows(labels)]
     for (origin, first), (other, second) in combinations(labelled, 2):
-        if first == second or 2 * len(set(first) & set(second)) < len(set(first)):
+        if 2 * len(set(first) & set(second)) < len(set(first)):
             continue
         odd = [k for k, (a, b) in enumerate(zip(first, second, strict=False)) if a != b]
         counters = is_counter(first) + is_counter(second)
@@ -105,11 +105,8 @@ def aligned(
             "their order. To pair them by number, sort both by it."
         )
         return None, [note] if set(first) == set(second) else []
-    once = [
-        {label: k for k, label in enumerate(labels) if counts[label] == 1}
-        for labels, counts in ((first, Counter(first)), (second, Counter(second)))
-    ]
-    shared = [label for label in once[0] if label in once[1]]
+    once, other_once = (pd.Series(side).drop_duplicates(keep=False) for side in (first, second))
+    shared = once[once.isin(other_once)]
     if not insist and len(first) == len(second) and 2 * len(shared) < len(first):
         return None, [
             f"Only {len(shared):,} of the {len(first):,} labels are in both, so the rows were "
@@ -125,23 +122,21 @@ def aligned(
         f"Rows were paired by label: {len(shared):,} of the first's {len(first):,} and the "
         f"second's {len(second):,}."
     )
-    repeated = len(first) + len(second) - len(once[0]) - len(once[1])
+    repeated = len(first) + len(second) - len(once) - len(other_once)
     if repeated:
         note += f" Left out for sharing a label with another row: {repeated:,}."
-    rows = [np.array([places[label] for label in shared]) for places in once]
-    return (rows[0], rows[1]), [note]
+    partners = other_once.index[pd.Index(other_once).get_indexer(shared)]
+    return (shared.index.to_numpy(), partners.to_numpy()), [note]
 
 
 def highest(values: Array, labels: Sequence[str], count: int) -> tuple[str, ...]:
     """The labels of the `count` highest values, highest first."""
-    top = np.argpartition(-values, min(count, len(values) - 1))[:count]
-    return tuple(labels[k] for k in top[np.argsort(-values[top], kind="stable")])
+    return tuple(labels[k] for k in pd.Series(values).nlargest(count).index)
 
 
 def brief(labels: Sequence[str], width: int = 72) -> str:
     """As many as fit on a line, each cut short. A blank one is quoted."""
-    words = [label if label.strip() else repr(label) for label in labels]
-    words = [" ".join(word.split()) if word.strip("' ") else word for word in words]
+    words = [" ".join(label.split()) or repr(label) for label in labels]
     words = [word if len(word) <= 32 else f"{word[:31]}…" for word in words]
     ends = np.cumsum([len(word) + 2 for word in words])
     return printable(", ".join(words[: max(int((ends <= width + 2).sum()), 1)]))

@@ -1,14 +1,12 @@
 """WAV and FLAC. libsndfile decodes them, but believes their headers and drops their markers."""
 
-import io
 import mmap
+import os
 import re
 import struct
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import soundfile
@@ -21,9 +19,15 @@ from headwater.io.options import ReadOptions
 from headwater.io.recording import Recording
 
 _PEAK = 0.95  # of full volume, which leaves room for a player's resampling
-_BITS = {"PCM_S8": 8, "PCM_U8": 8, "PCM_16": 16, "PCM_24": 24, "PCM_32": 32}
-_SAMPLE_BYTES = {name: bits // 8 for name, bits in _BITS.items()} | {"FLOAT": 4, "DOUBLE": 8}
-_UNCOMPRESSED = (*_SAMPLE_BYTES, "ULAW", "ALAW")
+_BITS = {
+    "PCM_S8": 8,
+    "PCM_U8": 8,
+    "PCM_16": 16,
+    "PCM_24": 24,
+    "PCM_32": 32,
+    "FLOAT": 32,
+    "DOUBLE": 64,
+}
 # Its header counts bytes in 32 bits. RF64 is the same format with longer counts.
 _MOST_IN_A_WAV = 2**32 - 2**24
 _UNKNOWN_LENGTH = 2**63 - 1
@@ -34,74 +38,50 @@ _NAME = re.compile(rb"[A-Za-z0-9_][ -~]{3}")
 _OF_THE_SAMPLES = (b"fmt ", b"data", b"fact", b"ds64", b"PEAK", b"levl", b"MD5 ", b"JUNK", b"PAD ")
 _TAGS = (b"ID3", b"TAG", b"APETAGEX")
 _MOST_CHUNKS = 1000
+_CUT_IT = "Cut it into shorter recordings."
 
 
 class _Chunk(NamedTuple):
-    name: bytes
-    start: int
-    size: int
-    end: int  # after its padding
+    start: int  # of its contents
+    end: int
 
 
-def _chunks(handle: IO[bytes]) -> Iterator[_Chunk]:
-    """The chunks of a WAV (RIFF, RIFX, RF64 or Wave64), as far as they have names."""
-    handle.seek(0)
-    magic = handle.read(4)
-    if magic not in (b"RIFF", b"RIFX", b"RF64", b"BW64", b"riff"):
-        return
-    wave64 = magic == b"riff"
-    layout = struct.Struct("<4s12xQ" if wave64 else ">4sI" if magic == b"RIFX" else "<4sI")
-    at, long_size = 40 if wave64 else 12, None
-    for _ in range(_MOST_CHUNKS):
-        handle.seek(at)
-        tag = handle.read(layout.size)
-        if len(tag) < layout.size or not _NAME.match(tag):
+def _private_map(path: Path) -> mmap.mmap:
+    """A file's bytes, which can be changed without changing the file."""
+    with path.open("rb") as handle:
+        return mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_COPY)
+
+
+def _chunks(content: mmap.mmap) -> Iterator[tuple[bytes, _Chunk]]:
+    """The chunks of a WAV (RIFF, RIFX or RF64), as far as they have names."""
+    order, at = ">" if content[:4] == b"RIFX" else "<", 12
+    for _ in range(_MOST_CHUNKS if content[8:12] == b"WAVE" else 0):
+        if at + 8 > len(content) or not _NAME.match(content[at : at + 4]):
             return
-        name, size = layout.unpack(tag)
-        size = max(size - layout.size * wave64, 0)
-        if name == b"ds64":
-            long_size = int.from_bytes(handle.read(16)[8:], "little")
-        size = long_size if name == b"data" and long_size is not None else size
-        start = at + layout.size
-        at = start + size + -size % (8 if wave64 else 2)
-        if size % 2 and not wave64:  # some writers leave out the padding
-            handle.seek(at - 1)
-            at -= bool(_NAME.fullmatch(handle.read(4)))
-        yield _Chunk(name, start, size, at)
+        name, size = struct.unpack_from(f"{order}4sI", content, at)
+        if name == b"data" and content[12:16] == b"ds64":
+            (size,) = struct.unpack_from("<Q", content, 28)
+        yield name, _Chunk(at + 8, at + 8 + size)
+        at += 8 + size
+        if size % 2 and not _NAME.match(content[at : at + 4]):  # some writers leave out the padding
+            at += 1
 
 
-def _uncounted_start(handle: IO[bytes]) -> int | None:
-    """Where a WAV's samples begin, if more of them follow than its header counts."""
-    length = handle.seek(0, io.SEEK_END)
-    chunks = list(_chunks(handle))
-    data = next((chunk for chunk in chunks if chunk.name == b"data"), None)
-    if data is None or data.end >= length:
-        return None
+def _mend_wav_header(content: mmap.mmap) -> bool:
+    """If more samples follow than a WAV's header counts, make it count them all, and say so."""
+    chunks = dict(_chunks(content))
+    start, end = chunks.get(b"data", (0, len(content)))
+    rest = content[end : end + 4096]
     # Samples can look like a chunk's name by chance, but then its size is seldom within the file.
-    if any(data.start < chunk.start and chunk.start + chunk.size <= length for chunk in chunks):
-        return None
-    handle.seek(data.end)
-    rest = handle.read(4096)
-    if rest.startswith(_TAGS) or (len(rest) < 4096 and not any(rest)):
-        return None
-    return data.start
-
-
-class _Reheaded(io.RawIOBase):
-    """A file as if its bytes before `start` were `header`."""
-
-    def __init__(self, handle: IO[bytes], start: int, header: bytes = b"") -> None:
-        self.handle, self.header, self.shift = handle, header, start - len(header)
-        self.seek(0)
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        return self.handle.seek(offset + self.shift * (whence == io.SEEK_SET), whence) - self.shift
-
-    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
-        header = self.header[self.tell() :][: len(buffer)]
-        content = header + self.handle.read(len(buffer))[len(header) :]
-        buffer[: len(content)] = content
-        return len(content)
+    followed = any(start < chunk.start and chunk.end <= len(content) for chunk in chunks.values())
+    if followed or rest.startswith(_TAGS) or (len(rest) < 4096 and not any(rest)):
+        return False
+    if b"ds64" in chunks:
+        struct.pack_into("<2Q", content, 20, len(content) - 8, len(content) - start)
+    else:  # by these two sizes libsndfile knows a file that was never closed, however long
+        struct.pack_into(">I" if content[:4] == b"RIFX" else "<I", content, 4, 8)
+        content[start - 4 : start] = bytes(4)
+    return True
 
 
 class _Stream(soundfile.SoundFile):
@@ -111,8 +91,7 @@ class _Stream(soundfile.SoundFile):
         return False
 
 
-@dataclass(frozen=True)
-class SourceSound:
+class SourceSound(NamedTuple):
     """What writing a sound again needs of its file."""
 
     path: Path
@@ -126,73 +105,64 @@ def _samples(sound: soundfile.SoundFile, frames: int, path: Path) -> Array:
     stored = np.float64 if sound.subtype in ("PCM_32", "DOUBLE") else np.float32
     dtype = np.dtype(working_type(shape, stored))
     size = frames * sound.channels * dtype.itemsize
-    check_unpacked(path, size, "Cut it into shorter recordings.", goes_to_disk(shape, dtype))
+    check_unpacked(path, size, _CUT_IT, goes_to_disk(shape, dtype))
     lengths = (rows.stop - rows.start for rows in row_blocks(*shape))
     return Spool(shape, dtype).fill(sound.read(n, dtype.name, always_2d=True) for n in lengths)
 
 
 def _plain_subtype(subtype: str) -> str:
     """Encoding a lossy format again would add noise, and pad the sound to whole blocks."""
-    if subtype in _SAMPLE_BYTES:
+    if subtype in _BITS:
         return subtype
     return "PCM_16" if re.search(r"LAW|ADPCM|GSM|G72", subtype) else "FLOAT"
 
 
-def _flac_samples(handle: IO[bytes], stated: int, path: Path) -> Array:
-    """Every sample, although the header may count too few, or none if written through a pipe."""
-    with mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        start = content.find(b"fLaC")  # tags may come first
-        header = content[start : start + 26]
-    # The count is the last 36 bits. With 0 for "unknown", the decoder goes on to the end.
-    header = header[:21] + bytes([header[21] & 0xF0, 0, 0, 0, 0])
-    frames, more = 0 if stated == _UNKNOWN_LENGTH else stated, False
-    with _Stream(_Reheaded(handle, start + 26, header)) as sound:
-        with suppress(soundfile.LibsndfileError):  # raised where the header was right
-            more = not frames or sound.seek(frames) == frames
-        while more and (count := len(sound.read(2**16, "int16"))):
+def _flac_samples(content: mmap.mmap, frames: int, path: Path) -> Array:
+    """Every sample, although the header's `frames` may be too few."""
+    # The count is these 36 bits. With 0 for "unknown", the decoder goes on to the end.
+    at = content.find(b"fLaC", 0) + 21
+    content[at : at + 5] = bytes([content[at] & 0xF0, 0, 0, 0, 0])
+    content.seek(0)
+    with _Stream(content) as sound:
+        data = _samples(sound, frames, path)
+        try:
+            count = len(sound.read(1))
+        except soundfile.LibsndfileError:  # only a tag follows
+            return data
+        if not count:
+            return data
+        while count:
             frames += count
-            check_unpacked(path, 4 * frames * sound.channels, "Cut it into shorter ones.", True)
-    with _Stream(_Reheaded(handle, start + 26, header)) as sound:
-        return _samples(sound, frames, path)
+            check_unpacked(path, 4 * frames * sound.channels, _CUT_IT, streamed=True)
+            count = len(sound.read(2**16, "int16"))
+    return _flac_samples(content, frames, path)
 
 
 def read_audio(path: Path, options: ReadOptions) -> Recording:
     """All the samples in the file, with a warning if its header counts more or fewer."""
-    with path.open("rb") as handle:
-        order = "BIG" if handle.read(4) == b"RIFX" else "LITTLE"
-        start = _uncounted_start(handle)
-        with soundfile.SoundFile(_Reheaded(handle, 0)) as sound:
-            rate, channels, subtype = sound.samplerate, sound.channels, sound.subtype
-            origin = SourceSound(path, sound.format, _plain_subtype(subtype), sound.copy_metadata())
-            stated, cut_off = sound.frames, re.search(_CUT_OFF, sound.extra_info, re.MULTILINE)
-            if origin.container == "FLAC":
-                data = _flac_samples(handle, stated, path)
-            elif start is None:
-                data = _samples(sound, stated, path)
-            elif subtype in _UNCOMPRESSED:
-                bare = _Reheaded(handle, start)
-                with soundfile.SoundFile(bare, "r", rate, channels, subtype, order, "RAW") as whole:
-                    data = _samples(whole, whole.frames, path)
-            else:
-                raise InputError(
-                    f"{path} is longer than the {stated:,} samples that its header counts, and is "
-                    "compressed, so the rest cannot be read. Repair it in an audio editor."
-                )
-    if start or cut_off or stated not in (len(data), _UNKNOWN_LENGTH):
-        size = "longer" if start or len(data) > stated else "shorter"
-        warn(
-            f"{path} is {size} than its header says, as when a recorder is cut off; all its "
-            f"{len(data):,} samples were read."
+    content = _private_map(path)
+    mended = _mend_wav_header(content)
+    with soundfile.SoundFile(content if mended else path) as sound:
+        origin = SourceSound(
+            path, sound.format, _plain_subtype(sound.subtype), sound.copy_metadata()
         )
-    count = data.shape[1]
+        stated = sound.frames % _UNKNOWN_LENGTH  # unknown if it was written through a pipe
+        flac = sound.format == "FLAC"
+        data = _flac_samples(content, stated, path) if flac else _samples(sound, stated, path)
+        if mended or 0 < stated != len(data) or re.search(_CUT_OFF, sound.extra_info, re.MULTILINE):
+            size = "longer" if mended or len(data) > stated else "shorter"
+            warn(
+                f"{path} is {size} than its header says, as when a recorder is cut off; all its "
+                f"{len(data):,} samples were read."
+            )
     return Recording(
         "audio",
         (path,),
         data,
-        tuple(f"channel {k}" for k in range(count)),
-        ("signal",) * count,
+        tuple(f"channel {k}" for k in range(sound.channels)),
+        ("signal",) * sound.channels,
         named=False,
-        rate=float(rate),
+        rate=float(sound.samplerate),
         rate_source="the file's header",
         origins=(origin,),
     )
@@ -201,15 +171,15 @@ def read_audio(path: Path, options: ReadOptions) -> Recording:
 def _subtype(path: Path, origins: Sequence[SourceSound], clips: bool) -> str:
     """The least sample format that holds every input's samples."""
     subtypes = {origin.subtype for origin in origins} or {"PCM_24"}
-    bits = max(_BITS.get(subtype, 0) for subtype in subtypes)
-    if path.suffix.lower() == ".flac":
-        if subtypes - {name for name in _BITS if name != "PCM_32"}:
-            warn(f"FLAC holds 24 bits, so {path.name} lost some resolution. Write .wav.")
-            return "PCM_24"
-        return "PCM_S8" if bits == 8 else f"PCM_{bits}"
-    if clips or subtypes - set(_BITS):
-        return "DOUBLE" if "DOUBLE" in subtypes or bits == 32 else "FLOAT"
-    return "PCM_U8" if bits == 8 else f"PCM_{bits}"
+    deepest = max(subtypes, key=_BITS.__getitem__)
+    if path.suffix.lower() != ".flac":
+        if clips or subtypes & {"FLOAT", "DOUBLE"}:
+            return "DOUBLE" if subtypes & {"PCM_32", "DOUBLE"} else "FLOAT"
+        return deepest.replace("S8", "U8")
+    if _BITS[deepest] > 24:
+        warn(f"FLAC holds 24 bits, so {path.name} lost some resolution. Write .wav.")
+        return "PCM_24"
+    return deepest.replace("U8", "S8")
 
 
 def _rounded(block: Array, bits: int) -> Array:
@@ -220,27 +190,19 @@ def _rounded(block: Array, bits: int) -> Array:
 
 def _copy_chunks(source: Path, target: Path) -> None:
     """Add the source's markers, broadcast fields and tags to a new WAV, and its speaker layout."""
-    with source.open("rb") as old, target.open("rb+") as new:
-        length, magic = old.seek(0, io.SEEK_END), new.read(4)
-        old.seek(0)
-        if not {old.read(4), magic} <= {b"RIFF", b"RF64", b"BW64"}:
-            return
-        written = {chunk.name: chunk for chunk in _chunks(new)}
-        for chunk in list(_chunks(old)):
-            old.seek(chunk.start)
-            if chunk.name == b"fmt " and chunk.size >= 40 <= written[chunk.name].size:
-                new.seek(written[chunk.name].start + 20)
-                new.write(old.read(24)[20:])
-            elif chunk.name in written and old.read(4) == b"INFO":
-                continue
-            elif chunk.name not in _OF_THE_SAMPLES and chunk.start + chunk.size <= length:
-                old.seek(chunk.start)
-                new.write(bytes(new.seek(0, io.SEEK_END) % 2))
-                new.write(struct.pack("<4sI", chunk.name, chunk.size) + old.read(chunk.size))
-                new.write(bytes(chunk.size % 2))
-        size = new.seek(0, io.SEEK_END) - 8
-        new.seek(4 if magic == b"RIFF" else written[b"ds64"].start)
-        new.write(size.to_bytes(4 if magic == b"RIFF" else 8, "little"))
+    old, written = _private_map(source), dict(_chunks(_private_map(target)))
+    with target.open("rb+") as new:
+        for name, (start, end) in _chunks(old) if old[:4] != b"RIFX" else ():
+            repeated = name in written and old[start : start + 4] == b"INFO"
+            if name == b"fmt " and end - start >= 40 <= written[name].end - written[name].start:
+                new.seek(written[name].start + 20)
+                new.write(old[start + 20 : start + 24])
+            elif name not in _OF_THE_SAMPLES and end <= len(old) and not repeated:
+                padding = bytes(new.seek(0, os.SEEK_END) % 2)
+                new.write(padding + old[start - 8 : end] + bytes((end - start) % 2))
+        size, long = new.seek(0, os.SEEK_END) - 8, b"ds64" in written
+        new.seek(20 if long else 4)
+        new.write(struct.pack("<Q" if long else "<I", size))
 
 
 def write_audio(
@@ -256,19 +218,19 @@ def write_audio(
     """
     if rate is None or rate != round(rate):
         raise InputError(f"Audio needs a whole sampling rate, and it is {rate}. Give --rate.")
-    peak = max(float(peaks(sound).max()), np.finfo(np.float64).tiny)
+    peak = float(peaks(sound).max()) or 1.0  # silence stays silent at any volume
     container, clips = path.suffix[1:].upper(), peak > 1 + 1e-12 and not loud
     subtype = _subtype(path, origins, clips)
     if clips and container == "FLAC":
         warn(f"{path.name} would clip (peak {peak:.3g}), so it was scaled down to {_PEAK}.")
         loud, subtype = True, "PCM_24"
     origin = origins[0] if len(origins) == 1 else None
-    if container == "WAV" and sound.size * _SAMPLE_BYTES[subtype] > _MOST_IN_A_WAV:
+    if container == "WAV" and sound.size * _BITS[subtype] / 8 > _MOST_IN_A_WAV:
         container = "RF64"
     elif container == "WAV" and origin and origin.container in ("WAVEX", "RF64"):
         container = origin.container
-    copied = origin and container != "FLAC" and origin.container in ("WAV", "WAVEX", "RF64")
-    channels = sound.size // len(sound)
+    copied = origin and "FLAC" not in (container, origin.container)
+    channels = sound[0].size
     try:
         with soundfile.SoundFile(path, "w", round(rate), channels, subtype, None, container) as to:
             # In RF64, libsndfile would not find tags that follow an odd number of bytes.
@@ -277,7 +239,7 @@ def write_audio(
                 setattr(to, name, text)
             for block in blocks_of(sound):
                 block = block * (_PEAK / peak) if loud else block
-                to.write(_rounded(block, _BITS[subtype]) if subtype in _BITS else block)
+                to.write(_rounded(block, _BITS[subtype]) if "PCM" in subtype else block)
     except soundfile.LibsndfileError as error:
         raise InputError(f"{path.name} cannot be written: {error.error_string}") from None
     if origin and copied:

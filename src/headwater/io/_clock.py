@@ -1,13 +1,15 @@
 """What a time column says: the sampling rate, and where the recording pauses or restarts."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, column
+from headwater.core.errors import counted, listing
 from headwater.core.text import plain_name
+from headwater.io.recording import Recording
 
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 CLOCK = re.compile(
@@ -37,19 +39,8 @@ _STATED_STEP = re.compile(
     rf"^\W*(?:(?:sampl(?:e|ing)[ _]?(?:interval|period)|interval)\W*|(?=.*/sample\b))"
     rf"{_NUMBER} ?(\w+)"
 )
-_ROWS_AT_ONCE = 100_000
+_ROWS_EXAMINED = 100_000
 _SHORTEST_PIECE = 200  # rows, on average; any more gaps than that are lost samples, not pauses
-
-
-@dataclass(frozen=True)
-class Timing:
-    """A clock's rate in Hz, where that came from, and the first row of each unbroken stretch."""
-
-    rate: float | None = None
-    source: str = ""
-    starts: tuple[int, ...] = (0,)
-    backwards: bool = False
-    lost: int = 0  # gaps too many and too short to split the recording at
 
 
 def seconds_in(name: str) -> float | None:
@@ -64,7 +55,7 @@ def seconds_in(name: str) -> float | None:
 def stated_rate(line: str) -> float | None:
     """The sampling rate in Hz that a line above a table states, if it does."""
 
-    def number(text: str) -> float:  # no rate has three decimals, so 1,000 is a thousand
+    def number(text: str) -> float:  # 1,000 is a thousand, and 2,5 is two and a half
         return float(re.sub(r"^([1-9]\d*),(\d00)$", r"\1\2", text).replace(",", "."))
 
     rate, step = _STATED_RATE.search(line.casefold()), _STATED_STEP.match(line.casefold())
@@ -74,14 +65,18 @@ def stated_rate(line: str) -> float | None:
     return float(f"{1 / seconds:.6g}") if seconds else None
 
 
-def clock_values(values: Array, cells: Array | None) -> Array:
+def _is_text(recording: Recording, k: int) -> bool:
+    return k in recording.text and bool(np.isnan(recording.data[:, k]).mean() >= 0.5)
+
+
+def clock_values(recording: Recording, k: int) -> Array:
     """A time column's numbers or, for text, seconds from its first midnight.
 
     Only dates that begin with the year are read, since others have no fixed order.
     """
-    if cells is None or 2 * np.isnan(values).sum() < len(values):
-        return values
-    text = pd.Series(cells, dtype=object).str[:80].str.replace(",", ".").str.lower()
+    if not _is_text(recording, k):
+        return column(recording.data, k).astype(float)
+    text = pd.Series(recording.text[k], dtype=object).str[:80].str.replace(",", ".").str.lower()
     parts = text.str.extract(r"(\d{1,9}):(\d\d):(\d\d\.?\d*) ?([ap]m)?")
     hours, minutes, seconds = parts[[0, 1, 2]].astype(float).to_numpy().T
     hours = np.where(parts[3].isna(), hours, hours % 12 + 12 * (parts[3] == "pm").to_numpy(bool))
@@ -106,7 +101,7 @@ def _sound_rows(values: Array) -> Array:
     return rows[~wild]
 
 
-def even_step(values: Array) -> float | None:
+def _even_step(values: Array) -> float | None:
     """The step of a column that counts evenly, up or down.
 
     It allows for rounding, jitter, gaps, restarts and a few bad cells.
@@ -135,8 +130,6 @@ def even_step(values: Array) -> float | None:
 def _breaks(clock: Array, step: float) -> tuple[list[int], int]:
     """The rows that follow a pause or a restart, and how many shorter gaps were passed over."""
     rows = _sound_rows(clock)
-    if len(rows) < 2:
-        return [], 0
     late = np.diff(clock[rows]) / step - np.diff(rows)  # in samples
     jitter = max(3 * float(np.quantile(np.abs(late), 0.9)), 0.5)
     gaps = (late > jitter) | (late < -1 - jitter)
@@ -148,22 +141,38 @@ def _breaks(clock: Array, step: float) -> tuple[list[int], int]:
     return rows[1:][pauses].tolist(), int(gaps.sum() - pauses.sum())
 
 
-def timing(name: str, values: Array, cells: Array | None) -> Timing:
-    """What the time column `name` says, which is nothing unless it counts evenly."""
-    clock = clock_values(values, cells)
-    step = even_step(clock[:_ROWS_AT_ONCE])
+def is_steady(values: Array) -> bool:
+    """Whether the steps are a clock's. Those of a sorted sample vary as much as their mean."""
+    steps = np.diff(values[np.isfinite(values)])
+    low, usual, high = np.quantile(steps, [0.15, 0.5, 0.85])
+    steady = usual != 0 and high - low <= (0.6 if len(steps) >= 30 else 0.02) * abs(usual)
+    return bool(steady and (steps * usual < 0).mean() <= 0.03) or _even_step(values) is not None
+
+
+def _timed_by(recording: Recording, k: int) -> Recording:
+    """With the rate and the pauses of this time column, if it counts evenly."""
+    clock, name, file = clock_values(recording, k), recording.names[k], recording.paths[0].name
+    step = _even_step(clock[:_ROWS_EXAMINED])
     if step is None:
-        return Timing()
-    starts: tuple[int, ...] = (0,)
-    lost = 0
-    for at in range(0, len(clock) - 1, _ROWS_AT_ONCE):
-        rows, passed = _breaks(clock[at : at + _ROWS_AT_ONCE + 1], step)
-        starts, lost = (*starts, *(at + row for row in rows)), lost + passed
-    unit = seconds_in(name) if clock is values else 1.0
+        return recording
+    breaks, lost = _breaks(clock, step)
+    where = listing(map(recording.place, breaks), 4)
+    notes = {
+        f"The rows of {file} run from newest to oldest.": step < 0,
+        f"The time in {file} jumps at {where}; the stretches are kept apart.": breaks,
+        f"The time in {file} has {counted(lost, 'short gap')}, left unfilled.": lost,
+    }
+    recording = replace(recording, starts=(0, *breaks)).noting(*filter(notes.get, notes))
+    unit = 1.0 if _is_text(recording, k) else seconds_in(name)
     # Not seconds, or not surely: whole steps, a spreadsheet's days, or some other stated unit.
-    first = clock[np.isfinite(clock)][0]
-    other = not 1e-6 <= abs(step) < 1 or 20_000 < first < 80_000 or re.search(r"[(\[]\D", name)
-    if unit is None and other:
-        return Timing(None, "", starts, step < 0, lost)
-    source = f"the time column ({name})" + (", taken to be in seconds" if unit is None else "")
-    return Timing(float(f"{1 / abs(step * (unit or 1.0)):.6g}"), source, starts, step < 0, lost)
+    other = not 1e-6 <= abs(step) < 1 or 20_000 < np.nanmin(clock) < 80_000
+    if unit is None and (other or re.search(r"[(\[]\D", name)):
+        return recording
+    source = f"the time column ({name})" + ("" if unit else ", taken to be in seconds")
+    return replace(recording, rate=float(f"{1 / abs(step * (unit or 1)):.6g}"), rate_source=source)
+
+
+def with_timing(recording: Recording) -> Recording:
+    """With the rate and the pauses of a time column, preferring one that gives a rate."""
+    timed = [_timed_by(recording, k) for k in recording.having("time")[:3]]
+    return max(timed, key=lambda choice: bool(choice.rate), default=recording)

@@ -11,7 +11,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 
@@ -21,8 +20,8 @@ from headwater.core.storage.limits import check_unpacked, in_bytes
 
 MAX_NESTING = 200  # far beyond this, SciPy overflows its stack
 MOST_IN_A_MAT = 2**31 - 2**12  # SciPy would write twice as much, which is past MATLAB's limit
-BYTE_ORDERS = {b"\0\1IM": "<", b"\1\0MI": ">"}  # by how the header ends
-_PIECE = 2**20  # bytes that are unpacked at once
+_BYTE_ORDERS = {b"\0\1IM": "<", b"\1\0MI": ">"}  # by how the header ends
+_SAVE_ALONE = "Save the recording alone, with -v7.3."
 # The types of elements, from MathWorks' "MAT-File Format".
 _INT32 = 5
 _UINT32 = 6
@@ -32,88 +31,58 @@ _COMPRESSED = 15
 _CELL = 1
 _CHAR = 4
 _CONTAINERS = (_CELL, 2, 3)  # cells, structs and objects
-_SHAPELESS = (16, 17)  # functions and opaque objects
+_PLAIN = range(4, 16)  # text and numbers, which hold no other matrix
 _CLASS_AND_TYPE = {8: (6, 9), 4: (7, 7)}  # of double and single, by size
 
 
-class _Element:
-    """One variable's bytes, in order, unpacked a piece at a time if they are compressed."""
-
-    def __init__(self, handle: IO[bytes], compressed: bool) -> None:
-        self.handle, self.at = handle, 0
-        self.inflater = zlib.decompressobj() if compressed else None
-        self.ready = memoryview(b"")
-
-    def _piece(self, most: int) -> bytes:
-        if self.inflater is None:
-            return self.handle.read(most)
-        while not len(self.ready) and not self.inflater.eof:
-            packed = self.inflater.unconsumed_tail or self.handle.read(2**14)
-            self.ready = memoryview(self.inflater.decompress(packed, _PIECE))
-            if not packed:
-                break
-        piece, self.ready = self.ready[:most], self.ready[most:]
-        return bytes(piece)
-
-    def take(self, count: int) -> bytes:
-        """Pass over `count` bytes, and give the first few."""
-        first, end = b"", self.at + count
-        while self.at < end:
-            piece = self._piece(min(end - self.at, _PIECE))
-            if not piece:
-                raise EOFError
-            first, self.at = first + piece[: 256 - len(first)], self.at + len(piece)
-        return first
+def _parts(matrix: memoryview, order: str) -> Iterator[tuple[memoryview, memoryview]]:
+    """Each element within a matrix, whole and without its tag."""
+    at = 8
+    while at < len(matrix):
+        kind, size = struct.unpack_from(f"{order}2I", matrix, at)
+        start, size = (at + 4, kind >> 16) if kind >> 16 else (at + 8, size)  # a small one
+        end = start + size + -(start + size) % 8
+        yield matrix[at:end], matrix[start : start + size]
+        at = end
 
 
-def _sizes(element: _Element, order: str, path: Path) -> Iterator[int]:
-    """The bytes that a variable claims, and that each cell or struct within it does."""
-    size = struct.unpack(f"{order}2I", element.take(8))[1]
-    yield size
-    ends, opening = [8 + size], size > 0
-    while ends:
-        if element.at >= ends[-1]:
-            ends.pop()
-        elif opening:  # a matrix begins with its class and then, unless it is opaque, its shape
-            opening, kind = False, struct.unpack(f"{order}4I", element.take(16))[2] & 0xFF
-            if kind in _CONTAINERS:
-                size = struct.unpack(f"{order}2I", element.take(8))[1]
-                if not size or size > 256:  # no shape that SciPy would accept
-                    return
-                shape = np.frombuffer(element.take(size + -size % 8)[:size], f"{order}i4")
-                yield 8 * abs(math.prod(shape.tolist()))
-            elif kind not in _SHAPELESS:
-                if len(ends) == 1:
-                    return
-                element.take(ends[-1] - element.at)
-        else:
-            kind, size = struct.unpack(f"{order}2I", element.take(8))
-            if kind == _MATRIX and size:
-                ends.append(element.at + size)
-                opening = True
-                if len(ends) > MAX_NESTING:
-                    raise InputError(
-                        f"{path} has structs or cells nested {len(ends)} or more deep, and the "
-                        f"limit is {MAX_NESTING}. Save the recording as a variable of its own."
-                    )
-            elif not kind >> 16:  # else the value is within the tag
-                element.take(size + -size % 8)
+def _class(matrix: memoryview, order: str) -> int:
+    return int(struct.unpack_from(f"{order}I", matrix, 16)[0] & 0xFF)
+
+
+def _check_contents(matrix: memoryview, order: str, path: Path, depth: int = 1) -> None:
+    """Refuse cells or structs that are nested too deeply, or claim more items than would fit."""
+    if depth > MAX_NESTING:
+        raise InputError(
+            f"{path} has structs or cells nested {depth} or more deep, and the limit is "
+            f"{MAX_NESTING}. Save the recording as a variable of its own."
+        )
+    kind = _class(matrix, order)
+    for k, (whole, content) in enumerate(_parts(matrix, order) if kind not in _PLAIN else ()):
+        if k == 1 and kind in _CONTAINERS:
+            items = math.prod(np.frombuffer(content[:256], f"{order}i4").tolist())
+            check_unpacked(path, 8 * abs(items), _SAVE_ALONE)
+        elif struct.unpack_from(f"{order}I", whole)[0] == _MATRIX and len(content):
+            _check_contents(whole, order, path, depth + 1)
 
 
 def check_mat(path: Path) -> None:
     """Refuse a v5 to v7 file that is too large or too deep. Damage is left for SciPy to name."""
-    with path.open("rb") as handle:
-        order, total = BYTE_ORDERS.get(handle.read(128)[124:]), 0
-        while order and len(tag := handle.read(8)) == 8:
-            kind, size = struct.unpack(f"{order}2I", tag)
-            following = handle.tell() + size
+    with path.open("rb") as handle, suppress(struct.error, zlib.error):
+        order, total = _BYTE_ORDERS.get(handle.read(128)[124:]), 0
+        while order:
+            kind, size = struct.unpack(f"{order}2I", tag := handle.read(8))
+            check_unpacked(path, total + size, _SAVE_ALONE)
+            stored = handle.read(size)
+            start = zlib.decompressobj().decompress(stored, 24) if kind == _COMPRESSED else tag
+            size = 8 + struct.unpack_from(f"{order}2I", start)[1]  # once unpacked
+            total += size
+            check_unpacked(path, total, _SAVE_ALONE)
             if kind != _COMPRESSED:
-                handle.seek(-8, 1)
-            with suppress(EOFError, zlib.error):
-                for claimed in _sizes(_Element(handle, kind == _COMPRESSED), order, path):
-                    total += claimed
-                    check_unpacked(path, total, "Save the recording alone, with -v7.3.")
-            handle.seek(following)
+                _check_contents(memoryview(tag + stored), order, path)
+            elif _class(memoryview(start), order) not in _PLAIN:
+                unpacked = zlib.decompressobj().decompress(stored, size)
+                _check_contents(memoryview(unpacked), order, path)
 
 
 def check_fits_mat(size: int) -> None:
@@ -128,21 +97,10 @@ def _element(kind: int, content: bytes, order: str) -> bytes:
     return struct.pack(f"{order}2I", kind, len(content)) + content + bytes(-len(content) % 8)
 
 
-def _parts(matrix: memoryview, order: str) -> Iterator[tuple[memoryview, memoryview]]:
-    """Each element within a matrix, whole and without its tag."""
-    at = 8
-    while at < len(matrix):
-        kind, size = struct.unpack_from(f"{order}2I", matrix, at)
-        start, size = (at + 4, kind >> 16) if kind >> 16 else (at + 8, size)
-        end = start + size + -(start + size) % 8
-        yield matrix[at:end], matrix[start : start + size]
-        at = end
-
-
 def _spliced(matrix: memoryview, new: Mapping[str, Array], order: str) -> bytes:
     """`new` is by the path of fields within this matrix; the empty path is the matrix itself."""
     whole, content = map(list, zip(*_parts(matrix, order), strict=True))
-    kind = struct.unpack_from(f"{order}I", content[0])[0] & 0xFF
+    kind = _class(matrix, order)
     if kind == _CELL:  # of one item, which was read as the item
         whole[3] = _spliced(whole[3], new, order)
     elif "" in new:
@@ -176,7 +134,7 @@ def replace_in_mat(source: Path, target: Path, new: Mapping[str, Array]) -> None
     """
     with source.open("rb") as old, target.open("wb") as file:
         file.write(header := old.read(128))
-        order = BYTE_ORDERS[header[124:]]
+        order = _BYTE_ORDERS[header[124:]]
         objects_at = struct.unpack(f"{order}Q", header[116:124])[0]
         while len(tag := old.read(8)) == 8:
             if old.tell() - 8 == objects_at:  # the header points at the contents of objects

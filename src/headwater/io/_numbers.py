@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -100,14 +101,6 @@ def is_decorated(cells: Iterable[str]) -> bool:
     return any(sign in text for sign in "%$€£¥") or bool(re.search(r"\n0[0-9]+\n", text))
 
 
-def _plain(cells: Sequence[str]) -> Array | None:
-    """The quick way, for a column of nothing but Python's own spelling of floats."""
-    try:
-        return None if "_" in "".join(cells) else np.array(cells, dtype=np.float64)
-    except ValueError:
-        return None
-
-
 def _evidence(cells: Sequence[str]) -> tuple[dict[str, int], int | None]:
     """The first row that proves each decimal mark, and the first that could be read either way."""
     proof: dict[str, int] = {}
@@ -124,17 +117,16 @@ def _evidence(cells: Sequence[str]) -> tuple[dict[str, int], int | None]:
 
 
 def _parse(cells: Sequence[str], mark: str) -> Array:
-    pattern, table = _PATTERNS[mark], _TO_PYTHON[mark]
-    ungrouped = mark == "," and "." not in "".join(cells)
-    quick = _plain([cell.replace(",", ".") for cell in cells]) if ungrouped else None
-    if quick is not None:
-        return quick
+    pattern, joined = _PATTERNS[mark], "\0".join(cells)
+    if "_" not in joined and (mark == "." or "." not in joined):
+        with suppress(ValueError):  # the quick way, if all are spelled as Python spells floats
+            return np.array(joined.replace(mark, ".").split("\0"), dtype=np.float64)
 
     def one(cell: str) -> float:
         bare = cell if pattern.fullmatch(cell) else _bare(cell)
-        if pattern.fullmatch(bare):
-            return float(bare.translate(table))
-        return float(bare) if _SPECIAL.fullmatch(bare) else np.nan
+        if pattern.fullmatch(bare) or _SPECIAL.fullmatch(bare):
+            return float(bare.translate(_TO_PYTHON[mark]))
+        return np.nan
 
     return np.array([one(cell) for cell in cells], dtype=np.float64)
 
@@ -171,14 +163,10 @@ def parse_columns(
     rest of the table proves. `1,234` with neither is refused, since it has two readings, and so is
     `1.013` beside `916`.
     """
-    plain = [_plain(cells) for cells in columns]
-    evidence = [
-        _evidence(cells[:50] if values is not None and _evidence(cells[:50])[0] else cells)
-        for cells, values in zip(columns, plain, strict=True)
-    ]
+    evidence = list(map(_evidence, columns))
     proven = {mark for proof, _ in evidence for mark in proof}
     parsed, chosen, unsure = [], [], ""
-    for cells, quick, (proof, doubtful) in zip(columns, plain, evidence, strict=True):
+    for cells, (proof, doubtful) in zip(columns, evidence, strict=True):
         marks = {decimal} if decimal else set(proof) or proven
         if len(marks) != 1 and proof:  # the cells of the rarer spelling are reported as bad
             marks = {min(sorted(marks), key=lambda m: np.isnan(_parse(cells, m)).sum())}
@@ -190,7 +178,7 @@ def parse_columns(
                 unsure = unsure or cell
         mark = min(marks) if settled else "."
         chosen.append(mark)
-        parsed.append(_parse(cells, mark) if quick is None or mark == "," else quick)
+        parsed.append(_parse(cells, mark))
     if unsure:
         warn(f"{unsure} was read with a decimal point. If it marks thousands, give --decimal ,")
     return np.column_stack(parsed), chosen

@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -21,11 +20,11 @@ from headwater.core.labels import names_rows
 from headwater.core.missing import is_missing, missing_code
 from headwater.core.text import plain_name, unguard_cell
 from headwater.core.validation import MAX_CHANNELS, check_shape
-from headwater.io._clock import CLOCK, clock_values, even_step, timing
+from headwater.io._clock import CLOCK, clock_values, is_steady, with_timing
 from headwater.io._numbers import FAULT, is_censored, unit_after
 from headwater.io.recording import Kind, Recording, Role
 
-# All are matched against `plain_name`.
+# All are matched against `plain_name`, or against "?" where the file has no header.
 _STAMP_NAME = re.compile(r"\b(?:time ?stamps?|date|datetime|datum|utc|unix|posix|zeitstempel)\b")
 _CLOCK_NAME = re.compile(
     r"(?:t|time|times|zeit|temps|tiempo|clock|elapsed(?: time)?)(?: \w{1,12})?"
@@ -35,7 +34,8 @@ _TIME_NAME = re.compile(
     r"|^(?:t|s|secs?|seconds?|ms|millis?|milliseconds?|minutes?|hours?)\b"
 )
 _IDENTIFIER_NAME = re.compile(
-    r"ids?(?: .*)?|.* ids?|(?:[pus]|user|subj|subject|patient|participant|sample|record|row)id"
+    r"ids?(?: .*)?|.* ids?(?: \d+)?|attention mask \d+"
+    r"|(?:[pus]|user|subj|subject|patient|participant|sample|record|row)id"
     r"|(?:subject|patient|participant|sample|record|row|case|serial|order|trial) (?:n[or]|num\w*)"
     r"|participant|patient|zip ?code|post(?:al)? ?code"
 )
@@ -49,19 +49,16 @@ _CODE_NAME = re.compile(
     r"(?: ?\d+| (?:ids?|idx|index|n[or]|num\w*|codes?|type|label|value|ch|channel)(?: ?\d+)?)?"
 )
 _TRIGGER_NAME = re.compile(r"(?:trig|trigger|ttl)s?(?: .*|\d+)?")  # which may be analogue
-_UNUSED_NAME = re.compile(r"other|not used|unused|reserved|spare")
+_UNUSED_NAMES = ("other", "not used", "unused", "reserved", "spare")  # if there are several
+_CYCLE_NAME = re.compile(r"\?|\b(?:frame|count|counter|seq|sequence|index|packet|sample)\b")
 _STATE_NAME = re.compile(r"\b(?:phase|stage|state|group|code|mode|task|cond|part|batch)s?\b")
 _FEW_CODES = 16  # different values; a trigger seldom has more
 _FEW_STATES = 8  # different values; a measurement seldom has fewer
 _ROWS_EXAMINED = 100_000
 # Among words these are states, such as the region NA or the treatment "none", and not gaps.
 _STATES = ("na", "none", "-")
+_SHUFFLED = "numbers the rows out of order, and was left out as an index"
 TRANSPOSE_HINT = "add --transpose"
-
-
-class _Guess(NamedTuple):
-    role: Role
-    doubt: str = ""  # completes "Column 'x' ..."
 
 
 def is_identifier(name: str | None) -> bool:
@@ -101,148 +98,95 @@ def _is_unix_time(known: Array) -> bool:
     return any(low / unit >= 1e9 and high / unit <= 2.2e9 for unit in (1, 1e3, 1e6, 1e9))
 
 
-def _by_name(name: str, values: Array, known: Array, whole: bool, ordered: float) -> _Guess | None:
-    """The role that a column's name suggests, if its values bear that out.
+def _number_role(name: str | None, values: Array, beside_continuous: bool) -> tuple[Role, str]:
+    """The role of a column of numbers, and any doubt, which completes "Column 'x' ...".
 
-    `ordered` is the share of steps that do not go against the column's main direction.
+    A name decides only if the values bear it out. It is None where the file has no header.
     """
-    plain, distinct = plain_name(name), len(np.unique(known))
-    if _STAMP_NAME.search(plain) or (_TIME_NAME.search(plain) and _is_unix_time(known)):
-        return _Guess("time")
-    if whole and is_identifier(name) and not _CODE_NAME.fullmatch(plain):
-        return _Guess("index")
-    if whole and known.min() >= 1000 and _LONG_CODE_NAME.fullmatch(plain):
-        return _Guess("index")
-    if whole and ordered >= 0.95 and _COUNTER_NAME.fullmatch(plain):
-        return _Guess("index")
-    if whole and distinct == len(known) >= 10 and _ROW_NAME.fullmatch(plain):
-        return _Guess("index")
-    if _TRIGGER_NAME.fullmatch(plain):
-        return _Guess("trigger")
-    # T is also a temperature, and a reaction time is a measurement that can be sorted.
-    plainly = _CLOCK_NAME.fullmatch(plain) and not re.match(r"T\b", name)
-    if ordered >= 0.75 and _TIME_NAME.search(plain) and (plainly or _is_steady(values)):
-        return _Guess("time")
-    # A target is a class in one table, and an amount in the next.
-    if (distinct <= _FEW_CODES or (whole and plain != "target")) and _CODE_NAME.fullmatch(plain):
-        return _Guess("trigger")
-    return None
-
-
-def _is_steady(values: Array) -> bool:
-    """Whether the steps are a clock's. Those of a sorted sample vary as much as their mean."""
-    steps = np.diff(values[np.isfinite(values)])
-    low, usual, high = np.quantile(steps, [0.15, 0.5, 0.85])
-    steady = usual != 0 and high - low <= (0.6 if len(steps) >= 30 else 0.02) * abs(usual)
-    return bool(steady and (steps * usual < 0).mean() <= 0.03) or even_step(values) is not None
-
-
-def _by_order(name: str | None, values: Array, whole: bool, could_be_code: bool) -> _Guess | None:
-    """The role of a column that nearly always moves one way, if its steps show one."""
-    known = values[np.isfinite(values)]
-    steps = np.diff(known)
-    strict = max((steps > 0).mean(), (steps < 0).mean())
-    if len(steps) >= 9 and _is_unix_time(known):
-        return _Guess("time")
-    # Sorted levels of a dose repeat, as a rounded clock does, but they have a name.
-    if len(steps) >= 9 and (name is None or strict >= 0.95) and _is_steady(values):
-        role: Role = "index" if whole and abs(np.median(steps)) == 1 else "time"
-        doubt = f"steps evenly, and was left out as {'an index' if role == 'index' else 'time'}"
-        return _Guess(role, doubt if name else "")
-    if (
-        len(steps) >= 50
-        and (strict >= 0.95 or (name and could_be_code))
-        and ((steps >= 0).all() or (steps <= 0).all())
-    ):
-        if name and len(np.unique(known)) <= _FEW_CODES and _STATE_NAME.search(plain_name(name)):
-            return None
-        return _Guess("signal", "is sorted but steps unevenly, and was taken for a measurement")
-    return None
-
-
-def _number_role(name: str | None, values: Array, beside_continuous: bool) -> _Guess:
-    """The role of a column of numbers. `name` is None where the file has no header."""
-    known = values[np.isfinite(values)]
+    known = values[np.isfinite(values)].astype(float)
     if not len(known):
-        return _Guess("empty")
-    whole = bool((known == np.round(known)).all())
-    steps = np.diff(known)
-    up, down = sorted(((steps > 0).sum(), (steps < 0).sum()), reverse=True)
-    ordered = 1 - down / len(steps) if up > 2 * down else 0.0
-    guess = None if name is None else _by_name(name, values, known, whole, ordered)
-    if not guess and ordered >= 0.95:
-        guess = _by_order(name, values, whole, whole and beside_continuous)
-    if guess:
-        return guess
-    if not (whole and beside_continuous and steps.any()):
-        return _Guess("signal")
-    distinct = len(np.unique(known))
-    if distinct == len(known) == np.ptp(known) + 1 >= 30:
-        return _Guess("index", "numbers the rows out of order, and was left out as an index")
-    if (distinct <= _FEW_CODES and (steps != 0).mean() < 0.25) or (known == 0).mean() > 0.9:
-        unsure = name and not _STATE_NAME.search(plain_name(name))
-        return _Guess("trigger", "seldom changes, and was left out as a trigger" if unsure else "")
-    return _Guess("signal")
+        return "empty", ""
+    plain = "?" if name is None else plain_name(name)
+    whole, distinct, steps = (known % 1 == 0).all(), len(np.unique(known)), np.diff(known)
+    against, along = sorted([np.sum(steps > 0), np.sum(steps < 0)])
+    ordered = 1 - against / len(steps) if along > 2 * against else 0
+    long = ordered >= 0.95 and len(steps) >= 9
+    strictly_ordered = along >= 0.95 * len(steps)
+
+    if _STAMP_NAME.search(plain) or ((long or _TIME_NAME.search(plain)) and _is_unix_time(known)):
+        return "time", ""
+    # A device's counter of packets rises by one, and starts again after the same number of rows.
+    cycles = distinct > 3 and np.unique(steps).tolist() == [1 - distinct, 1]
+    if whole and (
+        (is_identifier(name) and not _CODE_NAME.fullmatch(plain))
+        or (known.min() >= 1000 and _LONG_CODE_NAME.fullmatch(plain))
+        or (ordered >= 0.95 and _COUNTER_NAME.fullmatch(plain))
+        or (distinct == len(known) >= 10 and _ROW_NAME.fullmatch(plain))
+        or (cycles and _CYCLE_NAME.search(plain))
+    ):
+        return "index", ""
+    steady = ordered >= 0.75 and is_steady(values.astype(float))
+    # T is also a temperature, and a reaction time is a measurement that can be sorted.
+    plainly_time = _CLOCK_NAME.fullmatch(plain) and not re.match(r"T\b", str(name))
+    if ordered >= 0.75 and _TIME_NAME.search(plain) and (plainly_time or steady):
+        return "time", ""
+    # A target is a class in one table, and an amount in the next.
+    codes = distinct <= _FEW_CODES or (whole and plain != "target")
+    if _TRIGGER_NAME.fullmatch(plain) or (codes and _CODE_NAME.fullmatch(plain)):
+        return "trigger", ""
+
+    # Sorted levels of a dose repeat, as a rounded clock does, but they have a name.
+    if long and steady and (name is None or strictly_ordered):
+        role: Role = "index" if whole and abs(np.median(steps)) == 1 else "time"
+        return role, f"steps evenly, and was left out as the {role}" if name else ""
+    coded = whole and beside_continuous and distinct > 1
+    state = _STATE_NAME.search(plain)
+    is_sorted = ordered == 1 and len(steps) >= 50 and (strictly_ordered or (name and coded))
+    if is_sorted and not (state and distinct <= _FEW_CODES):
+        return "signal", "is sorted but steps unevenly, and was taken for a measurement"
+    if coded and distinct == len(known) == np.ptp(known) + 1 >= 30:
+        return "index", _SHUFFLED
+    if coded and (
+        (distinct <= _FEW_CODES and (steps != 0).mean() < 0.25) or (known == 0).mean() > 0.9
+    ):
+        return (
+            "trigger",
+            "" if state or not name else "seldom changes, and was left out as a trigger",
+        )
+    return "signal", ""
 
 
-def _guesses(data: Array, names: Sequence[str | None], text: dict[int, Array]) -> list[_Guess]:
-    """The role of each column, in the light of the others."""
+def _guesses(
+    data: Array, names: Sequence[str | None], text: dict[int, Array]
+) -> list[tuple[Role, str]]:
+    """The role of each column and any doubt about it, in the light of the other columns."""
     head = data[:_ROWS_EXAMINED]
     varied = sum(len(np.unique(values)) > 64 for values in head[:5000].T) >= 2
     guesses = []
     for k, name in enumerate(names):
         role = _text_role(name, data[:, k], text[k]) if k in text else None
-        if name and _UNUSED_NAME.fullmatch(name.casefold()) and names.count(name) > 1:
+        if str(name).casefold() in _UNUSED_NAMES and names.count(name) > 1:
             role = "other"
-        guess = _Guess(role) if role else _number_role(name, head[:, k].astype(float), varied)
-        if guess.role in ("trigger", "empty") and len(data) > len(head):  # it may come alive later
-            guess = _number_role(name, column(data, k).astype(float), varied)
+        guess = (role, "") if role else _number_role(name, head[:, k], varied)
+        if guess[0] in ("trigger", "empty") and len(data) > len(head):  # it may come alive later
+            guess = _number_role(name, column(data, k), varied)
         guesses.append(guess)
-    # Where several columns number the rows, the table is one of ranks.
-    shuffled = [k for k, guess in enumerate(guesses) if "out of order" in guess.doubt]
-    for k in shuffled if len(shuffled) > 1 else ():
-        guesses[k] = _Guess("signal")
-    whole = (head[:200] == np.round(head[:200].astype(float))).all(axis=0)
-    keyed = names[0] is None and whole[0] and whole.sum() == 1 and len(names) > _FEW_STATES
-    if keyed and guesses[0].role == "signal" and len(np.unique(head[:, 0])) == len(head):
-        guesses[0] = _Guess("index", "holds a different integer in each row, and was taken for IDs")
-    return guesses
-
-
-def _with_timing(recording: Recording) -> Recording:
-    """With the rate and the pauses of a time column, preferring one that gives a rate."""
-    clocks = [
-        timing(recording.names[k], column(recording.data, k).astype(float), recording.text.get(k))
-        for k in recording.having("time")[:3]
-    ]
-    if not clocks:
-        return recording
-    clock = next((clock for clock in clocks if clock.rate), clocks[0])
-    name, notes, breaks = recording.paths[0].name, [], list(clock.starts[1:])
-    if clock.backwards:
-        notes.append(f"The rows of {name} run from newest to oldest.")
-    if breaks:
-        places = breaks if recording.lines is None else recording.lines[breaks].tolist()
-        where = f"{'row' if recording.lines is None else 'line'} {listing(places, 4)}"
-        notes.append(f"The time in {name} jumps at {where}; the stretches are kept apart.")
-    if clock.lost:
-        notes.append(f"The time in {name} has {counted(clock.lost, 'short gap')}, left unfilled.")
-    return replace(
-        recording,
-        rate=clock.rate,
-        rate_source=clock.source,
-        starts=clock.starts,
-        notes=(*recording.notes, *notes),
+    if guesses.count(("index", _SHUFFLED)) > 1:  # so the table is one of ranks
+        guesses = [("signal", "") if guess[1] == _SHUFFLED else guess for guess in guesses]
+    # The integers before rows of fractions, as in the vectors of a graph's nodes.
+    fractional = (np.modf(head[:200])[0] != 0).any(axis=0)
+    keyed = (
+        names[0] is None and len(names) > _FEW_STATES and not fractional[0] and fractional[1:].all()
     )
+    if keyed and guesses[0][0] == "signal" and len(np.unique(head[:, 0])) == len(head):
+        guesses[0] = "index", "holds a different integer in each row, and was taken for IDs"
+    return guesses
 
 
 def in_time_order(recording: Recording) -> bool:
     """Whether it has a time column, other than one that merely dates unsorted records."""
-    for k in recording.having("time"):
-        times = clock_values(column(recording.data, k).astype(float), recording.text.get(k))
-        if min((np.diff(times) > 0).mean(), (np.diff(times) < 0).mean()) < 0.25:
-            return True
-    return False
+    steps = (np.diff(clock_values(recording, k)) for k in recording.having("time"))
+    return any(min((step > 0).mean(), (step < 0).mean()) < 0.25 for step in steps)
 
 
 def from_columns(
@@ -269,23 +213,22 @@ def from_columns(
         (path,),
         data,
         tuple(f"{name} (column {k})" if name in repeated else name for k, name in enumerate(names)),
-        tuple(guess.role for guess in guesses),
+        tuple(role for role, _ in guesses),
         named=header is not None,
         text=text or {},
         lines=lines,
         notes=(note,) if repeated else (),
-        doubts={k: guess.doubt for k, guess in enumerate(guesses) if guess.doubt},
+        doubts={k: doubt for k, (_, doubt) in enumerate(guesses) if doubt},
     )
-    return _with_timing(recording)
+    return with_timing(recording)
 
 
 def without_missing_codes(recording: Recording) -> Recording:
     """A newly read table, with NaN wherever a measurement holds a code such as -999."""
     codes, notes = {}, []
-    for k in recording.having("signal", "trigger"):
+    for k in recording.having("signal"):
         values = recording.data[:, k]
-        # A trigger that is nearly always 0 may well fire with the code 99.
-        code = missing_code(values) if np.mean(values == 0) < 0.9 else None
+        code = missing_code(values)
         if code is not None:
             gaps = values == code
             codes[k], values[gaps] = code, np.nan
@@ -295,7 +238,7 @@ def without_missing_codes(recording: Recording) -> Recording:
                 f"In {recording.paths[0].name}, {code:g} in {counted(gaps.sum(), 'row')} of "
                 f"{recording.names[k]!r} was taken to mark a missing value."
             )
-    return replace(recording, missing_codes=codes, notes=(*recording.notes, *notes))
+    return replace(recording, missing_codes=codes).noting(*notes)
 
 
 def column_values(recording: Recording, k: int) -> pd.Series:
@@ -304,18 +247,18 @@ def column_values(recording: Recording, k: int) -> pd.Series:
     A word among numbers, as from a typing error, is refused with its place in the file.
     """
     numbers = recording.data[:, k].astype(float)
-    gaps = np.isnan(numbers)
+    usable = ~np.isnan(numbers)
     if k in recording.text:
-        gaps &= np.array(list(map(is_missing, recording.text[k])))
-    words = np.isnan(numbers) & ~gaps
-    if words.any() and (
-        recording.roles[k] == "text" or _text_role(None, numbers, recording.text[k])
-    ):
         cells = pd.Series(recording.text[k]).map(unguard_cell)
-        return cells.mask(gaps & ~cells.str.casefold().isin(_STATES)).astype("category")
-    usable = ~gaps if recording.usable is None else ~gaps & recording.usable
+        gaps = cells.map(is_missing).to_numpy(bool)
+        worded = recording.roles[k] == "text" or _text_role(None, numbers, recording.text[k])
+        if worded and not (usable | gaps).all():
+            return cells.mask(gaps & ~cells.str.casefold().isin(_STATES)).astype("category")
+        usable = ~gaps
+    if recording.usable is not None:
+        usable = usable & recording.usable
     replace(recording, usable=usable).values([k])
-    return pd.Series(np.where(usable, numbers, np.nan))
+    return pd.Series(numbers).where(usable)
 
 
 def column_labels(recording: Recording, k: int) -> list[str]:
@@ -364,21 +307,18 @@ def _positions(token: str, recording: Recording, option: str) -> list[int]:
     names = recording.names
     if token in names:
         return [names.index(token)]
-    entries = [k for k, name in enumerate(names) if re.sub(r"_\d+$", "", name) == token]
-    if entries:  # those of a vector, such as embedding_0 and embedding_1
-        return entries
-    if span := re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", token):
-        first, last = int(span[1]), int(span[2] or span[1])
-        if first <= last < len(names):
-            return list(range(first, last + 1))
+    # The entries of a vector, such as embedding_0 and embedding_1; or a range.
+    positions = [k for k, name in enumerate(names) if re.sub(r"_\d+$", "", name) == token]
+    span = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", token)
+    if span and int(span[2] or span[1]) < len(names):
+        positions = positions or list(range(int(span[1]), int(span[2] or span[1]) + 1))
+    if not positions:
         raise InputError(
-            f"{option} asks for {token}, but the positions in {recording.paths[0]} run from 0 to "
-            f"{len(names) - 1}."
+            f"{recording.paths[0]} has no column {token!r} for {option}. It has "
+            f"{listing(map(repr, names))}, and the positions run from 0 to {len(names) - 1}."
+            + suggestion(token, names)
         )
-    raise InputError(
-        f"{recording.paths[0]} has no column {token!r}; it has {listing(map(repr, names))}."
-        + suggestion(token, names)
-    )
+    return positions
 
 
 def with_signals(recording: Recording, chosen: Sequence[int]) -> Recording:
@@ -391,7 +331,7 @@ def with_signals(recording: Recording, chosen: Sequence[int]) -> Recording:
 
 def column_positions(recording: Recording, wanted: str, option: str) -> list[int]:
     """The columns that `wanted` lists between commas: names, positions from 0, or their ranges."""
-    tokens = [token.strip() for token in wanted.split(",") if token.strip()]
+    tokens = filter(None, map(str.strip, wanted.split(",")))
     return [k for token in tokens for k in _positions(token, recording, option)]
 
 

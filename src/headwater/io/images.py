@@ -9,9 +9,9 @@ import numpy as np
 from PIL import Image, ImageOps, ImageSequence
 
 from headwater.core.arrays import Array
-from headwater.core.errors import InputError, counted, listing, suggestion
+from headwater.core.errors import InputError, counted, listing
 from headwater.core.storage.limits import check_unpacked
-from headwater.io._arrays import mapped_npy, npz_arrays
+from headwater.io._arrays import choose_variable, loaded, variables_in
 from headwater.io.options import ReadOptions
 from headwater.io.reading import (
     EEG_ENDINGS,
@@ -23,7 +23,6 @@ from headwater.io.reading import (
 )
 from headwater.separate.images import check_features
 
-_DEEP_MODES = ("I", "F")
 _FLAGS = {"join": "--as", "header_row": "--header-row"}
 
 
@@ -37,39 +36,37 @@ class Stack:
     notes: tuple[str, ...] = ()
 
 
-def _in_folder(folder: Path) -> tuple[list[Path], list[str]]:
-    """Its pictures, with 2 before 10; and a note of whatever else is there."""
+def _in_folder(folder: Path, notes: list[str]) -> list[Path]:
+    """Its pictures, with 2 before 10. Whatever else is there is added to the notes."""
     entries = in_natural_order(folder.glob("[!.]*"))
     pictures = [p for p in entries if ending(p) in PICTURES and p.is_file()]
     if not pictures:
         raise InputError(f"{folder} holds no pictures: no file ends in {listing(PICTURES)}.")
-    others = [p.name for p in entries if ending(p) not in PICTURES or not p.is_file()]
-    return pictures, [f"Not pictures, and so not read: {listing(others, 4)}."] if others else []
+    others = sorted(entry.name for entry in {*entries} - {*pictures})
+    if others:
+        notes.append(f"Not pictures, and so not read: {listing(others, 4)}.")
+    return pictures
 
 
 def _pixels(frame: Image.Image, name: str) -> Array:
     """(height, width, 4) bytes; or for grey of more than 8 bits, (height, width, 1) numbers."""
     check_features(frame.width * frame.height)
+    deep_grey = frame.mode.startswith(("I", "F"))
     # With a byte order, that is 16 bits a colour; without, a BMP's 16 bits a pixel.
-    if re.search(";16[BLN]", str(getattr(frame, "tile", ""))) and not frame.mode.startswith(
-        _DEEP_MODES
-    ):
+    if re.search(";16[BLN]", str(getattr(frame, "tile", ""))) and not deep_grey:
         raise InputError(
             f"{name} has 16 bits for each colour, of which only 8 can be read from a picture. "
             "Save the images as one .npy array, or with 8 bits."
         )
     upright = ImageOps.exif_transpose(frame)
-    if frame.mode.startswith(_DEEP_MODES):
+    if deep_grey:
         return np.asarray(upright, np.float32)[..., None]
     return np.asarray(upright.convert("RGBA").convert("RGBa"))  # what is transparent is black
 
 
 def _pictures(paths: Sequence[Path], colours: int) -> Stack:
-    files, notes = [], []
-    for path in paths:
-        pictures, note = _in_folder(path) if path.is_dir() else ([path], [])
-        files += pictures
-        notes += note
+    notes: list[str] = []
+    files = [f for path in paths for f in (_in_folder(path, notes) if path.is_dir() else [path])]
     frames: list[Array] = []
     names: list[str] = []
     one_folder = len({file.parent for file in files}) == 1
@@ -84,13 +81,9 @@ def _pictures(paths: Sequence[Path], colours: int) -> Stack:
                 frames.append(_pixels(frame, names[-1]))
                 check_unpacked(file, len(frames) * frames[0].nbytes, "Use fewer pictures.")
                 if frames[-1].shape != frames[0].shape:
-                    last, first = (
-                        f"{f.shape[1]} x {f.shape[0]} at {'8' if f.shape[2] > 1 else 'over 8'} bits"
-                        for f in (frames[-1], frames[0])
-                    )
                     raise InputError(
-                        f"{names[-1]} is {last}, and {names[0]} is {first}. Convert them all to "
-                        "one size and depth."
+                        f"{names[-1]} is {frame.width} x {frame.height} in mode {frame.mode}, "
+                        f"unlike {names[0]}. Convert them all to one size and depth."
                     )
     images = np.stack(frames)
     if images.shape[3] == 4 > colours and (images[..., 3] == 255).all():
@@ -102,37 +95,27 @@ def _pictures(paths: Sequence[Path], colours: int) -> Stack:
     )
 
 
-def _is_stack(array: Array | None) -> bool:
-    return array is not None and sum(size > 1 for size in array.shape[1:]) >= 2
-
-
 def _array(path: Path, variable: str | None) -> tuple[Array, list[str]] | None:
+    """The stack of images in a file, and a note of what else it holds; None if it has none."""
     check_readable(path)
     with unreadable(path):
-        arrays = {"": mapped_npy(path)} if ending(path) == ".npy" else npz_arrays(path)
-    stacks = {name: a for name, a in arrays.items() if a is not None and _is_stack(a)}
-    if not stacks or (variable in arrays and variable not in stacks):
+        arrays = {name: loaded(a) for name, a in variables_in(path).items() if a is not None}
+    stacks = [name for name, a in arrays.items() if sum(size > 1 for size in a.shape[1:]) >= 2]
+    chosen = choose_variable(path, arrays, stacks, variable) if stacks else ""
+    if chosen not in stacks:
         return None
-    described = listing(f"{name!r} {array.shape}" for name, array in stacks.items())
-    if variable is not None and variable not in stacks:
-        raise InputError(
-            f"{path} has no array {variable!r}; it has {described}." + suggestion(variable, stacks)
-        )
-    if variable is None and len(stacks) > 1:
-        raise InputError(f"{path} holds {described}. Choose the images with --variable.")
-    chosen = variable or next(iter(stacks))
-    if stacks[chosen].dtype.kind not in "biuf":
-        raise InputError(f"{path} holds {stacks[chosen].dtype} values; images need real numbers.")
-    others = [repr(name) for name in arrays if name != chosen]
-    notes = [f"Read {chosen!r} from {path.name}, not {listing(others)}."] if others else []
-    return stacks[chosen], notes
+    if arrays[chosen].dtype.kind not in "biuf":
+        raise InputError(f"{path} holds {arrays[chosen].dtype} values; images need real numbers.")
+    others = listing(repr(name) for name in arrays if name != chosen)
+    return arrays[chosen], [f"Read {chosen!r} from {path.name}, not {others}."] if others else []
 
 
 def _holds_pictures(path: Path) -> bool:
-    """Whether it is a picture, or a folder that is not a table or recording."""
-    if path.is_dir() and ending(path) in (".parquet", *EEG_ENDINGS):
-        return ending(path) == ".parquet" and any(ending(p) in PICTURES for p in path.iterdir())
-    return path.is_dir() or ending(path) in PICTURES
+    """Whether it is a picture, or a folder that is not a table or a recording."""
+    if not path.is_dir():
+        return ending(path) in PICTURES
+    other = ending(path) in (".parquet", *EEG_ENDINGS)
+    return not other or any(ending(entry) in PICTURES for entry in path.iterdir())
 
 
 def read_stack(paths: Sequence[Path], options: ReadOptions, colours: int = 1) -> Stack | None:

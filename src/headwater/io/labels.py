@@ -18,16 +18,15 @@ __all__ = ["read_labels", "row_labels", "row_names", "with_labels"]
 
 _MOST_PADDING = 0.1  # of the rows
 # Byte-level tokenizers write the bytes that do not print as the letters from U+0100 on.
-_PRINTING = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTES = {chr(byte): byte for byte in _PRINTING} | {
-    chr(256 + k): byte for k, byte in enumerate(sorted(set(range(256)) - set(_PRINTING)))
-}
+_NOT_PRINTING = [*range(33), *range(127, 161), 173]
+_BYTES = dict(enumerate(_NOT_PRINTING, 256))
 
 
 def _spelled(token: str, decoder: str) -> str:
     """As WordPiece would: a word's start bare, and any other piece after ##."""
-    if "ByteLevel" in decoder and all(letter in _BYTES for letter in token):
-        token, space = bytes(map(_BYTES.__getitem__, token)).decode(errors="backslashreplace"), " "
+    if "ByteLevel" in decoder and max(token.translate(_BYTES), default="") <= "\xff":
+        raw = token.translate(_BYTES).encode("latin-1")
+        token, space = raw.decode(errors="backslashreplace"), " "
     elif "Metaspace" in decoder or "▁" in decoder:
         space = "▁"
     else:
@@ -36,53 +35,47 @@ def _spelled(token: str, decoder: str) -> str:
     return token[1:] or token if token.startswith(space) else f"##{token}"
 
 
-def _tokens(tokenizer: dict[str, Any]) -> dict[int, str]:
+def _tokens(tokenizer: dict[str, Any]) -> list[str]:
     vocabulary = tokenizer["model"]["vocab"]
     if isinstance(vocabulary, list):  # pairs of a token and its score
         vocabulary = {token: k for k, (token, _) in enumerate(vocabulary)}
-    decoder = json.dumps(tokenizer.get("decoder"), ensure_ascii=False)
-    added = {token["id"]: token["content"] for token in tokenizer.get("added_tokens", ())}
-    return {k: _spelled(token, decoder) for token, k in vocabulary.items()} | added
-
-
-def _padded(tokens: list[str], rows: int, path: Path) -> list[str]:
-    """Models often round their vocabulary up, to a size that suits the hardware."""
-    if not 0 < rows - len(tokens) <= _MOST_PADDING * rows:
-        return tokens
-    warn(
-        f"{path.name} has {len(tokens):,} tokens for {rows:,} rows. The rest were taken for the "
-        "model's padding, and are named by their numbers. Check that it is this model's tokenizer."
-    )
-    return [*tokens, *(f"(row {k})" for k in range(len(tokens), rows))]
+    tokens = {k: _spelled(token, str(tokenizer.get("decoder"))) for token, k in vocabulary.items()}
+    tokens |= {token["id"]: token["content"] for token in tokenizer.get("added_tokens", ())}
+    return [tokens[k] for k in range(len(tokens))]
 
 
 def _from_json(held: object, rows: int, path: Path) -> list[str]:
     """A list, a map from each label to its row, or a tokenizer.json."""
-    if isinstance(held, dict) and isinstance(held.get("model"), dict):
-        tokens = _tokens(held)
-        return _padded([tokens[k] for k in range(len(tokens))], rows, path)
-    labels = by_row(held) if isinstance(held, dict) else None
-    if labels is not None:
-        return _padded(labels, rows, path)
     if isinstance(held, list) and all(isinstance(item, str | int) for item in held):
-        return [str(item) for item in held]
-    raise InputError(
-        f"{path} holds neither a list of labels nor a map from each to its row, counted from 0."
-    )
+        return list(map(str, held))
+    tokens = None
+    if isinstance(held, dict):
+        tokens = _tokens(held) if isinstance(held.get("model"), dict) else by_row(held)
+    if tokens is None:
+        raise InputError(
+            f"{path} holds neither a list of labels nor a map from each to its row, counted from 0."
+        )
+    # Models often round their vocabulary up, to a size that suits the hardware.
+    if 0 < rows - len(tokens) <= _MOST_PADDING * rows:
+        warn(
+            f"{path.name} has {len(tokens):,} tokens for {rows:,} rows. The rest were taken for "
+            "padding, and are named by their numbers. Check that it is this model's tokenizer."
+        )
+        tokens += [f"(row {k})" for k in range(len(tokens), rows)]
+    return tokens
 
 
 def _from_lines(text: str, rows: int, path: Path) -> list[str]:
     """Blank lines are labels only if the count needs them."""
     lines = [line.strip() or line for line in text.removesuffix("\n").split("\n")]
-    if len(lines) != rows:
-        lines = [line for line in lines if line.strip()]
+    lines = lines if len(lines) == rows else list(filter(str.strip, lines))
     separator = {".csv": ",", ".tsv": "\t"}.get(path.suffix.lower())
     if separator is None:
         return lines
-    cells = [tidy(next(csv.reader([line], delimiter=separator))) or [""] for line in lines]
-    if min(map(len, cells), default=1) > 1:
+    cells = [tidy(next(csv.reader([line], delimiter=separator))) for line in lines]
+    if all(row[1:] for row in cells):
         raise InputError(f"{path} has several columns. Save the labels alone, one a line.")
-    return [row[0] if len(row) == 1 and row[0] else s for row, s in zip(cells, lines, strict=True)]
+    return [row[0] if len(row) == 1 else line for row, line in zip(cells, lines, strict=True)]
 
 
 def read_labels(

@@ -1,10 +1,10 @@
 """A recording as read from files: every column, with the part that each one plays."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -68,10 +68,18 @@ class Recording:
     doubts: dict[int, str] = field(default_factory=dict)  # why a column's role is a mere guess
     missing_codes: dict[int, float] = field(default_factory=dict)  # such as -999; NaN in `data`
     heading: Sequence[Sequence[str]] = ()  # a table's header and rows of units, as written
-    cells: Cells | None = None  # None if `data` holds them exactly
+    cells: Cells | None = None  # None if `data` and `text` hold them exactly
     origins: tuple[Any, ...] = ()  # for each file, what its format's writer needs to keep the rest
     kept: dict[int, Array] = field(default_factory=dict)  # columns to write from these, not `data`
     labels: tuple[str, list[str]] | None = None  # a heading and a name for each row, if given
+
+    def noting(self, *notes: str) -> Self:
+        """The recording with further remarks on how it was read."""
+        return replace(self, notes=(*self.notes, *notes))
+
+    def place(self, row: int) -> str:
+        """A row as the user can find it: 'line 7' of a table, 'row 6' of an array."""
+        return f"row {row}" if self.lines is None else f"line {self.lines[row]}"
 
     def having(self, *roles: Role) -> list[int]:
         """The positions of the columns with any of these roles."""
@@ -83,9 +91,9 @@ class Recording:
         if columns != list(range(len(self.names))):
             values = by_rows(lambda rows: rows[:, columns], values)
 
-        def place(row: int, k: int) -> str:
+        def cell_place(row: int, k: int) -> str:
             column = columns[k]
-            where = f"row {row}" if self.lines is None else f"line {self.lines[row]}"
+            where = self.place(row)
             where += f", column {self.names[column]!r}" if self.named else f", column {column}"
             where += f" of {self.paths[0]}" if len(self.paths) == 1 else ""
             cell = self.text[column][row] if column in self.text else ""
@@ -101,13 +109,13 @@ class Recording:
                 where += f", where the code {self.missing_codes[column]:g} marks missing values"
             return where
 
-        check_finite(values, place, self.usable)
+        check_finite(values, cell_place, self.usable)
         return values
 
     def as_written(self, columns: Sequence[int]) -> list[Array]:
         """These columns as the file has them: a table's own spelling, or an array's own type."""
         if self.cells is None or not columns:
-            return [self.data[:, k] for k in columns]
+            return [self.text.get(k, self.data[:, k]) for k in columns]
         return self.cells(columns)
 
     def pieces(self) -> list[slice]:

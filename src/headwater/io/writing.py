@@ -5,12 +5,13 @@ import heapq
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
 
 from headwater.core import eeg
-from headwater.core.arrays import Array, blocks_of, walk
+from headwater.core.arrays import Array, walk
 from headwater.core.errors import InputError, counted, listing, warn
 from headwater.core.storage.scratch import by_rows
 from headwater.core.text import guard_cell
@@ -18,14 +19,14 @@ from headwater.io._arrays import write_array
 from headwater.io._tables import SourceTable
 from headwater.io.columns import row_labels
 from headwater.io.reading import ending
-from headwater.io.recording import Recording, Role
+from headwater.io.recording import Recording
 
 SEPARATORS = {".csv": ",", ".tsv": "\t", ".txt": "\t", ".dat": "\t"}
 _ARRAYS = (".npy", ".npz", ".mat", ".h5", ".hdf5")
 _AUDIO = (".wav", ".flac")
 _EEG = (".fif", ".fif.gz", ".edf", ".bdf", ".set", ".vhdr")
 _EXCEL_ROWS = 1_048_575  # below a header
-_PLAIN = re.compile(r"-?(?:0|[1-9]\d{0,14})(?:\.(\d+))?(?:[eE][+-]\d+)?")
+_PLAIN = re.compile(r"-?(?:0|[1-9]\d{0,14})(?:\.\d+)?(?:[eE][+-]\d+)?")
 
 
 def is_audio(path: Path) -> bool:
@@ -35,7 +36,7 @@ def is_audio(path: Path) -> bool:
 
 def with_companions(path: Path) -> list[Path]:
     """All the files that writing this one makes."""
-    return [path, *(path.with_suffix(end) for end in (".eeg", ".vmrk") if ending(path) == ".vhdr")]
+    return [path, *map(path.with_suffix, (".eeg", ".vmrk") if ending(path) == ".vhdr" else ())]
 
 
 def check_writable(path: Path, recording: Recording) -> None:
@@ -58,51 +59,25 @@ def eeg_ending(path: Path) -> str:
     return ending(path) if ending(path) in _EEG else ".fif"
 
 
-def own_ending(recording: Recording) -> str:
-    """The ending of the format that the recording was read from, or the nearest one written."""
-    suffix = ending(recording.paths[0])
-    if recording.kind == "eeg":
-        return (
-            ".fif" if suffix == ".set" and recording.paths[1:] else eeg_ending(recording.paths[0])
-        )
-    if suffix == ".safetensors":
-        return ".npy"
-    if recording.kind != "table" or suffix in SEPARATORS:
-        return suffix
-    return ".xlsx" if suffix in (".xlsx", ".xlsm") else ".csv"
-
-
-def _source_table(recording: Recording) -> SourceTable | None:
-    """The file that the recording came from, if that was a single text file or workbook."""
+def _source_table(recording: Recording) -> SourceTable:
+    """What is known of the recording's file, which is nothing unless it is one text or workbook."""
     origin = recording.origins[0] if len(recording.origins) == 1 else None
-    return origin if isinstance(origin, SourceTable) else None
+    return origin if isinstance(origin, SourceTable) else SourceTable(recording.paths[0])
 
 
 def _table_rows(
     recording: Recording, kept: dict[int, Array], spell: Callable[[Array], Sequence[object]]
 ) -> Iterator[Sequence[object]]:
     """The heading, the samples and any events among them, with `spell` applied to their cells."""
-    data, source = recording.data, _source_table(recording)
-    whole = np.ones(data.shape[1], bool)  # such a column is written without a decimal point
-    for block in blocks_of(data):
-        whole &= ((np.abs(block) < 2**53) & (block == np.round(block))).all(axis=0)
-
-    def samples() -> Iterator[Sequence[object]]:
-        for rows in walk(data):
-            columns = [kept[k][rows] if k in kept else data[rows, k] for k in range(len(whole))]
-            typed = (
-                column.astype(np.int64) if integers and column.dtype.kind in "fb" else column
-                for column, integers in zip(columns, whole, strict=True)
-            )
-            yield from zip(*map(spell, typed), strict=True)
-
+    columns = [kept.get(k, column) for k, column in enumerate(recording.data.T)]
+    blocks = ([spell(column[rows]) for column in columns] for rows in walk(recording.data))
+    samples = (row for block in blocks for row in zip(*block, strict=True))
     heading = recording.heading or ([recording.names] if recording.named else [])
     # Each is numbered by the sample that it goes before.
-    others = [(0, cells) for cells in heading] + list(source.events if source else ())
-    padded = (
-        (k, spell(np.array([*c, *[""] * len(whole)][: len(whole)], object))) for k, c in others
-    )
-    return (row for _, row in heapq.merge(padded, enumerate(samples()), key=lambda pair: pair[0]))
+    others = [*((0, cells) for cells in heading), *_source_table(recording).events]
+    blanks = [""] * len(columns)
+    padded = ((k, spell(np.array([*cells, *blanks], object)[: len(blanks)])) for k, cells in others)
+    return (row for _, row in heapq.merge(padded, enumerate(samples), key=itemgetter(0)))
 
 
 def _spelled(column: Array) -> Sequence[object]:
@@ -110,22 +85,19 @@ def _spelled(column: Array) -> Sequence[object]:
     if column.dtype == object:
         return [guard_cell(cell) if isinstance(cell, str) else cell for cell in column]
     # As Python floats, float32 values would gain digits that they never had.
-    cells = column.astype(str if column.dtype.itemsize < 8 else object).astype(object)
-    if column.dtype.kind == "f":
-        cells[np.isnan(column)] = ""
-    return list(cells)
+    cells = column.astype(str if column.dtype.itemsize < 8 else object)
+    return list(np.where(np.isnan(column), "", cells))
 
 
 def _as_numbers(column: Array) -> Array:
     """A text file's column as numbers, unless its spelling says more, as in 007 or 1.10 and 1.1."""
-    if column.dtype != object or any(type(cell) is not str for cell in column):
+    cells = set(column) - {""}
+    if not all(type(cell) is str and _PLAIN.fullmatch(cell) for cell in cells):
         return column
-    matches = [_PLAIN.fullmatch(cell) for cell in set(column) - {""}]
-    decimals = [match[1] or "" for match in matches if match]
-    padded = any(len(digits) > 1 and digits.endswith("0") for digits in decimals)
-    if len(decimals) < len(matches) or (padded and len(set(map(len, decimals))) > 1):
-        return column
-    return np.array([float(cell) if cell else "" for cell in column], dtype=object)
+    distinct = len(set(map(float, cells))) == len(cells)
+    return (
+        np.array([float(cell) if cell else "" for cell in column], object) if distinct else column
+    )
 
 
 def _warn_of_what_is_left(path: Path, recording: Recording) -> None:
@@ -154,7 +126,7 @@ def write_recording(path: Path, recording: Recording) -> None:
         As `with_values` or `sources_recording` gives it.
     """
     suffix, source = ending(path), _source_table(recording)
-    complete = source is not None
+    complete = bool(source.events)
     if suffix in SEPARATORS:
         with path.open("w", encoding="utf-8", newline="") as text:
             writer = csv.writer(text, delimiter=SEPARATORS[suffix], lineterminator="\n")
@@ -207,56 +179,48 @@ def with_values(recording: Recording, columns: list[int], values: Array) -> Reco
         native = holding(native, data)
     elif recording.kind == "eeg":
         native = eeg.with_rows(native, [recording.names[k] for k in columns], values)
-    text = {k: cells for k, cells in recording.text.items() if k not in columns}
     others = sorted(set(range(len(recording.names))) - set(columns))
     kept = dict(zip(others, recording.as_written(others), strict=True))
-    return replace(recording, data=data, native=native, text=text, cells=None, kept=kept)
+    return replace(recording, data=data, native=native, kept=kept)
 
 
-def sources_recording(recording: Recording, sources: Array) -> Recording:
-    """The sources as a recording of the same kind, after a table's time or index column."""
-    names = tuple(f"source_{k}" for k in range(sources.shape[1]))
+def sources_recording(recording: Recording, sources: Array, labelled: bool = False) -> Recording:
+    """The sources as a recording of the same kind, after a table's time or index column.
+
+    If `labelled`, any labels of the rows come first of all.
+    """
     lead = (recording.having("time") or recording.having("index"))[: recording.kind == "table"]
-    signals: list[Role] = ["signal"] * len(names)
+    names = [recording.names[k].replace(f"column {k}", recording.roles[k]) for k in lead]
+    kept, numbers = recording.as_written(lead), recording.data[:, lead]
+    labels = row_labels(recording) if labelled else None
+    if labels:
+        cells = np.array([label.replace("\0", r"\x00") for label in labels[1]], dtype=object)
+        names, kept = [labels[0], *names], [cells, *kept]
+        numbers = np.insert(numbers.astype(float), 0, np.nan, axis=1)
+    source_names = tuple(f"source_{k}" for k in range(sources.shape[1]))
     native = None
     if recording.kind == "eeg":
         from headwater.io._eeg.writing import as_sources
 
-        native = as_sources(recording.native, sources, names)
-    lead_names = [
-        recording.roles[k] if recording.names[k] == f"column {k}" else recording.names[k]
-        for k in lead
-    ]
+        native = as_sources(recording.native, sources, source_names)
     return replace(
         recording,
-        data=np.hstack([recording.data[:, lead], sources]) if lead else sources,
-        names=(*lead_names, *names),
-        roles=(*(recording.roles[k] for k in lead), *signals),
+        data=by_rows(lambda *blocks: np.hstack(blocks), numbers, sources) if kept else sources,
+        names=(*names, *source_names),
+        roles=tuple("signal" for _ in (*names, *source_names)),
         named=True,
-        text={at: recording.text[k] for at, k in enumerate(lead) if k in recording.text},
-        native=native,
-        doubts={},
-        heading=(),
+        text={},
         cells=None,
+        native=native,
+        heading=(),
         origins=(),
-        kept=dict(enumerate(recording.as_written(lead))),
+        kept=dict(enumerate(kept)),
     )
 
 
 def labelled_sources(path: Path, recording: Recording, sources: Array) -> Recording:
     """As `sources_recording`, after the rows' labels if the path's format holds text."""
-    plain = sources_recording(recording, sources)
-    labels = row_labels(recording) if ending(path) in (*SEPARATORS, ".xlsx") else None
-    if labels is None:
-        return plain
-    cells = np.array([label.replace("\0", r"\x00") for label in labels[1]], dtype=object)
-    return replace(
-        plain,
-        data=by_rows(lambda rows: np.insert(rows, 0, np.nan, axis=1), plain.data),
-        names=(labels[0], *plain.names),
-        roles=("text", *plain.roles),
-        kept=dict(enumerate([cells, *plain.kept.values()])),
-    )
+    return sources_recording(recording, sources, ending(path) in (*SEPARATORS, ".xlsx"))
 
 
 def write_sources(

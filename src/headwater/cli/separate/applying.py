@@ -23,10 +23,9 @@ from headwater.eeg import SURE, Labels, checked_kinds
 from headwater.io import load
 from headwater.io.columns import TRANSPOSE_HINT, warn_of_doubts, with_signals
 from headwater.io.images import read_stack
-from headwater.io.joining import with_gaps
 from headwater.io.labels import with_labels
 from headwater.io.options import ReadOptions
-from headwater.io.reading import check_readable, read_recording, read_views
+from headwater.io.reading import check_readable, read_recording, read_views, with_gaps
 from headwater.io.recording import Recording
 from headwater.io.writing import (
     check_writable,

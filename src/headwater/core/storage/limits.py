@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import accumulate
@@ -25,26 +24,19 @@ _STRING_OR_COMMENT = re.compile(
 )
 
 
-def _group_limits(root: Path) -> Iterator[int]:
-    """Those of the process's control groups and of their parents, as a container sets them."""
-    for line in (root / "proc/self/cgroup").read_text().splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers in ("", "memory"):  # version 2, or version 1
-            name = "memory.limit_in_bytes" if controllers else "memory.max"
-            innermost = Path(group.lstrip("/"))
-            for folder in (innermost, *innermost.parents):
-                with suppress(OSError, ValueError):  # no such file, or "max"
-                    yield int((root / "sys/fs/cgroup" / controllers / folder / name).read_text())
-
-
 @cache
 def memory(root: Path = Path("/")) -> int:
     """The machine's physical memory or its container's limit, whichever is less, in bytes."""
-    sizes = []
-    with suppress(AttributeError, ValueError, OSError):
+    sizes, groups = [], ""
+    with suppress(AttributeError, ValueError, OSError):  # each of these is lacking on some system
         sizes.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    with suppress(OSError, ValueError):
-        sizes += _group_limits(root)
+        groups = (root / "proc/self/cgroup").read_text()
+    # The process's control group and its parents, in version 2 and in version 1.
+    for controller, group in re.findall(r"(?m)^\d+:(memory|):/(.*)", groups):
+        name = "memory.limit_in_bytes" if controller else "memory.max"
+        for folder in Path(group, name).parents:
+            with suppress(OSError, ValueError):  # no such file, or "max"
+                sizes.append(int((root / "sys/fs/cgroup" / controller / folder / name).read_text()))
     return min((size for size in sizes if size > 0), default=_ASSUMED_MEMORY)
 
 

@@ -6,10 +6,11 @@ that only their values give away are taken out: counts under the header, events,
 
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import zip_longest
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import compress, zip_longest
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,6 +18,7 @@ import pandas as pd
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, counted, warn
 from headwater.core.missing import is_missing
+from headwater.core.storage.limits import check_unpacked
 from headwater.core.validation import MAX_CHANNELS
 from headwater.io._numbers import is_decorated, is_word, parse_columns, with_point
 from headwater.io._tables.layout import (
@@ -25,199 +27,151 @@ from headwater.io._tables.layout import (
     Row,
     TableLayout,
     filled_rows,
-    on_lines,
 )
 from headwater.io.columns import from_columns, without_missing_codes
 from headwater.io.options import ReadOptions
-from headwater.io.recording import Cells, Recording
+from headwater.io.recording import Recording
 
-_TOTAL_LABEL = re.compile(rf"(?i)^(?:{SUMMARY})\b|\b(?:{SUMMARY}|{SUMMARY_OR_NAME})\W?$")
-_SUBTOTAL = re.compile(r"(?i)^(?:sub-? ?total|zwischensumme)")
-_MOST_WITH_TOTALS = 200_000  # rows; a longer table is a recording, not a report
+Restore = Callable[[str], object]
+
+_EVENTS = "events without values"
+_TOTAL_LABEL = re.compile(
+    rf"(?i)(?:{SUMMARY})\b|(?:\S{{1,30}} ){{0,5}}(?:{SUMMARY}|{SUMMARY_OR_NAME}|all)\W?$"
+)
+_MOST_IN_A_REPORT = 20_000  # rows; a longer table is a recording, and has no unlabelled totals
+_COLUMNS_SUMMED = 50  # enough to tell a total from a sample
 _RATES_AGREE = 0.02  # more than a crystal drifts, or timestamps are rounded
 
 
-@dataclass(frozen=True)
-class SourceTable:
+class SourceTable(NamedTuple):
     """What writing a table again needs of its file."""
 
     path: Path
-    sheet: str | None
-    events: Sequence[tuple[int, Sequence[str]]]  # the sample that each precedes, and its cells
-
-    @property
-    def others(self) -> list[str]:
-        return ["the rows of events"] if self.events else []
+    sheet: str = ""
+    events: Sequence[Row] = ()  # the sample that each precedes, and its cells
+    others: Sequence[str] = ()  # what a format other than a table's cannot hold
 
 
-def _count_rows(head: Array, rows: int) -> int:
-    """How many of a table's first rows give its number of `rows`, or a setting for each column.
+def _count_rows(head: Array, rows: int) -> Array:
+    """A mask of the first rows that give the number of `rows`, or a setting for each column.
 
-    A setting, such as the start or the rate, is the same in every column and unlike the data.
+    A setting, such as the start or the rate, is the same in every column, and the first is far from
+    the data. So must counts be, if they leave out missing values.
     """
-    if min(head.shape) < 2 or rows < 20:
-        return 0
-    low, high = np.fmin.reduce(head[3:]), np.fmax.reduce(head[3:])
-    for row, values in enumerate(head[:3]):
-        far = np.maximum(low - values, values - high) > 3 * (high - low)
-        setting = np.ptp(values) == 0 < values[0] and (row > 0 or far.all())
-        if not (setting or (np.abs(values - (rows - row - 1)) <= 1).all()):
-            return row
-    return 3
+    mask = np.zeros(rows, bool)
+    if head.shape[1] > 1 and rows > 20:
+        top, below = head[:3], np.nan_to_num(head[3:])
+        far = (np.abs(top[0] - below[0]) > 4 * np.ptp(below, axis=0)).all()
+        setting = far & (np.ptp(top, axis=1) == 0) & (top[:, 0] > 0)
+        counts = (np.abs(top - rows + 1) <= (rows / 2 if far else 2)).all(axis=1)
+        mask[:3] = np.cumprod(setting | counts)
+    return mask
 
 
 def _event_rows(recording: Recording, measured: list[int]) -> Array:
-    """A mask of the rows that hold no measurement, and mark an event in a column kept for that.
+    """A mask of the rows that hold no measurement, and mark an event.
 
-    A row that is only blank is a missing sample.
+    The mark is in a column that is otherwise nearly constant, or follows a time in place of the
+    values. A row that is only blank is a missing sample.
     """
     blank = np.isnan(recording.data[:, measured]).all(axis=1)
     events = np.zeros_like(blank)
-    if not blank.any() or blank.all():
-        return events
-    for k in set(range(len(recording.names))) - set(measured):
+    for k in range(len(recording.names)) if blank.any() and not blank.all() else ():
         cells = recording.text.get(k, recording.data[:, k])
         usual, times = Counter(cells[~blank]).most_common(1)[0]
-        if times >= 0.9 * (~blank).sum():
+        if k not in measured and times >= 0.9 * (~blank).sum():
             events[blank] |= [cell != usual and not is_missing(str(cell)) for cell in cells[blank]]
-    if len(measured) > 2 and recording.having("time"):  # a time, and a message in place of values
-        first, second = (recording.text[k][blank] for k in measured[:2])
-        events[blank] |= np.array(list(map(is_word, first))) & (second == "")
+        elif k == measured[0] and len(measured) > 2 and recording.having("time"):
+            alone = recording.text[measured[1]][blank] == ""
+            events[blank] |= alone & list(map(is_word, cells[blank]))
     return events
 
 
 def _summing_rows(values: Array, candidates: Array, labelled: bool) -> Array:
     """A mask of the candidates that are the sum, or the mean, of the rows above.
 
-    Those rows are taken from the top or from an earlier total, as subtotals nest. A `labelled`
-    candidate need only be near, to allow for rounding; any other must be exact.
+    Those rows are taken from the top, or from the last total. A `labelled` candidate is allowed
+    more rounding than one that nothing but its values marks.
     """
-    mask, filled = np.zeros(len(values), bool), np.nan_to_num(values, posinf=0, neginf=0)
-    near = 0.05 * np.median(np.abs(np.diff(filled, axis=0)), axis=0) if labelled else 0
-    table = np.column_stack([filled, np.ones(len(values))])  # the ones count the rows
-    above = np.cumsum(table, axis=0) - table
-    of_totals, starts = above[0], [above[0]]
-    for row in np.flatnonzero(candidates):
-        blocks = above[row] - of_totals - np.array([starts[0], *starts[-100:]])
-        sums, counts = blocks[:, :-1], np.maximum(blocks[:, -1:], 1)
-        is_sum = np.isclose(sums, values[row], 0.01 if labelled else 1e-7, 0) & (sums != 0)
-        is_mean = np.isclose(sums / counts, values[row], 1e-7, near) & (sums != 0)
-        is_mean[1:-1] = False  # among so many blocks, some mean would be near by chance
-        agreeing = 2 * (is_sum | is_mean).sum(axis=1) + (is_sum.any(axis=1) & labelled)
-        mask[row] = agreeing.max() > np.count_nonzero(filled[row]) > 0
+    mask, values = np.zeros(len(values), bool), np.nan_to_num(values, posinf=0, neginf=0)
+    near = 0.03 * np.median(np.abs(np.diff(values, axis=0, prepend=0)), axis=0) if labelled else 0
+    sums, counts, start = np.zeros((2, values.shape[1])), np.zeros((2, 1)), 0
+    for row in np.flatnonzero(candidates).tolist():
+        sums, counts = sums + values[start:row].sum(axis=0), counts + row - start
+        is_sum = np.isclose(sums, values[row], rtol=0.01 if labelled else 0.002, atol=0)
+        is_mean = np.isclose(sums / np.maximum(counts, 1), values[row], rtol=1e-7, atol=near)
+        agreeing = ((is_sum | is_mean) & (sums != 0) & (counts > 1)).sum(axis=1).max()
+        mask[row] = 2 * agreeing + (labelled and is_sum.any()) > np.count_nonzero(values[row]) > 0
+        start = row
         if mask[row] or labelled:
-            starts.append(above[row] - of_totals)
-            of_totals = of_totals + table[row]
+            sums[1], counts[1], start = 0, 0, row + 1
     return mask
 
 
-def _labelled_totals(recording: Recording, values: Array) -> Array:
-    """A mask of the rows with a label such as "North Total", if their values bear it out.
+def _total_rows(recording: Recording, measured: list[int]) -> Array:
+    """A mask of the rows that sum up others.
 
-    They need to, since "total" may be a kind of surgery, and "average" a rating.
+    A label such as "North Total" must be borne out by the values, since "total" may be a kind of
+    surgery, and "average" a rating. With a label in another language, or none, the values decide.
     """
-    labelled, certain = np.zeros((2, len(values)), bool)
+    labelled, totals = np.zeros((2, len(recording.data)), bool)
     for k, cells in recording.text.items():
-        rows = pd.Series(cells).isin(list(filter(_TOTAL_LABEL.search, set(cells)))).to_numpy()
-        labelled |= rows
         among_numbers = recording.roles[k] in ("signal", "time", "index")
-        certain[rows] |= among_numbers or np.array(
-            [bool(_SUBTOTAL.search(c)) for c in cells[rows]], bool
-        )
-    if not labelled.any() or len(values) < 3:
-        return certain
+        for label in filter(_TOTAL_LABEL.match, set(cells)):
+            labelled |= cells == label
+            totals |= (cells == label) & (among_numbers or "subtotal" in label.lower())
+    if len(totals) > _MOST_IN_A_REPORT and not labelled.any():
+        return totals
+    # Columns of few different values would add up by chance.
+    table = pd.DataFrame(recording.data[:, measured[:_COLUMNS_SUMMED]])
+    values = table.loc[:, table.nunique() >= 10].to_numpy()
     summing = _summing_rows(values, labelled, True)
     summing |= _summing_rows(values[::-1], labelled[::-1], True)[::-1]  # totals above their rows
-    # A mean vouches for the standard deviation and the maximum next to it.
-    run = np.cumsum(labelled & ~np.r_[False, labelled[:-1]]) * labelled
-    borne_out = np.unique(run[summing])
-    return certain | (np.isin(run, borne_out) & (2 * len(borne_out) >= run.max()))
+    # Adjacent labelled rows count as one, since a mean vouches for the standard deviation.
+    run = np.cumsum(np.diff(labelled, prepend=False) & labelled)
+    totals |= labelled & (2 * len(set(run[summing])) >= run[-1])
+    table = table.loc[:, table.nunique() >= 30]
+    if totals.sum() < 2 <= table.shape[1]:
+        large = (table.abs() >= table.abs().rolling(3).sum().shift()).mean(axis=1) > 0.5
+        summing = _summing_rows(table.to_numpy(), np.r_[large.iloc[:-1], True], False)
+        # One match within the table could still be chance.
+        totals |= summing & (summing[-1] or summing.sum() > 1)
+    return totals
 
 
-def _unlabelled_totals(values: Array) -> Array:
-    """A mask of the rows that are exact sums of those above, in any language or with no label."""
-    values = values[:, [len(np.unique(column)) >= 30 for column in values.T]]
-    candidates = np.zeros(len(values), bool)
-    if values.shape[1] > 1:
-        sizes = np.abs(values)
-        candidates[3:] = (sizes[3:] >= sizes[:-3] + sizes[1:-2] + sizes[2:-1]).mean(axis=1) > 0.5
-        candidates[-1] = True
-    totals = _summing_rows(values, candidates, False) if candidates.any() else candidates
-    # One agreement within the table could be chance.
-    return totals & (totals[-1] or totals.sum() > 1)
+def other_rows(recording: Recording) -> dict[str, Array]:
+    """The rows that are no samples, as a mask for each reason that applies."""
+    data = recording.data
+    measured = [k for k in recording.having("signal") if np.isnan(data[:, k]).mean() < 0.9]
+    if not measured:
+        return {}
+    masks = {
+        "counts or settings": _count_rows(data[:1000, measured], len(data)),
+        _EVENTS: _event_rows(recording, measured),
+        "totals": _total_rows(recording, measured),
+    }
+    return {reason: mask for reason, mask in masks.items() if mask.any()}
 
 
-def _keep_rows(recording: Recording, layout: TableLayout, lines: Array, keep: Array) -> Recording:
-    """The table with only these rows, and with its columns' roles found anew."""
-    text = {k: cells[keep] for k, cells in recording.text.items()}
-    return replace(
-        from_columns("table", layout.path, recording.data[keep], layout.header, text, lines[keep]),
-        cells=lambda wanted: [cells[keep] for cells in recording.as_written(wanted)],
-    )
+def completed(recording: Recording, layout: TableLayout, origin: SourceTable) -> Recording:
+    """A table's samples, with what the rows above them say.
 
-
-def _with_stated_rate(recording: Recording, rate: float) -> Recording:
-    """With the rate that the header states, unless a sound time column shows it to be out of date.
-
-    Times that often jump are those at which packets of samples arrived, and times that are far off
-    are in another unit than was assumed.
+    A stated rate is believed, unless a sound time column shows it to be out of date. Times that
+    often jump are those at which packets arrived, and times far off are in another unit.
     """
-    stated = replace(recording, rate=rate, rate_source="the file's header")
-    ratio = (recording.rate or rate) / rate
-    if abs(ratio - 1) <= _RATES_AGREE:
-        return stated
-    sound = len(recording.starts) <= 3 and 1 / 50 < ratio < 50
-    chosen = recording if sound else replace(stated, starts=(0,))
-    warn(
-        f"The header of {recording.paths[0].name} says {rate:g} Hz, and its time column gives "
-        f"{recording.rate:g} Hz. If it is not {chosen.rate:g} Hz, give --rate."
-    )
-    return chosen
-
-
-def from_values(
-    layout: TableLayout,
-    data: Array,
-    text: dict[int, Array],
-    lines: Array,
-    cells: Cells,
-    sheet: str | None = None,
-) -> Recording:
-    """A recording of the rows of a parsed table that are samples. See `Recording` for the parts."""
-    path, notes = layout.path, layout.notes
-    recording = replace(from_columns("table", path, data, layout.header, text, lines), cells=cells)
-    signals = recording.having("signal")
-    measured = [k for k in signals if k not in text or np.isnan(data[:, k]).mean() < 0.9]
-    counts, events, totals = np.zeros((3, len(data)), bool)
-    if measured:
-        counts[: _count_rows(data[:1000, measured], len(data))] = True
-        events = _event_rows(recording, measured)
-    if measured and len(data) <= _MOST_WITH_TOTALS:
-        values = np.where(counts[:, None], np.nan, data[:, measured[:50]])
-        totals = _labelled_totals(recording, values)
-        if totals.sum() < 2:
-            totals |= _unlabelled_totals(values)
-    if layout.doubtful_footer and not totals[-1]:
-        warn(
-            f"The last row of {path.name} is labelled like a summary, and was read as data. If it "
-            "does sum up the rows above, delete it."
-        )
-    reasons = {"counts or settings": counts, "events without values": events, "totals": totals}
-    for reason, mask in reasons.items():
-        if mask.any():
-            notes.append(f"Skipped {on_lines(lines[mask].tolist())} of {path.name}: {reason}.")
-    keep, kept_events = ~(counts | events | totals), []
-    if events.any():
-        rows = zip(*(column[events] for column in cells(range(data.shape[1]))), strict=True)
-        kept_events = list(zip(np.cumsum(keep)[events].tolist(), rows, strict=True))
-    if keep.any() and not keep.all():
-        recording = _keep_rows(recording, layout, lines, keep)
-    recording = replace(
-        without_missing_codes(replace(recording, notes=(*notes, *recording.notes))),
-        heading=layout.heading,
-        origins=(SourceTable(path, sheet, kept_events),),
-    )
-    return _with_stated_rate(recording, layout.rate) if layout.rate else recording
+    notes = (*layout.notes, *recording.notes)
+    recording = replace(recording, notes=notes, heading=layout.heading, origins=(origin,))
+    if layout.rate:
+        timed, ratio = recording, (recording.rate or layout.rate) / layout.rate
+        recording = replace(recording, rate=layout.rate, rate_source="the file's header")
+        if abs(ratio - 1) > _RATES_AGREE:
+            sound = len(timed.starts) <= 3 and 1 / 50 < ratio < 50
+            recording = timed if sound else replace(recording, starts=(0,))
+            warn(
+                f"The header of {layout.path.name} says {layout.rate:g} Hz, and its time column "
+                f"gives {timed.rate:g} Hz. If it is not {recording.rate:g} Hz, give --rate."
+            )
+    return without_missing_codes(recording)
 
 
 def _note_blank_rows(lines: Array, layout: TableLayout) -> None:
@@ -241,31 +195,41 @@ def transposed(rows: list[Row], path: Path) -> list[Row]:
             f"With --transpose, {path} has {len(table):,} channels or more, and the limit is "
             f"{MAX_CHANNELS:,}. Leave out --transpose if its rows are samples."
         )
-    longest = max(map(len, table), default=0)
-    if longest * len(table) > 20 * sum(map(len, table)) + 10**6:
-        raise InputError(f"The rows of {path} differ in length. Give each channel all its samples.")
+    check_unpacked(path, 8 * len(table) * max(map(len, table), default=0), "Save it as .npy.")
     return list(filled_rows(enumerate(zip_longest(*table, fillvalue=""), 1)))
 
 
 def parse_rows(
-    body: list[Row], layout: TableLayout, options: ReadOptions, semicolons: bool
-) -> tuple[list[Sequence[str]], Array, list[str]]:
-    """The rows' cells by column, their values, and each column's decimal mark."""
-    columns: list[Sequence[str]] = list(zip_longest(*(cells for _, cells in body), fillvalue=""))
+    body: list[Row], layout: TableLayout, decimal: str | None, restore: Restore | None = None
+) -> Recording:
+    """A recording of exactly these rows. `restore` makes a cell fit to be written again."""
+    columns = list(zip_longest(*(cells for _, cells in body), fillvalue=""))
     columns += [("",) * len(body)] * (layout.width - len(columns))
+    lines = np.array([line for line, _ in body])
+    data, marks = parse_columns(
+        columns, decimal, lambda row: f"line {lines[row]} of {layout.path}", layout.separator == ";"
+    )
+    text = {
+        k: np.array(cells, dtype=object)
+        for k, cells in enumerate(columns)
+        if not (np.abs(data[:, k]) <= 2**53).all() or is_decorated(cells)
+    }
 
-    def place(row: int) -> str:
-        return f"line {body[row][0]} of {layout.path}"
+    def as_written(k: int) -> Array:
+        """A text file's numbers are always written again with a decimal point."""
+        spell = restore or (with_point if marks[k] == "," else str)
+        return np.array(list(map(spell, columns[k])), dtype=object)
 
-    return columns, *parse_columns(columns, options.decimal, place, semicolons)
+    recording = from_columns("table", layout.path, data, layout.header, text, lines)
+    return replace(recording, cells=lambda wanted: list(map(as_written, wanted)))
 
 
 def from_rows(
     rows: list[Row],
     layout: TableLayout,
     options: ReadOptions,
-    semicolons: bool = False,
-    sheet: str | None = None,
+    sheet: str = "",
+    restore: Restore | None = None,
 ) -> Recording:
     """A recording from all the rows that are not blank, of a text file or of the `sheet`."""
     body = layout.body(rows)
@@ -276,17 +240,15 @@ def from_rows(
         body = sorted([*body, *((line, []) for line in set(range(first, filled[-1])) - {*filled})])
     else:
         _note_blank_rows(filled, layout)
-    columns, data, marks = parse_rows(body, layout, options, semicolons)
-    text = {
-        k: np.array(cells, dtype=object)
-        for k, cells in enumerate(columns)
-        if not (np.abs(data[:, k]) <= 2**53).all() or is_decorated(cells)
-    }
-
-    def as_written(wanted: Sequence[int]) -> list[Array]:
-        """A text file's numbers are always written again with a decimal point."""
-        commas = [mark == "," and not sheet for mark in marks]
-        spelled = (list(map(with_point, columns[k])) if commas[k] else columns[k] for k in wanted)
-        return [np.array(cells, dtype=object) for cells in spelled]
-
-    return from_values(layout, data, text, np.array([line for line, _ in body]), as_written, sheet)
+    recording = parse_rows(body, layout, options.decimal, restore)
+    keep, events = np.ones(len(body), bool), []
+    masks = other_rows(recording)
+    for reason, mask in masks.items():
+        layout.note_skipped(list(compress(body, mask)), reason)
+        keep &= ~mask
+    if masks:
+        places = zip(np.cumsum(keep), (cells for _, cells in body), strict=True)
+        events = list(compress(places, masks.get(_EVENTS, ())))
+        recording = parse_rows(list(compress(body, keep)), layout, options.decimal, restore)
+    origin = SourceTable(layout.path, sheet, events, [f"the {_EVENTS}"] if events else [])
+    return completed(recording, layout, origin)

@@ -1,12 +1,12 @@
 """Excel workbooks."""
 
-import datetime
+import json
 import re
 import warnings
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Self
 
@@ -15,18 +15,18 @@ import openpyxl
 from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
 from openpyxl.worksheet._read_only import ReadOnlyWorksheet
 
-from headwater.core.arrays import Array
 from headwater.core.errors import InputError, counted, listing, suggestion, warn
 from headwater.core.storage.limits import check_unpacked
 from headwater.core.text import printable
 from headwater.io._numbers import is_number
 from headwater.io._tables import SourceTable, from_rows, transposed
-from headwater.io._tables.layout import Row, TableLayout, filled_rows
+from headwater.io._tables.layout import TableLayout, filled_rows
 from headwater.io.options import ReadOptions
 from headwater.io.recording import Recording
 
 # Twice what Excel's sheets hold. A few bytes of a file can place a cell any distance down.
 MAX_BLANK_ROWS = 2**21
+_CELLS_IN_A_BLANK_ROW = 64  # a cell far to the right is as cheap to place
 # Each cell is a Python string until it is parsed, which takes more room than its XML.
 _GROWTH = 2
 
@@ -38,11 +38,6 @@ class _Typed(str):
 
     value: object
 
-    def __new__(cls, text: str, value: object = None) -> Self:
-        cell = super().__new__(cls, text)
-        cell.value = value
-        return cell
-
     def strip(self, characters: str | None = None) -> Self:
         return self  # it was made without spaces, and must not become a plain string
 
@@ -51,22 +46,17 @@ def _cell(value: object) -> str:
     """A number's digits, or else text that remembers what it was."""
     if value is None:
         return ""
-    if type(value) is float:
+    if type(value) in (int, float):
         # A fourth decimal keeps 1.234 from being read as thousands beside text such as 1,5.
-        text = repr(value)
-        return f"{text}0" if text[-4:-3] == "." and text[-3:].isdigit() else text
-    if type(value) is int:
-        return str(value)
-    if isinstance(value, datetime.datetime | datetime.time):
-        return _Typed(value.isoformat(timespec="microseconds"), value)
-    return _Typed(str(value).strip(), value)
+        return re.sub(r"\.\d{3}$", r"\g<0>0", repr(value))
+    cell = _Typed(str(value).strip())
+    cell.value = value
+    return cell
 
 
 def _as_stored(cell: str) -> object:
     """Undo `_cell` for a number."""
-    if not cell or isinstance(cell, _Typed):
-        return cell
-    return int(cell) if re.fullmatch(r"-?\d+", cell) else float(cell)
+    return json.loads(cell) if cell and type(cell) is str else cell
 
 
 @contextmanager
@@ -78,114 +68,87 @@ def _opened(path: Path, values: bool) -> Iterator[openpyxl.Workbook]:
 
 def _grid(sheet: ReadOnlyWorksheet, path: Path) -> Grid:
     sheet.reset_dimensions()  # some writers state a size that would cut the data short
-    rows: Grid = {}
-    cells = blank = 0
+    rows, blank = Grid(), 0
     for line, row in enumerate(sheet.iter_rows(values_only=True), 1):
-        cells, blank = cells + len(row), blank + row.count(None)
         if row.count(None) < len(row):
-            rows[line] = list(row)
-        elif line - len(rows) > MAX_BLANK_ROWS:
+            rows[line] = [getattr(value, "text", value) for value in row]  # of an array formula
+        blank += (line not in rows) + row.count(None) // _CELLS_IN_A_BLANK_ROW
+        if blank > MAX_BLANK_ROWS:
             raise InputError(
-                f"Sheet {sheet.title!r} of {path} has {line - len(rows):,} or more blank rows, and "
-                f"the limit is {MAX_BLANK_ROWS:,}. Copy the table to a new workbook."
-            )
-        if blank > 4 * MAX_BLANK_ROWS + 200 * (cells - blank):
-            raise InputError(
-                f"Sheet {sheet.title!r} of {path} has {blank:,} blank cells among its "
-                f"{cells - blank:,} values, by row {line:,}. Copy the table to a new workbook."
+                f"Sheet {sheet.title!r} of {path} has the cells of {blank:,} or more blank rows, "
+                f"and the limit is {MAX_BLANK_ROWS:,}. Copy the table to a new workbook."
             )
     return rows
 
 
-def _fill_in_formulas(rows: Grid, path: Path, title: str) -> list[str]:
-    """Put in each formula's saved value, and list the cells that have none.
+def _fill_in_formulas(grid: Grid, path: Path, title: str, most_unsaved: float) -> None:
+    """Put in each formula's saved value. One that has none stays as text, with a warning.
 
     Programs that cannot calculate save nothing, or 0, and ask for a calculation on opening. In such
-    a workbook, a column whose formulas all give 0 has no values.
+    a workbook, a column whose formulas all give 0 has no values. The sheet is refused if more than
+    `most_unsaved` rows lack some.
     """
-    formulas = {
-        line: [k for k, value in enumerate(row) if str(getattr(value, "text", value))[:1] == "="]
-        for line, row in rows.items()
-    }
-    if not any(formulas.values()):
-        return []
+    if not any(str(value).startswith("=") for row in grid.values() for value in row):
+        return
     with zipfile.ZipFile(path) as archive:  # openpyxl reports this as set where it is absent
         uncalculated = re.search(rb'fullCalcOnLoad="[1t]', archive.read("xl/workbook.xml"))
     with _opened(path, values=True) as book:
         book[title].reset_dimensions()
         saved = [
             (line, k, row[k])
-            for line, row in enumerate(book[title].iter_rows(max_row=max(formulas)), 1)
-            for k in formulas.get(line, ())
+            for line, row in enumerate(book[title].iter_rows(), 1)
+            for k, value in enumerate(grid.get(line, ()))
+            if str(value).startswith("=")
         ]
     calculated = {k for _, k, cell in saved if cell.value or not uncalculated}
     unsaved = []
     for line, k, cell in saved:
         if cell.data_type == "n" and (cell.value is None or k not in calculated):
-            unsaved.append(cell.coordinate)
-            rows[line][k] = getattr(rows[line][k], "text", rows[line][k])
+            unsaved.append(cell)
         else:
-            rows[line][k] = cell.value
-    return unsaved
+            grid[line][k] = cell.value
+    if unsaved:
+        message = (
+            f"{path} has {counted(len(unsaved), 'formula')} without a saved value, the first in "
+            f"{unsaved[0].coordinate} of sheet {title!r}. Open the workbook in a spreadsheet "
+            "program, recalculate and save it, which stores their values."
+        )
+        if len({cell.row for cell in unsaved}) > most_unsaved:
+            raise InputError(message)
+        warn(message)
 
 
-def _without_values(cells: list[str], path: Path, title: str) -> str:
-    return (
-        f"{path} has {counted(len(cells), 'formula')} without a saved value, the first in "
-        f"{cells[0]} of sheet {title!r}. Open the workbook in a spreadsheet program, recalculate "
-        "and save it, which stores their values."
-    )
-
-
-def _as_text(grid: Grid) -> list[Row]:
-    """Without the blank columns to the left of the table."""
-    rows = list(filled_rows((line, list(map(_cell, row))) for line, row in grid.items()))
-    margin = min((next(k for k, c in enumerate(cells) if c) for _, cells in rows), default=0)
-    return [(line, cells[margin:]) for line, cells in rows]
-
-
-def _has_numbers(rows: list[Row]) -> bool:
-    return sum(any(map(is_number, cells)) for _, cells in rows[:400]) > 1
+def _has_numbers(grid: Grid) -> bool:
+    """Whether several rows hold a number or a formula."""
+    rows = (map(str, row) for row in islice(grid.values(), 400))
+    return sum(any(is_number(cell) or cell[:1] == "=" for cell in row) for row in rows) > 1
 
 
 def read_excel(path: Path, options: ReadOptions) -> Recording:
-    """The sheet that --variable names, or else the only one with numbers."""
+    """The sheet that --variable names, or else the only one with numbers, or else the longest."""
     with zipfile.ZipFile(path) as archive:
         size = sum(member.file_size for member in archive.infolist())
     check_unpacked(path, _GROWTH * size, "Save the table as .csv or .npy.")
     with _opened(path, values=False) as book:
         names = [sheet.title for sheet in book.worksheets]
-        if options.variable is not None and options.variable not in names:
-            raise InputError(
-                f"{path} has no sheet {options.variable!r}, only {listing(map(repr, names))}."
-                + suggestion(options.variable, names)
-            )
-        wanted = names if options.variable is None else [options.variable]
-        values = {name: _grid(book[name], path) for name in wanted}
-    unsaved = {name: _fill_in_formulas(rows, path, name) for name, rows in values.items()}
-    sheets = {name: _as_text(values.pop(name)) for name in wanted}
-    tables = [name for name, rows in sheets.items() if _has_numbers(rows)]
-    if len(tables) > 1:
+        grids = {
+            name: _grid(book[name], path) for name in names if options.variable in (None, name)
+        }
+    tables = [name for name, grid in grids.items() if _has_numbers(grid)]
+    if len(tables) > 1 or not grids:
         raise InputError(
-            f"{path} has numbers on the sheets {listing(map(repr, tables))}. "
-            "Choose one with --variable."
+            f"{path} has the sheets {listing(map(repr, tables or names))}. Choose one of those "
+            "with --variable." + suggestion(options.variable or "", names)
         )
-    longest = max(wanted, key=lambda name: len(sheets[name]))
-    title = tables[0] if tables else longest
-    rows = sheets[title]
-    if unsaved[title]:
-        # A few are a row of totals; more are a column, which must not pass for text.
-        if 2 * len({re.sub(r"\D", "", cell) for cell in unsaved[title]}) > len(rows):
-            raise InputError(_without_values(unsaved[title], path, title))
-        warn(_without_values(unsaved[title], path, title))
+    title = max(tables or grids, key=lambda name: len(grids[name]))
+    # A few unsaved formulas are totals. More are a column, which must not pass for text.
+    _fill_in_formulas(grids[title], path, title, len(grids[title]) / 2)
+    rows = list(filled_rows((line, list(map(_cell, row))) for line, row in grids[title].items()))
+    margin = min((next(k for k, c in enumerate(cells) if c) for _, cells in rows), default=0)
+    rows = [(line, cells[margin:]) for line, cells in rows]
     rows = transposed(rows, path) if options.transpose else rows
-    layout = TableLayout(rows, path, options.header_row, spaced=False)
-    recording = from_rows(rows, layout, options, sheet=title)
-
-    def as_stored(wanted: Sequence[int]) -> list[Array]:
-        return [np.array(list(map(_as_stored, c)), object) for c in recording.as_written(wanted)]
-
-    return replace(recording, cells=as_stored)
+    layout = TableLayout(rows, path, options.header_row, separator="")
+    return from_rows(rows, layout, options, title, _as_stored)
 
 
 def _append(book: openpyxl.Workbook, title: str, rows: Iterable[Sequence[object]]) -> None:
@@ -194,12 +157,12 @@ def _append(book: openpyxl.Workbook, title: str, rows: Iterable[Sequence[object]
 
     def cell(value: object) -> object:
         value = value.value if isinstance(value, _Typed) else value
-        if isinstance(value, float) and not np.isfinite(value):
-            value = None if np.isnan(value) else str(value)
-        if isinstance(value, int) and abs(value) > 2**53:
+        if value == "" or value != value:  # blank, or NaN
+            return None
+        if value in (np.inf, -np.inf) or (isinstance(value, int) and abs(value) > 2**53):
             value = str(value)
-        if value == "" or not isinstance(value, str | float):
-            return None if value == "" else value
+        if not isinstance(value, str | float):
+            return value
         # openpyxl would make a formula of "=1", and round a float to 16 digits.
         kind, text = ("s", value) if isinstance(value, str) else ("n", repr(value))
         made = WriteOnlyCell(sheet, ILLEGAL_CHARACTERS_RE.sub(lambda m: printable(m[0]), text))
@@ -210,26 +173,20 @@ def _append(book: openpyxl.Workbook, title: str, rows: Iterable[Sequence[object]
         sheet.append([cell(value) for value in row])
 
 
-def _values(sheet: ReadOnlyWorksheet, path: Path) -> list[list[object]]:
-    """Every row of a sheet, with a formula as its value; or, lacking one, as text."""
-    grid = _grid(sheet, path)
-    unsaved = _fill_in_formulas(grid, path, sheet.title)
-    if unsaved:
-        warn(f"{_without_values(unsaved, path, sheet.title)} They were written as text.")
-    return [grid.get(line, []) for line in range(1, max(grid, default=0) + 1)]
-
-
-def write_excel(path: Path, rows: Iterable[Sequence[object]], origin: SourceTable | None) -> None:
+def write_excel(path: Path, rows: Iterable[Sequence[object]], origin: SourceTable) -> None:
     """Write the rows, with the values of the other sheets if the table came from a workbook."""
+    sheets = {"Sheet1": rows}
+    if origin.sheet:
+        with _opened(origin.path, values=False) as source:
+            sheets = dict.fromkeys((sheet.title for sheet in source.worksheets), rows)
+            for title in sheets.keys() - {origin.sheet}:
+                grid = _grid(source[title], origin.path)
+                _fill_in_formulas(grid, origin.path, title, np.inf)
+                sheets[title] = [grid.get(line + 1, []) for line in range(max(grid, default=0))]
     book = openpyxl.Workbook(write_only=True)
     try:
-        if origin is None or origin.sheet is None:
-            _append(book, "Sheet1", rows)
-        else:
-            with _opened(origin.path, values=False) as source:
-                for sheet in source.worksheets:
-                    read = sheet.title == origin.sheet
-                    _append(book, sheet.title, rows if read else _values(sheet, origin.path))
+        for title, content in sheets.items():
+            _append(book, title, content)
         with path.open("wb") as handle, zipfile.ZipFile(handle, "w", zipfile.ZIP_DEFLATED) as file:
             openpyxl.writer.excel.ExcelWriter(book, file).save()
     except BaseException:

@@ -1,13 +1,14 @@
 """Parquet files and folders. A column with a vector in each cell, an embedding, becomes several."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from headwater.core.arrays import Array
-from headwater.core.errors import InputError, counted, listing
+from headwater.core.errors import InputError
 from headwater.core.storage.limits import check_unpacked
 from headwater.core.text import plain_name
 from headwater.io.columns import from_columns, without_missing_codes
@@ -27,24 +28,19 @@ except ImportError:
 
 _EMBEDDING = 16  # entries, from which a vector is the data and other numbers only describe it
 _OF_TOKENS = re.compile(r"\b(?:ids|masks?|tokens|labels|offsets?)\b")
+_NUMBERS = r"u?int|halffloat|float|double|bool|decimal"  # how the names of those types begin
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
-def _table(path: Path, files: list[Path]) -> pa.Table:
-    """The files end to end, with a column of text for each folder named like year=2020."""
-    tables, size = [], 0
-    for file in files:
-        with pq.ParquetFile(file) as source:
-            for group in map(source.metadata.row_group, range(source.num_row_groups)):
-                values = sum(group.column(k).num_values for k in range(group.num_columns))
-                size += 16 * values + group.total_byte_size
-            check_unpacked(path, size, "Save fewer rows.")
-            table = source.read()
-        for key, value in re.findall(r"([^/]+)=([^/]*)/", file.relative_to(path).as_posix()):
-            if key not in table.column_names:
-                table = table.append_column(key, pa.repeat(value, len(table)))
-        tables.append(table)
-    table = pa.concat_tables(tables, promote_options="permissive")
+def _table(path: Path) -> pa.Table:
+    """A folder's files come end to end, and one named like year=2020 adds a column of text."""
+    files = in_natural_order(parquet_parts(path)) or [path]
+    groups = [group for file in files for group in pq.read_metadata(file).to_dict()["row_groups"]]
+    values = sum(column["num_values"] for group in groups for column in group["columns"])
+    check_unpacked(
+        path, 16 * values + sum(g["total_byte_size"] for g in groups), "Save fewer rows."
+    )
+    table = pq.read_table(files, partitioning="hive" if path.is_dir() else None)
     while any(map(pa.types.is_struct, table.schema.types)):
         table = table.flatten()
     return table
@@ -60,77 +56,70 @@ def _entries(column: pa.Array) -> tuple[Array, pa.Array]:
     return np.bincount(rows, minlength=count), column
 
 
-def _is_number(kind: pa.DataType) -> bool:
-    tests = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal)
-    return any(test(kind) for test in tests)
+def _text(cell: object) -> str:
+    if isinstance(cell, bytes):
+        return cell.decode(errors="backslashreplace")
+    return "" if cell is None else str(cell)
 
 
-def _as_text(column: pa.Array) -> Array:
-    def text(cell: object) -> str:
-        if isinstance(cell, bytes):
-            return cell.decode(errors="backslashreplace")
-        return "" if cell is None else str(cell)
+def _columns(table: pa.Table, path: Path, chosen: list[str]) -> Iterator[tuple[str, Array | None]]:
+    """Each column as text, numbers or a matrix of vectors; None if it is not to be read.
 
-    return np.array(list(map(text, column.to_pylist())), dtype=object)
-
-
-def read_parquet(path: Path, options: ReadOptions) -> Recording:
-    """A file, or a folder of them. pandas' index comes first, and is no signal."""
-    if options.transpose:
-        raise InputError(f"--transpose is not for {path.name}, whose rows are its records.")
-    files = in_natural_order(parquet_parts(path)) if path.is_dir() else [path]
-    table = _table(path, files)
-    if not len(table):
-        raise InputError(f"{path} holds no samples.")
-    index = (table.schema.pandas_metadata or {}).get("index_columns", [])
-    pairs = zip(table.column_names, table.columns, strict=True)
-    stored = [(name, chunks.combine_chunks()) for name, chunks in pairs]
-    stored.sort(key=lambda pair: pair[0] not in index)
-    entries = [_entries(column) for _, column in stored]
+    Unless it is `chosen`, that is so of tokens, and of lists that differ in length.
+    """
+    entries = [_entries(column.combine_chunks()) for column in table.columns]
     embedded = any(pa.types.is_floating(v.type) and n.min() >= _EMBEDDING for n, v in entries)
-    columns, wide, unread = list[tuple[str, Array]](), set[int](), list[str]()
-    for (name, column), (counts, values) in zip(stored, entries, strict=True):
-        width, asked = int(np.median(counts)), name in (options.columns or "").split(",")
-        odd, floats = np.flatnonzero(counts != width), pa.types.is_floating(values.type)
-        if not _is_number(values.type):
-            columns.append((name, _as_text(column)))
-        elif values is column:
-            columns.append((name, values.to_numpy(zero_copy_only=False)))
-        elif odd.size and (asked or (floats and 2 * odd.size < len(table) and not options.columns)):
+    for name, column, (counts, values) in zip(
+        table.column_names, table.columns, entries, strict=True
+    ):
+        width, floats = int(np.median(counts)), pa.types.is_floating(values.type)
+        odd = np.flatnonzero(counts != width)
+        tokens = _OF_TOKENS.search(plain_name(name)) or (embedded and not floats)
+        if not re.match(_NUMBERS, str(values.type)):
+            yield name, np.array(list(map(_text, column.to_pylist())), dtype=object)
+        elif column.type == values.type:
+            yield name, column.to_numpy()
+        elif not odd.size and (name in chosen or not tokens):
+            yield name, values.to_numpy(zero_copy_only=False).reshape(len(table), width)
+        elif name in chosen or (floats and 0 < 2 * odd.size <= len(table) and not chosen):
             raise InputError(
                 f"In {path}, {name!r} has {counts[odd[0]]:,} values at row {odd[0]} and {width:,} "
                 "in most rows. Every row needs as many: fill it in, or leave that row out."
             )
-        elif asked or not (
-            odd.size or _OF_TOKENS.search(plain_name(name)) or (embedded and not floats)
-        ):
-            vectors = values.to_numpy(zero_copy_only=False).reshape(len(table), width)
-            wide.update(range(len(columns), len(columns) + width) if width >= _EMBEDDING else ())
-            columns += [(f"{name}_{k}", entry) for k, entry in enumerate(vectors.T)]
         else:
-            unread.append(repr(name))
-    notes = [f"Read {counted(len(files), 'file')} from {path.name}."] if path.is_dir() else []
-    if unread:
-        notes.append(f"Not read, as lists of tokens or of differing lengths: {listing(unread)}.")
+            yield name, None
+
+
+def read_parquet(path: Path, options: ReadOptions) -> Recording:
+    """A file, or a folder of them. pandas' index is no signal."""
+    table = _table(path)
+    if not len(table):
+        raise InputError(f"{path} holds no samples.")
+    index = (table.schema.pandas_metadata or {}).get("index_columns", [])
+    columns: dict[str, Array] = {}
+    wide, notes = set[str](), []
+    for name, values in _columns(table, path, re.findall("[^,]+", options.columns or "")):
+        if values is None:
+            notes.append(f"{name!r} was not read, as its lists are tokens or differ in length.")
+        elif values.ndim == 2:
+            entries = {f"{name}_{k}": entry for k, entry in enumerate(values.T)}
+            wide.update(entries if len(entries) >= _EMBEDDING else ())
+            columns |= entries
+        else:
+            columns = {name: values} | columns if name in index else columns | {name: values}
     if not columns:
-        raise InputError(f"{path} holds no column that can be read. {' '.join(notes)}")
-    text = {k: cells for k, (_, cells) in enumerate(columns) if isinstance(cells[0], str)}
-    data = np.full((len(table), len(columns)), np.nan)
-    for k in set(range(len(columns))) - set(text):
-        data[:, k] = columns[k][1]
-    names = [re.sub(r"^__index_level_\d+__$", "index", name) for name, _ in columns]
+        raise InputError(f"{path} holds no column that can be read. {notes[0]}")
+    stored = list(columns.values())
+    text = {k: cells for k, cells in enumerate(stored) if isinstance(cells[0], str)}
+    blank = np.full(len(table), np.nan)
+    data = np.column_stack([blank if k in text else c for k, c in enumerate(stored)]).astype(
+        float, copy=False
+    )
+    names = [re.sub(r"^__index_level_\d+__$", "index", name) for name in columns]
     recording = from_columns("table", path, data, names, text)
     roles = list(recording.roles)
-    for k in recording.having("signal", "trigger"):
-        if columns[k][0] in index:
-            roles[k] = "index"
-        elif wide and roles[k] == "signal" and k not in wide:
-            roles[k] = "not chosen"
-    return without_missing_codes(
-        replace(
-            recording,
-            roles=tuple(roles),
-            notes=(*notes, *recording.notes),
-            cells=lambda wanted: [columns[k][1] for k in wanted],
-        )
-    )
+    for k, name in enumerate(columns):
+        if roles[k] == "signal" and (name in index or (wide and name not in wide)):
+            roles[k] = "index" if name in index else "not chosen"
+    recording = replace(recording, roles=tuple(roles), cells=lambda ks: [stored[k] for k in ks])
+    return without_missing_codes(recording.noting(*notes))

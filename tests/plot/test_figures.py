@@ -6,9 +6,9 @@ import pandas as pd
 import pytest
 
 import headwater as hw
+from headwater.core import media
 from headwater.plot.scalp import Scalp
 from headwater.plot.scene import Scene
-from headwater.report import page
 
 
 @pytest.fixture(autouse=True)
@@ -71,5 +71,5 @@ def test_a_scalp_map_peaks_at_its_electrode(name, right, front, flat):
 def test_a_figure_that_is_drawn_over_keeps_nothing_of_the_last_component(rows, rng):
     sources = rng.standard_t(3, size=(rows, 2)) * [50, 1]
     scene = Scene(sources, rng.normal(size=(3, 2)) * [9, 1], "abc", 100.0)
-    first, other, again = page.images(partial(scene.draw_components, [1, 0, 1]))
+    first, other, again = media.images(partial(scene.draw_components, [1, 0, 1]))
     assert first == again != other

@@ -1,10 +1,8 @@
 """Results go to standard output, warnings and errors to standard error, all as plain text."""
 
 import functools
-import json
 import logging
 import sys
-import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -29,34 +27,6 @@ def say(text: str = "", *, error: bool = False) -> None:
     print(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=stream)
 
 
-def say_wrapped(text: str) -> None:
-    say(textwrap.fill(text, 96))
-
-
-def say_fields(fields: Mapping[str, str]) -> None:
-    width = max(map(len, fields)) + 2
-    for name, value in fields.items():
-        say(f"{name:<{width}}{value}")
-
-
-def say_table(rows: Sequence[Sequence[str]]) -> None:
-    """The first column aligned left, and the others right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for first, *rest in rows:
-        say("  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]))
-
-
-def say_json(result: Mapping[str, Any], *written: Path | None) -> None:
-    """Every command's JSON lists the files that it wrote."""
-    paths = [str(path) for path in written if path]
-    say(json.dumps({**result, "written": paths}, indent=2, allow_nan=False))
-
-
-def say_written(*written: Path | None) -> None:
-    if any(written):
-        say(f"\nWrote {listing(filter(None, written))}")
-
-
 def present(
     result: Result,
     title: str,
@@ -76,7 +46,8 @@ def present(
         say(render.to_json(result, warnings=warnings_so_far, written=written))
     else:
         say(render.to_text(result, settings))
-        say_written(*written)
+        if written:
+            say(f"\nWrote {listing(written)}")
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *_: object) -> None:

@@ -1,13 +1,10 @@
 """Refuse, before any work is done, output that would lose something."""
 
 import os
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
-from headwater.core.errors import HeadwaterWarning, InputError, listing
-from headwater.core.storage.atomic import staged_file
+from headwater.core.errors import InputError, listing
 
 
 def check_outputs(
@@ -34,27 +31,6 @@ def check_outputs(
         )
 
 
-@contextmanager
-def noting_warnings() -> Iterator[list[str]]:
-    """Yield a list that gains each Headwater warning as it is shown, for the report."""
-    noted: list[str] = []
-    show = warnings.showwarning
-
-    def note(message: Warning | str, category: type[Warning], *args: object) -> None:
-        if issubclass(category, HeadwaterWarning):
-            noted.append(str(message))
-        show(message, category, *args)  # type: ignore[arg-type]
-
-    with warnings.catch_warnings():
-        warnings.showwarning = note  # type: ignore[assignment]
-        yield noted
-
-
 def check_report(report: Path | None, inputs: Sequence[Path], force: bool) -> None:
     if report is not None:
         check_outputs(report.parent, [report], inputs, force)
-
-
-def write_report(report: Path, page: str) -> None:
-    with staged_file(report) as stage:
-        stage.write_text(page, encoding="utf-8")

@@ -1,1 +1,0 @@
-"""Reports: each is one HTML file that needs no network."""

@@ -110,3 +110,51 @@ def test_blank_rows_keep_their_place_and_filtered_views_do_not_jump(run):
     options = ["--as", "views", "--rate", 100, "--highpass", 1, "--out", "out"]
     run("separate", "a.csv", "b.csv", *options)
     assert matched(pd.read_csv("out/sources.shared.csv").to_numpy(), truth).min() > 0.97
+
+
+@pytest.fixture
+def subjects(run, rng):
+    """Three runs of 120 scans, in which one blob follows a film; the outermost voxels are dark."""
+    nibabel = pytest.importorskip("nibabel")
+    film, affine = rng.laplace(size=120), np.diag([2.0, 3.0, 4.0, 1.0])
+    for k in range(3):
+        scans = 100 + rng.normal(size=(9, 8, 3, 120))
+        scans[1 + k : 4 + k, 2:5, 1] += film
+        scans[-1] = rng.random((8, 3, 120))
+        nibabel.Nifti1Image(scans, affine).to_filename(f"s{k}.nii.gz")
+    inside = np.zeros((9, 8, 3))
+    inside[..., 1] = 1
+    nibabel.Nifti1Image(inside, affine).to_filename("mask.nii")
+    nibabel.Nifti1Image(inside, np.eye(4)).to_filename("elsewhere.nii")
+    Path("cut.nii.gz").write_bytes(Path("s1.nii.gz").read_bytes()[:5000])
+    return nibabel, film, affine
+
+
+@pytest.mark.slow
+def test_fmri_runs_give_maps(run, subjects):
+    nibabel, film, affine = subjects
+    files = ["s0.nii.gz", "s1.nii.gz", "s2.nii.gz", "--as", "views", "--components", 2, "--json"]
+    assert json.loads(run("separate", *files, "--out", "out").stdout)["voxels"] == [192] * 3
+    assert abs(np.corrcoef(pd.read_csv("out/sources.shared.csv")["source_0"], film)[0, 1]) > 0.95
+    maps = nibabel.load("out/maps.view2.nii.gz")
+    np.testing.assert_array_equal(maps.affine, affine)
+    strong = np.argwhere(np.abs(maps.get_fdata()[..., 0]) > 0.6)
+    assert (strong.min(axis=0).tolist(), strong.max(axis=0).tolist()) == ([3, 2, 1], [5, 4, 1])
+    assert 'alt="Maps"' in Path("out/report.html").read_text(encoding="utf-8")
+    options = ["--mask", "mask.nii", "--audit", "none", "--no-report", "--out", "masked"]
+    assert json.loads(run("separate", *files, *options).stdout)["voxels"] == [72] * 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("s0.nii.gz", "one file for each subject"),
+        ("s0.nii.gz cut.nii.gz --as views", "cannot be read as a NIfTI"),
+        ("s0.nii.gz mask.nii --as views", "four axes"),
+        ("s0.nii.gz s1.nii.gz --as views --mask elsewhere.nii", "not on the grid"),
+        ("s0.nii.gz s1.nii.gz --as views --method nonlinear", "mixed linearly"),
+    ],
+)
+def test_fmri_runs_that_do_not_fit(arguments, message, run, subjects):
+    said = run("separate", *arguments.split(), "--out", "out", status=2).stderr
+    assert message in " ".join(said.split())

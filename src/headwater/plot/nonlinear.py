@@ -240,6 +240,21 @@ def draw_noise(noise: Array, titles: Sequence[str], figure: Figure | None) -> Fi
     return figure
 
 
+def draw_maps(volumes: Sequence[Array], titles: Sequence[str], figure: Figure | None) -> Figure:
+    """From each subject's maps, (x, y, z, components): a row for each component."""
+    count = min(volumes[0].shape[3], _MOST_COMPONENTS)
+    figure = blank(figure, 10, 0.5 + 1.3 * count)
+    grid = figure.subplots(count, len(volumes), squeeze=False)
+    for (k, view), axes in np.ndenumerate(grid):
+        volume = volumes[view][..., k]
+        plane = volume[..., (volume**2).sum(axis=(0, 1)).argmax()].T
+        shown = axes.imshow(np.ma.masked_equal(plane, 0), "RdBu_r", vmin=-1, vmax=1, origin="lower")
+        axes.set(xticks=[], yticks=[])
+        tidy(axes, "" if k else label(titles[view]), "", "" if view else f"component {k}")
+    figure.colorbar(shown, ax=grid[0], label="correlation")
+    return figure
+
+
 def views(
     model: Separator,
     views: Data,

@@ -17,6 +17,7 @@ from headwater.core.validation import Data, Observed, as_observed, unwrapped
 from headwater.separate.images import check_features, image_layout
 
 MAX_VIEWS = 512
+FEWEST_ROWS_IF_WIDE = 100  # a view with fewer, and more channels, is more likely transposed
 CHANCE = 4  # standard errors, which a correlation must exceed
 _LEAST_SHARING = 0.1  # a weaker correlation is of no use, however sure it is
 _ROWS_FOR_AUTOCORRELATION = 20_000

@@ -70,6 +70,12 @@ class FitOptions:
             "audit keeps a group's rows in one half. By default it splits by contiguous blocks.",
         ),
     ] = None
+    mask: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE", help="For NIfTI runs: an image that is above 0 at the voxels to use."
+        ),
+    ] = None
     ordered: Annotated[
         bool | None,
         Option(

@@ -16,6 +16,7 @@ from headwater.cli.separate.inputs import Input, Model
 from headwater.cli.separate.recordings import recording_input
 from headwater.cli.separate.report import FitOutcome, findings_of
 from headwater.cli.separate.views import views_input
+from headwater.cli.separate.volumes import VolumesInput
 from headwater.core.errors import InputError, counted, listing
 from headwater.core.render import to_page
 from headwater.core.result import Findings
@@ -26,6 +27,7 @@ from headwater.core.validation import Data
 from headwater.io import save
 from headwater.io.images import read_stack
 from headwater.io.labels import read_labels, with_labels
+from headwater.io.nifti import is_nifti
 from headwater.io.options import ReadOptions
 from headwater.io.reading import read_recording
 from headwater.separate.registry import Method
@@ -55,10 +57,18 @@ def _read(
     paths: Sequence[Path], reading: ReadOptions, method: Method, options: FitOptions
 ) -> Input:
     stack = read_stack(paths, reading) if method.takes == "images" else None
-    if method.takes != "views" and stack is None:
+    given: Input
+    if any(map(is_nifti, paths)):
+        given = VolumesInput(paths, reading, options)
+    elif options.mask:
+        raise InputError("--mask is for NIfTI runs. Leave it out, or choose with --columns.")
+    elif method.takes != "views" and stack is None:
         recording = with_labels(read_recording(paths, reading), options.labels)
         return recording_input(recording, options, method)
-    given = ImagesInput(stack, paths, options) if stack else views_input(paths, reading, options)
+    else:
+        given = (
+            ImagesInput(stack, paths, options) if stack else views_input(paths, reading, options)
+        )
     if options.groups is not None:
         given.groups = np.array(read_labels(options.groups, given.facts["rows"], option="--groups"))
     return given
@@ -106,6 +116,7 @@ def _fit(given: Input, method: Method, options: FitOptions) -> FitOutcome:
         options.seed,
         seconds=options.time_budget,
         splits=splits,
+        groups=given.groups,
         filtered=filtered,
         rate=given.facts.get("rate"),
         asked=options.components,

@@ -31,6 +31,7 @@ from headwater.separate.contract import Decoding, sources_of
 from headwater.separate.preparation import warn_of_projectors
 from headwater.separate.registry import Method
 from headwater.separate.selection import component_count
+from headwater.separate.views import FEWEST_ROWS_IF_WIDE
 from headwater.trust import (
     Audit,
     Axes,
@@ -48,7 +49,7 @@ _SMOOTH_WITH_LABELS = 0.8
 _SMOOTH_WITHOUT = 0.3
 
 
-def check_size(recording: Recording, fewest: int, audited: bool) -> None:
+def check_size(recording: Recording, fewest: int, audited: bool, may_be_wide: bool = False) -> None:
     count = len(recording.having("signal"))
     if count < fewest:
         aside = listing(f"{name} ({role})" for name, role in left_out(recording).items())
@@ -60,6 +61,8 @@ def check_size(recording: Recording, fewest: int, audited: bool) -> None:
     rows = sum(piece.stop - piece.start for piece in recording.pieces())
     if not rows:
         raise InputError("The whole recording is marked BAD. Remove or shorten those annotations.")
+    if may_be_wide and rows >= FEWEST_ROWS_IF_WIDE:
+        return
     check_shape(rows, count, TRANSPOSE_HINT)
     if audited:
         check_auditable(rows, count)

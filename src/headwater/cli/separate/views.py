@@ -52,7 +52,7 @@ def describe_views(parts: Sequence[Recording]) -> dict[str, str]:
 class ViewsInput(Input):
     def __init__(self, parts: Sequence[Recording], options: FitOptions) -> None:
         for part in parts:
-            check_size(part, 1, options.audit != "none")
+            check_size(part, 1, options.audit != "none", may_be_wide=True)
         self.parts, self.cutoff = parts, options.highpass
         self.settings, self.names = describe_views(parts), [part.paths[0].stem for part in parts]
         self.facts = {

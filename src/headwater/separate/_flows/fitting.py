@@ -10,9 +10,9 @@ from math import ceil
 import numpy as np
 import scipy.linalg
 from scipy.special import expit
-from scipy.stats import differential_entropy
+from scipy.stats import differential_entropy, norm
 
-from headwater.core.arrays import Array, standardise
+from headwater.core.arrays import Array
 from headwater.nets import flows, reduction
 from headwater.nets.algebra import Batch, Params, Tensor
 from headwater.nets.densities import Conditioned, Density, GivenPast, Normal, Plateaus, scale_of
@@ -138,15 +138,18 @@ def _far_from_gaussian(
     if len(rows.held_out) < 100:  # too few to estimate an entropy
         return True
 
-    def negentropy(trained: Trained) -> float:
-        residuals = standardise(flows.evaluate(_residuals, objective, trained.params, batch).T)
+    def misfit(trained: Trained) -> float:
+        """What the best distribution of the residuals would gain on the Gaussian."""
+        residuals = flows.evaluate(_residuals, objective, trained.params, batch).T
         with np.errstate(divide="ignore"):
-            return float((np.log(2 * np.pi * np.e) / 2 - differential_entropy(residuals)).sum())
+            return float(
+                (-norm.logpdf(residuals).mean(axis=0) - differential_entropy(residuals)).sum()
+            )
 
     # A flow may have spent itself on making linearly mixed sources Gaussian.
-    room = negentropy(linear)
+    room = misfit(linear)
     if linear.objective - room > flow.objective + _LEARNED_HANDICAP * d:
-        room = negentropy(flow)
+        room = misfit(flow)
     return room > _LEARNED_HANDICAP * d / 2
 
 

@@ -12,17 +12,16 @@ from headwater.core.errors import InputError, counted, listing, warn
 from headwater.core.validation import MAX_CHANNELS, check_count, check_shape
 from headwater.separate._multiview.canonical import Directions
 from headwater.separate.selection import warn_of_glitch
-from headwater.separate.views import CHANCE, MAX_VIEWS, View
+from headwater.separate.views import CHANCE, FEWEST_ROWS_IF_WIDE, MAX_VIEWS, View
 
 MAX_WIDTH = 4096  # the views' components, all counted
-_FEWEST_ROWS_IF_WIDE = 100  # a view with fewer, and more channels, is more likely transposed
 _MOST_VALUES_IF_WIDE = 2**29  # such a view is decomposed in memory: 4 GB
 _MOST_REMIXED = 128  # channels; wider views are only compared for being equal
 
 
 def surveyed(view: View, name: str) -> Directions:
     rows, channels = view.values.shape
-    if rows < _FEWEST_ROWS_IF_WIDE and channels >= rows:
+    if rows < FEWEST_ROWS_IF_WIDE and channels >= rows:
         try:
             check_shape(rows, channels)
         except InputError as error:

@@ -77,8 +77,8 @@ class Likelihood:
 class LowRank:
     """Minus the log-likelihood where `curves(x) = mixing @ sources + centre + noise`.
 
-    The noise is Gaussian, with a level for each channel, and is seen only outside the span of the
-    mixing. This is factor analysis, with learned densities of the sources and learned curves.
+    The noise is Gaussian, of one level, and is seen only outside the span of the
+    mixing. This is probabilistic PCA, with learned densities of the sources and learned curves.
     """
 
     curves: Layer
@@ -86,11 +86,11 @@ class LowRank:
 
     def __call__(self, params: Params, batch: Batch) -> tuple[Tensor, Tensor]:
         y, logdet, _ = self.curves.apply(params["curves"], batch["x"])
-        noise = jnp.exp(params["log_noise"])
-        y, mixing = (y - params["centre"]) / noise, params["mixing"] / noise
+        y, mixing = y - params["centre"], params["mixing"]
         inverse, log_volume = invert((mixing.T @ mixing)[..., None])
         sources = inverse[..., 0] @ mixing.T @ y
-        loss = ((y - mixing @ sources) ** 2).sum(axis=0) / 2 + params["log_noise"].sum()
+        squares, log_noise = ((y - mixing @ sources) ** 2).sum(axis=0), params["log_noise"]
+        loss = squares * jnp.exp(-2 * log_noise) / 2 + (len(y) - len(sources)) * log_noise
         loss -= self.density.log_prob(params["density"], sources, {}).sum(axis=0)
         return loss + log_volume / 2 - logdet, jnp.zeros_like(loss)
 

@@ -106,16 +106,15 @@ class Coding:
     scale: Array
 
     @classmethod
-    def of(cls, table: pd.DataFrame, labelled: list[bool] | None = None) -> "Coding":
+    def of(cls, table: pd.DataFrame) -> "Coding":
         if not (table.nunique() > 1).any():
             raise InputError(
                 "The auxiliary variable is the same in every row, so it cannot tell sources "
                 "apart. Give one that varies, or use a model that needs none."
             )
-        if labelled is None:
-            labelled = [_is_label(column) for _, column in table.items()]
-            if len(_labels(table, labelled)[1]) > _most_labels(len(table)):  # too many combinations
-                labelled = [_numbers(column) is None for _, column in table.items()]
+        labelled = [_is_label(column) for _, column in table.items()]
+        if len(_labels(table, labelled)[1]) > _most_labels(len(table)):  # too many combinations
+            labelled = [_numbers(column) is None for _, column in table.items()]
         labels = _labels(table, labelled)[1]
         if len(labels) > MAX_LABELS or (len(labels) > 4 and len(labels) * 5 > len(table)):
             raise InputError(

@@ -149,6 +149,9 @@ class VAE(Autoencoder):
         "_labels": list,
     }
     _labelled: list[bool]
+    _labels: list[str]
+    _covariates: Array
+    _inherited: Coding | None = None  # for a refit; with all the labels, it needs no compiling
     _edged_skews: list[
         tuple[int, float]
     ]  # each unit with hard edges, and its highest contrast with another
@@ -209,7 +212,7 @@ class VAE(Autoencoder):
             if kind != "conditional":
                 return no_conditions
             table = auxiliary_table(y if u is None else u, observed)
-            coding = Coding.of(table, self._labelled if self._fixed_kind else None)
+            coding = self._inherited or Coding.of(table)
             draft._labelled, draft._labels = coding.labelled, coding.labels
             draft._covariates = np.array([coding.centre, coding.scale])
             return coding.read(table).batch
@@ -318,7 +321,7 @@ class VAE(Autoencoder):
 
     def _unfitted(self) -> Self:
         copy = super()._unfitted()
-        copy._labelled = self._labelled
+        copy._inherited = Coding(self._labelled, self._labels, *self._covariates)
         return copy
 
     def assumptions(self, criteria: Criteria = DEFAULT_CRITERIA) -> Assumptions:

@@ -207,7 +207,8 @@ class AuxiliaryICA(_Conditional):
         "_labelled": list,
         "_labels": list,
     }
-    _inherited: tuple[str, list[bool]] | None = None  # for a refit: `_law` and `_labelled`
+    # For a refit: `_law`, and the coding of u. With all the labels, it needs no compiling.
+    _inherited: tuple[str, Coding] | None = None
 
     def __init__(
         self,
@@ -251,7 +252,7 @@ class AuxiliaryICA(_Conditional):
         linear = check_choice("mixing", self.mixing, ("auto", "linear")) == "linear"
         rng, observed = generator(self.random_state), self._training_data(X)
         table, data = auxiliary_table(y if u is None else u, observed), observed.compact()
-        coding = Coding.of(table, self._inherited[1] if self._inherited else None)
+        coding = self._inherited[1] if self._inherited else Coding.of(table)
         given = coding.read(table)
         # A Gaussian fixes each source up to scale, and a learned distribution only up to a power.
         # So the first is preferred, and the logistic loss is too coarse to overrule that.
@@ -277,6 +278,9 @@ class AuxiliaryICA(_Conditional):
         self._remember_channels(X, observed)
         self._warn_of_auxiliary()
         return self
+
+    def _coding(self) -> Coding:
+        return Coding(self._labelled, self._labels, self._covariate_mean, self._covariate_scale)
 
     def _warn_of_auxiliary(self) -> None:
         premise = enough_variation(self.variation_rank_, self.n_components_)
@@ -310,8 +314,7 @@ class AuxiliaryICA(_Conditional):
         observed = self.read(X)
         if self.window_:
             return self._score_counts(X)
-        coding = Coding(self._labelled, self._labels, self._covariate_mean, self._covariate_scale)
-        given = coding.read(auxiliary_table(y if u is None else u, observed))
+        given = self._coding().read(auxiliary_table(y if u is None else u, observed))
         values = observed.usable_values()
         return self._log_likelihood(values, {"x": self._entry.apply(values).T, **given.batch()})
 
@@ -336,7 +339,7 @@ class AuxiliaryICA(_Conditional):
 
     def _unfitted(self) -> Self:
         copy = super()._unfitted()
-        copy._inherited = self._law, self._labelled
+        copy._inherited = self._law, self._coding()
         return copy
 
     def assumptions(self, criteria: Criteria = DEFAULT_CRITERIA) -> Assumptions:

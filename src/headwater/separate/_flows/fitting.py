@@ -6,11 +6,14 @@ Stages freeze different parts of one objective, so that a whole fit compiles a s
 from collections.abc import Callable
 from dataclasses import replace
 from math import ceil
+from warnings import catch_warnings
 
 import numpy as np
 import scipy.linalg
 from scipy.special import expit
 from scipy.stats import differential_entropy, norm
+from sklearn.decomposition import FactorAnalysis
+from sklearn.exceptions import ConvergenceWarning
 
 from headwater.core.arrays import Array
 from headwater.nets import flows, reduction
@@ -273,22 +276,21 @@ def _sensor_start(x: Array, curves: Params, count: int, rng: np.random.Generator
     leading = y @ principal_weights(y, count, rng).T
     sources = leading @ linear_unmixing(leading, rng).T
     mixing = np.linalg.lstsq(sources, y)[0].T
-    squares = ((y - sources @ mixing.T) ** 2).mean(axis=0)
+    variance = ((y - sources @ mixing.T) ** 2).sum(axis=1).mean() / (x.shape[1] - count)
     return {
         "curves": curves,
         "centre": centre[:, None],
         "mixing": mixing,
-        "log_noise": np.log(reduction.noise_variance(squares))[:, None] / 2,
+        "log_noise": np.log(variance + 1e-8) / 2,
         "density": params["density"],
     }
 
 
 def _as_a_flow(params: Params, rng: np.random.Generator) -> Params:
     """The parameters of `LowRank` as those of `POST_NONLINEAR`: the sources, and then the noise."""
-    noise = np.exp(params["log_noise"])
-    mixing = params["mixing"] / noise
-    matrix = np.vstack([np.linalg.pinv(mixing), scipy.linalg.null_space(mixing.T).T]) / noise.T
-    unmixing = Fixed.of(matrix, params["centre"][:, 0])
+    mixing = params["mixing"]
+    noise = scipy.linalg.null_space(mixing.T).T / np.exp(params["log_noise"])
+    unmixing = Fixed.of(np.vstack([np.linalg.pinv(mixing), noise]), params["centre"][:, 0])
     flow = [params["curves"], unmixing, Linear().init(len(mixing), rng)]
     return {"flow": flow, "density": params["density"]}
 
@@ -299,14 +301,20 @@ def fit_post_nonlinear(x: Array, count: int, effort: Effort, rng: np.random.Gene
     objective = LowRank(Monotone(), POST_NONLINEAR.density) if noisy else POST_NONLINEAR
     seen, plan = thinned(x[rows.training], rng), Plan(effort.steps, 0.01)
 
-    def start(power: float | None) -> Params:
-        return _sensor_start(seen, _curves(seen, power), count, rng)
-
+    lines = _curves(seen, None)
+    if noisy:  # curves could even out the channels' noise, and so straight lines must too
+        with catch_warnings(action="ignore", category=ConvergenceWarning):
+            noise = FactorAnalysis(count, max_iter=20).fit(sample_of(seen)).noise_variance_
+        noise = noise.clip(0.01 * np.median(noise))
+        lines = Monotone.at(lines["knots"], np.sqrt(np.median(noise) / noise)[:, None])
     straight = Plan(effort.share(1 / 3), 0.01 if noisy else 0.02, frozen=("bends",))
-    best = linear = train(objective, start(None), rows, straight, rng)
+    best = linear = train(objective, _sensor_start(seen, lines, count, rng), rows, straight, rng)
     if effort.kind != "linear":
         powers = [*([] if effort.refitting else [None, 1.0]), *rng.uniform(0.6, 1.6, effort.starts)]
-        starts = [start(power) for power in powers[: effort.starts]]
+        starts = [
+            _sensor_start(seen, _curves(seen, power), count, rng)
+            for power in powers[: effort.starts]
+        ]
         if noisy:  # the noise decides the curves, and the sources are then sought afresh
             curves = train_each(objective, starts, rows, plan.shortened(1 / 4), rng)[0].params[
                 "curves"

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from scipy import fft, ndimage, signal, stats
+from scipy import fft, ndimage, signal
 
 from headwater.core import eeg
 from headwater.core.arrays import Array
@@ -59,9 +59,14 @@ class Stretches:
     def band(self, values: Array, low: float, high: float = np.inf) -> Array:
         return self.filtered(values, lambda hertz: below(hertz, high) - below(hertz, low))
 
+    def sample(self, trace: Array) -> Array:
+        """Enough of the usable rows for a median."""
+        return trace[self.usable][:: len(trace) // 10_000 + 1]
+
     def noise(self, trace: Array) -> float:
-        """The standard deviation between events."""
-        return float(stats.median_abs_deviation(trace[self.usable], scale="normal")) + 1e-300
+        """The standard deviation between events, from the median absolute deviation."""
+        sample = self.sample(trace)
+        return 1.48 * float(np.median(np.abs(sample - np.median(sample)))) + 1e-300
 
     def stretch_of(self, rows: Array) -> Array:
         return np.searchsorted(self.starts, rows, "right")
@@ -93,7 +98,7 @@ def below(hertz: Array, edge: float) -> Array:
 
 def upright(trace: Array, time: Stretches) -> Array:
     """Centred, with its largest peaks upwards."""
-    trace = trace - np.median(trace[time.usable])
+    trace = trace - np.median(time.sample(trace))
     kept = trace[time.usable]
     return trace if (kept * kept) @ kept > 0 else -trace
 
@@ -245,7 +250,10 @@ class Sensors:
         """Whether so many peaks with this map can be blinks, which are largest near the eyes."""
         if self.directions is None:
             return count >= _FEWEST_BLINKS
-        return self.picks[np.abs(self._referenced(pattern)).argmax()] in self.frontal()
+        # Clearly so, since a mere gradient from back to front is as large at its other end.
+        sizes = np.abs(self._referenced(pattern))
+        is_frontal = np.isin(self.picks, self.frontal())
+        return sizes[is_frontal].max(initial=0) > 1.2 * sizes[~is_frontal].max(initial=0)
 
     def _unexplained(self, values: Array, places: Array) -> float:
         """The share of a map that the best dipole at one of these places leaves."""

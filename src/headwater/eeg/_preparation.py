@@ -89,9 +89,8 @@ def bad_channels(values: Array, rate: float) -> dict[int, str]:
     # Without that, a quiet channel near the middle can look unrelated, so it must be large too.
     distinct = windows - np.median(windows, axis=2, keepdims=True)
     unlike = _unlike_the_rest(windows, 0.0)
-    for k, reason in _unlike_the_rest(distinct, 1.5).items():
-        if windows.std() > 3 * distinct.std() or reason.startswith("unrelated"):
-            unlike.setdefault(k, reason)
+    if windows.std() > 2 * distinct.std():
+        unlike = _unlike_the_rest(distinct, 1.5) | unlike
     return dict(sorted((bad | {others[k]: reason for k, reason in unlike.items()}).items()))
 
 

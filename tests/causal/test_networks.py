@@ -271,3 +271,16 @@ def test_a_network_that_cannot_be_patched_faithfully_is_refused(call, message):
     _, x, values = known.planted(0, count=100)
     with pytest.raises(hw.InputError, match=message):
         align(Wrapped(nn.Identity(), call), x, known.PLANTED, values, **AT_S | {"layer": "inner"})
+
+
+def test_a_module_inside_an_equation_runs_in_eval_mode_and_is_left_alone():
+    norm = nn.BatchNorm1d(1, eps=1e-12).train()
+
+    def through_norm(X):
+        return norm(torch.tensor(X).float()[:, None])[:, 0].detach().numpy()
+
+    model = hw.causal.SEM({"X": "normal(5, 2)", "Y": through_norm})
+    drawn = model.sample(100, random_state=0)
+    np.testing.assert_allclose(drawn.Y, drawn.X, rtol=1e-5)
+    hw.causal.check(hw.causal.relabel(model, {}), n_samples=500)
+    assert (norm.training, norm.running_mean.item()) == (True, 0)

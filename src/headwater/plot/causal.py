@@ -12,7 +12,6 @@ import networkx as nx
 import numpy as np
 import pandas as pd
 from matplotlib import colormaps
-from matplotlib.artist import setp
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -66,7 +65,7 @@ class Sheet:
         self.figure = blank(figure, 10, min(1.0 + 0.95 * max(map(len, layered)), 12))
         self.axes = self.figure.add_subplot(xlim=(0, len(graphs)))
         self.axes.axis("off")
-        self.boxes = {}
+        self.boxes: dict[Box, Any] = {}
         for side, (graph, layers, title) in enumerate(zip(graphs, layered, titles, strict=True)):
             self.axes.text(side + 0.5, 1.0, title, ha="center", va="bottom", weight="bold")
             levels = {}
@@ -168,7 +167,7 @@ def interventions(
             (0, micro), (1, macro), _BROKEN if micro in witness[0] else _MAP, -0.12, linestyle=":"
         )
     for box in marked:
-        setp(sheet.boxes[box].get_bbox_patch(), edgecolor=_BROKEN, linewidth=2)
+        sheet.boxes[box].get_bbox_patch().set(edgecolor=_BROKEN, linewidth=2)
     return sheet.figure
 
 
@@ -188,13 +187,12 @@ def effects(result: EffectCheck, tables: Mapping[str, Array], figure: Figure) ->
         axes = figure.add_subplot(rows, min(len(result.causes), 2), k + 1)
         for name, table in tables.items():
             colour = f"C{named.index(name)}" if name in named else FAINT
-            points = table[:, [k, -1]]
-            axes.scatter(
-                *thinned(points, _MOST_POINTS // len(tables)).T, s=6, c=colour, alpha=0.4, lw=0
-            )
+            points = thinned(table, _MOST_POINTS // len(tables))
+            axes.scatter(points[:, k], points[:, -1], s=6, c=colour, alpha=0.4, lw=0)
+            means = table.mean(axis=0)
             marker = "D" if name in witness else "o"
             handles[name] = axes.scatter(
-                *points.mean(axis=0), s=70, c=colour, marker=marker, ec="black", zorder=3
+                means[k], means[-1], 70, colour, marker=marker, ec="black", zorder=3
             )
         tidy(axes, "", label(cause, 40), label(result.effect, 40))
     _legend(figure, [handles[name] for name in named], named)
@@ -239,7 +237,7 @@ def _examples(images: Array, bands: Array, title: str, axes: Axes) -> None:
         row[: len(members)] = members[:7]
         row[6] = members.mean(axis=0)
     colours = colormaps["gray"].with_extremes(bad="lightsteelblue")  # no pixel has that colour
-    axes.imshow(np.hstack(np.hstack(sheet)), colours, interpolation="nearest")
+    axes.imshow(sheet.swapaxes(1, 2).reshape(-1, 7 * width), colours, interpolation="nearest")
     axes.set_yticks((np.arange(len(levels)) + 0.5) * height - 1, map("{:g}".format, levels))
     axes.set_xticks([3 * width, 6.5 * width - 1], ["examples", "mean"])
     tidy(axes, "", "", title)

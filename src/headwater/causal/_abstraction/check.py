@@ -50,6 +50,7 @@ from headwater.core.arrays import Array
 from headwater.core.errors import InputError, counted, listing, warn
 from headwater.core.parallel import serial_blas
 from headwater.core.progress import progress
+from headwater.core.pytorch import evaluating, seeded
 from headwater.core.validation import RandomState, check_count, check_positive, generator
 
 _MOST_DRAWS = 5_000_000
@@ -480,7 +481,7 @@ def _tests(sampling: Sampling) -> list[DistributionTest]:
 def _decide(sampling: Sampling, singles: list[Family]) -> tuple[_Inquiry, Check]:
     """The first verdict of any test. After "undecided", only the prover can still add one."""
     why = "no proof was found either way"
-    undecided = []
+    undecided: list[tuple[_Inquiry, Check]] = []
     for test in _tests(sampling):
         if undecided and not isinstance(test, Symbolic):
             continue
@@ -560,7 +561,12 @@ def check(
     singles = probes(problem._items(), rng)
     # The members at which a family's equations differ may be sampled too.
     tests = len(singles) + 4 * sum(bool(item.parameters) for item in problem._items())
-    with serial_blas(), time_limited(check_positive("time_limit", time_limit)):
+    with (
+        serial_blas(),
+        evaluating(),
+        seeded(rng),
+        time_limited(check_positive("time_limit", time_limit)),
+    ):
         inquiry, result = _decide(Sampling(problem, n_samples, tests, rng), singles)
         if max_error is not None:
             result = inquiry.approximately(result, max_error)

@@ -127,7 +127,10 @@ class LinearEquations(NamedTuple):
         """The equations of `names`, or weighted sums of them, in terms of `names` and noise."""
         system = model._system
         if not system.is_linear(names, any_noise=True):
-            nonlinear = [key for key in names if not system.is_linear([key], any_noise=True)]
+            forms = model._structure.forms
+            nonlinear = [
+                key for key in forms if not forms[key] and key not in model._structure.exogenous
+            ]
             raise InputError(
                 f"This needs linear equations, and those of {listing(nonlinear)} are not."
             )
@@ -137,13 +140,14 @@ class LinearEquations(NamedTuple):
         sums = (mix @ rows).multiply(abs(mix @ rows) > 1e-13 * (mix @ abs(rows)))
         response = system.respond_to_sums(sums, [*names, *model._structure.inputs])
         constants = response.mean + mix @ system.constants[system.rows(names)]
-        return LinearEquations(*np.hsplit(response.gain, [len(names)]), constants)
+        effects, loadings = np.hsplit(response.gain, [len(names)])
+        return LinearEquations(effects, loadings, constants)
 
     def source(self, model: SEM, names: Sequence[str]) -> Source:
         """Free of self-loops where possible, each with one noise that is a sum of the old."""
         structure = model._structure
         written = model._source["noise"]
-        used = structure.ancestors(compress(structure.inputs, self.loadings.any(axis=0)))
+        used = structure.ancestors(compress(structure.inputs, map(any, self.loadings.T)))
         taken = {*names, *structure.nodes}
         # Draws that were written inside an equation need names, as does noise whose name is taken.
         new: dict[str, str] = {}
@@ -333,32 +337,33 @@ def _raised(x: _Bounded, power: float) -> _Bounded:
 
 def _bound(node: Node, known: Mapping[str, _Bounded]) -> _Bounded:
     args = [_bound(arg, known) for arg in node.args]
-    match node.op, node.value, *args:
-        case "number", value:
-            return _Bounded(_Interval(value, value), {})
-        case "name", key:
-            return known[key]
-        case "draw", distribution:
-            return _Bounded(_Interval(*map(float, distribution.scipy().support())), {})
-        case "sum", symbols, *_:
-            parts = [([-1 if s == "-" else 1], x) for s, x in zip(symbols, args, strict=True)]
+    op, _, label = node
+    match label if op == "call" else op, args:
+        case "number", _:
+            return _Bounded(_Interval(label, label), {})
+        case "name", _:
+            return known[label]
+        case "draw", _:
+            return _Bounded(_Interval(*map(float, label.scipy().support())), {})
+        case "sum", _:
+            parts = [([-1 if s == "-" else 1], x) for s, x in zip(label, args, strict=True)]
             return _chain(sum((x.value * sign for sign, x in parts), _ZERO), *parts)
-        case "product", symbols, a, *others if "%" not in symbols:
-            for symbol, x in zip(symbols[1:], others, strict=True):
+        case "product", [a, *others] if "%" not in label:
+            for symbol, x in zip(label[1:], others, strict=True):
                 b = x if symbol == "*" else _raised(x, -1)
                 a = _chain(a.value * b.value, (b.value, a), (a.value, b))
             return a
-        case "power", _, x, power if power.value.low == power.value.high:
+        case "power", [x, power] if power.value.low == power.value.high:
             return _raised(x, power.value.low)
-        case "call", "min" | "max", *_:
-            return reduce(partial(_either, min if node.value == "min" else max), args)
-        case "call", "clip", x, lowest, highest:
+        case "min" | "max", _:
+            return reduce(partial(_either, min if label == "min" else max), args)
+        case "clip", [x, lowest, highest]:
             return _either(min, _either(max, x, lowest), highest)
-        case "call", "where", test, a, b if not test.slopes:
+        case "where", [test, a, b] if not test.slopes:
             return _either(min, a, b)._replace(value=_Interval.around(*a.value, *b.value))
-        case "call", "sin" | "cos" | "abs", x:
-            return _chain(abs(x.value) if node.value == "abs" else _Interval(-1, 1), ([-1, 1], x))
-        case "call", title, x if title in _RISING:
+        case "sin" | "cos" | "abs", [x]:
+            return _chain(abs(x.value) if label == "abs" else _Interval(-1, 1), ([-1, 1], x))
+        case title, [x] if title in _RISING:
             value = x.value.under(FUNCTIONS[title][0])
             derivatives = {
                 "sigmoid": _UNIT * [0.25],

@@ -124,7 +124,7 @@ def _marginals_of(columns: list[Rounded], chances: list[Array], joint: object) -
             rows.append((x[0].tidied(), error, 0.0))
         else:
             rows.append((mean, error, np.sqrt((x.value - mean) ** 2 @ weights)))
-    means, errors, deviations = np.transpose(rows)
+    means, errors, deviations = np.array(rows).T
     return Marginals(Rounded(means, errors), deviations, joint)
 
 
@@ -196,7 +196,8 @@ class Sampling(DistributionTest):
         values = solve(side.structure, single.settings, side.outputs, self.draws, label, self.rng)
         # Set values count as equal within FINE, and so do sampled ones.
         sample = [
-            Rounded(x.value, x.error + FINE * abs(x.value)) for x in map(values.get, side.outputs)
+            Rounded(x.value, x.error + FINE * abs(x.value))
+            for x in map(values.__getitem__, side.outputs)
         ]
         return _marginals_of(sample, [np.full(self.draws, 1 / self.draws)] * len(sample), sample)
 

@@ -36,6 +36,7 @@ from headwater.causal._symbolic.polynomials import Poly, Terms, single, time_lim
 from headwater.causal._symbolic.solver import nonzero, scattered
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError
+from headwater.core.pytorch import evaluating
 
 # Beyond these limits the answer is "unknown".
 _MOST_CONTEXTS = 2**16
@@ -69,7 +70,7 @@ def _linear_profiles(
                 level = response.baseline + response.gain @ item.at(point).offset
                 stack.append(np.c_[level, response.drive @ mix])
     scale = row_sizes(np.hstack([*stacks[0], *stacks[1]]))
-    micro, macro = (np.vstack(stack / scale) for stack in stacks)
+    micro, macro = (np.concatenate(stack / scale) for stack in stacks)
     micro[:, 0] -= macro[:, 0]
 
     def within(some: Array, others: Array) -> bool:
@@ -127,11 +128,17 @@ def _serves(pairing: Pairing, values: NoiseValues) -> bool:
 
 def _is_onto(terms: Terms, values: list[Poly]) -> bool:
     """It surely is if each macro noise in turn has a micro noise added to it that the rest lack."""
-    for k, poly in enumerate(values):
-        rest = values[:k] + values[k + 1 :]
-        if set(terms.additive(poly, "micro")) - terms.leaves(*rest):
-            return _is_onto(terms, rest)
-    return not values
+    left = dict(enumerate(values))
+    for _ in values:
+        for k, poly in left.items():
+            if set(terms.additive(poly, "micro")) - terms.leaves(
+                *(left[j] for j in left if j != k)
+            ):
+                del left[k]
+                break
+        else:
+            return False
+    return True
 
 
 def _surely_nonzero(pairing: Pairing, gap: Poly) -> bool:
@@ -212,7 +219,7 @@ def _linear_tau(problem: Transformation) -> _Induced:
 
     def image(family: Family) -> Family | None:
         free = matrix[:, ~np.isin(names, family.targets)]
-        moves = free.any(axis=1)
+        moves = np.count_nonzero(free, axis=1) > 0
         fixed = {key: problem._readout[key] for key in compress(titles, ~moves)}
         values = dict.fromkeys(names, syntax.number(0)) | family.expressions()
         return (
@@ -303,7 +310,7 @@ def _notions(problem: Transformation, pairs: Pairs) -> Iterator[bool | None]:
 
 def stronger_notions(problem: Transformation, pairs: Pairs) -> list[bool | None]:
     """Whether it is a τ-abstraction, a strong one and a constructive one, as far as is known."""
-    answers = []
-    with suppress(InputError, OverflowError), time_limited(_SECONDS):
+    answers: list[bool | None] = []
+    with suppress(InputError, OverflowError), evaluating(), time_limited(_SECONDS):
         answers.extend(_notions(problem, pairs))
     return answers

@@ -202,4 +202,6 @@ class OmegaSearch:
             best = max(best, chosen, key=len)
             if len(chosen) + len(contested) - depth > len(best):
                 stack += [(depth + 1, more) for more in self._extensions(chosen, contested[depth])]
-        return sorted(set(np.flatnonzero(sizes)).difference(contested).union(best)), not stack
+        return sorted(
+            set(np.flatnonzero(sizes).tolist()).difference(contested).union(best)
+        ), not stack

@@ -153,7 +153,7 @@ class Runner:
         mask = self.inputs.get(key, torch.ones(self.count, 1))
         return mask.reshape(self.count, -1, mask.shape[-1]).amax(1).flip(1).int().argmax(1).cpu()
 
-    def _call(self, batch: Inputs, **options: object) -> Tensor:
+    def _call(self, batch: Inputs, **options: object) -> Any:
         keywords = {key: x for key, x in batch.items() if key}
         output = self.module(*[x for key, x in batch.items() if not key], **keywords, **options)
         return output.get("logits") if isinstance(output, Mapping) else _parts(output)[0]

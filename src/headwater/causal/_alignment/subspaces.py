@@ -131,7 +131,7 @@ class Subspaces:
     def _from_gradients(self, swaps: Swaps) -> list[Tensor]:
         """The directions along which a small part of each swap helps the wanted class most."""
         swaps = swaps.take(np.flatnonzero(swaps.changed)[: 2 * self._batch])
-        gradients = []
+        gradients: list[Tensor] = []
         for block in self._blocks(swaps):
             shift = (self._gaps(block).mean(dim=0) / 2).requires_grad_()
             logits = self.site.patched(block.base, shift)

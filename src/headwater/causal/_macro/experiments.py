@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import median_low
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -23,6 +23,7 @@ from headwater.causal.measurements import (
 )
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, counted, listing, suggestion
+from headwater.core.pytorch import evaluating
 from headwater.core.validation import Data, as_observed, as_real
 
 FEWEST_ROWS = 10
@@ -30,7 +31,7 @@ MOST_INTERVENTIONS = 100
 _LARGEST = 1e60  # fourth powers of anything up to this stay finite
 _LEVEL = 0.01  # the chance of any false finding among the tests of one call
 
-Experiments = Mapping[str, Data] | pd.DataFrame
+Experiments: TypeAlias = Mapping[str, Data] | pd.DataFrame
 Definition = Equation | Mapping[str, float]  # of a macro variable, in terms of columns
 
 
@@ -129,6 +130,7 @@ def read_definition(key: str, given: Definition, columns: list[str]) -> syntax.N
     return node
 
 
+@evaluating()
 def macro_values(nodes: syntax.Nodes, frame: pd.DataFrame) -> Array:
     """A column for each macro variable."""
     names = syntax.names_in(*nodes.values())

@@ -39,8 +39,8 @@ def _leading(effects: Array, columns: Array, idle: Array) -> Array:
 def _best_explained(columns: Array, explained: Array) -> Array:
     """The weighted sum of the columns that their causes explain best."""
     scale = np.where(varies(columns), columns.std(axis=0), np.inf)
-    centred = ((x - x.mean(axis=0)) / scale for x in (columns, explained))
-    values, vectors = np.linalg.eig(np.linalg.lstsq(*centred, rcond=1e-7)[0])
+    observed, fitted = ((x - x.mean(axis=0)) / scale for x in (columns, explained))
+    values, vectors = np.linalg.eig(np.linalg.lstsq(observed, fitted, rcond=1e-7)[0])
     return vectors[:, values.real.argmax()].real / scale
 
 

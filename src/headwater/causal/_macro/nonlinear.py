@@ -77,16 +77,16 @@ class Perceptron(NamedTuple):
             hidden = x.__array_namespace__().tanh(hidden @ weight + bias)
         return hidden @ self.weights[-1] + self.biases[-1] + x @ self.direct
 
-    def penalty(self) -> Array:
+    def penalty(self) -> float:
         decay = _DECAY * sum((weight**2).sum() for weight in self.weights)
         if len(self.direct) <= _WIDE:
             return decay
         return decay + _LASSO * (abs(self.weights[0]).sum() + abs(self.direct).sum())
 
 
-def _objective(networks: list[Perceptron], batch: Mapping[str, Any]) -> tuple[Array, Array]:
+def _objective(params: list[Perceptron], batch: Mapping[str, Any]) -> tuple[Array, float]:
     """The last network is the head. The others, if there are any, each encode one group."""
-    *encoders, head = networks
+    *encoders, head = params
     x = batch["x"].T
     if encoders:
         arrays = x.__array_namespace__()
@@ -94,7 +94,7 @@ def _objective(networks: list[Perceptron], batch: Mapping[str, Any]) -> tuple[Ar
             x, np.cumsum([len(f.direct) for f in encoders[:-1]], dtype=int), axis=1
         )
         x = arrays.hstack([f(group) for f, group in zip(encoders, groups, strict=True)])
-    return ((head(x) - batch["y"].T) ** 2).sum(axis=1), sum(map(Perceptron.penalty, networks))
+    return ((head(x) - batch["y"].T) ** 2).sum(axis=1), sum(map(Perceptron.penalty, params))
 
 
 def _held_rows(count: int, rng: Generator) -> Array:
@@ -108,7 +108,9 @@ def _train(
     from headwater.nets.training import Plan, Rows, train
 
     batch = 256 if x.shape[1] <= 512 else 64
-    rows = Rows(lambda at: {"x": x[at].T, "y": y[at].T}, *map(np.flatnonzero, (~held, held)), batch)
+    rows = Rows(
+        lambda at: {"x": x[at].T, "y": y[at].T}, np.flatnonzero(~held), np.flatnonzero(held), batch
+    )
     fits = (train(_objective, start, rows, Plan(_STEPS, _RATE, 1.0), rng) for start in starts)
     best = min(fits, key=lambda fit: fit.objective)
     return best.params, best.losses.mean()
@@ -132,7 +134,7 @@ class Scaling(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class _Variable:
+class _MacroVariable:
     """One group's columns to its macro variable. With no `centres` or `axis`, that is its code."""
 
     scaling: Scaling
@@ -167,7 +169,7 @@ class _Variable:
 class Coarsening:
     """The macro variables, and the target's mean given them: by a network, or by a table."""
 
-    variables: list[_Variable]
+    variables: list[_MacroVariable]
     mechanism: Any
     target: Scaling
 
@@ -184,10 +186,10 @@ class Coarsening:
         """The mechanism in terms of the macro variables, up to a constant."""
         if isinstance(self.mechanism, Perceptron):
             (inner, outer), (biases, _), direct = self.mechanism
-            sums = map(
-                syntax.weighted_sum, (zip(names, row, strict=True) for row in inner.T), biases
-            )
-            terms = [*names, *(syntax.Node("call", (total,), "tanh") for total in sums)]
+            terms = list(map(syntax.name, names))
+            for weights, bias in zip(inner.T, biases, strict=True):
+                total = syntax.weighted_sum(zip(names, weights, strict=True), bias)
+                terms.append(syntax.Node("call", (total,), "tanh"))
             return syntax.weighted_sum(
                 zip(terms, self.target.scale * np.append(direct, outer), strict=True)
             )
@@ -202,7 +204,7 @@ class Coarsening:
 
 def _encoded(
     groups: list[Array], y: Array, size: int, held: Array, rng: Generator, starts: int
-) -> tuple[list[_Variable], Array, float]:
+) -> tuple[list[_MacroVariable], Array, float]:
     """Variables that are codes of this size, all their codes side by side, and the held error."""
     scalings = list(map(Scaling.of, groups))
     layouts = [[x.shape[1], 32, 16, size] for x in groups] + [[size * len(groups), 16, y.shape[1]]]
@@ -212,7 +214,7 @@ def _encoded(
     codes = np.hstack(list(map(Perceptron.__call__, encoders, inputs)))
     contexts = rng.choice(codes, _CONTEXTS if groups[1:] else 1)
     variables = [
-        _Variable(scaling, encoders[k], head, contexts, slice(k * size, (k + 1) * size))
+        _MacroVariable(scaling, encoders[k], head, contexts, slice(k * size, (k + 1) * size))
         for k, scaling in enumerate(scalings)
     ]
     return variables, codes, error
@@ -245,7 +247,7 @@ def _clusters(responses: Array, count: int, rng: Generator) -> Array:
 
 
 def _fewest_states(
-    variable: _Variable, seen: Array, held: Array, y: Array, rng: Generator
+    variable: _MacroVariable, seen: Array, held: Array, y: Array, rng: Generator
 ) -> Array:
     """The centres of the fewest clusters that predict `y` nearly as well as the network does.
 

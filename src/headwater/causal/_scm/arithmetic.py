@@ -95,7 +95,7 @@ def _apply(function: Function, *args: Rounded) -> Rounded:
     return settled(result, error)
 
 
-def _truth(test: Array, *operands: Array) -> Array:
+def _truth(test: Any, *operands: Array) -> Array:
     """1 or 0, but NaN where an operand is, so that an undefined value never passes for false."""
     return np.where(reduce(np.logical_or, map(np.isnan, operands)), np.nan, test)
 

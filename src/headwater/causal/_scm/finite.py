@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import block_diag
 
-from headwater.causal._scm.arithmetic import Rounded, Values, compute
+from headwater.causal._scm.arithmetic import Function, Rounded, Values, compute
 from headwater.causal._scm.solving import Cycle, check_defined
 from headwater.causal._scm.structure import Block, Structure, written_name
 from headwater.causal._scm.syntax import Node, combine, name, names_in
@@ -201,14 +201,15 @@ class _Factors:
         """The product of the factors, summed over all but these axes."""
         axes = list(dict.fromkeys(key for scope, _ in factors for key in scope))
         _check_size(self.sizes(axes), self.limit)
+        einsum: Function = np.einsum  # its stubs lack the form with numbered axes
         table = np.ones(())
         done: list[int] = []
         for scope, factor in sorted(factors, key=lambda factor: factor[1].size):
             labels = list(map(axes.index, scope))
             merged = sorted({*done, *labels})
-            table = np.einsum(table, done, factor, labels, merged)
+            table = einsum(table, done, factor, labels, merged)
             done = merged
-        return np.einsum(table, done, list(map(axes.index, keep)))
+        return einsum(table, done, list(map(axes.index, keep)))
 
     def eliminate(self, keep: list[str]) -> Outcomes:
         """Sum out all other names, always taking next the one whose product is smallest."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import combinations, product
-from numbers import Real
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -266,11 +266,11 @@ def subsets(names: Names) -> Iterator[Targets]:
     return (some for size in range(len(names) + 1) for some in combinations(names, size))
 
 
-def _read_ranges(ranges: Ranges) -> tuple[Bounds, Bounds]:
+def _read_ranges(ranges: Mapping[str, Any]) -> tuple[Bounds, Bounds]:
     """The parameters that have a list of values, and those that have bounds."""
 
     def are_numbers(values: Iterable[object]) -> bool:
-        return all(isinstance(x, Real) and abs(x) < 1e308 for x in values)
+        return all(isinstance(x, int | float | np.number) and -1e308 < x < 1e308 for x in values)
 
     listed = {}
     bounds = {}
@@ -279,9 +279,8 @@ def _read_ranges(ranges: Ranges) -> tuple[Bounds, Bounds]:
             listed[key] = list(given)
             continue
         ends = {"min": -math.inf, "max": math.inf}
-        if not isinstance(given, Mapping) or not are_numbers(
-            x if end in ends else None for end, x in given.items() if x != ends.get(end)
-        ):
+        has_ends = isinstance(given, Mapping) and given.keys() <= ends.keys()
+        if not has_ends or not are_numbers(given[end] for end in given if given[end] != ends[end]):
             raise InputError(
                 f"The range of {key} is {given!r:.60}. Give values, as in [0, 1], or bounds, as in "
                 "{ min = 0, max = 5 }."

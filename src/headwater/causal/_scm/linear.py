@@ -40,7 +40,7 @@ class Noise:
     def of(cls, loadings: Array, distributions: Sequence[Distribution]) -> "Noise":
         normal = np.array([d.family == "normal" for d in distributions], bool)
         varies = np.array([d.moments()[1] > 0 for d in distributions], bool)
-        others = np.flatnonzero(varies & ~normal & loadings.any(axis=0))
+        others = np.flatnonzero(varies & ~normal & loadings.any(axis=0)).tolist()
         gaussian = loadings[:, normal]
         return cls(gaussian @ gaussian.T, loadings[:, others], [distributions[k] for k in others])
 
@@ -96,7 +96,7 @@ class Noise:
 
     def difference(self, other: "Noise", names: Sequence[str]) -> str | None:
         """How the two provably differ; empty if they are proven equal, and None if neither is."""
-        for k in np.flatnonzero((self.deviation == 0) != (other.deviation == 0)):
+        for k in np.flatnonzero((self.deviation == 0) != (other.deviation == 0)).tolist():
             return f"{names[k]} is constant in one model and varies in the other"
         if self.has_variance != other.has_variance:
             return "only one has a finite variance"
@@ -105,9 +105,9 @@ class Noise:
         scales = np.outer(scale, scale)
         gap = np.abs(self.covariance - other.covariance) / scales
         if self.has_variance and gap.max() > TOLERANCE:
-            i, j = np.unravel_index(gap.argmax(), gap.shape)
+            i, j = divmod(int(gap.argmax()), len(gap))
             if gap.diagonal().max() > TOLERANCE:  # a variance is easier to understand
-                i = j = gap.diagonal().argmax()
+                i = j = int(gap.diagonal().argmax())
             what = (
                 f"variance of {names[i]}" if i == j else f"covariance of {names[i]} and {names[j]}"
             )

@@ -31,6 +31,7 @@ from headwater.causal._scm.syntax import Node
 from headwater.causal.measurements import fresh
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, listing, silenced, suggestion
+from headwater.core.pytorch import evaluating, seeded
 from headwater.core.validation import RandomState, as_real, as_sequence, check_count, generator
 
 MAX_NAMES = 200_000
@@ -188,6 +189,7 @@ class SEM:
         """One allowed intervention or family for each set of targets."""
         return {family.targets: family for family in self._allowed}.values()
 
+    @evaluating()
     def _check_solvable(self) -> None:
         """Linear cycles are checked by algebra; others on samples, which may miss a failure."""
         members = [key for block in self._structure.cycles() for key in block]
@@ -326,10 +328,13 @@ class SEM:
             raise InputError(
                 f"{n:,} draws would pass the limit of {_MOST_CELLS:,} values. Draw in parts."
             )
-        values = solve(self._structure, {}, self.variables, n, "do()", generator(random_state))
+        rng = generator(random_state)
+        with evaluating(), seeded(rng):
+            values = solve(self._structure, {}, self.variables, n, "do()", rng)
         columns = np.stack([values[key].value for key in self.variables])
         return pd.DataFrame(columns.T, columns=self.variables, copy=False)
 
+    @evaluating()
     def distribution(
         self, variables: Sequence[str] | None = None
     ) -> FiniteDistribution | GaussianDistribution:
@@ -361,6 +366,7 @@ class SEM:
                 f"The model is neither linear-Gaussian nor small and finite. {error}"
             ) from None
 
+    @evaluating()
     def counterfactual(
         self, observed: Mapping[str, ArrayLike], intervention: Intervention
     ) -> pd.DataFrame:

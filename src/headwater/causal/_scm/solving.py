@@ -94,7 +94,9 @@ class Cycle:
 
     def _is_boolean(self, key: str) -> bool:
         op, _, value = self.structure.nodes[key]
-        return op in ("and", "or", "not", "compare") or value in ("xor", *self.block)
+        if op == "name":
+            return value in self.block
+        return op in ("and", "or", "not", "compare") or value == "xor"
 
     def solve_exactly(self) -> list[Rounded] | None:
         """The solution if the cycle is linear or Boolean, with NaN where it is not unique."""

@@ -144,7 +144,7 @@ class _Parser:
         self.after_number = self.kind == "number"
         match = next(self.matches, None)
         self.kind = str(match.lastgroup) if match else "end"
-        self.token: str = match[0] if match else ""
+        self.token = match[0] if match else ""
         self.column = match.start() if match else len(self.text)
         return passed
 

@@ -151,7 +151,7 @@ def _far_from_gaussian(
 
     # A flow may have spent itself on making linearly mixed sources Gaussian.
     room = misfit(linear)
-    if linear.objective - room > flow.objective + _LEARNED_HANDICAP * d:
+    if linear.objective - 2 * room > flow.objective + _LEARNED_HANDICAP * d:
         room = misfit(flow)
     return room > _LEARNED_HANDICAP * d / 2
 

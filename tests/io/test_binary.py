@@ -8,6 +8,7 @@ import headwater as hw
 from headwater.core.errors import silenced
 from headwater.io.options import ReadOptions
 from headwater.io.reading import read_recording
+from headwater.io.writing import with_values, write_recording
 from tests.support import data_file
 
 
@@ -54,6 +55,30 @@ def test_array_choices_are_never_guessed(tmp_path, mixed):
         read(tmp_path / "x.npz", variable="b")
     found = read(tmp_path / "x.npz", variable="b", transpose=True)
     np.testing.assert_array_equal(found.data, mixed.observed)
+
+
+@pytest.mark.parametrize("shape", [(40,), (1, 40), (40, 1), (1, 40, 1)])
+def test_a_vector_is_one_channel(tmp_path, rng, shape):
+    np.save(path := tmp_path / "x.npy", rng.normal(size=shape))
+    assert read(path).data.shape == read(path, transpose=True).data.shape == (40, 1)
+
+
+def test_fields_that_are_arrays_are_refused(tmp_path):
+    np.save(path := tmp_path / "x.npy", np.zeros(40, [("t", "f8"), ("xyz", "f8", 3)]))
+    with pytest.raises(hw.InputError, match="one real number a sample"):
+        read(path)
+
+
+def test_an_hdf5_dataset_keeps_its_scales(tmp_path, rng):
+    with h5py.File(path := tmp_path / "x.h5", "w") as file:
+        file["x"], file["t"] = rng.integers(900, size=(40, 3)), np.arange(40.0)
+        file["t"].make_scale("time")
+        file["x"].dims[0].attach_scale(file["t"])
+    recording = read(path)
+    write_recording(tmp_path / "y.hdf5", with_values(recording, [0, 1, 2], recording.data / 2))
+    with h5py.File(tmp_path / "y.hdf5") as file:
+        assert (file["x"].dims[0].keys(), len(file["t"].attrs["REFERENCE_LIST"])) == (["time"], 1)
+        np.testing.assert_array_equal(file["x"], recording.data / 2)
 
 
 class Trap:

@@ -204,7 +204,7 @@ def test_a_result_too_large_for_a_mat_file(run, mixed, monkeypatch):
         ("ICA", 2049, "2,049 channels and the limit is 2,048. Choose"),
         ("IMA", 33, "at most 32 components.*33. Ask"),
         ("TemporalICA", 33, "at most 32 components.*33. Ask"),
-        ("PostNonlinearICA", 33, "at most 32 channels.*33. Ask"),
+        ("PostNonlinearICA", 33, "at most 32 components.*33. Ask"),
     ],
 )
 def test_too_many_channels(rng, model, channels, message):

@@ -7,6 +7,7 @@ foetal beats, whose labels no fit sees at all.
 import time
 import warnings
 
+import matplotlib.pyplot as plt
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.ndimage import gaussian_filter1d
@@ -16,7 +17,7 @@ from sklearn.decomposition import PCA, FastICA
 from sklearn.neighbors import KNeighborsRegressor
 
 import headwater as hw
-from benchmarks.common import chosen, data_file
+from benchmarks.common import FIGURES, PLAIN_AXES, chosen, data_file
 
 SEEDS = (0, 1, 2)
 
@@ -49,7 +50,7 @@ def smoothed_pca(spikes):
     return lambda counts: pca.transform(smoothed(counts))
 
 
-def cebra_time(spikes, seed, steps=3000):
+def cebra_time(spikes, seed, steps=2000):
     """CEBRA-Time with the settings of its authors' hippocampus demonstration, but fewer steps."""
     import cebra
     import torch
@@ -84,7 +85,7 @@ def rats():
     )
 
 
-def rats_by_cebra():
+def peer():
     on_rats({"CEBRA-Time": lambda x, u, seed: cebra_time(x, seed)}, SEEDS[:1])
 
 
@@ -168,7 +169,37 @@ def foetus():
     print("foetus, mean F1 of FastICA and AutoICA", np.mean(scores, axis=0).round(3))
 
 
-BENCHMARKS = {run.__name__: run for run in (rats, rats_by_cebra, film, printer, foetus)}
+@plt.rc_context(PLAIN_AXES)
+def figures():
+    """The pictures of the two tutorials."""
+    (seen, spikes), (known, position) = rat("achilles")
+    model = hw.TemporalICA(3, random_state=0).fit(seen)
+    sources, seconds = model.transform(spikes), np.arange(len(spikes)) / 40
+    decoder = KNeighborsRegressor(36, metric="cosine").fit(model.transform(seen), known)
+    figure = plt.figure(figsize=(10, 3.6), layout="constrained")
+    axes = figure.add_subplot(1, 3, 1, projection="3d", title="The components, in unseen rows")
+    figure.colorbar(axes.scatter(*sources.T, c=position, s=2), label="position (m)", shrink=0.7)
+    axes = figure.add_subplot(1, 3, (2, 3), xlabel="seconds", ylabel="position (m)")
+    axes.plot(seconds, position, color="0.6", label="tracked")
+    axes.plot(seconds, decoder.predict(sources), ".", markersize=2, label="decoded")
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False)
+    figure.savefig(FIGURES / "rat.png", dpi=90)
+    print(model.describe(), decoding_error(model.transform, (seen, spikes), (known, position)))
+
+    seen, unseen = sherlock()
+    views = hw.MultiViewICA(10, mixing="linear", random_state=0).fit(seen)
+    each = zscore(np.array(views.transform(unseen)), axis=1)[:, :300]
+    figure, grid = plt.subplots(3, figsize=(10, 4.5), sharex=True, layout="constrained")
+    for axes, k in zip(grid, (0, 2, 9), strict=True):
+        axes.plot(each[..., k].T, color="0.8", linewidth=0.5)
+        axes.plot(each[..., k].mean(axis=0))
+        axes.set(title=f"component {k}: sharing_ {views.sharing_[k]:.2f}", ylim=(-3, 3))
+    axes.set_xlabel("unseen scans")
+    figure.savefig(FIGURES / "film.png", dpi=90)
+    print(views.describe(), views.sharing_.round(2))
+
+
+BENCHMARKS = {run.__name__: run for run in (rats, peer, film, printer, foetus, figures)}
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")

@@ -1,3 +1,0 @@
-"""Moved to `nonlinear`."""
-
-from headwater.plot.nonlinear import *  # noqa: F403

@@ -233,6 +233,8 @@ class _Search:
         if premise:
             return best.noting(f"{said}. {premise.meaning}")
         needed = min(best.usable + must_pass_more, max(model.n_components_, best.usable))
+        if best.method.timed:  # filters have held out well, so only a full success displaces them
+            needed = model.n_components_
         return self._audited(best, method, model, needed, said)
 
 

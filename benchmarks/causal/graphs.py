@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import signal, stats
+from scipy import signal, special, stats
 
 NOISES = {
     "laplace": lambda rng, n: rng.laplace(size=n),
@@ -176,6 +176,27 @@ def draw_assay(seed, levels=None, d=8, n=600):
     if levels:
         x = np.ceil(stats.rankdata(x, axis=0) * levels / len(x))
     return _system(x, weights, target, rng)
+
+
+EFFECTS = ("linear", "nonlinear", "mediated", "none")
+TIERS = [["a", "b", "c"], ["treatment"], ["mediator"], ["outcome"], ["after"]]
+
+
+def draw_treated(seed, kind="linear", n=1000):
+    """A table in the order of `TIERS`, and the true mean effect of the treatment on the outcome."""
+    rng = np.random.default_rng(seed)
+    a, b, c = rng.normal(size=(3, n))
+    push, base = a - 0.5 * b, a + b
+    if kind == "nonlinear":
+        push, base = abs(a) + 0.5 * b - 0.8, a**2 + np.sin(2 * b)
+    treatment = (rng.random(n) < special.expit(push)).astype(int)
+    direct, carried = {"mediated": (0.2, 0.8), "none": (0, 0)}.get(kind, (1, 0))
+    mediator = treatment + 0.5 * c + rng.normal(size=n)
+    outcome = base + direct * treatment + carried * mediator + rng.normal(size=n)
+    after = outcome + treatment + rng.normal(size=n)
+    names = [name for tier in TIERS for name in tier]
+    columns = a, b, c, treatment, mediator, outcome, after
+    return pd.DataFrame(dict(zip(names, columns, strict=True))), direct + carried
 
 
 def errors(found, truth):

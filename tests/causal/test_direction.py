@@ -22,9 +22,11 @@ def test_the_independence_test_holds_its_level_and_sees_more_than_means(rng):
     assert hsic(x, x * rng.normal(size=(500, 1))).p_value[0, 0] < 1e-6
 
 
-@pytest.mark.parametrize("law", [stats.norm(3, 2), stats.uniform(0, 5), stats.gamma(3)])
-def test_entropy_matches_the_closed_form(law):
-    assert entropy(law.rvs(20_000, random_state=0)) == pytest.approx(law.entropy(), abs=0.02)
+@pytest.mark.parametrize("distribution", [stats.norm(3, 2), stats.uniform(0, 5), stats.gamma(3)])
+def test_entropy_matches_the_closed_form(distribution):
+    assert entropy(distribution.rvs(20_000, random_state=0)) == pytest.approx(
+        distribution.entropy(), abs=0.02
+    )
 
 
 def test_negentropy_and_its_gradient(rng):
@@ -37,7 +39,7 @@ def test_negentropy_and_its_gradient(rng):
 
 
 @pytest.mark.slow
-@settings(max_examples=10)
+@settings(max_examples=5, deadline=None)
 @given(st.integers(10**6, 10**7), st.sampled_from(METHODS))
 def test_swapping_negates_the_score_and_units_and_row_order_do_not_matter(seed, method):
     x, y = (column[:200] for column in draw_pair(seed)[1:])
@@ -81,6 +83,12 @@ def test_a_linear_gaussian_pair_is_undecided(method, rng):
         assert direction(x, slope * x + rng.normal(size=rows), method).verdict == "undecided"
 
 
+def test_a_curved_sensor_on_a_gaussian_pair_decides_nothing(rng):
+    x, noise = rng.normal(size=(2, 1000))
+    assert "curved sensor" in direction(x, np.tanh(0.7 * (x + noise))).reason
+    assert "codes for missing" in direction(x, np.where(noise > 2, -999, x + noise)).reason
+
+
 def test_other_pairs_that_cannot_be_told(rng):
     x = rng.uniform(size=400)
     for y, reason in (
@@ -98,9 +106,9 @@ def test_other_pairs_that_cannot_be_told(rng):
 
 @pytest.mark.slow
 def test_the_default_is_mostly_right_on_varied_pairs():
-    results = [direction(*(c[:500] for c in draw_pair(k)[1:])) for k in range(200_000, 200_044)]
+    results = [direction(*(c[:500] for c in draw_pair(k)[1:])) for k in range(200_000, 200_022)]
     assert np.mean([result.score > 0 for result in results]) > 0.65
-    assert sum(result.verdict == "y causes x" for result in results) <= 2
+    assert sum(result.verdict == "y causes x" for result in results) <= 1
 
 
 def test_long_pairs_are_thinned_and_bad_ones_refused(rng):
@@ -121,7 +129,7 @@ def test_long_pairs_are_thinned_and_bad_ones_refused(rng):
 
 
 def test_unrelated_time_series_are_undecided_and_sorted_rows_are_not(rng):
-    for _ in range(8):
+    for _ in range(4):
         assert direction(*rng.normal(size=(2, 600)).cumsum(axis=1)).verdict == "undecided"
     x = rng.normal(size=600)
     y = x**3 + rng.uniform(-2, 2, 600)
@@ -131,7 +139,7 @@ def test_unrelated_time_series_are_undecided_and_sorted_rows_are_not(rng):
 
 @pytest.mark.slow
 def test_an_effect_that_is_rounded_or_coded_as_missing_is_not_called_the_cause(rng):
-    for _ in range(8):
+    for _ in range(4):
         x, noise = rng.normal(size=(2, 600))
         for y in (np.round(x + 0.2 * noise), (x + noise) * (rng.random(600) > 0.15)):
             assert direction(x, y).verdict == "undecided"

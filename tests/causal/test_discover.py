@@ -1,6 +1,6 @@
 import itertools
 import json
-import warnings
+import pickle
 
 import numpy as np
 import pandas as pd
@@ -10,37 +10,16 @@ from hypothesis import strategies as st
 from scipy import signal, special, stats
 
 import headwater as hw
-from benchmarks.causal.graphs import draw_graph, draw_system, draw_variation, pairs_of
-from headwater.causal import SEM, LiNGAM
-from headwater.causal._discovery.general.lags import lagged_dependence, with_lags
-from headwater.causal._discovery.general.study import read_study
+from benchmarks.causal.graphs import draw_graph, draw_variation, pairs_of
+from headwater.causal import SEM
 from headwater.kernels.graphs import ALLOWED, BARRED, FREE, stepwise
-from headwater.measure.independence import twice_ranks
+from tests.causal.discovering import NOISE, departures, discover, having, links, sample, verdicts
 
-NOISE = "normal(0, 1)"
 seeds = st.integers(0, 10**6)
 
 
-def discover(*args, **kwargs):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", hw.HeadwaterWarning)
-        return hw.causal.discover(*args, **kwargs)
-
-
-def sample(n=1000, seed=0, **equations):
-    return SEM(equations).sample(n, random_state=seed)
-
-
-def supported(result):
-    return pairs_of(edge for edge in result.edges if edge.verdict == "supported")
-
-
-def links(result):
-    return {frozenset(pair) for pair in pairs_of(result.edges)}
-
-
-def departures(result):
-    return {check.name for check in result.checks if check.found}
+def firm(result):
+    return having(result, "supported", "plausible")
 
 
 @pytest.mark.slow
@@ -64,23 +43,19 @@ def test_stepwise_regression_ends_where_no_single_change_helps(seed):
     assert all(cost(chosen ^ (np.arange(7) == k)) > found - 1e-5 for k in range(2, 7))
 
 
-@given(seeds)
-def test_ranks_agree_with_scipy(seed):
-    values = np.random.default_rng(seed).integers(8, size=(30, 2)) / 3
-    assert (2 * stats.rankdata(values, axis=0) - 1 == twice_ranks(values).T).all()
-
-
 @pytest.mark.slow
 def test_gaussian_data_give_the_equivalence_class_and_the_next_experiment():
     chain = {b: f"{a} + {NOISE}" for a, b in itertools.pairwise("abcdef")}
     data = sample(2000, a=NOISE, **chain, g=NOISE, h=f"f + g + {NOISE}", i=f"h + {NOISE}")
     result = hw.causal.discover(data)
-    assert supported(result) == {("f", "h"), ("g", "h"), ("h", "i")}
+    assert firm(result) == {("f", "h"), ("g", "h"), ("h", "i")}
     assert [(e.verdict, e.directed) for e in result.edges[3:]] == [("ambiguous", False)] * 5
     assert result.next_intervention in "abcdef"
     assert len(result.settles) >= 3
     assert not departures(result)
     assert np.allclose(result.to_sem().distribution().cov, data.cov(), atol=0.5)
+    assert pickle.loads(pickle.dumps(result)).edges == result.edges
+    assert str(result).startswith("The data support h -> i. The graph has 8 edges among 9")
     assert json.loads(json.dumps(result.to_dict()))["rows"] == 2000
 
 
@@ -91,14 +66,14 @@ def test_gaussian_data_give_the_equivalence_class_and_the_next_experiment():
         ("uniform(0, 1)", "x + uniform(0, 1)", "noise"),
         (NOISE, f"x**2 + {NOISE}", "nonlinearity"),
         (NOISE, f"x + exp(x/2)*{NOISE}", "spread"),
-        (NOISE, f"exp(x/2)*{NOISE}", "spread"),
+        (NOISE, "exp(x/2)*uniform(-1, 1)", "spread"),
         ("lognormal(0, 1)", "x*exp(uniform(-1, 1))", "scale"),
     ],
 )
 def test_the_model_follows_the_data_and_becomes_an_sem(x, y, check, tmp_path):
     truth = SEM({"x": x, "y": y})
     result = discover(truth.sample(2000, random_state=0)[["y", "x"]])
-    assert supported(result) == {("x", "y")}
+    assert firm(result) == {("x", "y")}
     assert check in departures(result)
     hw.causal.write(result.to_sem(), tmp_path / "m.toml")
     fitted = hw.causal.read_model(tmp_path / "m.toml")
@@ -126,7 +101,7 @@ def test_interventions_direct_gaussian_edges(given, keeps):
     drugged = sample(seed=1, **equations | {"b": f"{keeps}*a + normal(2, 1)"})
     data = pd.concat([sample(**equations).assign(arm=0), drugged.assign(arm=1)])
     result = hw.causal.discover(data, "arm", {1: "b"} if given else None)
-    assert supported(result) == {("a", "b"), ("b", "c")}
+    assert firm(result) == {("a", "b"), ("b", "c")}
     assert result.targets == {"0": {}, "1": {"b": "soft" if keeps else "hard"}}
     assert result.to_sem().sample(4000, random_state=0).c.mean() == pytest.approx(0, abs=0.2)
 
@@ -134,10 +109,11 @@ def test_interventions_direct_gaussian_edges(given, keeps):
 @pytest.mark.slow
 def test_batch_effects_are_not_taken_for_edges():
     system = draw_variation(2, "off-target", n=400)
-    with pytest.warns(hw.HeadwaterWarning, match="more than their targets explain"):
+    with pytest.warns(hw.HeadwaterWarning, match="come in batches"):
         result = hw.causal.discover(system.data, **system.arguments)
     assert links(result) == set(map(frozenset, system.edges))
-    assert set() < supported(result) <= system.edges
+    assert "batches" in departures(result)
+    assert not firm(result)
 
 
 @pytest.mark.slow
@@ -153,7 +129,7 @@ def test_interventions_reveal_feedback(aimed):
     data |= {k: sample(seed=ord(k), **equations | {k: "normal(2, 1)"}) for k in aimed}
     result = discover(data, targets={k: [k] for k in aimed})
     assert pairs_of(result.edges) == {("a", "b"), ("b", "a"), ("c", "a"), ("b", "d")}
-    assert supported(result) >= {("a", "b"), ("b", "a")}
+    assert having(result, "supported") >= {("a", "b"), ("b", "a")}
     assert result.adjacency[[0, 1], [1, 0]] == pytest.approx([-0.6, 0.8], abs=0.08)
     forced = result.to_sem().do(c=3).sample(4000, random_state=0)
     assert forced.a.mean() == pytest.approx(2.1 / 1.48, abs=0.15)
@@ -166,8 +142,8 @@ def test_lagged_and_instantaneous_effects_are_told_apart(rng):
     data = pd.DataFrame({"x": x, "y": y, "z": y + rng.normal(size=1500)})
     result = hw.causal.discover(data)
     assert {(e.cause, e.effect, e.lag, e.verdict) for e in result.edges} == {
-        ("x", "y", 3, "supported"),
-        ("y", "z", 0, "supported"),
+        ("x", "y", 3, "plausible"),
+        ("y", "z", 0, "plausible"),
     }
     assert ([str(e) for e in result.autoregressive], result.rows) == (["x -> x (lag 1)"], 1497)
     step = result.to_sem().do(x_lag3=2).sample(2000, random_state=0)
@@ -177,30 +153,11 @@ def test_lagged_and_instantaneous_effects_are_told_apart(rng):
 
 
 @pytest.mark.slow
-@settings(max_examples=15, deadline=None)
-@given(seeds)
-def test_a_sorted_table_is_no_time_series(seed):
-    data = draw_system(seed).data
-    grouped = data.assign(site=np.arange(1000) % 3).sort_values(["site", "x1"])
-    for table in (data.sort_values("x0", ascending=False), grouped):
-        assert not lagged_dependence(read_study(table, None, None))
-    assert lagged_dependence(read_study(draw_system(seed, "lagged").data, None, None)) > 0.2
-
-
-def test_a_row_has_no_past_across_a_gap_or_in_another_condition(rng):
-    data = pd.DataFrame(
-        {"t": np.arange(80.0), "x": rng.normal(size=80), "run": np.arange(80) // 40}
+@pytest.mark.parametrize("noise", ["laplace(0, 1)", "uniform(0, 3)", "exponential(1)"])
+def test_a_hidden_cause_gives_a_pair_and_no_edge(noise):
+    data = sample(3000, h=noise, a=f"h + {noise}", b=f"h + {noise}", c=f"b + {noise}").drop(
+        columns="h"
     )
-    data.loc[10, "x"] = np.nan
-    study = with_lags(read_study(data, "run", None), 2)
-    assert set(range(80)) - set(study.values[:, 0]) == {0, 1, 10, 11, 12, 40, 41}
-    assert (study.values[:, 0] - study.values[:, 4] == 2).all()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("law", ["laplace(0, 1)", "uniform(0, 3)", "exponential(1)"])
-def test_a_hidden_cause_gives_a_pair_and_no_edge(law):
-    data = sample(3000, h=law, a=f"h + {law}", b=f"h + {law}", c=f"b + {law}").drop(columns="h")
     result = discover(data)
     assert (result.confounded, pairs_of(result.edges)) == ((("a", "b"),), {("b", "c")})
     model = result.to_sem()
@@ -232,7 +189,7 @@ def test_categories_counts_and_gaps(rng):
         result = hw.causal.discover(data)
     truth = {("site", "ill"), ("age", "ill"), ("ill", "visits"), ("site", "cost")}
     assert links(result) == set(map(frozenset, truth))
-    assert {("ill", "visits")} <= supported(result) <= truth
+    assert {("ill", "visits")} <= firm(result) <= truth
     model = result.to_sem()
     drawn = model.do(site="d", age=0).sample(4000, random_state=0)
     assert (drawn.ill == 7).mean() == pytest.approx(special.expit(1.5), abs=0.06)
@@ -248,20 +205,12 @@ def test_tables_are_directed_by_interventions():
         "seen": truth.sample(800, random_state=0),
         "set": truth.do(b=1).sample(400, random_state=1),
     }
-    assert not supported(hw.causal.discover(data["seen"]))
+    assert not firm(hw.causal.discover(data["seen"]))
     result = hw.causal.discover({k: rows + 1 for k, rows in data.items()}, targets={"set": ["b"]})
-    assert supported(result) == {("a", "b"), ("b", "c")}
+    assert firm(result) == {("a", "b"), ("b", "c")}
     assert result.to_sem().do(a=2).sample(4000, random_state=0).c.mean() == pytest.approx(
         1.68, abs=0.05
     )
-
-
-def test_misreadings_and_codes_for_missing_direct_nothing():
-    data = sample(600, x=NOISE, y=f"x + {NOISE}")
-    data.loc[:2, "x"] += 15
-    data.loc[5:6, "y"] = -999
-    with pytest.warns(hw.HeadwaterWarning, match="Left out 5 rows"):
-        assert [edge.verdict for edge in hw.causal.discover(data).edges] == ["ambiguous"]
 
 
 def test_knowledge_is_obeyed_and_units_do_not_matter():
@@ -272,6 +221,7 @@ def test_knowledge_is_obeyed_and_units_do_not_matter():
         ("b -> a", "supported"),
     ]
     assert result.edges[1].weight == pytest.approx(0.5e-30, rel=0.1, abs=0)
+    assert verdicts(discover(data, forbidden=[("*", "b")])).keys() == {"b -> a", "b -> c"}
     barred = discover(data, forbidden=[("a", "b"), ("b", "a")])
     assert frozenset("ab") not in links(barred)
 
@@ -283,20 +233,9 @@ def test_causal_learn_finds_the_same_collider(method, capsys):
     data = sample(a=NOISE, b=NOISE, c=f"a + b + {NOISE}", d=f"c + {NOISE}")
     result = hw.causal.discover(data, method=method)
     assert pairs_of(result.edges) == {("a", "c"), ("b", "c"), ("c", "d")}
-    assert len(supported(result)) == {"pc": 3, "fci": 1}[method]  # FCI allows for hidden causes
+    assert len(firm(result)) == {"pc": 3, "fci": 1}[method]  # FCI allows for hidden causes
     assert set(result.to_sem().graph().edges) == pairs_of(result.edges)
     assert not capsys.readouterr().out
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("kind", "seed"), [("lagged", 0), ("spread", 1), ("hidden", 4)])
-def test_lingam_supports_no_wrong_edge_off_its_model(kind, seed):
-    system = draw_system(seed, kind)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", hw.HeadwaterWarning)
-        edges = LiNGAM().fit(system.data).edges_
-    assert pairs_of(edges) - system.edges
-    assert pairs_of(edge for edge in edges if edge.verdict == "supported") <= system.edges
 
 
 @pytest.mark.parametrize(
@@ -309,7 +248,15 @@ def test_lingam_supports_no_wrong_edge_off_its_model(kind, seed):
         (None, {"by": "arm", "targets": ["a"]}, "must map"),
         (None, {"by": "arm", "method": "pc"}, "cannot use conditions"),
         (None, {"by": "a"}, "limit is 100"),
-        (None, {"method": "cyclic"}, "cyclic_models"),
+        (None, {"method": "cyclic"}, "no categories"),
+        (None, {"method": "lingam", "lags": 1}, "fits no lags"),
+        (None, {"method": "pc", "tiers": ["a", "b"]}, "takes no required"),
+        (None, {"tiers": [["a"], ["B"]]}, "Did you mean 'b'"),
+        (None, {"tiers": [["a"], ["a", "b"]]}, "two tiers"),
+        (None, {"tiers": ["a", "b"], "required": [("b", "a")]}, "both required and forbidden"),
+        (None, {"groups": [1, 2]}, "a label for each"),
+        (None, {"groups": "a"}, "too few to compare"),
+        (lambda x: x.assign(w="x"), {"time": "w"}, "neither dates nor numbers"),
         (None, {"method": "PC"}, "Did you mean 'pc'"),
         (None, {"lags": -1}, "lags"),
         (None, {"lags": 100}, "Lower lags"),

@@ -7,9 +7,8 @@ the partially linear model for a numeric one.
 
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain, combinations
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import networkx as nx
 import numpy as np
@@ -47,9 +46,6 @@ from headwater.core.result import LimitCheck, Result, Section, Verdict
 from headwater.core.stats.marginals import normal_scores
 from headwater.core.validation import Data, RandomState, generator
 from headwater.measure.independence import joint_autocorrelation_time
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 _FOLDS = 5
 # With more undirected edges than this at the cause, there are too many graphs to try them all.
@@ -89,13 +85,6 @@ class AdjustedEstimate:
     interval: tuple[float, float]
     overlap: float
     robustness: float
-
-
-def _draw(estimates: Sequence[AdjustedEstimate], label: str, figure: "Figure") -> None:
-    from headwater.plot.discovery import intervals
-
-    rows = [(_describe(e), e.value, *e.interval) for e in estimates]
-    intervals(rows, label, figure)
 
 
 def _describe(estimate: AdjustedEstimate) -> str:
@@ -186,8 +175,7 @@ class Effect(Result):
         for e in self.estimates:
             numbers = [rounded(number, 3) for number in (e.value, e.stderr, *e.interval)]
             table.append((_describe(e), numbers[0], numbers[1], numbers[2], numbers[3]))
-        draw = partial(_draw, self.estimates, f"effect of {self.cause} on {self.outcome}")
-        sections = [Section("", table=table, draw=draw)]
+        sections = [Section("", table=table)]
         if self.verdict != "supported" and self.robustness:
             text = (
                 f"To make the effect 0, one would have to explain {self.robustness:.0%} of the "

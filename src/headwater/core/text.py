@@ -14,9 +14,6 @@ class Decoded(NamedTuple):
     encoding: str
 
 
-# How people write that a value is missing, in lower case.
-
-
 def read_as_text(raw: bytes, encoding: str | None = None) -> Decoded | None:
     """Turn bytes into text with Unix line ends.
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
+from scipy import special, stats
 
 from headwater.core.arrays import Array, autocorrelation
 from headwater.core.stats.marginals import autocorrelation_time, ranks
@@ -15,7 +15,7 @@ _CELL = _BLUR / 4
 _KERNEL = np.exp(-((np.arange(-18, 19) * _CELL / _BLUR) ** 2) / 2)
 _KERNEL /= _KERNEL.sum()
 # HSIC's heat kernel as a cosine series. The next term would have under 1% of the first's weight.
-_FREQUENCIES = np.arange(1, 9)
+_FREQUENCIES = np.arange(1, 9, dtype=np.float32)[:, None]
 _DAMPING = np.exp(-(_FREQUENCIES**2) / 32)
 
 
@@ -46,11 +46,9 @@ def negentropy_gradient(values: Array) -> Array:
 
 def entropy(values: Array) -> float:
     """Differential entropy from the spacings of values without ties (Ebrahimi et al., 1994)."""
-    ordered, rows = np.sort(values), len(values)
-    reach, at = max(round(rows**0.4), 1), np.arange(rows)
-    low, high = np.maximum(at - reach, 0), np.minimum(at + reach, rows - 1)
-    spacing = np.maximum(ordered[high] - ordered[low], 1e-12 * np.ptp(values) + 1e-300)
-    return float(np.log(spacing * rows / (high - low)).mean())
+    spread = np.sort(values) + np.linspace(0, 1e-9 * np.ptp(values) + 1e-290, len(values))
+    reach = round(len(values) ** 0.4)
+    return float(stats.differential_entropy(spread, window_length=reach, method="ebrahimi"))
 
 
 def joint_autocorrelation_time(*series: Array) -> float:
@@ -74,37 +72,13 @@ class HsicTest(NamedTuple):
     p_value: Array
 
 
-class RankFeatures(NamedTuple):
-    """Each column's centred features, and the traces of three powers of their covariance."""
-
-    values: Array  # (columns, features, rows)
-    traces: Array  # (columns, 3)
-
-    @classmethod
-    def of(cls, columns: Array) -> "RankFeatures":
-        # Tied values have half ranks, so the cosines are tabulated at every half step.
-        angles = np.linspace(0, np.pi, 2 * len(columns), endpoint=False)
-        waves = (np.cos(_FREQUENCIES[:, None] * angles) * _DAMPING[:, None]).astype(np.float32)
-        half_steps = (2 * ranks(columns) - 1).T.astype(np.intp)
-        values = np.stack([waves.take(places, axis=1) for places in half_steps])
-        values -= values.mean(axis=2, keepdims=True)
-        covariances = (values @ values.transpose(0, 2, 1)).astype(float) / len(columns)
-        spectrum = np.linalg.eigvalsh(covariances)
-        traces = np.column_stack([(spectrum**k).sum(axis=1) for k in (1, 2, 3)])
-        return cls(values, np.maximum(traces, 1e-30))
-
-    def among(self, columns: Array | list[int]) -> "RankFeatures":
-        return RankFeatures(self.values[columns], self.traces[columns])
-
-    def against(self, other: "RankFeatures") -> HsicTest:
-        count, size, rows = self.values.shape
-        cross = self.values.reshape(-1, rows) @ other.values.reshape(-1, rows).T
-        cross = cross.reshape(count, size, -1, size).astype(float) / rows
-        mean, square, cube = self.traces.T[:, :, None] * other.traces.T[:, None, :]
-        excess = rows * (cross**2).sum(axis=(1, 3)) - mean
-        freedom = square**3 / cube**2
-        p_value = special.chdtrc(freedom, np.maximum(freedom + excess * square / cube, 0))
-        return HsicTest(np.maximum(excess, 0) / (rows * np.sqrt(square)), p_value)
+def _rank_features(columns: Array) -> tuple[Array, Array]:
+    """(columns, features, rows), centred; and the traces of three powers of their covariance."""
+    angles = (np.pi * (ranks(columns).T - 0.5) / len(columns)).astype(np.float32)
+    features = np.cos(angles[:, None] * _FREQUENCIES) * _DAMPING
+    features -= features.mean(axis=2, keepdims=True)
+    spectrum = np.linalg.eigvalsh((features @ features.swapaxes(1, 2)).astype(float) / len(columns))
+    return features, np.maximum([(spectrum**k).sum(axis=1) for k in (1, 2, 3)], 1e-30)
 
 
 def hsic(first: Array, second: Array) -> HsicTest:
@@ -113,4 +87,10 @@ def hsic(first: Array, second: Array) -> HsicTest:
     The kernel is a heat kernel on ranks, cut off where its spectrum has died away, so the cost is
     linear in the rows. The null distribution is a χ² with the statistic's first three moments.
     """
-    return RankFeatures.of(first).against(RankFeatures.of(second))
+    (left, left_traces), (right, right_traces) = _rank_features(first), _rank_features(second)
+    cross = np.tensordot(left, right, (2, 2)).astype(float)
+    mean, square, cube = left_traces[:, :, None] * right_traces[:, None, :]
+    excess = (cross**2).sum(axis=(1, 3)) / len(first) - mean
+    freedom = square**3 / cube**2
+    p_value = special.chdtrc(freedom, np.maximum(freedom + excess * square / cube, 0))
+    return HsicTest(np.maximum(excess, 0) / (len(first) * np.sqrt(square)), p_value)

@@ -1,4 +1,4 @@
-"""Figures of discovered graphs, of pairs, and of effects."""
+"""Figures of discovered graphs, and of pairs."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -93,15 +93,3 @@ def pair(values: Array, names: Sequence[str], figure: Figure) -> None:
     for k, axes in enumerate(blank(figure, 10, 3.6).subplots(1, 2)):
         axes.scatter(points[:, k], points[:, 1 - k], s=5, color=INK, alpha=0.35, linewidths=0)
         tidy(axes, "", label(names[k], 40), label(names[1 - k], 40))
-
-
-def intervals(rows: Sequence[tuple[str, float, float, float]], title: str, figure: Figure) -> None:
-    """Estimates beside zero. Each row is a name, a value, and the two ends of its interval."""
-    names, values, lows, highs = zip(*rows, strict=True)
-    axes, places = blank(figure, 9, 1 + 0.35 * len(rows)).subplots(), -np.arange(len(rows))
-    axes.axvline(0, color=FAINT, linewidth=1)
-    axes.hlines(places, lows, highs, color=INK)
-    axes.plot(values, places, "o", color=INK)
-    axes.set_yticks(places, [label(name, 50) for name in names])
-    axes.set_ylim(0.4 - len(rows), 0.6)
-    tidy(axes, "", label(title, 70))

@@ -65,6 +65,8 @@ _DECISIVE = 2.0
 # Of each test of independence.
 _LEVEL = 0.01
 _FEWEST_VALUES = 5
+# In nats, what its shape must gain for a noise to be clearly other than Gaussian.
+_LEAST_SHAPE = 6.0
 # IGCI is for pairs whose noise is under this share of the effect's deviation, ...
 _IGCI_NOISE = 0.2
 # ... and whose entropies differ by this many standard errors.
@@ -270,11 +272,6 @@ def _obstacle(pair: Array, method: str, rng: np.random.Generator) -> str | None:
         return "There is no noise, so only IGCI can speak, and no test can confirm its assumption."
     if _line_fits_both_ways(pair, rng):
         return "A straight line leaves independent noise both ways, as in a linear Gaussian pair."
-    if method == "auto" and _line_fits_both_ways(normal_scores(pair), rng):
-        return (
-            "The ranks are those of a linear Gaussian pair, which has no direction. A curved "
-            "sensor on either variable could give these values."
-        )
     return None
 
 
@@ -360,6 +357,18 @@ def direction(
         decided = False
         reason = (
             "The likelier cause is discrete or heavily tied, and a rounded effect looks so too."
+        )
+    # A linear Gaussian pair, with a curved sensor on one, has additive Gaussian noise one way only.
+    is_gaussian = -ways[score < 0].costs["noise shape"] * len(pair) < _LEAST_SHAPE
+    if (
+        decided
+        and method == "auto"
+        and is_gaussian
+        and _line_fits_both_ways(normal_scores(pair), rng)
+    ):
+        decided = False
+        reason = (
+            "A curved sensor on a linear Gaussian pair would give these values, either way round."
         )
     if method == "auto" and not decided and (obstacle or abs(score) >= _DECISIVE):
         score = float(np.tanh(score))  # the odds were not fitted for such pairs: keep only the lean

@@ -72,7 +72,7 @@ def _check_method(method: str, study: CausalStudy, has_options: bool) -> None:
 
 def _marks(evidence: "GraphEvidence", method: str) -> Array:
     """causal-learn's graph: [i, j] is the mark at i's end of its link with j, or 0 for no link."""
-    terms, alpha = evidence.search.terms, evidence.search.knowledge.alpha
+    terms, alpha = evidence.terms, evidence.search.knowledge.alpha
     try:
         module = import_module(f"causallearn.search.ConstraintBased.{method.upper()}")
     except ImportError:
@@ -83,7 +83,7 @@ def _marks(evidence: "GraphEvidence", method: str) -> Array:
     if not terms.levels.all() and (terms.levels > 2).any():
         raise InputError(
             f"{method.upper()} has no test for numbers together with categories of over 2 states, "
-            f"such as {evidence.search.study.names[terms.levels.argmax()]!r}. Use the method auto."
+            f"such as {evidence.study.names[terms.levels.argmax()]!r}. Use the method auto."
         )
     data, test = (terms.codes.T, "chisq") if terms.levels.all() else (terms.standard.T, "fisherz")
     with redirect_stdout(io.StringIO()):  # FCI prints some of its edges

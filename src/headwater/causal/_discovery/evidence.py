@@ -1,14 +1,13 @@
 """The evidence on each edge of a fitted graph: what casts doubt on it, and what supports it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
 
 import numpy as np
 from scipy import stats
 
-from headwater.causal._discovery.direction import FEWEST_PAIRED_ROWS, MOST_PAIRED_ROWS
+from headwater.causal._discovery.direction import FEWEST_PAIRED_ROWS, MOST_PAIRED_ROWS, direction
 from headwater.causal._discovery.fitted import FittedGraph
 from headwater.causal._discovery.hidden_causes import Suspicion, suspicion
 from headwater.causal._discovery.mechanisms import Kind, NumericFit
@@ -26,8 +25,6 @@ _DIRECTED = 4.0
 _CONFOUNDED = 3.0
 # In nats, the gain from its shape of a noise that is clearly not Gaussian.
 _SHAPED = 3.0
-# In nats a row, or 2% of the variance left: what an edge must gain where no model fits.
-LEAST_GAIN = 0.01
 # In nats a row, the misfit of a condition that has changed a mechanism.
 _CHANGED = 0.02
 # Measurement error is allowed for up to this share of a parent's variance, ...
@@ -36,15 +33,18 @@ _ERROR = 0.1
 _ERROR_OF_UNIQUE_PART = 0.3
 
 
-@dataclass(frozen=True, eq=False)
 class GraphEvidence:
-    fitted: FittedGraph
-    optima: Sequence[Graph]  # the search's other local optima
-    wider: FittedGraph | None  # the best graph with every kind of mechanism, if that is another
+    """`optima` are the search's other local optima, and `wider` is the best graph with every kind
+    of mechanism, if that is another. Each piece of evidence is worked out when it is first needed.
+    """
 
-    @property
-    def search(self) -> GraphSearch:
-        return self.fitted.search
+    def __init__(
+        self, fitted: FittedGraph, optima: Sequence[Graph], wider: FittedGraph | None
+    ) -> None:
+        self.fitted, self.optima, self.wider = fitted, optima, wider
+        self.search = search = fitted.search
+        self.study, self.terms, self.count = search.study, search.terms, search.count
+        self.rng = np.random.default_rng(search.seed)
 
     @cached_property
     def links(self) -> list[Link]:
@@ -85,9 +85,9 @@ class GraphEvidence:
     def _presence(self, effect: int, cause: int) -> float:
         """The margin over the graph without it, once the likeness of neighbours is allowed for."""
         margin = float(self.margins[0][effect, cause])
-        if self.search.study.merely_sorted:
+        if self.study.merely_sorted:
             return margin
-        series = self.fitted.noise[:, effect], self.search.terms.standard[cause]
+        series = self.fitted.noise[:, effect], self.terms.standard[cause]
         price = self.search.edge_penalty(effect, cause) / self.search.temper
         return (margin + price) / joint_autocorrelation_time(*series) - price
 
@@ -95,7 +95,7 @@ class GraphEvidence:
     def told(self) -> Array:
         """The directions that follow from time or from knowledge."""
         knowledge, told = self.search.knowledge, np.ones_like(self.search.allowed)
-        told[:, : self.search.count] = knowledge.required | knowledge.ruled_out.T
+        told[:, : self.count] = knowledge.required | knowledge.ruled_out.T
         return told
 
     @cached_property
@@ -103,7 +103,7 @@ class GraphEvidence:
         """The continuous variables whose noise is clearly not Gaussian."""
         gains = np.array([getattr(fit, "shape_gain", 0.0) for fit in self.fitted.fits])
         among_many = max(np.log10(len(gains)), 1) ** 2.5
-        return (gains > _SHAPED * among_many) & ~self.search.study.coarse
+        return (gains > _SHAPED * among_many) & ~self.study.coarse
 
     @cached_property
     def acted_on(self) -> Array:
@@ -115,7 +115,7 @@ class GraphEvidence:
 
     def _reversible(self, fixed: Array) -> Array:
         """Earlier rows and conditions are causes too, and make colliders like any other."""
-        count = self.search.count
+        count = self.count
         outer = np.hstack([self.fitted.mask[:, count:], self.acted_on.T])
         edges = np.hstack([self.fitted.instantaneous, outer[:, outer.any(axis=0)]])
         mask = np.pad(edges, ((0, edges.shape[1] - count), (0, 0)))
@@ -124,51 +124,51 @@ class GraphEvidence:
         return reversible(mask, known)[:count, :count]
 
     @cached_property
-    def unequal_variances(self) -> float:
-        """The largest noise variance over the smallest, in the columns' units; 1 if they may match.
+    def variances_differ(self) -> bool:
+        """Whether the noises' variances differ in the columns' units, by Levene's test."""
+        units = self.terms.scale / self.terms.scale.max()
+        noises = (fit.residual * units[k] for k, fit in self.fitted.numeric.items())
+        return bool(stats.levene(*noises).pvalue < 0.005)
 
-        The test allows for the tails of the noise, as Bartlett's does not.
-        """
-        residuals = np.array([fit.residual for fit in self.fitted.numeric.values()])
-        units = self.search.terms.scale[list(self.fitted.numeric)]
-        logs = np.log(residuals.var(axis=1)) + 2 * np.log(units)
-        kurtosis = stats.kurtosis(residuals, axis=1, fisher=False)
-        weights = residuals.shape[1] / np.maximum(kurtosis - 1, 0.5)
-        statistic = weights @ (logs - np.average(logs, weights=weights)) ** 2
-        differ = stats.chi2.sf(statistic, len(logs) - 1) < 0.005
-        return float(np.exp(np.ptp(logs))) if differ else 1.0
-
-    def _reverse_fits(self, effect: int, cause: int) -> bool:
-        """For the two ends as a pair, with what their other causes add taken out."""
-        fit, terms = self.fitted.numeric[effect], self.search.terms
+    def _pair(self, effect: int, cause: int) -> Array:
+        """The cause and the effect as two rows, with what their other causes add taken out."""
+        fit, terms = self.fitted.numeric[effect], self.terms
         through_cause = (terms.owners[fit.terms] == cause).any(axis=1)
         x, columns = terms.standard[cause], terms.columns[fit.terms[through_cause]]
         if fit.terms[through_cause].tolist() == [cause]:  # a line carries the cause's own noise
             x = self.fitted.residual(cause)
             columns = x[None]
         y = fit.weights[through_cause] @ columns + self.fitted.residual(effect)
-        rng = np.random.default_rng(self.search.seed)
-        rows = rng.permutation(np.flatnonzero(~np.isnan(x + y)))[:MOST_PAIRED_ROWS]
-        return len(rows) < FEWEST_PAIRED_ROWS or reverse_fits(x[rows], y[rows], rng)
+        rows = self.rng.permutation(np.flatnonzero(~np.isnan(x + y)))[:MOST_PAIRED_ROWS]
+        return np.array([x[rows], y[rows]])
+
+    def _reverse_fits(self, pair: Array) -> bool:
+        return pair.shape[1] < FEWEST_PAIRED_ROWS or reverse_fits(*pair, self.rng)
+
+    def _may_be_a_sensor(self, effect: int, cause: int) -> bool:
+        """Whether a fitted curve could be a sensor's, and the pairwise test does not exclude it."""
+        pair = self._pair(effect, cause)
+        if not self.fitted.nonlinear(effect) or not self._reverse_fits(pair):
+            return False
+        return pair.shape[1] < FEWEST_PAIRED_ROWS or direction(*pair).verdict != "x causes y"
 
     @cached_property
     def undirected(self) -> tuple[Array, Array]:
         """The edges that an equivalent graph reverses, and those that a curved sensor would."""
-        fitted, count = self.fitted, self.search.count
+        fitted, count = self.fitted, self.count
         decisive = self.margins[1][:, :count] >= _DIRECTED
         was_set = np.array([bool(regimes.hard) for regimes in fitted.regimes])
         fixed = decisive & (was_set | was_set[:, None])
         curved = np.zeros_like(fixed)
         if self.search.model.equal_variance:
-            telling = np.full(count, self.unequal_variances == 1)
+            telling = np.full(count, not self.variances_differ)
         else:
             rich = [fitted.nonlinear(k) or fitted.heteroscedastic(k) for k in range(count)]
             telling = self.shaped | rich
-        coarse = self.search.study.coarse
+        coarse = self.study.coarse
         by_noise = decisive & (telling | telling[:, None]) & ~(coarse | coarse[:, None])
         for effect, cause in np.argwhere(by_noise & self._reversible(fixed)).tolist():
-            # A fitted curve could be a sensor's.
-            curved[effect, cause] = fitted.nonlinear(effect) and self._reverse_fits(effect, cause)
+            curved[effect, cause] = self._may_be_a_sensor(effect, cause)
         undirected = self._reversible(fixed | (by_noise & ~curved))
         return undirected, undirected & curved
 
@@ -177,9 +177,8 @@ class GraphEvidence:
     @cached_property
     def dependent(self) -> Array:
         """[i, j]: whether i's noise depends on j's, or on j where that is its parent."""
-        data = self.search.terms.standard[: self.search.count].T
-        rng = np.random.default_rng(self.search.seed)
-        return dependent_noise(data, self.fitted.noise, self.fitted.instantaneous, rng)
+        data = self.terms.standard[: self.count].T
+        return dependent_noise(data, self.fitted.noise, self.fitted.instantaneous, self.rng)
 
     @cached_property
     def misfit(self) -> Array:
@@ -192,7 +191,7 @@ class GraphEvidence:
     @cached_property
     def changed(self) -> Array:
         """(conditions, variables): mechanisms that differ by more than a shift, though not set."""
-        search, changed = self.search, np.zeros_like(self.search.study.targets)
+        search, changed = self.search, np.zeros_like(self.study.targets)
         sizes = np.array([len(rows) for rows in search.members])
         for child, parents in enumerate(self.fitted.graph.parents if len(sizes) > 1 else ()):
             gains = search.misfits(child, parents, self.fitted.apart(child))
@@ -208,14 +207,14 @@ class GraphEvidence:
         intervention on a true variable can move every column too, but through one mechanism.
         """
         changes = self.acted_on | self.fitted.shifted | self.changed
-        expected = np.maximum(self.search.study.targets.sum(axis=1), 1)
+        expected = np.maximum(self.study.targets.sum(axis=1), 1)
         beyond_targets = changes.sum(axis=1) > expected
         most_conditions = 2 * beyond_targets.sum() >= max(len(changes) - 1, 1)
         return bool(most_conditions and changes.any(axis=0).mean() > 0.5)
 
     def _explained_by_error(self, effect: int, cause: int) -> bool:
         """A parent that is measured with error leaves part of its effect to its correlates."""
-        kinds, fit = self.search.terms.kinds, self.fitted.numeric.get(effect)
+        kinds, fit = self.terms.kinds, self.fitted.numeric.get(effect)
         if fit is None or cause not in fit.terms or kinds[cause] != Kind.LINEAR:
             return False
         at, cov = fit.terms, self.search.cov(effect)
@@ -234,31 +233,16 @@ class GraphEvidence:
         )
 
     @cached_property
-    def patches(self) -> set[Link]:
-        """The edges that measurement error could explain."""
-        return {link for link in self.links if self._explained_by_error(*link)}
-
-    @cached_property
     def approximate(self) -> bool:
         """Whether the model misfits so widely that its faint edges mostly patch up the misfit."""
         unfit = self.dependent.any(axis=1) | self.changed.any(axis=0)
-        if unfit.sum() >= max(len(unfit) / 4, 3):
-            return True
-        near = self.fitted.instantaneous | self.fitted.instantaneous.T
-        least = LEAST_GAIN * len(self.fitted.noise) - self.search.edge_cost
-        # A true faint edge could be anywhere, but a patch closes a triangle.
-        closing = {
-            (i, j)
-            for i, j in self.links
-            if j < len(near) and self.margins[0][i, j] < least and (near[i] & near[j]).any()
-        }
-        return len(self.patches | closing) >= max(len(self.links) / 6, 3)
+        return bool(unfit.sum() >= max(len(unfit) / 4, 3))
 
     # Whether a hidden cause could stand behind an edge
 
     @cached_property
     def suspicions(self) -> dict[Link, Suspicion]:
-        fitted, coarse = self.fitted, self.search.study.coarse
+        fitted, coarse = self.fitted, self.study.coarse
         return {
             (effect, cause): suspicion(
                 fitted,
@@ -267,7 +251,7 @@ class GraphEvidence:
                 bool(self.shaped[[cause, effect]].any()) or fitted.nonlinear(effect),
             )
             for effect, cause in self.links
-            if cause < self.search.count
+            if cause < self.count
             and not coarse[[cause, effect]].any()
             and not self.search.required[effect, cause]
         }
@@ -345,7 +329,7 @@ class GraphEvidence:
         That takes a witness: a neighbour of the cause that is known not to be its effect, and that
         is no neighbour of the effect. A hidden cause would leave those two independent.
         """
-        mask, count = self.fitted.mask, self.search.count
+        mask, count = self.fitted.mask, self.count
         earlier = cause - cause % count  # a lagged cause has the same neighbours, as much earlier
         weights, total = arrowheads[cause % count], 0.0
         for neighbour in np.flatnonzero(weights[: len(weights) - earlier]).tolist():
@@ -363,7 +347,7 @@ class GraphEvidence:
             and suspected.margin >= MARGIN
             and not self.fitted.heteroscedastic(effect)
             and not self.search.model.equal_variance
-            and not self._reverse_fits(effect, cause)
+            and not self._reverse_fits(self._pair(effect, cause))
         )
 
     def _arrowheads(self, firm: Array) -> Array:
@@ -372,7 +356,7 @@ class GraphEvidence:
         Time, knowledge and interventions on i give 1. A collider gives ½, since two paths that
         nearly cancel can fake one, and so both of its parents must be witnesses (a Y-structure).
         """
-        count = self.search.count
+        count = self.count
         linked = np.pad(self.fitted.mask, ((0, firm.shape[1] - count), (0, 0)))
         arrowheads = np.zeros(firm.shape)
         for child, row in enumerate(firm & (self.margins[1] >= MARGIN)):
@@ -389,28 +373,28 @@ class GraphEvidence:
     # All of it, for each edge
 
     def _doubts(self, effect: int, cause: int) -> EdgeEvidence:
-        link, study = (effect, cause), self.search.study
+        link, study = (effect, cause), self.study
         is_lagged, presence = cause >= study.count, self._presence(effect, cause)
         undirected, curved = (not is_lagged and mask[link] for mask in self.undirected)
-        direction = 0.0 if undirected else float(self.margins[1][link])
+        margin = 0.0 if undirected else float(self.margins[1][link])
         doubts = {
             "mixed": self.mixed,
             "coarse": undirected and study.coarse[[effect, cause]].any(),
             "curved": curved,
-            "open": direction < _DIRECTED,
+            "open": margin < _DIRECTED,
+            "weak": self.margins[0][link] < _PRESENT,
+            "serial": presence < _PRESENT,
             "noise": self.misfit[effect],
             "tainted": (self.fitted.instantaneous[effect] & self.misfit).any(),
             "changed": self.changed[:, effect].any(),
-            "weak": self.margins[0][link] < _PRESENT,
-            "serial": presence < _PRESENT,
             "symmetric": is_lagged and study.is_reversible and cause % study.count != effect,
             "hidden": self._hidden_cause_fits(effect, cause),
-            "error": link in self.patches,
+            "error": self._explained_by_error(effect, cause),
         }
         required = bool(self.search.required[link])
         return EdgeEvidence(
-            confidence=1.0 if required else certainty(presence) * certainty(direction),
-            directed=direction >= _DIRECTED,
+            confidence=1.0 if required else certainty(presence) * certainty(margin),
+            directed=margin >= _DIRECTED,
             doubts=() if required else tuple(key for key, holds in doubts.items() if holds),
             required=required,
         )

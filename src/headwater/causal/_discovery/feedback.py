@@ -9,7 +9,7 @@ Eberhardt and Hoyer, 2012).
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import combinations, islice
+from itertools import islice
 from typing import NamedTuple
 
 import networkx as nx
@@ -27,21 +27,19 @@ from headwater.causal._discovery.verdicts import EdgeEvidence, certainty
 from headwater.causal._scm.sem import SEM
 from headwater.causal.equations import linear_model
 from headwater.causal.measurements import (
-    check_independent,
     is_coarse,
     picked,
     quoted,
     rounded,
     unit_scale,
-    varies,
 )
 from headwater.core.arrays import Array, standardise
 from headwater.core.errors import InputError, silenced, warn
 from headwater.core.parallel import fan_out, serial_blas
 from headwater.core.result import Result, Section
+from headwater.core.stats.marginals import looks_gaussian
 from headwater.core.validation import Data, RandomState, generator
 from headwater.separate import ICA
-from headwater.trust import audit
 
 MOST_CYCLIC_VARIABLES = 40
 MOST_MODELS = 1000
@@ -153,48 +151,33 @@ def assignments(pattern: Array) -> Iterator[list[int]]:
     return extend([])
 
 
-def _unmixing(data: Array, names: list[str], rng: np.random.Generator, notes: list[str]) -> Array:
-    """ICA's unmixing, with each row nearest its own column. The audit's doubts go to `notes`."""
+def _unmixing(data: Array, names: list[str], rng: np.random.Generator) -> Array:
+    """ICA's unmixing, with each row nearest its own column."""
     with silenced():
-        model = ICA(random_state=rng).fit(data)
-    if model.n_components_ < len(names):
+        unmixing = ICA(random_state=rng).fit(data).components_
+    if len(unmixing) < len(names):
         raise InputError(
-            f"The {len(names)} columns have rank {model.n_components_}, to within their rounding. "
-            "Leave out those that the others determine."
+            f"The {len(names)} columns have rank {len(unmixing)}, to within their rounding. "
+            "Leave out those that are constant, or that the others determine."
         )
-    rows = linear_sum_assignment(-np.log(np.abs(model.components_.T) + 1e-12))[1]
-    audited = audit(model, data, n_splits=8, random_state=rng).findings
-    findings = {name: audited[row] for name, row in zip(names, rows, strict=True)}
-    gaussian = [name for name in names if findings[name].looks_gaussian]
+    unmixing = unmixing[linear_sum_assignment(-np.log(np.abs(unmixing.T) + 1e-12))[1]]
+    gaussian = picked(names, looks_gaussian(data @ unmixing.T))
     if len(gaussian) > 1:
         raise InputError(
             f"The noise of {len(gaussian)} columns, nearest to {quoted(gaussian)}, looks Gaussian, "
             "and a cyclic model allows 1: the directions among them cannot be told. Record more "
             "rows, leave some out, or fit an acyclic model, which gives what can be told."
         )
-    unsteady = [name for name in names if findings[name].verdict == "ambiguous"]
-    if unsteady:
-        notes.append(
-            f"Refits disagree on the noise of {quoted(unsteady)}, so their edges may be wrong or "
-            "missing. Record more rows."
-        )
-    return model.components_[rows]
+    return unmixing
 
 
 def _models(
     frame: pd.DataFrame, alpha: float, rng: np.random.Generator
 ) -> tuple[tuple[CyclicModel, ...], Array]:
     """The models, most stable first, and a mask of the columns whose noise stays dependent."""
-    values, all_names = frame.to_numpy(), tuple(frame.columns)
-    live = varies(values)
-    names, (data, scale) = picked(all_names, live), unit_scale(values[:, live])
-    if len(names) < 2:
-        raise InputError(f"Only {len(names)} of the columns varies, and at least 2 must.")
-    check_independent(data, names)
-    notes = (
-        [] if live.all() else [f"Constant, so without edges: {quoted(picked(all_names, ~live))}."]
-    )
-    unmixing = _unmixing(data, names, rng, notes)
+    values, names, notes = frame.to_numpy(), list(frame.columns), []
+    data, scale = unit_scale(values)
+    unmixing = _unmixing(data, names, rng)
     seeds = rng.integers(2**31, size=_RESAMPLES).tolist()
     leaks = fan_out(partial(_leaks, data, np.linalg.inv(unmixing)), seeds, "Resampling")
     # A row's error is a sum of the other rows, with weights that are nearly independent.
@@ -229,14 +212,13 @@ def _models(
     solutions = []
     for rows in choices:
         solved = np.stack([_solved_for(k, *equations[row]) for k, row in enumerate(rows)], axis=1)
-        effects, errors = np.zeros((2, len(live), len(live)))
-        effects[np.ix_(live, live)], errors[np.ix_(live, live)] = solved * scale[:, None] / scale
-        solutions.append((float(np.abs(np.linalg.eigvals(solved[0])).max()), effects + 0.0, errors))
+        radius = float(np.abs(np.linalg.eigvals(solved[0])).max())
+        solutions.append((radius, *(solved * scale[:, None] / scale + 0.0)))
     solutions.sort(key=lambda solution: solution[0])
     if solutions[0][0] >= 1:
         notes.append("No model is stable, so the data are not the equilibrium of any of them.")
     models = tuple(
-        CyclicModel(all_names, effects, errors, radius, radius < 1, tuple(notes), values)
+        CyclicModel(tuple(names), effects, errors, radius, radius < 1, tuple(notes), values)
         for radius, effects, errors in solutions
     )
     return models, dependent
@@ -304,8 +286,7 @@ def from_observations(study: CausalStudy, alpha: float, rng: np.random.Generator
         slopes[link] = best.adjacency[link], best.stderr[link]
         confidence = certainty((best.adjacency[link] / best.stderr[link]) ** 2 / 2)
         edges[link] = EdgeEvidence(confidence, True, tuple(key for key in doubts if doubts[key]))
-    components = nx.condensation(nx.DiGraph(best.adjacency.T))
-    order = [k for c in nx.topological_sort(components) for k in components.nodes[c]["members"]]
+    order = list(nx.dfs_postorder_nodes(nx.DiGraph(best.adjacency)))
     name = "linear with feedback" if len(models) > 1 else "linear, without a cycle"
     to_sem = partial(_only_stable, models)
     return Proposal(name, edges, slopes, order, to_sem, notes=best.notes, models=models)
@@ -315,7 +296,6 @@ class _Equation(NamedTuple):
     causes: list[int]
     weights: Array
     errors: Array
-    noise: Array  # NaN where the variable was set
     fits: bool
     tested: bool  # whether the interventions could have shown that it does not fit
     complete: bool  # whether no variable that was passed over could be a cause
@@ -374,9 +354,7 @@ def _equation(
     fits = steady and stats.chi2.sf(misfit, max(len(seen) - len(causes), 1)) > _LEVEL / study.count
     # Shifts alone can be side effects, so it takes more of them to agree.
     tested = len(seen) - len(exogenous) - len({*causes} - {*exogenous}) >= (1 if hard else 3)
-    noise = np.full(len(data), np.nan)
-    noise[rows] = left
-    return _Equation(causes, weights, errors, noise, bool(fits), tested, complete, hard)
+    return _Equation(causes, weights, errors, bool(fits), tested, complete, hard)
 
 
 def _loops(mask: Array) -> list[list[int]]:
@@ -402,11 +380,6 @@ def _equations(study: CausalStudy, data: Array, level: float, price: float) -> d
     return equations
 
 
-def _correlated(first: Array, second: Array, level: float) -> bool:
-    known = ~np.isnan(first + second)
-    return bool(known.sum() > 10 and stats.pearsonr(first[known], second[known]).pvalue < level)
-
-
 def _is_direct(study: CausalStudy, data: Array, child: int, causes: list[int], cause: int) -> bool:
     """Whether the cause was set, and no variable that was never set could relay its effect."""
     if not study.targets[:, cause].any():
@@ -417,7 +390,7 @@ def _is_direct(study: CausalStudy, data: Array, child: int, causes: list[int], c
         held = rows[:, [k for k in known if k != end]]
         left = rows - held @ np.linalg.lstsq(held, rows)[0]
         # A cause that was set to one value shows nothing of the ways that its effect takes.
-        return not rows[:, end].any() or _correlated(left[:, end], left[:, between], _LEVEL)
+        return not rows[:, end].any() or stats.pearsonr(*left.T[[end, between]])[1] < _LEVEL
 
     unset = [k for k in np.flatnonzero(~study.targets.any(axis=0)).tolist() if k not in known]
     return not any(linked(cause, k) and linked(child, k) for k in unset)
@@ -482,12 +455,7 @@ def from_interventions(
         edges=edges,
         slopes=slopes,
         to_sem=partial(linear_model, study.names, adjacency, study.values, free),
-        confounded=[
-            (i, j)
-            for i, j in combinations(equations, 2)
-            if not (adjacency[i, j] or adjacency[j, i])
-            and _correlated(equations[i].noise, equations[j].noise, level)
-        ],
+        confounded=(),
         targets={
             name: dict.fromkeys(picked(study.names, row), "given")
             for name, row in zip(study.conditions, study.targets, strict=True)

@@ -126,10 +126,6 @@ def _squashed(z: str) -> str:
     return f"({z}/sqrt(1 + {z}**2/9))"
 
 
-def _scale_feature(z: str, even: int) -> str:
-    return f"log1p({z}**2/3)" if even else _squashed(z)
-
-
 class _Writer:
     """Collects the equations, noises and definitions of an SEM, as text."""
 
@@ -182,7 +178,7 @@ class _Writer:
             f"z_{self.names[node]}", _sum([(value, 1 / scale)], -self.terms.mean[node] / scale)
         )
 
-    def combination(self, at: Sequence[int], weights: Array, constant: float) -> str:
+    def combination(self, at: Iterable[int], weights: Array, constant: float) -> str:
         """A weighted sum of terms, under the reference condition."""
         parts: dict[str, float] = {}
         for term, weight in zip(at, weights, strict=True):
@@ -208,20 +204,23 @@ class _Writer:
 
     def size(self, child: int, fit: NumericFit) -> str:
         """The factor before a heteroscedastic noise, or nothing."""
-        if fit.scale is None:
-            return ""
-        parts, constant = [], fit.scale.constant
-        for (term, form), weight in zip(fit.features, fit.scale.weights, strict=True):
+        parts = []
+        for term, form in fit.features:
             if term < 0:
-                index = self.combination(fit.terms.tolist(), fit.scale.mean[1:], fit.scale.mean[0])
-                parts.append(
-                    (_scale_feature(self.define(f"m_{self.names[child]}", index), form), weight)
+                rows = self.fitted.search.rows(self.fitted.apart(child))
+                mean = fit.weights @ self.terms.columns[fit.terms][:, rows]
+                index = self.combination(
+                    fit.terms, fit.weights / mean.std(), -mean.mean() / mean.std()
                 )
-            elif form == 2:
-                parts.append((f"({self.combination([term], np.ones(1), 0.0)})", weight))
+                z = self.define(f"m_{self.names[child]}", index)
+            elif self.terms.kinds[term] == Kind.LINEAR:
+                z = self.standard(term)
             else:
-                parts.append((_scale_feature(self.standard(term), form), weight))
-        return f"exp({_sum(parts, constant)})*"
+                parts.append(f"({self.combination([term], np.ones(1), 0.0)})")
+                continue
+            parts.append(f"log1p({z}**2/3)" if form else _squashed(z))
+        logarithm = _sum(zip(parts, fit.scale_weights, strict=True), fit.scale_constant)
+        return f"exp({logarithm})*" if parts else ""
 
     def shock(self, child: int, fit: NumericFit, partners: Sequence[int]) -> str:
         """Its noise, of which a hidden cause shares a part with each earlier partner."""
@@ -250,7 +249,7 @@ class _Writer:
     def numeric(self, child: int, fit: NumericFit, partners: Sequence[int]) -> None:
         scale, size = self.terms.scale[child], self.size(child, fit)
         constant = fit.intercept * scale + self.terms.mean[child]
-        mean = self.combination(fit.terms.tolist(), fit.weights * scale, constant)
+        mean = self.combination(fit.terms, fit.weights * scale, constant)
         shock = self.shock(child, fit, partners)
         self.set_numeric(
             child, f"{mean} + {size}({shock})" if size else f"{mean} + {shock}".replace("+ -", "- ")
@@ -276,7 +275,7 @@ class _Writer:
         utilities = [  # the state with the greatest is a draw from the logit
             self.define(
                 f"u{k}_{name}",
-                f"{self.combination(fit.terms.tolist(), x[1:], x[0])} + gumbel(0, 1)",
+                f"{self.combination(fit.terms, x[1:], x[0])} + gumbel(0, 1)",
             )
             for k, x in enumerate(fit.weights.T)
         ]
@@ -312,7 +311,8 @@ def fitted_model(fitted: FittedGraph, confounded: Sequence[tuple[int, int]]) -> 
     writer = _Writer(fitted)
     writer.past()
     for child in fitted.graph.order:
-        if isinstance(fit := fitted.fits[child], NumericFit):
+        fit = fitted.fits[child]
+        if isinstance(fit, NumericFit):
             partners = [sum(pair) - child for pair in confounded if child in pair]
             writer.numeric(child, fit, partners)
         else:

@@ -6,7 +6,7 @@ Means and scales are sums of terms, which `Regressors` holds.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cache, cached_property
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from scipy import linalg, special, stats
 from headwater.causal._discovery.noise_models import untied
 from headwater.causal._discovery.study import CausalStudy
 from headwater.causal.measurements import unit_scale
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, standardise
 from headwater.kernels.graphs import BARRED, FREE, stepwise
 from headwater.measure.independence import negentropy
 
@@ -73,8 +73,8 @@ def squashed(z: Array) -> Array:
 
 
 def scale_features(z: Array) -> Array:
-    """An odd and an even function of standardised values, for the logarithm of a noise's scale."""
-    return np.stack([squashed(z), np.log1p(z**2 / 3)])
+    """(columns, 2, rows): an odd and an even function, for the logarithm of a noise's scale."""
+    return np.stack([squashed(z), np.log1p(z**2 / 3)], axis=1)
 
 
 def log_offset(values: Array) -> float | None:
@@ -153,6 +153,13 @@ class Regressors:
             terms += [(Term(Kind.POWER, node, k), column) for k, column in enumerate(columns)]
         return terms + [(Term(Kind.PRODUCT, *pair), self.product(*pair)) for pair in model.products]
 
+    @cached_property
+    def scale_features(self) -> Array:
+        """For each term that is no curve or product. An indicator has itself, and zeros."""
+        x = self.columns[self.kinds < Kind.POWER]
+        is_linear = self.kinds[: len(x), None, None] == Kind.LINEAR
+        return np.where(is_linear, scale_features(x), np.stack([x, 0 * x], axis=1))
+
     def product(self, first: int, second: int) -> Array:
         return self.standard[first] * self.standard[second]
 
@@ -169,14 +176,6 @@ class Regressors:
         return np.flatnonzero(known[self.owners].all(axis=1))
 
 
-class NoiseScale(NamedTuple):
-    """A noise's scale is exp(constant + weights @ features)."""
-
-    constant: float
-    weights: Array
-    mean: Array  # the standardised mean, as a constant and then weights on the terms
-
-
 @dataclass(frozen=True, eq=False)
 class NumericFit:
     """In standard units: intercept + weights @ terms + scale * noise."""
@@ -188,8 +187,11 @@ class NumericFit:
     residual: Array
     noise: Array
     shape_gain: float
-    features: tuple[tuple[int, int], ...] = ()  # (term, 0 odd or 1 even or 2 itself); -1: the index
-    scale: NoiseScale | None = None
+    # The scale is exp(scale_constant + scale_weights @ features), for these (term, form).
+    # Term -1 is the standardised mean.
+    features: Sequence[Sequence[int]] = ()
+    scale_weights: Sequence[float] = ()
+    scale_constant: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,14 +202,9 @@ class CategoricalFit:
     probabilities: Array | None  # (rows, states)
 
 
-def _variance(centred: Array) -> float:
-    """Of values whose mean is small beside their spread."""
-    return max(float(centred @ centred / len(centred) - (centred.sum() / len(centred)) ** 2), 0.0)
-
-
 def shape_gain(noise: Array) -> float:
     """What a free distribution gains over the Gaussian, in nats, less what chance would."""
-    standard, best = noise / (np.sqrt(_variance(noise)) + 1e-300), 0.0
+    standard, best = noise / (noise.std() + 1e-300), 0.0
     for blur, chance in _BLURS:
         gain = len(noise) * negentropy(standard, blur) - chance
         if gain <= best + (best > 0) * 1.0:
@@ -219,11 +216,7 @@ def shape_gain(noise: Array) -> float:
 def covariance(columns: Array) -> Array:
     """Of rows of about unit size."""
     means = columns.sum(axis=1) / columns.shape[1]
-    # With few rows, BLAS is far quicker at a product with a vector than with a matrix.
-    products = (
-        np.array([columns @ row for row in columns]) if len(columns) < 8 else columns @ columns.T
-    )
-    return products / columns.shape[1] - means[:, None] * means
+    return columns @ columns.T / columns.shape[1] - means[:, None] * means
 
 
 def selected(cov: Array, rows: int, costs: Array, start: Array) -> tuple[Array, Array]:
@@ -248,7 +241,6 @@ class Mechanisms:
         bic = temper * np.log(terms.columns.shape[1]) / 2
         costs = {Kind.LINEAR: 0.0, Kind.STATE: 0.0, Kind.SHIFT: shift_cost}
         self.costs = np.array([costs.get(kind, bic) for kind in terms.kinds])
-        self._features: dict[int, Array] = {}
         self.effort = 0  # rows, summed over the fits that take several passes
         self.variances = np.ones(terms.nodes)  # of the standardised noises, if those must be equal
 
@@ -258,19 +250,14 @@ class Mechanisms:
         return covariance(np.vstack([self.terms.columns, self.terms.response]))
 
     def fit(self, child: int, parents: Sequence[int], rows: Rows) -> NumericFit | CategoricalFit:
-        if self.terms.levels[child]:
-            return self.categorical(child, parents, rows, True)
-        return self.numeric(child, parents, rows)
-
-    def cost(self, child: int, parents: Sequence[int], rows: Rows) -> float:
-        if self.terms.levels[child]:
-            return self.categorical(child, parents, rows, False).cost
-        return self.numeric(child, parents, rows).cost
+        return (self.categorical if self.terms.levels[child] else self.numeric)(
+            child, parents, rows
+        )
 
     def _plain(self, residual: Array) -> tuple[float, float]:
         """The cost of a noise, and how much of that its shape has saved."""
         gain = shape_gain(residual)
-        return len(residual) / 2 * np.log(_variance(residual) + _LEAST_VARIANCE) - gain, gain
+        return len(residual) / 2 * np.log(residual.var() + _LEAST_VARIANCE) - gain, gain
 
     def numeric(self, child: int, parents: Sequence[int], rows: Rows) -> NumericFit:
         at, y = self.terms.owned(parents), self.terms.response[child, rows]
@@ -280,8 +267,7 @@ class Mechanisms:
         else:
             cov = covariance(np.vstack([self.terms.columns[at][:, rows], y]))
         kept, weights = selected(cov, len(y), self.costs[at], self.costs[at] == 0)
-        columns = self.terms.columns[at[kept]][:, rows]
-        residual = y - np.dot(weights, columns)
+        residual = y - weights @ self.terms.columns[at[kept]][:, rows]
         intercept = float(residual.sum() / len(y))
         residual -= intercept
         if self.model.equal_variance:
@@ -291,70 +277,47 @@ class Mechanisms:
         cost += self.costs[at[kept]].sum()
         fit = NumericFit(cost, at[kept], weights, intercept, residual, residual, gain)
         if self.model.heteroscedastic and len(at) and residual.var() > _LEAST_VARIANCE:
-            return self._with_scale(fit, at, rows, columns, y)
+            return self._with_scale(fit, at, rows, y - residual)
         return fit
 
-    def _scale_candidates(
-        self, fit: NumericFit, at: Array, rows: Rows
-    ) -> tuple[list[tuple[int, int]], Array, Array]:
-        """What a noise's scale could depend on: their names, their values and the mean's index."""
-        names, features = [], []
-        for term in at[self.terms.kinds[at] < Kind.POWER].tolist():
-            if self.terms.kinds[term] != Kind.LINEAR:
-                names.append((term, 2))
-                features.append(self.terms.columns[term : term + 1, rows])
-                continue
-            if term not in self._features:
-                self._features[term] = scale_features(self.terms.columns[term])
-            names += [(term, 0), (term, 1)]
-            features.append(self._features[term][:, rows])
-        mean = fit.weights @ self.terms.columns[fit.terms][:, rows]
-        index = np.r_[-mean.mean(), fit.weights] / (mean.std() + 1e-300)
-        if len(fit.terms) > 1 and mean.std() > 0:
-            names += [(-1, 0), (-1, 1)]
-            features.append(scale_features((mean - mean.mean()) / mean.std()))
-        return names, np.vstack(features), index
-
-    def _with_scale(
-        self, fit: NumericFit, at: Array, rows: Rows, columns: Array, y: Array
-    ) -> NumericFit:
-        self.effort += len(y)
-        names, offered, index = self._scale_candidates(fit, at, rows)
-        costs = np.array([self.scale_term_cost + self.costs[t] * (t >= 0) for t, _ in names])
+    def _with_scale(self, fit: NumericFit, at: Array, rows: Rows, mean: Array) -> NumericFit:
+        """The fit with a scale that follows some terms or the mean itself, if that costs less."""
+        self.effort += len(mean)
+        at = at[self.terms.kinds[at] < Kind.POWER]
+        index = scale_features(standardise(mean[:, None]).T * (len(fit.terms) > 1))
+        offered = np.vstack([self.terms.scale_features[at][:, :, rows], index])
+        offered = offered.reshape(-1, len(mean))
+        costs = self.scale_term_cost + np.append(self.costs[at], 0).repeat(2)
         size = np.abs(fit.residual)
-        # Least squares on this power of the sizes only screens the terms, and so charges less.
-        size = np.minimum(size / size.mean(), 6) ** 1.3
-        cov = covariance(np.vstack([offered, size]))
-        kept = selected(cov, len(y), costs * 0.7, np.zeros(len(names), bool))[0]
+        # Least squares on this power of the sizes only screens the features, and so charges less.
+        cov = covariance(np.vstack([offered, np.minimum(size / size.mean(), 6) ** 1.3]))
+        kept = selected(cov, len(mean), costs * 0.7, np.zeros(len(costs), bool))[0]
         if not kept.any():
             return fit
-        features = offered[kept] - offered[kept].mean(axis=1, keepdims=True)
-        inverse_gram = np.linalg.inv(cov[:-1, :-1][kept][:, kept] * len(y))
-        scale_weights, residual = np.zeros(len(features)), fit.residual
-        weights, design = np.r_[fit.intercept, fit.weights], np.vstack([np.ones(len(y)), columns])
-        inverse = np.ones(len(y))
-        for step in range(4):  # Fisher scoring, for noise between Laplace's and the Gaussian
-            size = np.abs(residual * inverse)
-            size *= np.sqrt(size)
-            scale_weights += inverse_gram @ (features @ np.minimum(size / size.mean(), 12)) / 1.5
-            inverse = np.exp(-(scale_weights @ features))
-            if step == 1:
-                weighted = design * np.minimum(inverse, 20) ** 2
-                weights = np.linalg.lstsq(weighted @ design.T, weighted @ y)[0]
-                residual = y - weights @ design
-        cost, gain = self._plain(noise := residual * inverse)
+        means = offered[kept].mean(axis=1)
+        features = offered[kept] - means[:, None]
+        inverse_gram = np.linalg.inv(cov[:-1, :-1][kept][:, kept] * len(mean))
+        weights, noise = np.zeros(len(features)), fit.residual
+        for _ in range(4):  # Fisher scoring, for noise between Laplace's and the Gaussian
+            size = np.abs(noise) * np.sqrt(np.abs(noise))
+            weights += inverse_gram @ (features @ np.minimum(size / size.mean(), 12)) / 1.5
+            noise = fit.residual * np.exp(-(weights @ features))
+        cost, gain = self._plain(noise)
         cost += self.costs[fit.terms].sum() + costs[kept].sum()
         if not cost < fit.cost:
             return fit
-        chosen = tuple(name for name, keep in zip(names, kept, strict=True) if keep)
-        scale = NoiseScale(-float(scale_weights @ offered[kept].mean(axis=1)), scale_weights, index)
-        return NumericFit(
-            cost, fit.terms, weights[1:], weights[0], residual, noise, gain, chosen, scale
+        owners = [*at, -1]
+        return replace(
+            fit,
+            cost=cost,
+            noise=noise,
+            shape_gain=gain,
+            features=[(owners[k // 2], k % 2) for k in np.flatnonzero(kept)],
+            scale_weights=weights.tolist(),
+            scale_constant=-weights @ means,
         )
 
-    def categorical(
-        self, child: int, parents: Sequence[int], rows: Rows, with_probabilities: bool
-    ) -> CategoricalFit:
+    def categorical(self, child: int, parents: Sequence[int], rows: Rows) -> CategoricalFit:
         """The BDeu score of its categorical parents, less what the numeric ones add to a logit."""
         levels, codes = self.terms.levels, self.terms.codes
         y, states, cells = codes[child, rows], int(levels[child]), 1
@@ -370,8 +333,6 @@ class Mechanisms:
             special.gammaln(counts[counts > 0] + prior / states) - special.gammaln(prior / states)
         ).sum()
         if len(discrete) == len(parents):
-            if not with_probabilities:
-                return CategoricalFit(cost, np.arange(0), counts, None)
             table = (counts + prior / states) / (totals[:, None] + prior)
             return CategoricalFit(cost, np.arange(0), table, table[cell])
         self.effort += len(y)

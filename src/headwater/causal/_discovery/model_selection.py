@@ -6,18 +6,15 @@ from itertools import combinations
 import numpy as np
 from scipy import stats
 
-from headwater.causal._discovery.evidence import LEAST_GAIN, GraphEvidence
+from headwater.causal._discovery.evidence import GraphEvidence
 from headwater.causal._discovery.fitted import FittedGraph
 from headwater.causal._discovery.mechanisms import (
-    Kind,
     Model,
-    Regressors,
     log_offset,
-    scale_features,
 )
 from headwater.causal._discovery.search import MARGIN, Graph, GraphSearch, Parents
 from headwater.causal._discovery.study import CausalStudy, Knowledge
-from headwater.core.arrays import Array, standardise
+from headwater.core.arrays import Array, cross_correlation, standardise
 from headwater.core.progress import progress
 from headwater.measure.independence import GAUSSIAN_ENTROPY, entropy
 
@@ -27,6 +24,8 @@ _LEVEL = 0.01
 _SMALL = 12
 _MEDIUM = 40
 _MOST_PRODUCTS = 60
+# In nats a row, or 2% of the variance left: what an edge must gain where no model fits.
+_LEAST_GAIN = 0.01
 # In nats for each value, what logarithms must gain.
 _LOG_GAIN = 0.01
 # The correlation with the size of a noise that can make an edge by itself.
@@ -50,8 +49,6 @@ def _searched(
         orders[:0] = [graph.order for graph in (earlier[0].graph, *earlier[1])]
     elif model.equal_variance:
         orders.insert(0, search.equal_variance_order())
-    elif not search.terms.levels.any():
-        orders.insert(0, search.non_gaussian_order())
     if search.terms.levels.mean() > 1:  # the Gaussian score is a poor guide to categories
         extra = 8 if study.count <= _SMALL else 2
         orders += [search.obeying(search.shuffled(rng)) for _ in range(extra)]
@@ -92,34 +89,8 @@ def _description_length(fitted: FittedGraph) -> float:
     return total
 
 
-def _robust_scores(noise: Array, features: Array) -> Array:
-    """z for each (variable, feature), even under heteroscedasticity."""
-    return (features @ noise).T / np.sqrt((features**2 @ noise**2).T + 1e-12)
-
-
-def _possible_causes(fitted: FittedGraph) -> Array:
-    """[effect, cause]: for each numeric variable, all that are allowed and not its descendants."""
-    mask = np.zeros_like(fitted.search.allowed)
-    for child in fitted.numeric:
-        mask[child] = fitted.search.allowed[child]
-        mask[child, list(fitted.graph.descendants(child))] = False
-    return mask
-
-
 def _z_limit(tests: int) -> float:
     return float(stats.norm.isf(_LEVEL / 2 / max(tests, 1)))
-
-
-def _has_curves(fitted: FittedGraph) -> bool:
-    """Whether some noise follows a nonlinear function of a variable that could be its cause."""
-    search = fitted.search
-    terms = Regressors(search.study, replace(search.model, nonlinear=True), 0)
-    powers = np.flatnonzero(terms.kinds == Kind.POWER)
-    tested = _possible_causes(fitted)[:, terms.owners[powers, 0]]
-    scores = np.abs(_robust_scores(fitted.noise, terms.columns[powers])) * tested
-    parents = fitted.mask[:, terms.owners[powers, 0]] & tested
-    limits = np.where(parents, _z_limit(2 * parents.sum()), _z_limit(2 * tested.sum()))
-    return bool((scores > limits).any())
 
 
 def _products(fitted: FittedGraph) -> list[tuple[int, int]]:
@@ -136,40 +107,25 @@ def _products(fitted: FittedGraph) -> list[tuple[int, int]]:
     scores: dict[tuple[int, int], float] = {}
     for child, pair in tests:
         product = terms.product(*pair)
-        score = _robust_scores(fitted.noise[:, child], product - product.mean())
+        along = fitted.noise[:, child] * (product - product.mean())
+        score = along.sum() / np.sqrt(along @ along + 1e-12)  # z, even under heteroscedasticity
         scores[pair] = max(scores.get(pair, 0), abs(float(score)))
     strongest = sorted(scores, key=lambda pair: -scores[pair])[:_MOST_PRODUCTS]
     limit = _z_limit(len(tests))
     return [pair for pair in strongest if scores[pair] > limit]
 
 
-def _heteroscedasticity(fitted: FittedGraph) -> tuple[bool, list[tuple[int, int]]]:
-    """Whether the scale of some noise changes, and with which variables that are not its parents.
-
-    It may follow a possible cause, the variable's own mean, or the condition.
-    """
-    search, rows, possible = fitted.search, len(fitted.noise), _possible_causes(fitted)
-    sizes = standardise(np.minimum(np.abs(fitted.noise), 4))
-    features = np.vstack(list(scale_features(search.terms.standard)))
-    correlation = (sizes.T @ standardise(features.T) / rows).reshape(len(possible), 2, -1)
-    strongest = np.abs(correlation).max(axis=1) * possible
-    clear = strongest * np.sqrt(rows) > _z_limit(2 * possible.sum())
-    squares = []
-    for child, fit in fitted.numeric.items():
-        if fitted.graph.parents[child]:
-            usual = search.rows(fitted.apart(child))
-            mean = standardise((search.terms.response[child, usual] - fit.residual)[:, None])[:, 0]
-            along = sizes[usual, child] @ standardise(scale_features(mean).T)
-            squares += (along**2 / len(mean)).tolist()
-    with_mean = bool(squares) and stats.chi2.sf(sum(squares), len(squares)) < _LEVEL
-    by_condition = [
-        sizes[members].sum(axis=0) / np.sqrt(len(members) * (1 - len(members) / rows))
-        for members in search.members
-        if 0 < len(members) < rows
-    ]
-    with_condition = np.abs(by_condition).max(initial=0) > _z_limit(np.size(by_condition))
-    alone = np.argwhere(clear & (strongest > _SCALE_ALONE) & ~fitted.mask).tolist()
-    return bool(clear.any() or with_mean or with_condition), [(i, j) for i, j in alone]
+def _scale_links(fitted: FittedGraph) -> list[tuple[int, int]]:
+    """The unlinked pairs in which the size of one's noise clearly follows the other."""
+    terms, possible = fitted.search.terms, fitted.search.allowed & ~fitted.mask
+    for child in range(len(possible)):
+        possible[child, list(fitted.graph.descendants(child))] = False
+    sizes = np.minimum(np.abs(fitted.noise), 4)
+    correlation = cross_correlation(sizes, np.vstack(terms.scale_features[: terms.nodes]).T)
+    strongest = np.abs(correlation).reshape(len(possible), -1, 2).max(axis=2)
+    limit = max(_z_limit(2 * possible.size) / np.sqrt(len(sizes)), _SCALE_ALONE)
+    clear = possible & (strongest > limit) & (terms.levels[: len(possible), None] == 0)
+    return [(i, j) for i, j in np.argwhere(clear).tolist()]
 
 
 def _has_batches(fitted: FittedGraph) -> bool:
@@ -179,27 +135,31 @@ def _has_batches(fitted: FittedGraph) -> bool:
     return shifts > (1 if study.declared else max(0.4 * others * len(fitted.numeric), others, 3))
 
 
+def _gains(fitted: FittedGraph, model: Model) -> bool:
+    """Whether a wider model beats chance, once each variable has chosen its parents again."""
+    narrow, graph = fitted.search, fitted.graph
+    search = GraphSearch(narrow.study, model, narrow.knowledge, narrow.seed)
+    chance = MARGIN / 2 + fitted.mask.sum() / 4  # each edge offers a few more terms
+    return search.refreshed(search.graph(graph.order, graph.parents)).cost < graph.cost - chance
+
+
 def _widened(fitted: FittedGraph) -> Model:
-    """The model, with whatever its noise shows that it lacks."""
+    """The model, with whatever the data show that it lacks."""
     model = fitted.search.model
-    heteroscedastic, scale_links = _heteroscedasticity(fitted)
     products = tuple(sorted({*model.products, *_products(fitted)}))
+    links = tuple(sorted({*model.scale_links, *_scale_links(fitted)}))
     return replace(
         model,
-        nonlinear=model.nonlinear or bool(products) or _has_curves(fitted),
-        heteroscedastic=model.heteroscedastic or heteroscedastic,
+        nonlinear=model.nonlinear
+        or bool(products)
+        or _gains(fitted, replace(model, nonlinear=True)),
+        heteroscedastic=model.heteroscedastic
+        or bool(links)
+        or _gains(fitted, replace(model, heteroscedastic=True)),
         batches=model.batches or _has_batches(fitted),
         products=products,
-        scale_links=tuple(sorted({*model.scale_links, *scale_links})),
+        scale_links=links,
     )
-
-
-def _shape_counts(fitted: FittedGraph) -> bool:
-    """Among many variables, chance alone gives some noise a slight shape."""
-    gains = [fit.shape_gain for fit in fitted.numeric.values()]
-    if len(gains) <= _MEDIUM:
-        return any(gains)
-    return max(gains) > 3 * MARGIN or sum(gain > MARGIN for gain in gains) > 2
 
 
 def _against_widest(best: Searched, may_widen: bool) -> GraphEvidence:
@@ -208,8 +168,9 @@ def _against_widest(best: Searched, may_widen: bool) -> GraphEvidence:
     """
     (fitted, others), search = best, best[0].search
     widest = replace(search.model, nonlinear=True, heteroscedastic=True)
-    if widest == search.model or not _shape_counts(fitted):
-        return GraphEvidence(fitted, others, None)
+    narrow = GraphEvidence(fitted, others, None)
+    if widest == search.model or not narrow.shaped.any():
+        return narrow
     wide, rivals = _searched(search.study, widest, search.knowledge, search.seed, best)
     if may_widen and wide.graph.cost < fitted.graph.cost - MARGIN - search.count / 2:
         return GraphEvidence(wide, [*rivals, fitted.graph], None)
@@ -245,8 +206,8 @@ def best_graph(study: CausalStudy, knowledge: Knowledge, seed: int) -> GraphEvid
         if best[0].search.is_spent:
             break
     evidence = _against_widest(best, may_widen=True)
-    if LEAST_GAIN * len(study.values) > 2 * evidence.search.edge_cost and evidence.approximate:
-        strict = replace(evidence.search.model, least_gain=LEAST_GAIN)
+    if _LEAST_GAIN * len(study.values) > 2 * evidence.search.edge_cost and evidence.approximate:
+        strict = replace(evidence.search.model, least_gain=_LEAST_GAIN)
         best = evidence.fitted, list(evidence.optima)
         return GraphEvidence(*_searched(study, strict, knowledge, seed, best), evidence.wider)
     return evidence

@@ -10,7 +10,7 @@ from headwater.causal.measurements import POINT_MASS
 from headwater.core.arrays import Array, standardise
 from headwater.core.stats.marginals import normal_scores, ranks
 from headwater.core.stats.whitening import whitener
-from headwater.measure.independence import RankFeatures, hsic, negentropy, negentropy_gradient
+from headwater.measure.independence import hsic, negentropy, negentropy_gradient
 
 # The roughness penalties among which cross-validation chooses.
 _PENALTIES = 10.0 ** np.arange(-3.0, 6.5, 0.5)
@@ -54,8 +54,7 @@ def dependent_noise(data: Array, residuals: Array, mask: Array, rng: np.random.G
     count, noise = len(mask), dithered(residuals, rng, np.clip(0.9 - 0.7 * bulk, 0.15, 0.6))
     level = _DEPENDENCE_LEVEL / max(count * (count - 1) / 2 + mask.sum(), 1)
     others = np.hstack([noise, data])
-    features = RankFeatures.of(others)
-    size, p_value = features.among(list(range(count))).against(features)
+    size, p_value = hsic(noise, others)
     dependent = (p_value < level) & (size > _LEAST_HSIC)
     # A hidden cause mostly ties the sizes of two noises, which a narrow test sees much sooner.
     sizes = standardise(np.exp(-(others**2) / 4))

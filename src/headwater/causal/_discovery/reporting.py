@@ -9,7 +9,7 @@ from headwater.causal._discovery.direction import Direction
 from headwater.causal._discovery.evidence import GraphEvidence
 from headwater.causal._discovery.fitted import FittedGraph, fitted_model
 from headwater.causal._discovery.result import AssumptionCheck, Discovery, Proposal
-from headwater.causal._discovery.study import CausalStudy, Knowledge, edge_names
+from headwater.causal._discovery.study import CausalStudy, Knowledge
 from headwater.causal._discovery.verdicts import (
     GROUNDS,
     CausalEdge,
@@ -41,7 +41,7 @@ def _slopes(fitted: FittedGraph) -> dict[Link, tuple[float, float]]:
         y, x = data[:, 0], data[:, 1:]
         influence = np.linalg.pinv(x.T @ x, hermitian=True) @ x.T
         weights = influence @ y
-        squares = (y - x @ weights) ** 2 * study.redundancy * len(y) / max(len(y) - len(scale), 1)
+        squares = (y - x @ weights) ** 2 * len(y) / max(len(y) - len(scale), 1)
         variances = np.maximum(influence**2 @ squares, (influence**2).sum(axis=1) * squares.mean())
         units = scale[0] / np.where(scale > 0, scale, np.inf)[1:]
         for k, cause in enumerate(causes):
@@ -51,7 +51,7 @@ def _slopes(fitted: FittedGraph) -> dict[Link, tuple[float, float]]:
 
 def _targets(evidence: GraphEvidence) -> dict[str, dict[str, str]]:
     """A mere shift counts as a soft intervention only where the targets were not given."""
-    study, regimes = evidence.search.study, evidence.fitted.regimes
+    study, regimes = evidence.study, evidence.fitted.regimes
     return {
         condition: {
             study.names[child]: "hard" if k in regimes[child].hard else "soft"
@@ -64,7 +64,7 @@ def _targets(evidence: GraphEvidence) -> dict[str, dict[str, str]]:
 
 
 def _checks(evidence: GraphEvidence) -> Iterator[AssumptionCheck]:
-    fitted, study, model = evidence.kept, evidence.search.study, evidence.search.model
+    fitted, study, model = evidence.kept, evidence.study, evidence.search.model
     names = study.names
 
     def check(name: str, among: Sequence[str], text: str, otherwise: str = "") -> AssumptionCheck:
@@ -72,9 +72,8 @@ def _checks(evidence: GraphEvidence) -> Iterator[AssumptionCheck]:
             name, bool(among), text.format(quoted(among)) if among else otherwise
         )
 
-    categories = [name for name, states in zip(names, study.states, strict=True) if states]
-    if categories:
-        yield check("categories", categories, "Taken as categories: {}.")
+    if not study.numeric.all():
+        yield check("categories", picked(names, ~study.numeric), "Taken as categories: {}.")
     if model.logged:
         yield check(
             "scale", [names[k] for k in model.logged], "These fit better as logarithms: {}."
@@ -138,18 +137,18 @@ def _model_name(checks: Sequence[AssumptionCheck], fitted: FittedGraph) -> str:
     return ", ".join(parts)
 
 
-def _notes(evidence: GraphEvidence, edges: Mapping[Link, EdgeEvidence]) -> Iterator[str]:
-    study, model = evidence.search.study, evidence.search.model
+def _notes(evidence: GraphEvidence) -> Iterator[str]:
+    study, model = evidence.study, evidence.search.model
     if evidence.misfit.any():
         yield (
             f"The noise of {quoted(picked(study.names, evidence.misfit))} is still dependent. A "
             "hidden common cause, a cycle or a mechanism outside the model would do that, and any "
             "of them can make edges wrong. Confidence still ranks them."
         )
-    if model.equal_variance and evidence.unequal_variances > 1:
+    if model.equal_variance and evidence.variances_differ:
         yield (
-            f"The noise variances differ by a factor of {evidence.unequal_variances:.3g}, but the "
-            "model takes them to be equal. Put the columns in the same units, or use another method."
+            "The noise variances differ, but the model takes them to be equal. Put the columns in "
+            "the same units, or use another method."
         )
     stray = evidence.changed | (evidence.fitted.shifted & study.declared)
     if evidence.mixed:
@@ -163,14 +162,6 @@ def _notes(evidence: GraphEvidence, edges: Mapping[Link, EdgeEvidence]) -> Itera
         yield (
             "Some conditions act beyond their targets, as batch effects and side effects do: "
             f"{listing(where, 6)}. If one sets that variable, list it among the targets."
-        )
-    serial = np.zeros((study.count,) * 2, bool)
-    for (effect, cause), edge in edges.items():
-        serial[effect, cause % study.count] |= edge.doubts[:1] == ("serial",)
-    if serial.any():
-        yield (
-            "Neighbouring rows are alike, as with drift or batches, so chance could give "
-            f"{edge_names(serial, study.names)}. If the rows come in groups, name those."
         )
 
 
@@ -191,7 +182,7 @@ def proposal(
         confounded=confounded,
         targets=_targets(evidence),
         checks=checks,
-        notes=tuple(_notes(evidence, edges)),
+        notes=tuple(_notes(evidence)),
     )
 
 

@@ -23,7 +23,7 @@ from headwater.causal._discovery.mechanisms import (
     penalty,
 )
 from headwater.causal._discovery.study import CausalStudy, Knowledge
-from headwater.core.arrays import Array, standardise
+from headwater.core.arrays import Array
 from headwater.kernels.graphs import ALLOWED, BARRED, FREE, best_place, stepwise
 
 # In nats. Models whose log-likelihoods are closer than this cannot be told apart.
@@ -85,36 +85,6 @@ class Regimes(NamedTuple):
     soft: tuple[int, ...]
 
 
-def _regression_curvature(columns: Array) -> Array:
-    """How far from straight the others' regressions on each column are. On a root, all are."""
-    x = standardise(columns.T).T
-    rows = x.shape[1]
-    correlation, bump = x @ x.T / rows, np.exp(-(x**2) / 2)
-    bends = np.zeros_like(correlation)
-    for curve in (bump, x * bump):  # for skew, and for tails
-        curve = curve - curve.mean(axis=1, keepdims=True)
-        curve -= x * (curve * x).mean(axis=1, keepdims=True)
-        size = (curve**2).mean(axis=1, keepdims=True) + 1e-9
-        bends += (curve @ x.T / rows) ** 2 / size / (1 + 1e-9 - correlation**2)
-    return (np.maximum(bends - bends.T, 0) ** 2).sum(axis=1)
-
-
-def _peeled(columns: Array, score: Callable[[Array], Array]) -> tuple[list[int], list[float]]:
-    """An order, by taking the column of least score and regressing it out of the rest, repeatedly.
-
-    This is the scheme of DirectLiNGAM (Shimizu et al., 2011). Also returns each root's score.
-    """
-    left, order, scores = list(range(len(columns))), [], []
-    while left:
-        candidates = score(columns)
-        place = int(candidates.argmin())
-        order.append(left.pop(place))
-        scores.append(candidates[place])
-        root, columns = columns[place], np.delete(columns, place, axis=0)
-        columns -= np.outer(columns @ root / (root @ root + 1e-300), root)
-    return order, scores
-
-
 class GraphSearch:
     """Scores graphs under one kind of model, and improves them. It remembers every fit."""
 
@@ -127,7 +97,7 @@ class GraphSearch:
         # Student's correction, since a small table's variances are uncertain too.
         least_cost = penalty(self.level, 1) * (1 + (count + 8) / rows)
         # How many times the usual evidence an edge needs.
-        self.temper = max(model.least_gain * rows / least_cost, study.redundancy)
+        self.temper = max(model.least_gain * rows / least_cost, 1.0)
         self.edge_cost = least_cost * self.temper
         self.shift_cost = least_cost * (_OFF_TARGET if study.declared else 1.0)
         self.estimates_targets = not study.declared and len(study.conditions) > 1
@@ -200,12 +170,12 @@ class GraphSearch:
         if len(rows) < FEWEST_ROWS or not np.ptp(self.study.values[rows, child]):
             return 0.0, False
         if (child, condition) not in self._alone:
-            self._alone[child, condition] = self.mechanisms.cost(child, (), rows)
+            self._alone[child, condition] = self.mechanisms.fit(child, (), rows).cost
         hard = self._alone[child, condition]
         if not parents or len(rows) < FEWEST_ROWS + 3 * len(parents):
             return hard, False
         price = 1 + _SOFT_COST * len(parents) + self.edge_cost * (1 - 1 / self.temper)
-        soft = self.mechanisms.cost(child, parents, rows) + price
+        soft = self.mechanisms.fit(child, parents, rows).cost + price
         return min(hard, soft), soft < hard
 
     def _split(self, child: int, parents: Parents, apart: tuple[int, ...]) -> Regimes:
@@ -213,7 +183,7 @@ class GraphSearch:
         cost = sum(cost for cost, _ in targeted.values())
         cost += (self.shift_cost + MARGIN / 2) * (len(apart) - len(self.set_in[child]))
         if self.size(apart) >= FEWEST_ROWS:
-            cost += self.mechanisms.cost(child, parents, self.rows(apart))
+            cost += self.mechanisms.fit(child, parents, self.rows(apart)).cost
         soft = tuple(k for k in apart if targeted[k][1])
         return Regimes(cost, tuple(k for k in apart if k not in soft), soft)
 
@@ -359,16 +329,18 @@ class GraphSearch:
         key = np.abs(self.terms.standard[: self.count]).mean(axis=1).round(9)
         return rng.permutation(np.argsort(key, kind="stable")).tolist()
 
-    def non_gaussian_order(self) -> list[int]:
-        return self.obeying(_peeled(self.terms.response[:, :5000], _regression_curvature)[0])
-
     def equal_variance_order(self) -> list[int]:
         """Where all noise is equal, a root varies least (Chen, Drton and Wang, 2019).
 
         This also gives the mechanisms the variance that the order leaves.
         """
         units = self.terms.scale[: self.count] / self.terms.scale.max()
-        order, variances = _peeled(self.terms.response * units[:, None], lambda x: x.var(axis=1))
+        cov, order, variances = np.cov(self.terms.response * units[:, None]), [], []
+        while len(order) < self.count:
+            root = min(set(range(self.count)) - set(order), key=cov.diagonal().__getitem__)
+            order.append(root)
+            variances.append(cov[root, root])
+            cov = cov - np.outer(cov[root], cov[root]) / cov[root, root]
         self.mechanisms.variances = np.mean(variances) / units**2
         return self.obeying(order)
 
@@ -456,7 +428,7 @@ class GraphSearch:
 
         return chain(best, edge, 1)
 
-    def _refreshed(self, graph: Graph) -> Graph:
+    def refreshed(self, graph: Graph) -> Graph:
         """Each variable chooses its parents again, from all that are not its descendants."""
         for child in list(graph.order):
             below = graph.descendants(child)
@@ -474,7 +446,7 @@ class GraphSearch:
         """A local optimum. `advance` is called after each step."""
         for _ in range(_MOST_SWEEPS):
             before = graph.cost
-            graph = self._refreshed(graph)
+            graph = self.refreshed(graph)
             for cause, effect in graph.edges():
                 if cause in graph.parents[effect]:
                     rivals = self.reversals(graph, (cause, effect))

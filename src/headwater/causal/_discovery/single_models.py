@@ -20,6 +20,7 @@ from headwater.causal._discovery.study import (
     check_acyclic,
     edge_mask,
     edge_names,
+    named_pairs,
 )
 from headwater.causal._scm import syntax
 from headwater.causal._scm.sem import SEM
@@ -39,10 +40,6 @@ from headwater.core.validation import Data, RandomState, check_choice, check_cou
 # `discover`'s method for each kind of noise.
 _METHODS = {"non-gaussian": "lingam", "equal-variance": "equal-variance"}
 _HIGHEST_DEGREE = 5
-
-
-def _pairs(mask: Array, names: Sequence[str]) -> list[tuple[str, str]]:
-    return [(names[cause], names[effect]) for effect, cause in np.argwhere(mask)]
 
 
 @final
@@ -128,8 +125,8 @@ class LiNGAM(BaseEstimator):
             frame,
             variables=names,
             method=_METHODS[check_choice("noise", self.noise, list(_METHODS))],
-            required=_pairs(edge_mask(self.required, names, "required"), names),
-            forbidden=_pairs(edge_mask(self.forbidden, names, "forbidden"), names),
+            required=named_pairs(edge_mask(self.required, names, "required"), names),
+            forbidden=named_pairs(edge_mask(self.forbidden, names, "forbidden"), names),
             alpha=self.alpha,
             n_bootstrap=self.n_bootstrap,
             random_state=self.random_state,
@@ -193,11 +190,13 @@ def _oriented(frame: pd.DataFrame, mask: Array) -> Array:
     """The graph with one direction for each edge that was given both ways."""
     names, both = list(frame.columns), mask & mask.T & ~np.eye(len(mask), dtype=bool)
     advice = "Regression would get its effects wrong: remove an edge, or use cyclic_models."
-    check_acyclic(nx.DiGraph(_pairs(mask & ~both, names)), "The graph has", advice)
+    check_acyclic(nx.DiGraph(named_pairs(mask & ~both, names)), "The graph has", advice)
     if not both.any():
         return mask
     with silenced():
-        finder = LiNGAM(required=_pairs(mask & ~both, names), forbidden=_pairs(~mask, names))
+        finder = LiNGAM(
+            required=named_pairs(mask & ~both, names), forbidden=named_pairs(~mask, names)
+        )
         finder.fit(frame)
     rank = np.argsort(finder.order_)
     mask = mask & (rank[:, None] > rank)
@@ -300,7 +299,7 @@ def fit_graph(graph: nx.DiGraph, X: Data, *, degree: int = 1) -> SEM:
     linked = np.tril(linked | linked.T)
     if linked.any():
         warn(
-            f"The noise is still dependent between {edge_names(linked, labels, '~')}, so the model "
+            f"The noise is still dependent between {edge_names(linked, labels, ' ~ ')}, so the model "
             "does not match the data. Add missing edges or common causes, or raise degree."
         )
     effects = np.flatnonzero(mask.any(axis=1) & ~exact)

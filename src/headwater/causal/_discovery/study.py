@@ -71,12 +71,16 @@ class CausalStudy:
     caveat: str = ""  # why no edge can be more than plausible, as a key of the reasons
     merely_sorted: bool = False  # whether a column that sets the order explains its neighbours
     is_reversible: bool = False  # whether nothing shows which way the rows run
-    redundancy: float = 1.0  # rows for each degree of freedom that the groups' means leave
     checks: tuple[AssumptionCheck, ...] = ()
 
     @property
     def count(self) -> int:
         return len(self.names)
+
+    @property
+    def numeric(self) -> Array:
+        """A mask of the variables that are not categories."""
+        return np.array([not states for states in self.states])
 
     def name(self, node: int) -> str:
         return self.names[node % self.count]
@@ -291,60 +295,52 @@ def with_lags(study: CausalStudy, lags: int) -> CausalStudy:
 
 
 def _lag_order(study: CausalStudy) -> int:
-    """The longest lag that some variable's sparse regression on the past needs."""
-    from headwater.kernels.graphs import ALLOWED, BARRED, FREE, stepwise
-
+    """The longest lag with a clear effect, in a regression of each variable on all the past."""
+    values = row_tests.less_means(unit_scale(study.values)[0], study.condition)
     for longest in range(_longest_lag(study), 0, -1):
-        past = _past_rows(study, longest)[:, : row_tests.MOST_ROWS_TESTED]
-        enough = past.shape[1] >= study.count * (longest + 1) + SPARE_ROWS
-        tested = min(len(study.values), row_tests.MOST_ROWS_TESTED)
-        if enough and (longest == 1 or past.shape[1] > tested / 3):
-            break
-    else:
-        return 0
-    lagged = np.hstack(list(unit_scale(study.values)[0][past]))
-    data = standardise(row_tests.less_means(lagged, study.condition[past[0]]))
-    cov, nodes = data.T @ data / len(data), np.arange(data.shape[1])
-    lag = nodes // study.count
-    owners = np.column_stack([nodes, np.full(len(nodes), -1)])
-    state = np.append(np.where(lag > 0, ALLOWED, BARRED), FREE).astype(np.int8)
-    edge_cost = stats.chi2.isf(0.01 / (study.count * len(nodes)), 1) / 2
-    # A longer lag must earn a little more, or it would stand in for a shorter one of the same use.
-    term_costs = np.sqrt(np.maximum(lag - 1, 0)) * np.log(len(data)) / 2
-    order = 1
-    for child in range(study.count):
-        chosen = lag == 1
-        stepwise(cov, child, float(len(data)), owners, term_costs, edge_cost, state, chosen)
-        order = max(order, int(lag[chosen].max(initial=0)))
-    return order
-
-
-def _less(study: CausalStudy, part: Array, why: str) -> CausalStudy:
-    """The study with a part taken from each numeric column, and without those that were only it."""
-    numeric = np.array([not states for states in study.states])
-    before = unit_scale(study.values)[1]
-    values = study.values - part * numeric
-    return replace(study, values=values).without(unit_scale(values)[1] < 1e-3 * before, why)
+        past = _past_rows(study, longest)
+        # Gaps cost more rows the longer the lags are.
+        if past.shape[1] > max(len(values) / 3, study.count * (longest + 1) + SPARE_ROWS):
+            now, *earlier = values[past[:, : row_tests.MOST_ROWS_TESTED]]
+            x = standardise(np.hstack(earlier))
+            inverse = np.linalg.pinv(x.T @ x, hermitian=True)
+            weights = inverse @ x.T @ now
+            variances = np.outer(inverse.diagonal(), (now - x @ weights).var(axis=0))
+            limit = stats.f.isf(0.01 / weights.size, 1, len(x) - x.shape[1])
+            clear = weights**2 * (1 - x.shape[1] / len(x)) > limit * variances
+            return int(np.nonzero(clear)[0].max(initial=0)) // study.count + 1
+    return 0
 
 
 def _within_groups(study: CausalStudy) -> CausalStudy:
-    """Each row against the others of its group, so that whatever a group shares drops out."""
-    count, rows = len(np.unique(study.series)), len(study.values)
-    if rows - count < study.count + SPARE_ROWS:
+    """Each row against the others of its group, so that whatever a group shares drops out.
+
+    The first row of each group then follows from the rest, and is not counted again.
+    """
+    later = np.diff(study.series, prepend=-1) == 0
+    if later.sum() < study.count + SPARE_ROWS:
         raise InputError(
-            f"{rows:,} rows in {count:,} groups leave too few to compare within groups. Leave out "
-            "groups= if nearly every row is its own group."
+            f"{len(later):,} rows in {(~later).sum():,} groups leave too few to compare within "
+            "groups. Leave out groups= if nearly every row is its own group."
         )
     study = study.without(_constant_within(study.values, study.series), "constant in each group")
     within = row_tests.less_means(study.values, study.series)
     between = row_tests.less_means(study.values, study.condition) - within
-    check = AssumptionCheck("groups", True, f"Rows are compared within each of {count:,} groups.")
-    study = replace(study, redundancy=rows / (rows - count), checks=(check,))
-    return _less(study, between, "constant in each group")
+    text = f"Rows are compared within each of {(~later).sum():,} groups."
+    checks = (AssumptionCheck("groups", True, text),)
+    return replace(study, values=study.values - between * study.numeric, checks=checks).taking(
+        later
+    )
 
 
 def _without_background(study: CausalStudy) -> CausalStudy:
-    background = row_tests.fit_background(unit_scale(study.values)[0], study.ticks, study.series)
+    """Without the calendar, such as a column of years or weekdays, and its trend and seasons."""
+    has_few_values = pd.DataFrame(study.values).nunique().to_numpy() < len(study.values) / 3
+    calendar = row_tests.ordering_columns(study.values) & has_few_values & study.numeric
+    study = study.without(calendar, "a function of time")
+    standard, scale = unit_scale(study.values)
+    standard *= study.numeric
+    background = row_tests.fit_background(standard, study.ticks, study.series)
     parts = ["a trend"] if background.has_trend else []
     if background.periods:
         periods = listing((f"{period:.4g}" for period in sorted(background.periods)[::-1]), 5)
@@ -353,13 +349,14 @@ def _without_background(study: CausalStudy) -> CausalStudy:
         return study
     text = f"Taken out of each numeric column: {' and '.join(parts)}."
     checks = (*study.checks, AssumptionCheck("trend and seasons", True, text))
-    part = background.values * unit_scale(study.values)[1]
-    return _less(replace(study, checks=checks), part, "a function of time")
+    study = replace(study, values=study.values - background.values * scale, checks=checks)
+    return study.without(unit_scale(study.values)[1] < 1e-3 * scale, "a function of time")
 
 
 def _order_scores(study: CausalStudy) -> Array:
-    values = row_tests.less_means(unit_scale(study.values)[0], study.condition)
-    return row_tests.unordered_scores(values[: row_tests.MOST_ROWS_TESTED])
+    rows = slice(row_tests.MOST_ROWS_TESTED)
+    scores = row_tests.unordered_scores(unit_scale(study.values[rows])[0])
+    return row_tests.less_means(scores, study.condition[rows])
 
 
 def _order_of_rows(study: CausalStudy) -> tuple[float, bool]:
@@ -378,7 +375,11 @@ def arranged(study: CausalStudy, lags: int | None) -> CausalStudy:
     strongest, alike = _order_of_rows(study)
     in_unnamed_groups = alike and bool(study.listed_by) and not (study.timed or study.grouped)
     # Taking out the means of short groups makes their rows differ more than by chance.
-    in_short_groups = study.redundancy > 1 + 1 / FEWEST_ROWS and not study.timed
+    in_short_groups = (
+        study.grouped
+        and not study.timed
+        and np.diff(study.series).astype(bool).mean() > 1 / FEWEST_ROWS
+    )
     could_be_series = not (in_unnamed_groups or in_short_groups)
     if study.timed or (could_be_series and (strongest or (alike and not is_ordered))):
         study = _without_background(study)
@@ -415,10 +416,9 @@ def arranged(study: CausalStudy, lags: int | None) -> CausalStudy:
     elif alike and not (study.timed or in_short_groups):
         caveat = "series"
         text += " Nothing says that the rows are a time series; a time column or lags would."
-    numeric = [k for k, states in enumerate(study.states) if not states]
-    if len(numeric) > 1:
-        names = [study.names[k] for k in numeric]
-        check_independent(unit_scale(study.values[:, numeric])[0], names)
+    if study.numeric.any():
+        names = picked(study.names, study.numeric)
+        check_independent(unit_scale(study.values[:, study.numeric])[0], names)
     study = replace(
         study,
         caveat=caveat,
@@ -445,9 +445,13 @@ class Knowledge:
         return self.forbidden | (self.tier[:, None] < self.tier)
 
 
-def edge_names(mask: Array, names: Sequence[str], sign: str = "->") -> str:
-    """The entries of a mask, which is indexed [effect, cause], in words."""
-    return listing(f"{names[j]} {sign} {names[i]}" for j, i in np.argwhere(mask.T).tolist())
+def named_pairs(mask: Array, names: Sequence[str]) -> list[tuple[str, str]]:
+    """The (cause, effect) pairs of a mask, which is indexed [effect, cause]."""
+    return [(names[cause], names[effect]) for cause, effect in np.argwhere(mask.T)]
+
+
+def edge_names(mask: Array, names: Sequence[str], sign: str = " -> ") -> str:
+    return listing(map(sign.join, named_pairs(mask, names)))
 
 
 def check_acyclic(graph: nx.DiGraph, subject: str, advice: str) -> None:
@@ -514,6 +518,6 @@ def read_knowledge(
             f"{edge_names(contradictions, names)} is both required and forbidden, by name or by "
             "the tiers. Remove it from one."
         )
-    graph = nx.DiGraph([(names[j], names[i]) for i, j in np.argwhere(knowledge.required)])
+    graph = nx.DiGraph(named_pairs(knowledge.required, names))
     check_acyclic(graph, "The required edges form", "The model is acyclic, so remove one of them.")
     return knowledge

@@ -150,9 +150,12 @@ def test_a_folder_of_the_first_format_keeps_its_fit_and_its_edits(run):
     original = Path("rest.edf").read_bytes()
     Path("rest.edf").write_bytes(original[:9000] + bytes(200) + original[9200:])
     assert "cleaning of other data" in run(*command, status=2).stderr
+    shutil.move("cleaned/rest_components.tsv", "table.tsv")
+    assert "cleaning of other data" in run(*command, "--seed", 1, status=2).stderr
+    shutil.move("table.tsv", "cleaned/rest_components.tsv")
     Path("rest.edf").write_bytes(original)
 
-    Path("cleaned/rest.edf").write_bytes(b"")
+    Path("cleaned/rest.edf").write_bytes(Path("cleaned/rest.edf").read_bytes()[:20_000])
     (record,) = json.loads(run(*command).stdout)["subjects"]
     assert (record["status"], record["removed"]) == ("applied", [0, 4, 8])
     np.testing.assert_allclose(read("cleaned/rest.edf").get_data(NAMES), then[:10], atol=1e-8)

@@ -192,4 +192,4 @@ def test_a_recording_whose_alpha_changed_unlike_the_others_comes_first():
         "variance_removed": 0.3,
     }
     records = flagged([usual | {"alpha_change": change} for change in (0, -0.02, -0.3, None, 0.01)])
-    assert [each["flags"] for each in records] == [["more alpha lost"], [], [], [], []]
+    assert [each["flags"] for each in records] == [["less alpha left"], [], [], [], []]

@@ -260,38 +260,21 @@ def positions(info: "Info") -> Array:
     return places
 
 
-def has_positions(info: "Info") -> bool:
-    """Whether every channel has a place of its own, and there are enough to draw a map."""
-    places = _stated_positions(info)
-    return bool(np.isfinite(places).all() and len(np.unique(places, axis=0)) >= 4)
-
-
 def placed_channels(info: "Info") -> Array:
     """The indices of the channels whose positions are known."""
     return np.flatnonzero(np.isfinite(positions(info)).all(axis=1))
 
 
-def with_positions(info: "Info") -> "Info":
-    """A copy in which the electrodes are where `positions` puts them."""
-    info = info.copy()
-    kinds = info.get_channel_types()
-    for channel, kind, place in zip(info["chs"], kinds, positions(info), strict=True):
+def placed_part(info: "Info") -> "Info | None":
+    """The info of the `placed_channels`, at their `positions`; None if they make no map."""
+    places, picks = positions(info)[placed_channels(info)], placed_channels(info)
+    if len(np.unique(places, axis=0)) < 4:
+        return None
+    part = sub_info(info, [info["ch_names"][k] for k in picks])
+    for channel, kind, place in zip(part["chs"], part.get_channel_types(), places, strict=True):
         if kind == "eeg":
             channel["loc"][:3] = place
-    return info
-
-
-def placed_part(info: "Info") -> "Info | None":
-    """The info of the `placed_channels`, or None if they are too few for a map."""
-    names = [info["ch_names"][k] for k in placed_channels(info)]
-    part = sub_info(with_positions(info), names) if names else None
-    return part if part and has_positions(part) else None
-
-
-def placed(info: "Info") -> "Info | None":
-    """A copy of the info with every sensor's position, or None if some have none."""
-    info = with_positions(info)
-    return info if has_positions(info) else None
+    return part
 
 
 def flattened(info: "Info") -> Array:

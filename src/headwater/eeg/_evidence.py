@@ -241,18 +241,15 @@ class Sensors:
         near &= forward > 0.35
         return self.picks[near][np.argsort(-forward[near])]
 
-    def _referenced(self, pattern: Array) -> Array:
-        """The map in the picked sensors. That of electrodes is freed of their reference."""
-        values = pattern[self.picks]
-        return values if self.kind in ("mag", "grad") else values - np.median(values)
-
     def could_be_blinks(self, pattern: Array, count: int) -> bool:
         """Whether so many peaks with this map can be blinks, which are largest near the eyes."""
         if self.directions is None:
             return count >= _FEWEST_BLINKS
         # Clearly so, since a mere gradient from back to front is as large at its other end.
-        sizes = np.abs(self._referenced(pattern))
-        is_frontal = np.isin(self.picks, self.frontal())
+        values, is_frontal = pattern[self.picks], np.isin(self.picks, self.frontal())
+        if self.kind == "eeg" and not is_frontal.all():  # free of the reference
+            values = values - np.median(values[~is_frontal])
+        sizes = np.abs(values)
         return sizes[is_frontal].max(initial=0) > 1.2 * sizes[~is_frontal].max(initial=0)
 
     def _unexplained(self, values: Array, places: Array) -> float:
@@ -270,10 +267,11 @@ class Sensors:
 
     def is_from_brain(self, pattern: Array) -> bool:
         """Whether a map is that of a source in the brain, rather than of the heart."""
-        values, count = self._referenced(pattern), len(self.picks)
+        values, count = pattern[self.picks], len(self.picks)
         if count < _FEWEST_FOR_A_FIELD:
             return False
         if self.kind not in ("eeg", "mag"):
+            values = values - np.median(values)
             return np.sort(values**2)[-(count // 5) :].sum() > _FOCAL * (values @ values)
         places = _grid(0.9, 0.15)
         radii = np.linalg.norm(places, axis=1)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 from scipy import signal
 
 from headwater.core.arrays import Array
@@ -35,7 +36,7 @@ _LEAST_DIFFERENCE = {
     "bad time": 0.05,
     "components removed": 3.0,
     "variance removed": 0.15,
-    "alpha lost": 0.1,
+    "alpha left": 0.1,
 }
 _STATUS_WORDS = {
     "cleaned": "cleaned",
@@ -282,33 +283,25 @@ class Cleaning(Result):
 
 def flagged(records: Sequence[Record]) -> list[Record]:
     """The records with `flags` for what is unlike the others, the most unusual first."""
-    if not records:
-        return []
-    values = np.array(
-        [
-            (
-                len(each["bad_channels"]),
-                _bad_time(each["bad_spans"], each["seconds"]),
-                len(each["removed"]),
-                each["variance_removed"],
-                np.nan if each["alpha_change"] is None else -each["alpha_change"],
-            )
-            for each in records
-        ]
-    )
-    values = np.ma.masked_invalid(values)
-    off = (values - np.ma.median(values, axis=0)).filled(0)
-    spread = _OUTLYING * 1.48 * np.median(np.abs(off), axis=0)
-    scores = off / np.maximum(spread, list(_LEAST_DIFFERENCE.values()))
+    measures = [
+        (
+            len(each["bad_channels"]),
+            _bad_time(each["bad_spans"], each["seconds"]),
+            len(each["removed"]),
+            each["variance_removed"],
+            each["alpha_change"],
+        )
+        for each in records
+    ]
+    values = pd.DataFrame(measures, columns=list(_LEAST_DIFFERENCE), dtype=float)
+    off = (values - values.median()).fillna(0)
+    scores = off / (_OUTLYING * 1.48 * off.abs().median()).clip(pd.Series(_LEAST_DIFFERENCE))
     ranked = []
-    for record, row in zip(records, scores, strict=True):
-        pairs = zip(_LEAST_DIFFERENCE, row, strict=True)
-        flags = [
-            f"{'more' if score > 0 else 'less'} {name}" for name, score in pairs if abs(score) >= 1
-        ]
+    for record, (_, row) in zip(records, scores.iterrows(), strict=True):
+        flags = [f"{'more' if x > 0 else 'less'} {name}" for name, x in row.items() if abs(x) >= 1]
         if not record["removed"]:
             flags.append("nothing removed")
-        ranked.append((np.abs(row).max() + len(flags), record | {"flags": flags}))
+        ranked.append((row.abs().max() + len(flags), record | {"flags": flags}))
     return [record for _, record in sorted(ranked, key=lambda pair: -pair[0])]
 
 
@@ -359,19 +352,14 @@ class CleanedStudy(Result):
             "Removed is a share of the variance, and alpha the change in its posterior power. "
             "Failures come first, and then those that differ most from the study's median."
         )
-        done = [each for each in self.records if "components" in each]
-        alike: dict[tuple[str, str], list[str]] = {}
-        for each in done:
-            alike.setdefault((each["labelled_by"], _removed(each["components"])), []).append(
-                each["name"]
-            )
-        sections = [Section("Recordings", text, [heading, *self._rows()])]
-        for method in dict.fromkeys(method for method, _ in alike):
-            points = [
-                f"{listing(names)}: {what}" for (by, what), names in alike.items() if by == method
-            ]
-            sections.append(Section("Removed", method, points=points))
-        return sections
+        removed: dict[str, list[str]] = {}
+        for each in (each for each in self.records if "components" in each):
+            point = f"{each['name']}: {_removed(each['components'])}"
+            removed.setdefault(each["labelled_by"], []).append(point)
+        return [
+            Section("Recordings", text, [heading, *self._rows()]),
+            *(Section("Removed", method, points=points) for method, points in removed.items()),
+        ]
 
     def to_dict(self) -> Record:
         return {

@@ -28,21 +28,11 @@ def optional(library: str, purpose: str, extra: str = "mne") -> ModuleType:
 
 
 def head_info(recording: Recording) -> "Info | None":
-    """The signals' positions, from the file or from their standard electrode names.
-
-    Parameters
-    ----------
-    recording : Recording
-
-    Returns
-    -------
-    mne.Info or None
-        None if it is not EEG or MEG, or some signal has no position.
-    """
+    """The info of the signals, from which maps are drawn; None if they are not EEG or MEG."""
     if recording.kind != "eeg":
         return None
     names = [recording.names[k] for k in recording.having("signal")]
-    return eeg.placed(eeg.sub_info(recording.native.info, names))
+    return eeg.sub_info(recording.native.info, names)
 
 
 def with_native(recording: Recording, native: "Recorded", path: Path) -> Recording:

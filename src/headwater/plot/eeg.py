@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from scipy import signal
 
 from headwater.core.arrays import Array
-from headwater.core.stats.filtering import mean_power
 from headwater.plot.panels import busiest
 from headwater.plot.scalp import Scalp
 from headwater.plot.style import INK, label
@@ -25,6 +25,7 @@ _BEFORE = "#c8372d"
 _COLUMNS = 10  # of maps
 _SECONDS = 12  # of a trace
 _TRACES = 6
+_MOST_ROWS = 100_000  # from which a spectrum is taken
 _HIGHEST = 100  # Hz, in a spectrum
 
 
@@ -68,13 +69,15 @@ def _lanes(axes: Axes, before: Array, after: Array, names: Sequence[str]) -> Non
 
 def _spectra(axes: Axes, before: Array, after: Array, rate: float) -> None:
     """The mean over the columns, in decibels, down to 10 below the least that there was."""
-    length, levels = min(round(2 * rate), len(before)), []
-    for values in (before, after):
-        hertz, powers = zip(*(mean_power(trace, rate, length) for trace in values.T), strict=True)
-        band = (hertz[0] >= 1) & (hertz[0] <= min(_HIGHEST, hertz[0][-2]))
-        levels.append(10 * np.log10(np.mean(powers, axis=0)[band] + 1e-300))
-    _compare(axes, hertz[0][band], levels[0], np.maximum(levels[1], levels[0].min() - 10))
-    _marks(axes, [mark for mark in (10, 30, 50, 80) if mark < hertz[0][band][-1]], "Hz")
+    hertz, powers = signal.welch(
+        np.stack([before.T, after.T])[..., :_MOST_ROWS],
+        rate,
+        nperseg=min(round(2 * rate), len(before)),
+    )
+    band = (hertz >= 1) & (hertz <= min(_HIGHEST, hertz[-2]))
+    old, new = 10 * np.log10(powers.mean(axis=1)[:, band] + 1e-300)
+    _compare(axes, hertz[band], old, np.maximum(new, old.min() - 10))
+    _marks(axes, [mark for mark in (10, 30, 50, 80) if mark < hertz[-1]], "Hz")
 
 
 def _stretch(change: Array, rate: float) -> tuple[slice, str]:

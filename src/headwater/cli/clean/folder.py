@@ -47,8 +47,8 @@ def digest(files: Iterable[Path]) -> str:
     return total.hexdigest()
 
 
-def read_record(path: Path) -> Record | None:
-    """None if there is none. What the first format lacks is filled in."""
+def read_record(path: Path) -> Record:
+    """Empty if there is none. What the first format lacks is filled in."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         record: Record = json.loads(path.read_text(encoding="utf-8"))
         if record["format"] == 1:  # which removed whole components, and checked nothing
@@ -56,8 +56,8 @@ def read_record(path: Path) -> Record | None:
                 each |= {"part": "all" if each["status"] == "bad" else "", "purity_lower": 0.0}
             unknown = dict.fromkeys(("source", "content", "context", "together", "alpha_change"))
             record |= unknown | {"passed": True, "checks": [], "outputs": {}}
-        return record if "variance_removed" in record else None
-    return None
+        return record if "variance_removed" in record else {}
+    return {}
 
 
 @dataclass(frozen=True)
@@ -98,16 +98,15 @@ class Entry:
     def sidecars(self) -> list[Path]:
         return bids.sidecar_files(self.bids_path) if self.bids_path else []
 
-    def fingerprint(self) -> list[list[int]]:
-        """The size and time of each file, by which the first format knew a recording."""
-        files = [self.source, *map(self.source.with_suffix, (".eeg", ".vmrk", ".fdt"))]
-        states = (file.stat() for file in files if file.exists())
-        return [[state.st_size, state.st_mtime_ns] for state in states]
+    def has_fingerprint(self, record: Record, fields: int = 2) -> bool:
+        """Whether its files have the size and time by which the first format knew a recording.
 
-    def may_be_of(self, record: Record) -> bool:
-        """Whether a record of the first format has this recording's sizes."""
-        sizes = zip(self.fingerprint(), record.get("fingerprint", [[None]]), strict=False)
-        return all(ours[0] == theirs[0] for ours, theirs in sizes)
+        With one field, only the sizes count, since a copy has other times.
+        """
+        files = [self.source, *map(self.source.with_suffix, (".eeg", ".vmrk", ".fdt"))]
+        states = [file.stat() for file in files if file.exists()]
+        pairs = zip(states, record.get("fingerprint", [[]]), strict=False)
+        return all([s.st_size, s.st_mtime_ns][:fields] == stated[:fields] for s, stated in pairs)
 
 
 def _parts_of(path: Path) -> list[Path]:
@@ -200,7 +199,7 @@ def _earlier_places(entries: Sequence[Entry], out: Path) -> dict[int, Entry]:
             if record and stem in _stems(entry.source):
                 same_path = record["source"] == str(entry.source)
                 same = record["content"] == entry.content
-                same = same or record.get("fingerprint") == entry.fingerprint()
+                same = same or entry.has_fingerprint(record)
                 if same or same_path:
                     matches.append((not same, not same_path, k, path, stem))
     for *_, k, path, stem in sorted(matches):
@@ -218,7 +217,7 @@ def _is_free(entry: Entry) -> bool:
     """Whether its place holds no other recording's results."""
     record = read_record(entry.record)
     if record:
-        return entry.may_be_of(record)
+        return entry.has_fingerprint(record, 1)
     return not (entry.cleaned.exists() and _is_our_output(entry.cleaned))
 
 

@@ -58,24 +58,34 @@ class _Job:
 
     entry: Entry
     context: str  # the digest of its sidecars and montage
-    earlier: Record | None
+    earlier: Record  # empty if there is none
     warnings: list[str] = field(default_factory=list)
     edits: dict[int, str] = field(default_factory=dict)
-    outcome: Record | None = None
+    outcome: Record = field(default_factory=dict)
     recording: Recording = field(init=False)
     run: Run = field(init=False)
 
     def is_intact(self, name: str) -> bool:
-        """Whether one of the earlier outputs is as it was written."""
-        assert self.earlier
-        path = self.entry.cleaned.with_name(name)
-        stated = self.earlier["outputs"].get(name)
-        return path.exists() and (digest([path]) == stated if stated else path.stat().st_size > 0)
+        """Whether one of the earlier outputs is there, with any digest that it was given."""
+        path, stated = self.entry.cleaned.with_name(name), self.earlier["outputs"].get(name)
+        return path.exists() and (not stated or digest([path]) == stated)
 
     def is_complete(self) -> bool:
-        assert self.earlier
+        if self.earlier["format"] == 1:  # which has no digests, so the data must read whole
+            try:
+                shape = read_recording([self.entry.cleaned], ReadOptions()).data.shape
+            except InputError:
+                return False
+            if shape != self.recording.data.shape:
+                return False
         names = {*self.earlier["outputs"], *(path.name for path in self.entry.outputs())}
         return all(map(self.is_intact, names))
+
+    def refusal(self) -> InputError:
+        return InputError(
+            f"{self.entry.cleaned} holds the cleaning of {self.earlier['source'] or 'other data'}. "
+            "Choose another --out, or add --force to replace it."
+        )
 
 
 @contextmanager
@@ -115,10 +125,7 @@ class _Cleaner:
             return
         is_same = record["content"] == entry.content or record["source"] == str(entry.source)
         if record["source"] and not is_same:
-            raise InputError(
-                f"{entry.cleaned} holds the cleaning of {record['source']}. Choose another --out, "
-                "or add --force to replace it."
-            )
+            raise job.refusal()
         job.edits = folder.table_edits(entry.table, [c["part"] for c in record["components"]])
 
     def _still_holds(self, jobs: Sequence[_Job]) -> bool:
@@ -131,7 +138,7 @@ class _Cleaner:
             if _as_recorded(CleanOptions()) | record["options"] != _as_recorded(self.options):
                 return False
             if record["format"] == 1:  # its content is checked once it has been read
-                return len(jobs) == 1 and job.entry.may_be_of(record)
+                return len(jobs) == 1 and job.entry.has_fingerprint(record, 1)
             stated = record["content"], record["context"], record["together"]
             if stated != (job.entry.content, job.context, together):
                 return False
@@ -140,7 +147,6 @@ class _Cleaner:
     def _skip_if_done(self, jobs: Sequence[_Job]) -> bool:
         done = self._still_holds(jobs) and all(job.is_complete() and not job.edits for job in jobs)
         for job in jobs if done else ():
-            assert job.earlier
             job.outcome = _outcome(job.earlier, "skipped")
         return done
 
@@ -158,7 +164,6 @@ class _Cleaner:
     def _resumed(self, jobs: Sequence[_Job]) -> Session:
         """With the earlier fit. The last job's record is never ahead of the others'."""
         record = jobs[-1].earlier
-        assert record
         model = load(jobs[-1].entry.model)
         components = [Component(**each) for each in record["components"]]
         shared = (record[name] for name in ("bad_channels", "groups", "labelled_by", "edited"))
@@ -170,25 +175,23 @@ class _Cleaner:
             record["format"] == 1
             and (np.abs(session.means() - model.mean_) > 1e-6 * model.scale_).any()
         ):
-            raise InputError(
-                f"{jobs[0].entry.cleaned} holds the cleaning of other data. Choose another --out, "
-                "or add --force to replace it."
-            )
+            raise jobs[0].refusal()
         return session
 
     def _fitted(self, jobs: Sequence[_Job]) -> Session:
-        for job in jobs:
-            edited = job.earlier and job.earlier["edited"] and job.entry.table.exists()
-            if not self.force and (edited or job.edits):
+        for job in (job for job in jobs if job.earlier and not self.force):
+            if job.edits or (job.earlier["edited"] and job.entry.table.exists()):
                 raise InputError(
                     "Its files or the options have changed, and a new fit would lose the edits in "
                     f"{job.entry.table}. Add --force to fit it again."
                 )
+            if job.earlier["format"] == 1 and not job.entry.has_fingerprint(job.earlier):
+                raise job.refusal()
         return Session([job.run for job in jobs], self.options)
 
     def _set_aside(self, job: _Job) -> None:
         """Keep a copy of cleaned data that someone has changed since."""
-        for name, stated in job.earlier["outputs"].items() if job.earlier else ():
+        for name, stated in job.earlier.get("outputs", {}).items():
             path = job.entry.cleaned.with_name(name)
             if path.exists() and path.stat().st_size and digest([path]) != stated:
                 copy = shutil.copy2(path, f"{path}.changed-{digest([path])[:8]}")
@@ -210,7 +213,7 @@ class _Cleaner:
                 folder.write_table(stage / entry.table.name, cleaning.components, kept)
             if entry.bids_path:
                 bids.write_sidecars(entry.bids_path, stage, entry.stem, cleaning, options)
-            before = job.earlier["warnings"] if resumed and job.earlier else []
+            before = job.earlier["warnings"] if resumed else []
             record = cleaning.to_dict() | {
                 "format": folder.FORMAT,
                 "name": entry.name,
@@ -244,9 +247,8 @@ class _Cleaner:
         for job, cleaning in zip(jobs, cleanings, strict=True) if not jobs[0].outcome else ():
             with _attempting([job]):
                 record = self._write(job, cleaning, together, resumed)
-                job.outcome = _outcome(record, "applied" if resumed else "cleaned") | {
-                    "written": True
-                }
+                job.outcome = _outcome(record, "applied" if resumed else "cleaned")
+                job.outcome["written"] = True
 
     def __call__(self, entries: Sequence[Entry]) -> list[Record]:
         """What became of each recording of a session."""
@@ -257,7 +259,7 @@ class _Cleaner:
         with _attempting(jobs):
             for job in jobs:
                 self._look_back(job)
-            if all(job.earlier and job.earlier["format"] > 1 for job in jobs):
+            if all(job.earlier.get("format") == folder.FORMAT for job in jobs):
                 self._skip_if_done(jobs)
         alike: dict[object, list[_Job]] = {}
         with mne.use_log_level("error"):
@@ -268,7 +270,7 @@ class _Cleaner:
                     alike.setdefault(job.entry.bids_path and layout(job.run), []).append(job)
             for group in alike.values():
                 self._clean_alike(group)
-        return [{"name": job.entry.name} | (job.outcome or {}) for job in jobs]
+        return [{"name": job.entry.name} | job.outcome for job in jobs]
 
 
 def _sessions(entries: list[Entry], together: bool | None, force: bool) -> list[list[Entry]]:
@@ -276,13 +278,10 @@ def _sessions(entries: list[Entry], together: bool | None, force: bool) -> list[
     for entry in entries:
         path, record = entry.bids_path, read_record(entry.record)
         # The first format cleaned each run alone, and those fits hold until others are asked for.
-        alone = together is None and not force and record and record["format"] == 1
-        if together is False or alone or not (path or together):
-            sessions[entry.source] = [entry]
-        else:
-            sessions.setdefault(path and (path.subject, path.session, path.suffix), []).append(
-                entry
-            )
+        alone = together is None and not force and record.get("format") == 1
+        alone = alone or together is False or not (path or together)
+        session = path and (path.subject, path.session, path.suffix)
+        sessions.setdefault(entry.source if alone else session, []).append(entry)
     return list(sessions.values())
 
 
@@ -325,11 +324,9 @@ def clean_study(
     warned: dict[str, list[str]] = {}
     for entry, record in zip(entries, records, strict=True):
         record["file"] = str(entry.given)
-        if "components" in record and not entry.record.exists():
-            raise InputError(
-                f"The workers do not share {root} with this machine. Use a folder that they do."
-            )
         if "components" in record:
+            if not entry.record.exists():
+                raise InputError(f"The workers wrote to a {root} of their own. Use a shared one.")
             record["cleaned"] = str(out / entry.cleaned.relative_to(root))
             record["report"] = entry.report.relative_to(root).as_posix()
         if record.pop("written", False):

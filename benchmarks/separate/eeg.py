@@ -1,8 +1,9 @@
 """AdaptiveICA beside Picard and AMICA, and foetal beats in real leads.
 
-python -m benchmarks.separate.eeg [components] [foetal]
+python -m benchmarks.separate.eeg [components] [untuned] [foetal]
 """
 
+import time
 import warnings
 from functools import partial
 
@@ -13,7 +14,7 @@ from scipy import signal
 from sklearn.decomposition import FastICA
 
 import headwater as hw
-from benchmarks.common import chosen, data_file, timed
+from benchmarks.common import chosen, data_file
 from benchmarks.separate import scalp
 
 
@@ -32,17 +33,46 @@ def with_amica(x):
     return AMICA(random_state=0, verbose=0).fit(x).components_
 
 
-def components():
+def with_jamica(x):
+    from jamica import amica
+
+    centred = (x - x.mean(axis=0)).T
+    whitening, unmixing, _ = amica(centred, whiten=True, random_state=0)
+    return unmixing @ whitening
+
+
+METHODS = {name: partial(with_ours, name) for name in ("AdaptiveICA", "ICA", "SOBI")} | {
+    "Picard": with_picard,
+    "AMICA": with_amica,
+    "jamica": with_jamica,
+}
+
+
+def components(names=tuple(METHODS)):
     x = scalp.sample().pick("eeg").filter(1, None).get_data(units="uV").T
-    methods = {name: partial(with_ours, name) for name in ("AdaptiveICA", "ICA", "SOBI")}
-    methods["AdaptiveICA"](x), methods["ICA"](x)  # compiles
-    print("| method | recur | dipolar | bits a sample | seconds |")
-    for name, method in (methods | {"Picard": with_picard, "AMICA": with_amica}).items():
-        seconds, unmixing = timed(method, x)
-        recur = (scalp.recurrence(method, x) > 0.9).sum()
+    METHODS["AdaptiveICA"](x), METHODS["ICA"](x)  # compiles
+    print("| method | recur | dipolar | bits a sample | CPU seconds |")
+    for name in names:
+        began = time.process_time()
+        unmixing = METHODS[name](x)
+        seconds = time.process_time() - began
+        recur = (scalp.recurrence(METHODS[name], x) > 0.9).sum()
         dipolar = (scalp.residual_variance(np.linalg.inv(unmixing)) < 0.1).sum()
         bits = scalp.information_reduction(unmixing, x)
         print(f"| {name} | {recur} | {dipolar} | {bits:.1f} | {seconds:.1f} |", flush=True)
+
+
+def untuned():
+    """The components that recur, in recordings that `AdaptiveICA` was not tuned on."""
+    recordings = {f"motor, run {k}": scalp.motor(k) for k in (3, 4)}
+    for subject in ("00", "02"):  # the ends are padding
+        raw = scalp.arithmetic(subject).pick(range(19)).crop(3, 178)
+        recordings[f"arithmetic {subject}"] = raw.resample(125)
+    print("| recording | AdaptiveICA | Picard |")
+    for name, raw in recordings.items():
+        x = raw.filter(1, None).get_data(units="uV").T
+        counts = [(scalp.recurrence(METHODS[m], x) > 0.9).sum() for m in ("AdaptiveICA", "Picard")]
+        print(f"| {name} | {counts[0]} of {x.shape[1]} | {counts[1]} |", flush=True)
 
 
 def beat_f1(source, beats):
@@ -75,5 +105,5 @@ def foetal():
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     mne.set_log_level("error")
-    for part in chosen(["components", "foetal"]):
+    for part in chosen(["components", "untuned", "foetal"]):
         globals()[part]()

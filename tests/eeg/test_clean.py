@@ -156,8 +156,8 @@ def test_a_folder_of_the_first_format_keeps_its_fit_and_its_edits(run):
     Path("rest.edf").write_bytes(original)
 
     Path("cleaned/rest.edf").write_bytes(Path("cleaned/rest.edf").read_bytes()[:20_000])
-    (record,) = json.loads(run(*command).stdout)["subjects"]
-    assert (record["status"], record["removed"]) == ("applied", [0, 4, 8])
+    assert "1 written again" in run(*command[:-1]).stdout
+    assert json.loads(Path("cleaned/rest_cleaning.json").read_text())["removed"] == [0, 4, 8]
     np.testing.assert_allclose(read("cleaned/rest.edf").get_data(NAMES), then[:10], atol=1e-8)
     edit("cleaned/rest_components.tsv", lambda table: table.component == 8, "good")
     assert json.loads(run(*command).stdout)["subjects"][0]["removed"] == [0, 4]

@@ -8,7 +8,7 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     import mne
     from mne import Info
 
-    Recorded = mne.io.BaseRaw | mne.BaseEpochs | mne.Evoked
+    Recorded: TypeAlias = mne.io.BaseRaw | mne.BaseEpochs | mne.Evoked
 
 # As MNE, EEGLAB, ERPLAB and BrainVision mark a join.
 _JOIN = re.compile(

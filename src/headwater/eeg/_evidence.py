@@ -84,7 +84,7 @@ class Stretches:
         lags = zip(rows.T, counted.T, strict=True)
         return np.array([values[at[kept]].sum(axis=0) / max(kept.sum(), 1) for at, kept in lags])
 
-    def near(self, marked: Array, seconds: float) -> Array:
+    def near(self, marked: Array | list[int], seconds: float) -> Array:
         """A mask of the rows within so long of those that a mask or indices mark."""
         mask = np.zeros(len(self.usable), bool)
         mask[marked] = True

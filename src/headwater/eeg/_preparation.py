@@ -190,7 +190,7 @@ def _mark_breaks(native: "Recorded", names: list[str]) -> list[str]:
     empty = missing.mean(axis=0) > 0.5
     if eeg.is_raw(native):
         rate, notes = native.info["sfreq"], native.annotations
-        gaps = missing[:, ~empty & ~np.isin(names, native.info["bads"])].any(axis=1)
+        gaps = missing[:, ~empty & ~np.isin(names, native.info["bads"])].sum(axis=1) > 0
         usable = eeg.usable_rows(native)
         if (gaps if usable is None else gaps & usable).any():
             count = counted(len(spans(gaps, rate)), "span")

@@ -203,7 +203,8 @@ def _earlier_places(entries: Sequence[Entry], out: Path) -> dict[int, Entry]:
                 if same or same_path:
                     matches.append((not same, not same_path, k, path, stem))
     for *_, k, path, stem in sorted(matches):
-        if k not in places and records.pop(path, None):
+        if k not in places and path in records:
+            del records[path]
             places[k] = _placed(entries[k], out, path.parent.relative_to(out), stem)
     return places
 

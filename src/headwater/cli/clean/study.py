@@ -214,7 +214,7 @@ class _Cleaner:
             if entry.bids_path:
                 bids.write_sidecars(entry.bids_path, stage, entry.stem, cleaning, options)
             before = job.earlier["warnings"] if resumed else []
-            record = cleaning.to_dict() | {
+            record: Record = cleaning.to_dict() | {
                 "format": folder.FORMAT,
                 "name": entry.name,
                 "source": str(entry.source),

@@ -56,11 +56,12 @@ def volts_in(unit: str) -> float | None:
     return _VOLTS.get(re.sub(r"(?<=v)olts?$|(?<=v)o$", "", _MICRO.sub("u", unit).lower()))
 
 
-def _parsed(content: bytes) -> edfio.Edf | edfio.Bdf:
+def _parsed(content: bytes) -> edfio.Edf:
+    """Or a `Bdf`, which has the same methods."""
     read = edfio.read_bdf if content.startswith(b"\xff") else edfio.read_edf
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of the number of records, which `read_header` checks
-        return read(content, header_encoding="latin-1")
+        return read(content, header_encoding="latin-1")  # type: ignore[return-value]
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class EdfFile:
         count = (self.path.stat().st_size - len(self.header)) // self.record_size
         return np.memmap(self.path, np.uint8, "r", len(self.header), (count, self.record_size))
 
-    def load(self) -> edfio.Edf | edfio.Bdf:
+    def load(self) -> edfio.Edf:
         with self.path.open("rb") as file:
             file.seek(len(self.header))
             return _parsed(self.header + file.read())
@@ -249,7 +250,8 @@ def _signals(
             values %= levels
             low = 0 if values.max() >= levels // 2 else -levels // 2
             limits, enough = (low, low + levels - 1), 1
-        written.append((signal_type(values, length, physical_range=limits, **fields), enough))
+        signal = signal_type(values, length, physical_range=limits, **fields)  # type: ignore[arg-type]
+        written.append((signal, enough))
     _warn_if_coarse(path, written)
     return [signal for signal, _ in written]
 

@@ -270,7 +270,7 @@ def test_a_dead_or_wrong_scheduler_gives_one_message(run, monkeypatch, tmp_path)
 
 def test_a_worker_that_is_killed_changes_nothing(client, mixed, code, monkeypatch, tmp_path):
     sharded, local = both_mixtures(code)
-    known, step = hw.ICA(random_state=0).fit(mixed.observed), _quasi_newton._Search.step
+    known, step = hw.ICA(random_state=0).fit(mixed.observed), _quasi_newton._DensityDescent.step
     first = set(client.run(os.getpid).values())
 
     def killing(search, *args):
@@ -280,7 +280,7 @@ def test_a_worker_that_is_killed_changes_nothing(client, mixed, code, monkeypatc
             os.kill(client.run(os.getpid)[max(held, key=held.get)], signal.SIGKILL)
         return step(search, *args)
 
-    monkeypatch.setattr(_quasi_newton._Search, "step", killing)
+    monkeypatch.setattr(_quasi_newton._DensityDescent, "step", killing)
     found = hw.ICA(random_state=0).fit(da.from_array(mixed.observed, 750))
     np.testing.assert_allclose(found.components_, known.components_, rtol=1e-4, atol=1e-5)
     np.testing.assert_allclose(sharded.log_prob(code[0]), local.log_prob(code[0]), atol=1e-4)

@@ -87,7 +87,8 @@ def compare(
             random_state=seed,
         )
         result = replace(result, names=(a.names, b.names))
-        tables, roles = [a.values, b.values], ["First", "Second"]
+        tables = [a.values, b.values]
+        roles = ["First", "Second"]
     settings = {
         role: f"{path.name}, {counted(len(table), 'row')} of {counted(table.shape[1], 'column')}"
         for role, path, table in zip(roles, files, tables, strict=False)

@@ -60,7 +60,9 @@ def measure(
 
     check_report(report, [file, *filter(None, [prior])], force)
     posterior = read_posterior(file, mean, spread, reading)
-    q, notes, reference = posterior.mixture, posterior.notes, None
+    q = posterior.mixture
+    notes = posterior.notes
+    reference = None
     settings = {
         "Input": f"{file.name}: {posterior.description}",
         "Size": f"{counted(len(q), 'row')}, {counted(q.dim, 'dimension')}",
@@ -68,7 +70,8 @@ def measure(
     }
     if prior is not None:
         given = read_posterior(prior, reading=reading, may_be_single=True)
-        reference, notes = given.mixture, notes + given.notes
+        reference = given.mixture
+        notes = notes + given.notes
         settings["Prior"] = f"{prior.name}: {given.description}"
     result = hw.measure.latent_space(
         q,

@@ -119,7 +119,8 @@ def _let_go_of_blas() -> None:
 
 @contextmanager
 def _sharing_cores() -> Iterator[None]:
-    callers, thread = _process(os.getpid()).callers, threading.get_ident()
+    callers = _process(os.getpid()).callers
+    thread = threading.get_ident()
     if thread in callers or _has_one_core():
         yield
         return
@@ -180,8 +181,10 @@ class _Turns:
     """Lets as many of a fan-out's threads work as its caller's share of the cores allows."""
 
     def __init__(self) -> None:
-        self.caller, self.running = threading.get_ident(), 0
-        self.changed, self.over = threading.Condition(), threading.Event()
+        self.caller = threading.get_ident()
+        self.running = 0
+        self.changed = threading.Condition()
+        self.over = threading.Event()
         self.end = current_deadline()
 
     def take(self, task: Callable[[T], R], item: T) -> R:

@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -22,7 +21,8 @@ if TYPE_CHECKING:
 _DELAY_SECONDS = 0.5  # quicker work shows no bar
 _LOG_SECONDS = 10.0  # between lines in the log
 LOG = logging.getLogger("headwater")
-_one_bar = threading.Lock()
+_outermost = threading.Lock()
+_shown: list[Callable[[int], None]] = []  # at most one: what is told of the outermost's steps
 _bars: list["Progress"] = []  # at most one
 _stop: ContextVar[threading.Event | None] = ContextVar("stop", default=None)
 _end: ContextVar[float] = ContextVar("end", default=math.inf)
@@ -76,60 +76,42 @@ def erase_bar() -> None:
 
 @contextmanager
 def progress(label: str, total: int | None = None) -> Iterator[Callable[[], None]]:
-    """Yield a function to call after each step. Of nested bars, only the outermost is drawn."""
-    if not _one_bar.acquire(blocking=False):
-        yield _log_if_due
-        return
-    try:
-        on_terminal = sys.stderr is not None and sys.stderr.isatty()
-        with (_bar if on_terminal else _logged)(label, total) as advance:
-            yield advance
-    finally:
-        _one_bar.release()
-
-
-@dataclass
-class _Logged:
-    label: str
-    total: int | None
-    began: float
-    said: float
-    done: int = 0
-
-
-_logs: list[_Logged] = []  # at most one
-
-
-def _log_if_due() -> None:
-    """Inner work calls this too, since one outer step can take minutes."""
-    _check_stop()
-    for task in _logs[:]:
-        now = time.monotonic()
-        if now - task.said >= _LOG_SECONDS:
-            task.said = now
-            whole = f" of {task.total}" if task.total else ""
-            LOG.info(
-                "%s: %d%s steps done after %.0f s", task.label, task.done, whole, now - task.began
-            )
-
-
-@contextmanager
-def _logged(label: str, total: int | None) -> Iterator[Callable[[], None]]:
-    task = _Logged(label, total, time.monotonic(), time.monotonic())
+    """Yield a function to call after each step. Of nested tasks, only the outermost is shown."""
+    is_outermost = _outermost.acquire(blocking=False)
 
     def advance() -> None:
-        task.done += 1
-        _log_if_due()
+        _check_stop()
+        for show in _shown[:]:  # inner steps refresh it too, since an outer one can take minutes
+            show(int(is_outermost))
 
     try:
-        _logs.append(task)
+        if is_outermost:
+            on_terminal = sys.stderr is not None and sys.stderr.isatty()
+            _shown.append((_bar if on_terminal else _log)(label, total))
         yield advance
     finally:
-        _logs.clear()
+        if is_outermost:
+            _shown.clear()
+            erase_bar()
+            _outermost.release()
 
 
-@contextmanager
-def _bar(label: str, total: int | None) -> Iterator[Callable[[], None]]:
+def _log(label: str, total: int | None) -> Callable[[int], None]:
+    began = said = time.monotonic()
+    done = 0
+    whole = f" of {total}" if total else ""
+
+    def show(steps: int) -> None:
+        nonlocal done, said
+        done += steps
+        if time.monotonic() - said >= _LOG_SECONDS:
+            said = time.monotonic()
+            LOG.info("%s: %d%s steps done after %.0f s", label, done, whole, said - began)
+
+    return show
+
+
+def _bar(label: str, total: int | None) -> Callable[[int], None]:
     from rich.console import Console
     from rich.progress import Progress, TimeElapsedColumn
 
@@ -137,15 +119,12 @@ def _bar(label: str, total: int | None) -> Iterator[Callable[[], None]]:
     bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
     task = bar.add_task(label, total=total)
     began = time.monotonic()
+    _bars.append(bar)
 
-    def advance() -> None:
-        _check_stop()
-        bar.advance(task)
-        if _bars and time.monotonic() - began > _DELAY_SECONDS:
+    def show(steps: int) -> None:
+        bar.advance(task, steps)
+        # Only the task's own thread starts the bar, so none starts after it has been erased.
+        if steps and _bars and time.monotonic() - began > _DELAY_SECONDS:
             bar.start()
 
-    try:
-        _bars.append(bar)
-        yield advance
-    finally:
-        erase_bar()
+    return show

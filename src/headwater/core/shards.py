@@ -137,17 +137,13 @@ class Shards:
             level = [_task(partial(_combined, combine), *group) for group in groups]
         return level[0].compute()
 
-    def holding(self, rows: Array) -> tuple["Shards", list[Array]]:
-        """The shards that hold these ascending rows, and the rows' numbers within each."""
+    def select(self, take: Callable[..., object], rows: Array) -> "Shards":
+        """Shards of only these ascending rows, which `take` picks out of a shard."""
         edges = self.edges
         split = np.split(rows, np.searchsorted(rows, edges[1:-1]))
         used = [k for k, part in enumerate(split) if len(part)]
-        return self.only(used), [split[k] - edges[k] for k in used]
-
-    def select(self, take: Callable[..., object], rows: Array) -> "Shards":
-        """Shards of only these ascending rows, which `take` picks out of a shard."""
-        held, within = self.holding(rows)
-        return Shards(held.map(take, within).pieces, [len(part) for part in within])
+        within = [split[k] - edges[k] for k in used]
+        return Shards(self.only(used).map(take, within).pieces, [len(part) for part in within])
 
     def array(self, columns: int, dtype: DTypeLike = np.float64) -> Any:
         """Shards that are tables of this type, as one Dask array."""

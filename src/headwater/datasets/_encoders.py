@@ -57,10 +57,13 @@ def linear_encoder(
     -------
     Encoded
     """
-    rng, d, noise = generator(random_state), check_count("d", d), check_positive("noise", noise)
+    rng = generator(random_state)
+    d = check_count("d", d)
+    noise = check_positive("noise", noise)
     if d > _INPUTS:
         raise InputError(f"d is {d}; it can be at most {_INPUTS}, the encoder's input size.")
-    tilt, direction = rng.normal(size=(d, _INPUTS)), rng.normal(size=d)
+    tilt = rng.normal(size=(d, _INPUTS))
+    direction = rng.normal(size=d)
     weights = 0.5 * np.eye(d, _INPUTS) + shift * tilt / np.linalg.norm(tilt)
     bias = shift * direction / np.linalg.norm(direction)
     mean = rng.normal(size=(check_count("n", n), _INPUTS)) @ weights.T + bias
@@ -96,13 +99,16 @@ def clustered_encoder(
     Encoded
         Its `kl` is good to about 0.01.
     """
-    rng, d, noise = generator(random_state), check_count("d", d), check_positive("noise", noise)
+    rng = generator(random_state)
+    d = check_count("d", d)
+    noise = check_positive("noise", noise)
     centres = rng.normal(size=(check_count("clusters", clusters), d))
 
     def draw(size: int, scale: float) -> Array:
         return centres[rng.integers(clusters, size=size)] + scale * rng.normal(size=(size, d))
 
-    mean, scale = draw(check_count("n", n), spread), float(np.hypot(noise, spread))
+    mean = draw(check_count("n", n), spread)
+    scale = float(np.hypot(noise, spread))
     z = draw(100_000, scale)
     distance = np.stack([((z - centre) ** 2).sum(axis=1) for centre in centres])
     log_q = logsumexp(-distance / (2 * scale**2), axis=0) - np.log(clusters) - d * np.log(scale)

@@ -57,7 +57,8 @@ def linear(
     """
     if check_count("gaussians", gaussians, 0) > check_count("d", d):
         raise InputError(f"gaussians is {gaussians}; it can be at most d, which is {d}.")
-    rng, n = generator(random_state), check_count("n", n, 2)
+    rng = generator(random_state)
+    n = check_count("n", n, 2)
     samplers = [
         lambda: rng.laplace(size=n),
         lambda: rng.uniform(size=n),
@@ -118,7 +119,9 @@ def moebius(
     Mixed
         `sources` and `observed` are (n, d).
     """
-    rng, d, n = generator(random_state), check_count("d", d, 2), check_count("n", n, 2)
+    rng = generator(random_state)
+    d = check_count("d", d, 2)
+    n = check_count("n", n, 2)
     if near_pole:
         pole = rng.uniform(-0.5, 0.5, d)
         pole[rng.integers(d)] = 0.75
@@ -151,10 +154,13 @@ def curvilinear(d: int = 2, n: int = 10_000, *, random_state: RandomState = None
     rng = generator(random_state)
     s = rng.uniform(size=(check_count("n", n, 2), d))
     if d == 2:
-        radius, angle = 0.6 + s[:, 0], 2.8 * s[:, 1]
+        radius = 0.6 + s[:, 0]
+        angle = 2.8 * s[:, 1]
         direction = [np.cos(angle), np.sin(angle)]
     else:
-        radius, tilt, turn = 0.6 + 1.2 * s[:, 0], 0.6 + 1.9 * s[:, 1], 2.4 * s[:, 2]
+        radius = 0.6 + 1.2 * s[:, 0]
+        tilt = 0.6 + 1.9 * s[:, 1]
+        turn = 2.4 * s[:, 2]
         direction = [np.sin(tilt) * np.cos(turn), np.sin(tilt) * np.sin(turn), np.cos(tilt)]
     x = radius[:, None] * np.column_stack(direction)
     return Mixed(s, x @ ortho_group.rvs(d, random_state=rng))
@@ -223,7 +229,8 @@ def _response(talker: Array, microphone: Array, seconds: float, rate: float) -> 
         for k, side, at, to in zip(orders, _ROOM, talker, microphone, strict=True)
     )
     distance = np.sqrt(sum(offset**2 for offset in offsets))
-    gain, near = kept ** sum(map(np.abs, orders)) / distance, distance < reach
+    gain = kept ** sum(map(np.abs, orders)) / distance
+    near = distance < reach
     arrivals = (distance[near] / _SPEED * rate * _FINER).round().astype(int)
     taps = np.bincount(arrivals, gain[near], int(reach / _SPEED * rate * _FINER) + 2)
     # Reflections are all positive, and would pile up into a hum below any voice.
@@ -259,7 +266,8 @@ def room(
     Mixed
         `sources` is each talker as the first microphone hears them.
     """
-    rng, count = generator(random_state), check_count("n_talkers", n_talkers)
+    rng = generator(random_state)
+    count = check_count("n_talkers", n_talkers)
     rate = check_positive("rate", rate)
     reverberation = check_positive("reverberation", reverberation, or_zero=True)
     if count > len(_PITCHES) or rate < _LOWEST_RATE or reverberation > _LONGEST_ECHO:
@@ -275,7 +283,8 @@ def room(
 
     ring = np.linspace(0, 2 * np.pi, check_count("n_microphones", n_microphones), endpoint=False)
     seats = np.pi * (np.arange(count) + rng.uniform(0.35, 0.65, count)) / count
-    talkers, microphones = around(seats, 1.2), around(ring, 0.08)
+    talkers = around(seats, 1.2)
+    microphones = around(ring, 0.08)
     voices = standardise(np.column_stack([_voice(p, samples, rate, rng) for p in _PITCHES[:count]]))
     images = np.empty((count, n_microphones, samples))
     for k, m in product(range(count), range(n_microphones)):

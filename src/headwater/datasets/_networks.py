@@ -69,7 +69,8 @@ def segments(
     Mixed
         `sources` and `observed` are (n_segments * length, d); `auxiliary` is each row's segment.
     """
-    rng, (length, d) = generator(random_state), _shape(length, d)
+    rng = generator(random_state)
+    length, d = _shape(length, d)
     segment = np.repeat(np.arange(check_count("n_segments", n_segments)), length)
     scale = rng.uniform(0.01, 3, (n_segments, d))[segment]
     x = sources = rng.normal(size=scale.shape) * scale
@@ -161,7 +162,8 @@ def many_views(
     -------
     Views
     """
-    rng, noise = generator(random_state), check_positive("noise", noise)
+    rng = generator(random_state)
+    noise = check_positive("noise", noise)
     z = standardise(rng.laplace(size=_shape(n, d)))
     count = check_count("n_views", n_views, 2)
     corrupted = [z + noise * rng.normal(size=z.shape) for _ in range(count)]
@@ -200,9 +202,11 @@ def sensors(
     Mixed
         `auxiliary` is each row's segment.
     """
-    rng, (length, d) = generator(random_state), _shape(length, d)
+    rng = generator(random_state)
+    length, d = _shape(length, d)
     segment = np.repeat(np.arange(check_count("n_segments", n_segments)), length)
-    scale, shift = rng.uniform(0.3, 1.6, (n_segments, d)), rng.uniform(-1, 1, (n_segments, d))
+    scale = rng.uniform(0.3, 1.6, (n_segments, d))
+    shift = rng.uniform(-1, 1, (n_segments, d))
     sources = rng.laplace(scale=0.5**0.5, size=(len(segment), d)) * scale[segment] + shift[segment]
     strengths = np.geomspace(1, 0.3, d)[:, None]
     weights = strengths * rng.normal(size=(d, check_count("n_channels", n_channels, d)))
@@ -233,7 +237,8 @@ def partial_views(
     -------
     Views
     """
-    rng, private_shape = generator(random_state), (n, check_count("private", private, 0))
+    rng = generator(random_state)
+    private_shape = (n, check_count("private", private, 0))
     both = two_views(check_count("shared", shared, 2), n, both_noisy=True, random_state=rng)
     size = (shared + private, check_count("n_channels", n_channels, shared + private))
     corrupted = [np.hstack([seen, rng.normal(size=private_shape)]) for seen in both.corrupted]
@@ -252,7 +257,8 @@ def _drawn(sources: Array, size: int) -> Array:
     if check_count("size", size, 8) > _LARGEST_SIDE:
         raise InputError(f"size is {size}; it can be at most {_LARGEST_SIDE}.")
     n = len(sources)
-    images, edges = np.empty((n, size, size, 3), np.float32), np.arange(size + 1)
+    images = np.empty((n, size, size, 3), np.float32)
+    edges = np.arange(size + 1)
     for rows in row_blocks(n, 3 * size**2):
         x, y, side, hue = sources[rows].T[:, :, None]
         shares: list[Array] = [
@@ -307,8 +313,10 @@ def sprite_views(
     Views
         `sources` holds x and y, and each of `corrupted` holds those, the side and the hue.
     """
-    rng, noise = generator(random_state), check_positive("noise", noise, or_zero=True)
-    first, second = _factors(n, rng), _factors(n, rng)
+    rng = generator(random_state)
+    noise = check_positive("noise", noise, or_zero=True)
+    first = _factors(n, rng)
+    second = _factors(n, rng)
     second[:, :2] = first[:, :2]
     images = [_drawn(view, size) for view in (first, second)]
     noisy = [view + noise * rng.standard_normal(view.shape, np.float32) for view in images]

@@ -37,14 +37,16 @@ class Spurious(NamedTuple):
 def _gaussian_darmois(x: Array, cov: ArrayLike) -> tuple[Array, RowMap, RowMap]:
     import jax
 
-    matrix, d = as_real("cov", cov), x.shape[1]
+    matrix = as_real("cov", cov)
+    d = x.shape[1]
     if (
         matrix.shape != (d, d)
         or not np.allclose(matrix, matrix.T)
         or np.linalg.eigvalsh(matrix)[0] <= 0
     ):
         raise InputError(f"cov must be a symmetric positive definite matrix of shape {(d, d)}.")
-    root, mean = np.linalg.cholesky(matrix), x.mean(axis=0)
+    root = np.linalg.cholesky(matrix)
+    mean = x.mean(axis=0)
     sources = ndtr(solve_triangular(root, (x - mean).T, lower=True).T)
     return (
         sources,
@@ -124,9 +126,12 @@ def rotated_gaussian(sources: ArrayLike, rotation: ArrayLike, *, law: str = "uni
 
     s = as_table("sources", sources, 1)
     check_choice("law", law, ("uniform", "normal", "laplace"))
-    turn, d = as_real("rotation", rotation), s.shape[1]
+    turn = as_real("rotation", rotation)
+    d = s.shape[1]
     if turn.ndim == 0 and d > 1:
-        cosine, sine, turn = np.cos(turn), np.sin(turn), np.eye(d)
+        cosine = np.cos(turn)
+        sine = np.sin(turn)
+        turn = np.eye(d)
         turn[:2, :2] = [[cosine, -sine], [sine, cosine]]
     if turn.shape != (d, d) or not np.allclose(turn @ turn.T, np.eye(d), atol=1e-6):
         raise InputError(f"rotation must be an angle, or an orthogonal matrix of shape {(d, d)}.")

@@ -239,7 +239,9 @@ def _table_codes(
     else:
         columns = [k for k in range(len(table.names)) if not _is_bookkeeping(table, k, factors)]
     named = None if factors and labels is None else label_column(table, labels)
-    columns, rows, identifier = [k for k in columns if k != named], None, None
+    columns = [k for k in columns if k != named]
+    rows = None
+    identifier = None
     index = row_names(table)
     if named is not None:
         rows = column_labels(table, named)
@@ -248,7 +250,9 @@ def _table_codes(
     elif index and index[0] in table.names:
         k = table.names.index(index[0])
         if table.roles[k] == "index" and k not in columns:
-            named, rows, identifier = k, index[1], index[0] if is_identifier(index[0]) else None
+            named = k
+            rows = index[1]
+            identifier = index[0] if is_identifier(index[0]) else None
     if factors:
         table = replace(table, data=table.data.astype(float))
         for k in table.having("text"):
@@ -302,7 +306,8 @@ def read_pair(
     same_ids = a.identifier is not None and a.identifier == b.identifier
     shared, pairing = aligned(a.labels, b.labels if align else None, bool(labels), same_ids)
     if shared is not None:
-        a, b = a.take(shared[0]), b.take(shared[1])
+        a = a.take(shared[0])
+        b = b.take(shared[1])
     if len(a.values) != len(b.values):
         raise InputError(
             f"{paths[0]} has {len(a.values):,} rows and {paths[1]} has {len(b.values):,}. They "

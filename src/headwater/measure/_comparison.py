@@ -194,7 +194,9 @@ def _pairs(
     weaker = np.min([signs * fit.correlation[matched] for fit, _ in moments.folds], axis=0).clip(0)
     pairs = []
     for k in np.argsort(-weaker, kind="stable"):
-        i, j, top = int(live[0][matched[0][k]]), int(live[1][matched[1][k]]), tuple[str, ...]()
+        i = int(live[0][matched[0][k]])
+        j = int(live[1][matched[1][k]])
+        top = tuple[str, ...]()
         if labels is not None:
             both = standardise(np.array([whole[0][:, i], signs[k] * whole[1][:, j]]).T).T
             both *= np.sign((both * both * both).sum()) or 1
@@ -206,7 +208,8 @@ def _pairs(
 def _compared(
     whole: list[Array], half: Array, threshold: float, labels: Sequence[str] | None
 ) -> Comparison:
-    notes, live = [], [np.flatnonzero(np.ptp(table, axis=0)) for table in whole]
+    notes = []
+    live = [np.flatnonzero(np.ptp(table, axis=0)) for table in whole]
     for name, table, columns in zip(("first", "second"), whole, live, strict=True):
         idle = np.setdiff1d(np.arange(table.shape[1]), columns)
         if len(idle):
@@ -225,7 +228,8 @@ def _compared(
             f"{len(a)} rows are few for {counted(wide, 'dimension')}, so agreement can be missed. "
             f"At least {_ROWS_A_DIMENSION * wide} are advised."
         )
-    plain, ranked = CrossValidated(a, b, half), CrossValidated(ranks(a), ranks(b), half)
+    plain = CrossValidated(a, b, half)
+    ranked = CrossValidated(ranks(a), ranks(b), half)
     scores: dict[str, Array] = {
         "order and scale": plain.matched_correlations(),
         "element-wise maps": ranked.matched_correlations(),
@@ -247,7 +251,8 @@ def _compared(
     trusted: dict[str, float] = {k: weakest[k] if backed[k] >= 0.5 else 0.0 for k in backed}
     if any(weakest[kind] >= threshold > trusted[kind] for kind in weakest):
         notes.append("Columns correlate in pairs only through a few shared directions or outliers.")
-    agreement, correlation = _simplest(trusted, threshold), np.zeros([t.shape[1] for t in whole])
+    agreement = _simplest(trusted, threshold)
+    correlation = np.zeros([t.shape[1] for t in whole])
     correlation[np.ix_(*live)] = ranked.whole.correlation
     left, right = linear_sum_assignment(-np.abs(ranked.whole.correlation))
     pearson, spearman, canonical = (float(values.mean()) for values in scores.values())
@@ -324,15 +329,19 @@ def compare(
     >>> hw.measure.compare(sources, observed).agreement
     'a linear map'
     """
-    a, b = _active_means(a, "first"), _active_means(b, "second")
+    a = _active_means(a, "first")
+    b = _active_means(b, "second")
     if factors:
         b = numbered_factors(b)[0]
     columns = column_names(a), column_names(b)
-    names, others = labels_of(a, labels), labels_of(b)
+    names = labels_of(a, labels)
+    others = labels_of(b)
     shared, pairing = aligned(index_of(a), index_of(b))
     if shared is not None:
-        a, b = a.iloc[shared[0]], b.iloc[shared[1]]
-        names, others = names and [names[k] for k in shared[0]], labels_of(b)
+        a = a.iloc[shared[0]]
+        b = b.iloc[shared[1]]
+        names = names and [names[k] for k in shared[0]]
+        others = labels_of(b)
     a, b = paired(a, b)
     known = np.array(names or others or (), dtype=object)
     if check_positive("threshold", threshold) > 1:

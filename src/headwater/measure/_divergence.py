@@ -77,12 +77,14 @@ def tilted_mixture(q: Mixture, prior: Components, a: float) -> Mixture | None:
 
     Half of the weight suits components that do not overlap, and half those that do.
     """
-    kept, change = q._parts.subset(np.flatnonzero(q.weights)), partial(tilt, prior=prior, a=a)
+    kept = q._parts.subset(np.flatnonzero(q.weights))
+    change = partial(tilt, prior=prior, a=a)
     changed = change(kept) if isinstance(kept, Components) else kept.changed(change)
     if changed is None:
         return None
     tilted, log_integrals = changed
-    apart, together = a * tilted.log_weights + log_integrals, tilted.log_weights + log_integrals / a
+    apart = a * tilted.log_weights + log_integrals
+    together = tilted.log_weights + log_integrals / a
     return Mixture._of(tilted.reweighted((softmax(apart) + softmax(together)) / 2), q.backend)
 
 
@@ -123,11 +125,13 @@ def draw_weighted(
     mc: MonteCarlo, prior: PriorDensity, log_prior: Array, proposal: str, tilted: Mixture | None
 ) -> ImportanceSample:
     """As many draws from each part as `mc` has, each weighted against the whole blend."""
-    parts, count = PARTS[proposal], len(mc.draws)
+    parts = PARTS[proposal]
+    count = len(mc.draws)
     log_q, log_p = np.empty((2, len(parts), count))
     for k, name in enumerate(parts):
         if name == "mixture":
-            points, densities = mc.points, {"mixture": mc.joint.high, "prior": log_prior}
+            points = mc.points
+            densities = {"mixture": mc.joint.high, "prior": log_prior}
         else:
             if name == "tilted" and tilted is not None:
                 points = tilted.sample(count, random_state=mc.rng)
@@ -138,7 +142,8 @@ def draw_weighted(
         if "tilted" in parts and tilted is not None:
             densities["tilted"] = tilted.log_prob(points)
         blend = logsumexp([densities[part] for part in parts], axis=0) - math.log(len(parts))
-        log_q[k], log_p[k] = densities["mixture"] - blend, densities["prior"] - blend
+        log_q[k] = densities["mixture"] - blend
+        log_p[k] = densities["prior"] - blend
     return ImportanceSample(parts, log_q, log_p, mc.draws)
 
 
@@ -165,7 +170,8 @@ def _variational(mc: MonteCarlo, f: Generator, at_q: Array, at_r: Array, paired:
     `at_q` and `at_r` are log r/p at draws from q and from r; `paired` if those are the same
     draws. The second mean is taken over r, since draws from p may never reach where ρ is large.
     """
-    floor, top = np.array(_LOWEST_LOG_RATIO), USER_RANGE if f.at_infinity < math.inf else 20.0
+    floor = np.array(_LOWEST_LOG_RATIO)
+    top = USER_RANGE if f.at_infinity < math.inf else 20.0
     top = math.inf if f is KL else top
     at_floor = f.conjugate(floor) * np.exp(floor)
     above = np.clip(at_r, floor, top)
@@ -277,7 +283,8 @@ def _chi_squared(
 def measure_divergence(
     mc: MonteCarlo, f: Generator, prior: PriorDensity, proposal: str
 ) -> Estimate:
-    log_prior, tilted = prior.log_prob(mc.points), None
+    log_prior = prior.log_prob(mc.points)
+    tilted = None
     prior.check_normalised(log_prior - mc.joint.high)
     if f.at_infinity == math.inf and log_prior.min() <= OUTSIDE:
         return _infinite(f, "q has mass where the prior has none")
@@ -293,7 +300,8 @@ def measure_divergence(
     weighted = draw_weighted(mc, prior, log_prior, proposal, tilted)
     ratio = mc.joint.high - log_prior
 
-    log_integral, relative = 0.0, Average(1.0, 0.0, 0.0)
+    log_integral = 0.0
+    relative = Average(1.0, 0.0, 0.0)
     if f.power is not None:
         log_integral, relative, terms = _integral(weighted, f.power, ratio)
     if abs(log_integral) >= 0.5:
@@ -387,7 +395,8 @@ def divergence(
     True
     """
     q = as_mixture(q)
-    generator, reference = make_generator(f, alpha, beta), prior_of(q, prior)
+    generator = make_generator(f, alpha, beta)
+    reference = prior_of(q, prior)
     proposal = choose_proposal(proposal, generator, reference, q)
     measure = partial(measure_divergence, f=generator, prior=reference, proposal=proposal)
     return with_warnings(

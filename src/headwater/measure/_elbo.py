@@ -61,7 +61,8 @@ def cubature_draws(rows: int, pairs: int, d: int, rng: np.random.Generator) -> A
 
 def log_joint(decoder: Decoder, x: Array, z: Array, rows: Array) -> Array:
     """log p(x, z) at several points a row, (rows, points, d)."""
-    flat, level = z.reshape(-1, z.shape[2]), np.log(decoder.precision)
+    flat = z.reshape(-1, z.shape[2])
+    level = np.log(decoder.precision)
     error = ((decoder.decode(flat).reshape(*z.shape[:2], -1) - x[:, None]) ** 2).sum(axis=2)
     prior = decoder.log_prior(flat, np.repeat(rows, z.shape[1])).reshape(z.shape).sum(axis=2)
     return prior - (decoder.precision * error + x.shape[1] * (LOG_2PI - level)) / 2
@@ -86,7 +87,8 @@ def _slope(decoder: Decoder, x: Array, z: Array, rows: Array) -> tuple[Array, Ar
 
 def inverse(decoder: Decoder, rows: Array, z: Array, steps: int = 12) -> tuple[Array, Array]:
     """The posterior's mode, by Gauss-Newton steps from `z`, and the Jacobian there."""
-    x, sizes = decoder.x[rows], np.array([0, 1, 0.3, 0.1, 0.01])[:, None]
+    x = decoder.x[rows]
+    sizes = np.array([0, 1, 0.3, 0.1, 0.01])[:, None]
     for _ in range(steps):
         slope, jacobian = _slope(decoder, x, z, rows)
         information = decoder.precision * np.einsum("nfi,nfj->nij", jacobian, jacobian)
@@ -117,8 +119,10 @@ class FunctionDecoder:
 
         from headwater.nets.densities import FIXED_PRIORS
 
-        self.x, self.precision = as_table("X", X, 1), check_positive("precision", precision)
-        self._prior, self._rng = FIXED_PRIORS[check_choice("prior", prior, list(FIXED_PRIORS))], rng
+        self.x = as_table("X", X, 1)
+        self.precision = check_positive("precision", precision)
+        self._prior = FIXED_PRIORS[check_choice("prior", prior, list(FIXED_PRIORS))]
+        self._rng = rng
         # Not exactly 0, where many decoders are flat.
         start = 0.1 * rng.normal(size=self.x.shape) if start is None else start
         self._start = as_table("sources", start, 1)
@@ -151,7 +155,8 @@ class FunctionDecoder:
         return log_prior(self._prior, {}, z, {})
 
     def encoded(self) -> tuple[Array, Array]:
-        rows, (n, d) = np.arange(len(self.x)), self._start.shape
+        rows = np.arange(len(self.x))
+        n, d = self._start.shape
         mode, jacobian = inverse(self, rows, self._start, 100)
         prior_curvature = np.maximum(curvature(self, mode, rows), 0.3)
         width = (self.precision * (jacobian**2).sum(axis=1) + prior_curvature) ** -0.5
@@ -241,7 +246,8 @@ def _measured(
     decoder: Decoder, rows: Array, mean: Array, std: Array, draws: int, rng: np.random.Generator
 ) -> list[Array]:
     """The proposal is the Laplace approximation, with a wider one and the encoder's as guards."""
-    (n, d), x = mean.shape, decoder.x[rows]
+    n, d = mean.shape
+    x = decoder.x[rows]
     mode, jacobian = inverse(decoder, rows, mean)
     prior_curvature = curvature(decoder, mode, rows)
     information = decoder.precision * np.einsum("nfi,nfj->nij", jacobian, jacobian)
@@ -323,7 +329,8 @@ def elbo_gap(
     >>> round(result.gap.value, 2), round(result.contrast.value, 2)
     (0.35, 0.35)
     """
-    rng, draws = generator(random_state), check_count("n_draws", n_draws, 8)
+    rng = generator(random_state)
+    draws = check_count("n_draws", n_draws, 8)
     if hasattr(model, "_decoding"):
         if any(value is not None for value in (precision, prior, sources)):
             raise InputError("A VAE has its own precision, prior and sources. Leave those out.")
@@ -335,7 +342,8 @@ def elbo_gap(
             f"The model is a {type(model).__name__}. Only a fitted hw.VAE, or a decoder given as a "
             "JAX function, has an ELBO."
         )
-    (mean, std), (count, features) = decoder.encoded(), decoder.x.shape
+    mean, std = decoder.encoded()
+    count, features = decoder.x.shape
     step = max(_CELLS // (draws * features), 1)
     blocks = np.split(np.arange(count), range(step, count, step))
     parts = [_measured(decoder, rows, mean[rows], std[rows], draws, rng) for rows in blocks]
@@ -347,8 +355,12 @@ def elbo_gap(
             f"Only {usual:.1f} of {draws} importance samples count for a typical row, and "
             f"{_FEWEST_EFFECTIVE} are needed. So the likelihood is too low: raise n_draws."
         )
-    named = {"ELBO": elbo, "log-likelihood": likelihood, "ELBO gap": likelihood - elbo}
-    named["IMA contrast"] = contrast
+    named = {
+        "ELBO": elbo,
+        "log-likelihood": likelihood,
+        "ELBO gap": likelihood - elbo,
+        "IMA contrast": contrast,
+    }
     a, b, c, d = robust_score(
         lambda rows: [mean_of_rows(name, values, rows) for name, values in named.items()],
         outlying_rows(elbo[:, None]),

@@ -122,10 +122,12 @@ def copies(training: Array, fake: Array) -> Share:
     usual_closeness = closeness(distinct, index.kneighbors(return_distance=False))
     usual_closeness = np.where(counts > 1, 0.0, usual_closeness)[which.ravel()]
     # A sample that is repeated is no further evidence.
-    once, shares = np.unique(fake, axis=0, return_index=True)[1], []
+    once = np.unique(fake, axis=0, return_index=True)[1]
+    shares = []
     rare = _chance_of_a_match(distinct, fake[once]) < _FALSE_ALARM
     for limit in _CLOSENESS:
-        near, usual = theirs <= limit, usual_closeness <= limit
+        near = theirs <= limit
+        usual = usual_closeness <= limit
         # A close pair of training rows counts twice, so they are worth half as many.
         table = [
             [near[once].sum(), (~near[once]).sum()],
@@ -133,7 +135,8 @@ def copies(training: Array, fake: Array) -> Share:
         ]
         chance = stats.fisher_exact(table, alternative="greater").pvalue
         exact = limit == _CLOSENESS[0] and rare and near.any() and not usual.any()
-        flagged, rows = bool(exact or chance < _FALSE_ALARM), tuple(np.flatnonzero(near).tolist())
+        flagged = bool(exact or chance < _FALSE_ALARM)
+        rows = tuple(np.flatnonzero(near).tolist())
         shares.append(Share(float(near.mean()), float(usual.mean()), flagged, rows))
     flagged_ones = [each for each in shares if each.flagged] or shares[:1]
     most = max(each.value - each.expected for each in flagged_ones)
@@ -203,7 +206,8 @@ def _or_unmatched(share: Share, scores: Array, others: Array, rows: Array) -> Sh
     The gap holds the rows that it scores above nearly all of the other sample.
     """
     limit = np.quantile(others, 1 - _STRAYS, method="higher")
-    alone, strays = scores > limit, int((others > limit).sum())
+    alone = scores > limit
+    strays = int((others > limit).sum())
     table = [[alone.sum(), (~alone).sum()], [strays, len(others) - strays]]
     if share.flagged or alone.mean() < 10 * _STRAYS or stats.fisher_exact(table).pvalue > 1e-5:
         return share
@@ -257,7 +261,9 @@ class _Categories(NamedTuple):
     def differences(self) -> list[_Difference]:
         """By Fisher's exact test of each category, with Bonferroni's correction."""
         counts = pd.concat([self.real.value_counts(), self.fake.value_counts()], axis=1).fillna(0)
-        (in_real, in_fake), m, n = counts.to_numpy().T, len(self.real), len(self.fake)
+        in_real, in_fake = counts.to_numpy().T
+        m = len(self.real)
+        n = len(self.fake)
         by_chance = stats.hypergeom(m + n, in_real + in_fake, m)
         p_values = 2 * np.minimum(by_chance.cdf(in_real), by_chance.sf(in_real - 1))
         return [
@@ -311,7 +317,9 @@ def _as_numbers(given: dict[str, Data]) -> tuple[list[Data], list[_Categories], 
     widths = {role: frame.shape[1] for role, frame in zip(given, frames, strict=True)}
     if len(set(widths.values())) > 1:
         raise InputError(f"The numbers of columns must match, and are {widths}.")
-    columns, categories, notes = [], [], []
+    columns = []
+    categories = []
+    notes = []
     for k, name in enumerate(map(str, frames[0].columns)):
         column = _numbers_or_text(
             pd.concat([frame.iloc[:, k] for frame in frames], keys=list(given))
@@ -378,9 +386,11 @@ def compare_samples(
             f"Copies were sought among all the rows. The bounds use up to {_MOST_ROWS:,} random "
             f"rows of each sample, and the other scores {_MOST_PAIRED:,}."
         )
-    (precision, recall), copied = precision_and_recall(x, y, _MOST_PAIRED, rng), copies(known, y)
+    precision, recall = precision_and_recall(x, y, _MOST_PAIRED, rng)
+    copied = copies(known, y)
     chosen = [rng.permutation(len(z))[:_MOST_ROWS] for z in (x, y)]
-    x, y = x[chosen[0]], y[chosen[1]]
+    x = x[chosen[0]]
+    y = y[chosen[1]]
     distance = None
     with silenced():  # the interval and the words "at least" say what these would
         test = mmd(x[:_MOST_PAIRED], y[:_MOST_PAIRED], random_state=rng)

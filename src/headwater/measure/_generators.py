@@ -104,7 +104,8 @@ def _beta(b: float) -> Generator:
         return replace(TV, name=name)
     if abs(b - 1) < 1e-6:
         return _jensen_shannon(name, 2.0)
-    factor, level = 1 / (1 - 1 / b), 2 ** (1 / b - 1)
+    factor = 1 / (1 - 1 / b)
+    level = 2 ** (1 / b - 1)
 
     def term(q: Array, p: Array) -> Array:
         norm = _exp(namespace(q).logaddexp(b * q, b * p) / b)
@@ -224,13 +225,15 @@ def tilt(parts: Components, prior: Components, a: float) -> tuple[Components, Ar
             return None
         inverse = np.linalg.inv(precision_root)
         cov = inverse.transpose(0, 2, 1) @ inverse
-        shift, root = (cov @ pull @ gap[:, :, None])[:, :, 0], np.linalg.cholesky(cov)
+        shift = (cov @ pull @ gap[:, :, None])[:, :, 0]
+        root = np.linalg.cholesky(cov)
     else:
         pull = (1 - a) / prior.root**2
         precision = a / parts.root**2 + pull
         if (precision <= 0).any():
             return None
-        shift, root = pull * gap / precision, precision**-0.5
+        shift = pull * gap / precision
+        root = precision**-0.5
     tilted = Components(parts.mean + shift, root, parts.weights)
     height = a * _log_density(parts, tilted.mean) + (1 - a) * _log_density(prior, tilted.mean)
     return tilted, height - tilted.log_peak
@@ -273,7 +276,8 @@ def gaussian_divergence(
     0.5
     """
     q = as_mixture(q)
-    generator, normal = make_generator(f, alpha, None), prior_of(q, prior).gaussian
+    generator = make_generator(f, alpha, None)
+    normal = prior_of(q, prior).gaussian
     known = generator is KL or generator.power is not None
     if len(q) != 1 or not q._gaussian or normal is None or not known:
         raise InputError(

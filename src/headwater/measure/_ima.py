@@ -99,7 +99,9 @@ def mean_of_rows(
         error = float(values.std(ddof=1) / np.sqrt(len(values))) if len(values) > 1 else np.inf
         reach = 1.96 * float(np.hypot(error, extra_error))
     else:
-        error, extra_error, reach = 0.0, 0.0, 0.0
+        error = 0.0
+        extra_error = 0.0
+        reach = 0.0
         notes = ("The Jacobian is singular at some points, so f is not invertible.",)
     interval = (mean - reach, mean + reach)
     return Contrast(

@@ -47,7 +47,8 @@ def measure_entropy(mc: MonteCarlo) -> Estimate:
 
 
 def measure_mutual_information(mc: MonteCarlo) -> Estimate:
-    log_own, average = mc.draws.log_own, mc.draws.average
+    log_own = mc.draws.log_own
+    average = mc.draws.average
     value = average(log_own - mc.joint.high)
     high = average(log_own - mc.joint_low).high
     estimate = within(mc.estimate("mutual information", value, value.low, high), 0.0)
@@ -78,7 +79,8 @@ def _control(mc: MonteCarlo, terms: Array) -> Array:
 def measure_total_correlation(mc: MonteCarlo, controlled: bool = False) -> Estimate:
     if mc.q.dim == 1:
         return Estimate("total correlation", 0.0, (0.0, 0.0))
-    joint, product = mc.joint.high, mc.marginals.high.sum(1)
+    joint = mc.joint.high
+    product = mc.marginals.high.sum(1)
     control = _control(mc, joint - product) if controlled else np.zeros(len(joint))
     value = mc.draws.average(joint - product - control, influence=joint - product)
     low = mc.draws.average(mc.joint_low - product).low
@@ -107,7 +109,8 @@ def measure_dimension_wise_kl(mc: MonteCarlo, prior: PriorDensity) -> Estimate:
             "q has mass where the prior has none, or far heavier tails, so KL is infinite. Widen "
             "the prior."
         )
-    high, low = mc.marginals.high - log_prior, mc.marginals_low - log_prior
+    high = mc.marginals.high - log_prior
+    low = mc.marginals_low - log_prior
 
     def summed(quantity: str, columns: slice) -> Estimate:
         value, bound = (mc.draws.average(x[:, columns].sum(axis=1)) for x in (high, low))
@@ -154,7 +157,9 @@ def _shifted(estimate: Estimate, shift: float) -> Estimate:
 def measure_split(mc: MonteCarlo, prior: PriorDensity) -> KLSplit:
     by_dimension = measure_dimension_wise_kl(mc, prior)
     parts = [measure_mutual_information(mc), measure_total_correlation(mc)]
-    log_own, joint, log_prior = mc.draws.log_own, mc.joint.high, prior.log_prob(mc.points)
+    log_own = mc.draws.log_own
+    joint = mc.joint.high
+    log_prior = prior.log_prob(mc.points)
     total = mc.draws.average(log_own - log_prior)
     if prior.gaussian is not None and mc.q._gaussian:
         # The total is known exactly, so each part is corrected by its regression on the draws'
@@ -162,7 +167,8 @@ def measure_split(mc: MonteCarlo, prior: PriorDensity) -> KLSplit:
         exact = np.concatenate(mc.parts.each_shard(partial(component_kl, prior=prior.gaussian)))
         total = mc.draws.exact_average(exact, mc.q.weights)
         whole = log_own - log_prior
-        error, whole = total.value - whole.mean(), whole - whole.mean()
+        error = total.value - whole.mean()
+        whole = whole - whole.mean()
         marginals = mc.marginals.high - prior.coordinate_log_probs(mc.points)
         product = mc.marginals.high.sum(axis=1)
         terms = np.column_stack([log_own - joint, joint - product, marginals])
@@ -198,8 +204,9 @@ def entropy(
     Estimate
         In nats.
     """
-    options = n_samples, target_stderr, population, random_state
-    return with_warnings(to_target_stderr(measure_entropy, q, *options))
+    return with_warnings(
+        to_target_stderr(measure_entropy, q, n_samples, target_stderr, population, random_state)
+    )
 
 
 def total_correlation(
@@ -228,7 +235,8 @@ def total_correlation(
         In nats.
     """
     q = as_mixture(q)
-    rng, estimate = generator(random_state), None
+    rng = generator(random_state)
+    estimate = None
     if n_samples is None and target_stderr is None and q._gaussian and len(q) * q.dim >= _LARGE:
         estimate = _from_few_draws(q, population, rng)
     options = DEFAULT_SAMPLES if n_samples is None else n_samples, target_stderr, population, rng
@@ -265,8 +273,11 @@ def mutual_information(
     >>> round(e.value, 2)
     0.34
     """
-    options = n_samples, target_stderr, population, random_state
-    return with_warnings(to_target_stderr(measure_mutual_information, q, *options))
+    return with_warnings(
+        to_target_stderr(
+            measure_mutual_information, q, n_samples, target_stderr, population, random_state
+        )
+    )
 
 
 def dimension_wise_kl(
@@ -340,7 +351,8 @@ def _unit_variances(parts: AnyComponents) -> tuple[Array, Array]:
     def total(term: Callable[[Components], Array]) -> Array:
         return np.sum(parts.each_shard(term), axis=0)
 
-    rows, centre = effective_count(parts.weights), total(lambda p: p.weights @ p.mean)
+    rows = effective_count(parts.weights)
+    centre = total(lambda p: p.weights @ p.mean)
     variance = total(lambda p: p.weights @ (p.mean - centre) ** 2)
     spread = total(lambda p: p.weights**2 @ ((p.mean - centre) ** 2 - variance) ** 2)
     return variance, np.sqrt(spread * rows / max(rows - 1, 1))
@@ -350,7 +362,8 @@ def measure_active_units(q: Mixture, threshold: float = ACTIVE_VARIANCE) -> Esti
     if not q._gaussian:
         q = Mixture(q.mean, std=1.0, weights=q.weights)  # only the means count
     variance, error = robust = _unit_variances(q._parts)
-    outliers, notes = np.concatenate(q._parts.each_shard(lambda p: outlying_rows(p.mean))), []
+    outliers = np.concatenate(q._parts.each_shard(lambda p: outlying_rows(p.mean)))
+    notes = []
     kept = q.weights * ~outliers
     if outliers.any() and kept.sum() > 0.5:
         robust = _unit_variances(q._parts.reweighted(kept / kept.sum()))
@@ -500,10 +513,12 @@ def latent_space(
     LatentSpace
         Its notes are printed with it, and are not raised as warnings.
     """
-    q, rng = as_mixture(q), generator(random_state)
+    q = as_mixture(q)
+    rng = generator(random_state)
     asked = {name: _parsed(name) for name in ("kl", *as_sequence(divergences))}
     generators = {name: make_generator(*asked[name]) for name in asked if name != "kl"}
-    density, notes = prior_of(q, prior), []
+    density = prior_of(q, prior)
+    notes = []
     draws: dict[str, MonteCarlo] = {}
 
     def kl(mc: MonteCarlo) -> Estimate:

@@ -172,9 +172,11 @@ def _condition(logs: Array | None, bounded: bool) -> str:
 def measure_rates(
     q: Mixture, prior: PriorDensity, f: str, alpha: float | None, beta: float | None
 ) -> Rates:
-    name, (bias, spread) = make_generator(f, alpha, beta).name, _proven(f, alpha, beta)
+    name = make_generator(f, alpha, beta).name
+    bias, spread = _proven(f, alpha, beta)
     fourth, second = (_log_integrals(q, prior, a) for a in (4.0, 2.0))
-    first_holds, second_holds = _condition(fourth, False), _condition(second, True)
+    first_holds = _condition(fourth, False)
+    second_holds = _condition(second, True)
     log_mean = None
     if fourth is not None:
         weights = q.weights[q.weights > 0] if first_holds != "fails" else None

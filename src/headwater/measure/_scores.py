@@ -67,7 +67,8 @@ class Moments:
         return cls(len(rows), mean, centred.T @ centred, width)
 
     def __add__(self, other: "Moments") -> "Moments":
-        count, gap = self.count + other.count, other.mean - self.mean
+        count = self.count + other.count
+        gap = other.mean - self.mean
         between = np.outer(gap, gap) * (self.count * other.count / count)
         mean = self.mean + gap * (other.count / count)
         return Moments(count, mean, self.scatter + other.scatter + between, self.width)
@@ -78,7 +79,8 @@ class Moments:
 
     @cached_property
     def correlation(self) -> Array:
-        (a, b), variance = self.sides, np.diag(self.scatter)
+        a, b = self.sides
+        variance = np.diag(self.scatter)
         return _normalised(self.scatter[a, b], variance[a, None], variance[b])
 
     def whitener(self, side: int, floor: float) -> Array:
@@ -98,7 +100,8 @@ class CrossValidated:
             self.folds = [(self.whole, self.whole)]
         else:
             first, second = (Moments.of(both[rows], a.shape[1]) for rows in (half, ~half))
-            self.whole, self.folds = first + second, [(first, second), (second, first)]
+            self.whole = first + second
+            self.folds = [(first, second), (second, first)]
 
     def rank(self, side: int, floor: float) -> int:
         return int(self.whole.whitener(side, floor).shape[1])
@@ -120,16 +123,20 @@ class CrossValidated:
             pairs = linear_sum_assignment(-np.abs(seen))
             scores.append(turned(score)[pairs] * np.sign(seen[pairs]))
         # A column so sparse that it is constant in one half can only be matched on all the rows.
-        narrow, whole = self.whole.sides[int(wider_first)], np.abs(turned(self.whole))
+        narrow = self.whole.sides[int(wider_first)]
+        whole = np.abs(turned(self.whole))
         sparse = np.any([np.diag(fit.scatter)[narrow] == 0 for fit, _ in self.folds], axis=0)
         return np.where(sparse, whole[linear_sum_assignment(-whole)], np.mean(scores, axis=0))
 
     def canonical_correlations(self, floor: float = FINE) -> Array:
-        (a, b), scores = self.whole.sides, []
+        a, b = self.whole.sides
+        scores = []
         for fit, score in self.folds:
-            left, right = fit.whitener(0, floor), fit.whitener(1, floor)
+            left = fit.whitener(0, floor)
+            right = fit.whitener(1, floor)
             u, _, v = np.linalg.svd(left.T @ fit.scatter[a, b] @ right, full_matrices=False)
-            x, y = left @ u, right @ v.T
+            x = left @ u
+            y = right @ v.T
             forms = ((x, a, b, y), (x, a, a, x), (y, b, b, y))
             scores.append(
                 _normalised(*((p * (score.scatter[i, j] @ q)).sum(axis=0) for p, i, j, q in forms))
@@ -139,11 +146,13 @@ class CrossValidated:
 
     def affine_r2(self, side: int = 0) -> float:
         """Of the other table from this one."""
-        (a, b), error = self.whole.sides[:: -1 if side else 1], 0.0
+        a, b = self.whole.sides[:: -1 if side else 1]
+        error = 0.0
         for fit, score in self.folds:
             white = fit.whitener(side, FINE)
             slope = white @ (white.T @ fit.scatter[a, b])
-            gap, scatter = score.mean - fit.mean, score.scatter
+            gap = score.mean - fit.mean
+            scatter = score.scatter
             error += np.trace(scatter[b, b]) + score.count * ((gap[b] - gap[a] @ slope) ** 2).sum()
             error += (slope * (scatter[a, a] @ slope - 2 * scatter[a, b])).sum()
         return float(1 - max(error, 0.0) / np.trace(self.whole.scatter[b, b]))
@@ -161,15 +170,18 @@ def halves(rows: int, random_state: RandomState) -> Array:
 
 def alignment(a: Array, b: Array, moments: Moments | None = None) -> float:
     """`moments`, of the standardised columns, save the costly products if they are at hand."""
-    moments, n = moments or CrossValidated(a, b, None).whole, len(a)
-    lengths, scales = [], []
+    moments = moments or CrossValidated(a, b, None).whole
+    n = len(a)
+    lengths = []
+    scales = []
     for table in (a, b):
         squares = np.square((table - table.mean(axis=0)) / np.ptp(table, axis=0).max())
         lengths.append(squares.sum(axis=1))
         scales.append(squares.mean(axis=0))
 
     def hsic(i: int, j: int) -> float:
-        u, v = lengths[i], lengths[j]
+        u = lengths[i]
+        v = lengths[j]
         cross = scales[i] @ moments.scatter[moments.sides[i], moments.sides[j]] ** 2 @ scales[j]
         return float(cross - n / (n - 2) * u @ v + u.sum() * v.sum() / ((n - 1) * (n - 2)))
 
@@ -229,7 +241,8 @@ def mcc(
 
     def score(a: Array, b: Array, half: Array | None) -> float:
         if by_rank:
-            a, b = ranks(a), ranks(b)
+            a = ranks(a)
+            b = ranks(b)
         return float(CrossValidated(a, b, half).matched_correlations().mean())
 
     return _scored(score, paired(a, b), held_out, random_state)
@@ -306,13 +319,15 @@ def amari_distance(unmixing: ArrayLike, mixing: ArrayLike) -> float:
     float
         0 for a scaled permutation, and at most 1.
     """
-    unmixing, mixing = as_real("unmixing", unmixing), as_real("mixing", mixing)
+    unmixing = as_real("unmixing", unmixing)
+    mixing = as_real("mixing", mixing)
     if unmixing.ndim != 2 or unmixing.shape != mixing.shape[::-1]:
         raise InputError(
             f"unmixing has shape {unmixing.shape} and mixing {mixing.shape}, where (sources, "
             "channels) and (channels, sources) are needed."
         )
-    gain, d = np.abs(unmixing @ mixing), len(unmixing)
+    gain = np.abs(unmixing @ mixing)
+    d = len(unmixing)
     if not (gain.max(axis=0).all() and gain.max(axis=1).all()):
         raise InputError("unmixing @ mixing has a row or column of zeros, so a source is lost.")
     gain /= np.linalg.norm(gain, axis=1, keepdims=True)
@@ -397,7 +412,8 @@ def mutual_information_gap(
     check_count("bins", bins, 2)
 
     def score(codes: Array, factors: Array, is_discrete: Array, rows: Array) -> float:
-        binned, gaps = [_binned(column, bins) for column in codes[rows].T], []
+        binned = [_binned(column, bins) for column in codes[rows].T]
+        gaps = []
         for factor, levels in zip(factors[rows].T, is_discrete, strict=True):
             labels = _binned(factor, len(factor) if levels else bins)
             *_, second, first = sorted([0.0, *(mutual_info_score(labels, code) for code in binned)])
@@ -453,11 +469,13 @@ def _forests(
     from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 
     rng = deepcopy(rng)  # the same split, with and without outliers
-    rows, seed = rng.permutation(len(codes))[:_MOST_ROWS], int(rng.integers(2**31))
+    rows = rng.permutation(len(codes))[:_MOST_ROWS]
+    seed = int(rng.integers(2**31))
     held, seen = (part[kept[part]] for part in np.split(rows, [len(rows) // 5]))
 
     def importances(k: int) -> Array:
-        target, baseline = factors[:, k] - factors[kept, k].mean(), 0.0
+        target = factors[:, k] - factors[kept, k].mean()
+        baseline = 0.0
         target /= target[kept].std() or 1.0
         if is_discrete[k]:
             target = np.unique(factors[:, k], return_inverse=True)[1]

@@ -20,7 +20,8 @@ _NEGLIGIBLE = 0.01  # a change of a score that is not worth leaving rows out for
 
 def paired(a: ArrayLike, b: ArrayLike, names: tuple[str, str] = ("a", "b")) -> tuple[Array, Array]:
     """Two tables of the same rows, neither of them constant."""
-    a, b = as_table(names[0], a, fewest=10), as_table(names[1], b, fewest=10)
+    a = as_table(names[0], a, fewest=10)
+    b = as_table(names[1], b, fewest=10)
     if len(a) != len(b):
         raise InputError(
             f"{names[0]} has {len(a):,} rows and {names[1]} has {len(b):,}. They must describe the "
@@ -58,7 +59,8 @@ def _outlying(column: Array, ratio: float) -> Array:
     count = len(ordered)
     if count < 8:
         return np.zeros(len(column), bool)
-    few, third = max(count // 20, 1), count // 3
+    few = max(count // 20, 1)
+    third = count // 3
     gaps = ordered[:third] / ordered[1 : third + 1]
     repeated = (ordered[:third] == ordered[0]) & (gaps > 4 * ratio)  # a code for missing values
     cuts = np.flatnonzero(repeated | ((gaps > ratio) & (np.arange(third) < few)))
@@ -107,7 +109,8 @@ def without_outliers(
             "too many to leave out. Check for codes of missing values, or transform the columns.",
         )
     rest = score(~outliers)
-    before, after = np.ravel(figures(whole)), np.ravel(figures(rest))
+    before = np.ravel(figures(whole))
+    after = np.ravel(figures(rest))
     change = ""
     if before.shape == after.shape:
         if np.isclose(before, after, rtol=0, atol=_NEGLIGIBLE).all():

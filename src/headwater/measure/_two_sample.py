@@ -43,7 +43,8 @@ def in_order_of(x: Data, y: Data, names: tuple[str, str], insist: bool = False) 
 
     Tables with no name in common stay in their order, unless you `insist`.
     """
-    first, second = column_names(x), column_names(y)
+    first = column_names(x)
+    second = column_names(y)
     if first is None or second is None or first == second:
         return y
     odd = sorted(set(first) ^ set(second))
@@ -80,7 +81,8 @@ def two_samples(
 
 def _clipper(points: Array) -> Callable[[Array], Array]:
     """Pull each column's outliers in to the range of the rest, and centre it."""
-    outliers, centre = outlying_cells(points), np.median(points, axis=0)
+    outliers = outlying_cells(points)
+    centre = np.median(points, axis=0)
     rest = np.where(outliers, centre, points)
     low = np.where((outliers & (points < centre)).any(axis=0), rest.min(axis=0), -np.inf)
     high = np.where((outliers & (points > centre)).any(axis=0), rest.max(axis=0), np.inf)
@@ -138,7 +140,9 @@ def mmd(
     MMDTest
     """
     x, y = two_samples(x, y, fewest=4)
-    (m, n), rng = (len(x), len(y)), generator(random_state)
+    m = len(x)
+    n = len(y)
+    rng = generator(random_state)
     if m + n > _MOST_MMD_ROWS:
         raise InputError(
             f"There are {m + n:,} rows and the limit is {_MOST_MMD_ROWS:,}. Subsample."
@@ -164,8 +168,11 @@ def mmd(
     # Column 0 marks the rows of x, and each other column a permutation of that.
     marks = rng.permuted(np.tile(np.arange(m + n) < m, (n_permutations + 1, 1)), axis=1).T
     marks[:, 0] = np.arange(m + n) < m
-    marks, halves = marks.astype(np.float64), (pooled**2).sum(axis=1) / 2
-    inside, to_all, to_x = np.zeros(n_permutations + 1), np.empty(m + n), np.empty(m + n)
+    marks = marks.astype(np.float64)
+    halves = (pooled**2).sum(axis=1) / 2
+    inside = np.zeros(n_permutations + 1)
+    to_all = np.empty(m + n)
+    to_x = np.empty(m + n)
     blocks = list(row_blocks(m + n, (m + n) // 8))
     with progress("Comparing", len(blocks)) as advance:
         for rows in blocks:
@@ -176,7 +183,8 @@ def mmd(
             np.fill_diagonal(kernel[:, rows], 0.0)
             sums = kernel @ marks
             inside += (marks[rows] * sums).sum(axis=0)
-            to_all[rows], to_x[rows] = kernel.sum(axis=1), sums[:, 0]
+            to_all[rows] = kernel.sum(axis=1)
+            to_x[rows] = sums[:, 0]
             advance()
     across = to_all @ marks - inside
     outside = to_all.sum() - inside - 2 * across
@@ -208,7 +216,8 @@ def _fit_ratio(x: Array, y: Array, rng: np.random.Generator) -> Callable[[Array]
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import PolynomialFeatures, SplineTransformer, StandardScaler
 
-    points, labels = np.vstack([x, y]), np.repeat([1, 0], [len(x), len(y)])
+    points = np.vstack([x, y])
+    labels = np.repeat([1, 0], [len(x), len(y)])
     held = np.concatenate([np.arange(len(x)), np.arange(len(y))]) % 4 == 0
     features = [[], [SplineTransformer(knots="quantile", extrapolation="constant")]]
     if x.shape[1] <= 32:
@@ -244,12 +253,17 @@ class Classified:
     def __init__(self, x: Array, y: Array, rng: np.random.Generator) -> None:
         self.clipped = _clipper(np.vstack([x, y]))  # no map of both can raise their divergence
         self.orders = rng.permutation(len(x)), rng.permutation(len(y))
-        x, y = self.clipped(x[self.orders[0]]), self.clipped(y[self.orders[1]])
-        self.at_x, self.at_y, self.ratios, self.like = np.empty(len(x)), np.empty(len(y)), [], x[:1]
+        x = self.clipped(x[self.orders[0]])
+        y = self.clipped(y[self.orders[1]])
+        self.at_x = np.empty(len(x))
+        self.at_y = np.empty(len(y))
+        self.ratios = []
+        self.like = x[:1]
         for fold in range(_FOLDS):
             mine = slice(fold, None, _FOLDS)
             ratio = _fit_ratio(np.delete(x, mine, 0), np.delete(y, mine, 0), rng)
-            self.at_x[mine], self.at_y[mine] = ratio(x[mine]), ratio(y[mine])
+            self.at_x[mine] = ratio(x[mine])
+            self.at_y[mine] = ratio(y[mine])
             self.ratios.append(ratio)
 
     def log_ratio(self, points: Data) -> Array:
@@ -257,11 +271,16 @@ class Classified:
         return np.mean([ratio(points) for ratio in self.ratios], axis=0)
 
     def bound(self, f: Generator) -> ClassifierBound:
-        at_x, at_y, m, n = self.at_x, self.at_y, len(self.at_x), len(self.at_y)
+        at_x = self.at_x
+        at_y = self.at_y
+        m = len(self.at_x)
+        n = len(self.at_y)
         low, high = _trusted_range(f, m, n)
         capped = float((at_x > high).mean()) if f.ceiling == math.inf else 0.0
-        at_x, at_y = np.clip(at_x, low, high), np.clip(at_y, low, high)
-        gain, cost = f.slope(at_x), f.conjugate(at_y) * np.exp(at_y)
+        at_x = np.clip(at_x, low, high)
+        at_y = np.clip(at_y, low, high)
+        gain = f.slope(at_x)
+        cost = f.conjugate(at_y) * np.exp(at_y)
         value = float(gain.mean() - cost.mean())
         stderr = math.sqrt(gain.var() / m + cost.var() / n)
         # Either sample may by chance have no row where the other shows that the terms are extreme.
@@ -309,7 +328,8 @@ def classifier_divergence(
     ClassifierBound
     """
     x, y = two_samples(x, y, fewest=40)
-    chosen, rng = make_generator(f, alpha, beta), generator(random_state)
+    chosen = make_generator(f, alpha, beta)
+    rng = generator(random_state)
     return with_warnings(Classified(x, y, rng).bound(chosen))
 
 
@@ -344,7 +364,8 @@ def _transport(
             "Headwater's checkout."
         ) from None
     distances = cdist(x, y)
-    ceiling, unit = distances.max(), np.inf
+    ceiling = distances.max()
+    unit = np.inf
     while 0 < ceiling < unit / 2:
         unit = ceiling
         cost = np.minimum(distances / unit, 1) ** p
@@ -399,12 +420,14 @@ def wasserstein(
     Wasserstein
         In the units of the samples.
     """
-    (x, y), rng = two_samples(x, y, fewest=4), generator(random_state)
+    x, y = two_samples(x, y, fewest=4)
+    rng = generator(random_state)
     if check_positive("p", p) < 1 or check_count("max_rows", max_rows, 4) > _MOST_TRANSPORTED_ROWS:
         raise InputError(
             f"p is {p} and max_rows {max_rows:,}; the limits are 1 and {_MOST_TRANSPORTED_ROWS:,}."
         )
-    notes, longest = [], max(len(x), len(y))
+    notes = []
+    longest = max(len(x), len(y))
     shift = _shift(rng.permutation(x), rng.permutation(y))
     far_x, far_y = np.split(outlying_rows(np.vstack([x, y])), [len(x)])
     x, x_masses = _thinned(x, far_x, max_rows, rng)
@@ -414,7 +437,8 @@ def wasserstein(
     value, stderr = _transport(x, y, p, (x_masses, y_masses))
     # On average, two halves of a sample are further apart than the whole is from its source.
     halves = [_transport(z[::2], z[1::2], p)[0] for z in (x, y)]
-    low, floor = max(value - sum(halves) - Z * stderr, shift, 0.0), sum(halves) / 2
+    low = max(value - sum(halves) - Z * stderr, shift, 0.0)
+    floor = sum(halves) / 2
     if far_x.any() or far_y.any():
         notes.append(
             f"{counted(far_x.sum(), 'row')} of the first sample and {far_y.sum():,} of the second "
@@ -490,7 +514,9 @@ def wasserstein_bound(
     WassersteinBound
         Its interval runs from 0 to the bound with its sampling error.
     """
-    x, q, rng = as_real("x", x), as_mixture(q), generator(random_state)
+    x = as_real("x", x)
+    q = as_mixture(q)
+    rng = generator(random_state)
     if x.shape[:1] != (len(q),) or q._space != "real":
         raise InputError(
             f"x has shape {x.shape}, and q has {len(q):,} {q._space} posteriors. There must be "
@@ -511,7 +537,8 @@ def wasserstein_bound(
             )
         return decoded.reshape(len(z), -1)
 
-    codes, notes = q._parts.draw(np.arange(len(q)), rng)[0], []
+    codes = q._parts.draw(np.arange(len(q)), rng)[0]
+    notes = []
     blocks = (slice(at, at + 512) for at in range(0, len(x), 512))
     with evaluating(decoder), seeded(rng):
         errors = np.concatenate([((decode(codes[b]) - x[b]) ** 2).sum(axis=1) for b in blocks])
@@ -527,7 +554,8 @@ def wasserstein_bound(
     lipschitz = check_positive("lipschitz", lipschitz, or_zero=True)
     with silenced():  # KL errs high, which a bound may
         kl = divergence(q, random_state=rng)
-    reconstruction, latent = math.sqrt(squared), math.sqrt(2 * max(kl.value, 0.0))
+    reconstruction = math.sqrt(squared)
+    latent = math.sqrt(2 * max(kl.value, 0.0))
     value = reconstruction + lipschitz * latent
     high = math.sqrt(squared + Z * stderr) + lipschitz * math.sqrt(2 * kl.interval[1])
     bound = WassersteinBound(

@@ -40,9 +40,12 @@ def _one_product(left: Array, right: Array, a: Array, b: Array) -> tuple[Array, 
 
     weights = np.concatenate([a, b])
     for _ in range(_STEPS):
-        u, v = left @ weights[: len(a)], right @ weights[len(a) :]
-        jacobian, miss = np.hstack([left * v[:, None], right * u[:, None]]), expit(-u * v)
-        gradient, information = miss @ jacobian, (jacobian.T * miss * (1 - miss)) @ jacobian
+        u = left @ weights[: len(a)]
+        v = right @ weights[len(a) :]
+        jacobian = np.hstack([left * v[:, None], right * u[:, None]])
+        miss = expit(-u * v)
+        gradient = miss @ jacobian
+        information = (jacobian.T * miss * (1 - miss)) @ jacobian
         step = np.linalg.lstsq(information, gradient, rcond=1e-12)[0]
         if gradient @ step < 0.1:
             break
@@ -64,7 +67,8 @@ def interaction_rank(y: Array, t: Array) -> int:
     if len(y) < 50:
         return 0
     bases = _basis(y, 2), _basis(t, 6)
-    (rows, p), q = bases[0].shape, bases[1].shape[1]
+    rows, p = bases[0].shape
+    q = bases[1].shape[1]
     cross = bases[0].T @ bases[1]
     if not p * q or chdtrc(p * q, rows * (cross**2).sum()) > _LEVEL:
         return 0
@@ -85,7 +89,8 @@ def interaction_rank(y: Array, t: Array) -> int:
     scores = products @ np.linalg.eigh(products.T @ products)[1][:, -free:] * miss[:, None]
     by_shift = zip(shifts, np.split(scores, _PARTNERS), strict=True)
     by_row = np.sum([part + np.roll(part, -k, axis=0) for k, part in by_shift], axis=0)
-    total, covariance = scores.sum(axis=0), by_row.T @ by_row - scores.T @ scores
+    total = scores.sum(axis=0)
+    covariance = by_row.T @ by_row - scores.T @ scores
     statistic = total @ np.linalg.lstsq(covariance, total)[0]
     return 2 if chdtrc(free, max(statistic, 0)) < _LEVEL else 1
 
@@ -156,8 +161,11 @@ def _given_ranks(log_density: Callable[..., Any], y: Array, t: Array) -> Array:
         second, first = jax.jacfwd(lambda y: (slope(y),) * 2, has_aux=True)(y)
         return jnp.concatenate([second.diagonal(), first])
 
-    d, order, spread = y.shape[1], y.argsort(axis=0), y.std(axis=0)
-    derivatives, places = jax.jit(jax.vmap(jax.vmap(row, (None, 0)))), order.argsort(axis=0)
+    d = y.shape[1]
+    order = y.argsort(axis=0)
+    spread = y.std(axis=0)
+    derivatives = jax.jit(jax.vmap(jax.vmap(row, (None, 0))))
+    places = order.argsort(axis=0)
     units = np.concatenate([spread**2, spread])
 
     def at(points: Array, rows: Array) -> Array:
@@ -239,7 +247,8 @@ def distinct_views(
     (4, 6, 'not guaranteed')
     """
     fewest = _FEWEST_TO_FIT if log_density is None else 2
-    first, second = as_table("first", first, fewest), as_table("second", second, fewest)
+    first = as_table("first", first, fewest)
+    second = as_table("second", second, fewest)
     needed = 2 * first.shape[1]
     if first.shape != second.shape or len(first) < needed:
         raise InputError(
@@ -250,7 +259,8 @@ def distinct_views(
     outliers = outlying_rows(first[rows], second[rows])
     if outliers.mean() < 0.5:
         rows = rows[~outliers]
-    y, t = first[rows], second[rows]
+    y = first[rows]
+    t = second[rows]
     ranks = _fitted_ranks(y, t) if log_density is None else _given_ranks(log_density, y, t)
     failing = float((ranks < needed).mean())
     return DistinctViews(int(ranks.min()), needed, log_density is None, failing)

@@ -82,7 +82,8 @@ def _log_data_set(
     The point's own posterior, marked by `is_own`, has the weight 1 / rows, and the others stand
     for all the rest. Where they add up to less than a `typical` near one, `gaussian` takes over.
     """
-    xp, batch = namespace(terms), terms.shape[1]
+    xp = namespace(terms)
+    batch = terms.shape[1]
     others = _log_mean(xp.where(is_own, -1e30, terms)) + math.log(batch / (batch - 1))
     guess = typical + math.log(_GUESSED_NEIGHBOURS / (batch - 1))
     rest = xp.logaddexp(others, guess) - xp.logaddexp(0 * guess, guess - gaussian)
@@ -91,15 +92,21 @@ def _log_data_set(
 
 def data_set_correlation_terms(z: Tensor, mean: Tensor, logvar: Tensor, rows: int) -> Tensor:
     """As `correlation_terms`, where q is that of the `rows` rows that the batch came from."""
-    xp, batch, terms = namespace(z), len(mean), pair_terms(z, mean, logvar)
+    xp = namespace(z)
+    batch = len(mean)
+    terms = pair_terms(z, mean, logvar)
     source = np.arange(len(z)) % batch
     is_own = source[:, None] == np.arange(batch)
     is_own = xp.as_tensor(is_own, device=z.device) if xp.__name__ == "torch" else is_own
-    z, centred = z - mean.mean(0), mean - mean.mean(0)
+    z = z - mean.mean(0)
+    centred = mean - mean.mean(0)
     variance = (centred * centred).sum(0) / (batch - 1) + xp.exp(logvar).mean(0)
-    z, centred = z / xp.sqrt(variance), centred / xp.sqrt(variance)
+    z = z / xp.sqrt(variance)
+    centred = centred / xp.sqrt(variance)
     cov = centred.T @ centred / (batch - 1) + xp.diag(xp.exp(logvar).mean(0) / variance + 1e-5)
-    c, precision, constant = centred[source], xp.linalg.inv(cov), xp.log(variance) + LOG_2PI
+    c = centred[source]
+    precision = xp.linalg.inv(cov)
+    constant = xp.log(variance) + LOG_2PI
     zz, zc, cc = ((a @ precision * b).sum(1) for a, b in ((z, z), (z, c), (c, c)))
     joint = _log_gaussian(zz, zc, cc, xp.linalg.slogdet(cov)[1] + constant.sum(), batch)
     marginal = _log_gaussian(z * z, z * c, c * c, constant, batch)
@@ -138,7 +145,8 @@ def critic_terms(
 
     The critic guesses the log of the density ratio x, and T = f'(x), so f*(T) = x f'(x) - f(x).
     """
-    jax, xp = sys.modules["jax"], namespace(at_q)
+    jax = sys.modules["jax"]
+    xp = namespace(at_q)
     if generator.term is TV.term:  # whose f' is a step; a hinge keeps its slope where it errs
         return (xp.minimum(at_q, 1) - xp.maximum(at_p, -1)) / 2
 

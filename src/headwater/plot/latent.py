@@ -113,7 +113,8 @@ def comparison(
     """
     names = names or result.names
     figure = blank(figure, 10, 5)
-    axes, order = figure.subplots(), []
+    axes = figure.subplots()
+    order = []
     for side, matched in enumerate(zip(*result.matching, strict=True)):
         varying = np.flatnonzero(result.correlation.any(axis=1 - side))
         order.append([*matched, *np.setdiff1d(varying, matched)])
@@ -131,7 +132,8 @@ def comparison(
 
 def draw_samples(result: SampleComparison, real: Array, fake: Array, figure: Figure) -> Figure:
     """With those missed, invented or copied marked; wide rows along the real principal axes."""
-    tables, names = [real, fake], ["first column", "second column"]
+    tables = [real, fake]
+    names = ["first column", "second column"]
     if tables[0].shape[1] > 2:
         from sklearn.decomposition import PCA
 

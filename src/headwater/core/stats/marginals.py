@@ -59,7 +59,8 @@ def looks_gaussian(sources: Array) -> Array:
     nodes, weights = np.polynomial.hermite_e.hermegauss(60)
     weights = weights / weights.sum()
     fixed = np.stack([np.ones_like(nodes), nodes, (nodes**2 - 1) / np.sqrt(2)])
-    statistic, rows = np.zeros(sources.shape[1]), len(sources)
+    statistic = np.zeros(sources.shape[1])
+    rows = len(sources)
     for contrast in _CONTRASTS:
         # Standardising fixes the mean and variance, so their part of the contrast cannot vary.
         parts = fixed @ (weights * contrast(nodes))

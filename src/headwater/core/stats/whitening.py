@@ -104,7 +104,8 @@ def _floating_step(sample: Array, base: int, lengths: range) -> Array:
     """Each column's root mean square step, if its values have so few significant digits; or 0."""
     size = np.abs(sample)
     exponent = np.floor(np.log(np.where(size > 0, size, 1.0)) / np.log(base) + 1e-7)
-    leading, step = size / float(base) ** exponent, np.zeros(sample.shape[1])
+    leading = size / float(base) ** exponent
+    step = np.zeros(sample.shape[1])
     for digits in reversed(lengths):
         whole = leading * base ** (digits - 1)
         # The slack is what storing such a value in float32 adds.
@@ -121,7 +122,8 @@ def _rounding(data: Array, mean: Array, scale: Array) -> Array:
     gaps = np.diff(sample, axis=0)
     fixed = np.where(gaps > 0, gaps, np.inf).min(axis=0)
     some = sample[:: -(-len(sample) // 256)]
-    decimal, binary = _floating_step(some, 10, range(3, 8)), _floating_step(some, 2, range(8, 12))
+    decimal = _floating_step(some, 10, range(3, 8))
+    binary = _floating_step(some, 2, range(8, 12))
     step = np.stack([fixed, decimal, binary]) / scale
     # Rounding to integers, fixed decimals, significant digits or half precision adds noise of
     # step / √12. A coarse grid is not rounding, but the signal's own levels.
@@ -135,7 +137,8 @@ def whiten(data: Array) -> Whitening:
     Channels are standardised first, so their units decide neither the rank nor the directions.
     A direction counts if it varies by more than the rounding of the channels that make it up.
     """
-    mean, (low, high) = column_means(data), extremes(data)
+    mean = column_means(data)
+    low, high = extremes(data)
     return whitening_from(data, len(data), mean, low, high, centred_triangle(data, mean))
 
 

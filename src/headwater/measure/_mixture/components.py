@@ -142,7 +142,8 @@ class Components(Weighted):
         is multiplied by the whitened distance. That distance is bounded where absolute error
         matters, because further out the log-density is so low that relative error does.
         """
-        d, size = self.mean.shape[1], np.abs(self.whitener) if self.full else self.whitener
+        d = self.mean.shape[1]
+        size = np.abs(self.whitener) if self.full else self.whitener
         if not 1e-30 < self.std.min() <= self.std.max() < 1e30:
             return np.float64
         extent = self.mean - self.centre
@@ -194,7 +195,8 @@ def _log_sum(parts: Components, points: Array, without: Array | None = None) -> 
 
 def joint_log_sum(parts: Components, points: Array, without: Array | None) -> Array:
     """log Σ_k w_k q_k(point), over all k but `without[point]`."""
-    tiles, out = parts.tiles, np.empty(len(points))
+    tiles = parts.tiles
+    out = np.empty(len(points))
 
     def work(start: int, stop: int) -> None:
         for block in row_blocks(stop - start, points.shape[1]):
@@ -209,7 +211,8 @@ def _one_marginal(parts: Components, points: Array, without: Array | None) -> Ar
     """From fewer components that stand for them all, except at points where that loses digits."""
     from headwater.kernels.mixture import condense
 
-    mean, std = parts.mean[:, 0], parts.std[:, 0]
+    mean = parts.mean[:, 0]
+    std = parts.std[:, 0]
     nodes = condense(mean, std, np.array(parts.weights)) if len(points) >= _FEWEST_POINTS else None
     if nodes is None:
         return _log_sum(parts, points, without)
@@ -227,7 +230,8 @@ def _one_marginal(parts: Components, points: Array, without: Array | None) -> Ar
 
 def marginal_log_sums(parts: Components, points: Array, without: Array | None) -> Array:
     """As `joint_log_sum`, for each dimension alone: (points, d)."""
-    out, columns = np.empty(points.shape[::-1]), np.ascontiguousarray(points.T)
+    out = np.empty(points.shape[::-1])
+    columns = np.ascontiguousarray(points.T)
 
     def work(start: int, stop: int) -> None:
         for j in range(start, stop):
@@ -307,7 +311,8 @@ class ShardedComponents(Weighted):
     def log_sum(self, points: Array, without: Array | None, marginal: bool, backend: str) -> Array:
         edges = self.shards.edges
         live = np.flatnonzero(np.add.reduceat(self.weights, edges[:-1])).tolist()
-        shards, starts = self.shards.only(live), edges[live].tolist()
+        shards = self.shards.only(live)
+        starts = edges[live].tolist()
         work = partial(_partial_sum, marginal=marginal, backend=backend)
         out = np.empty(points.shape if marginal else len(points))
         blocks = list(row_blocks(len(points), self.dim + 1))

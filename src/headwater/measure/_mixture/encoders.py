@@ -58,7 +58,8 @@ class Encoder:
         """(m, rows, d), or (m, rows, 1) if only the joint density is known."""
         with evaluating(self.log_prob):
             terms = np.asarray(unwrapped(self.log_prob(points)))
-        (m, d), shape = points.shape, terms.shape
+        m, d = points.shape
+        shape = terms.shape
         if shape not in ((m, self.count), (m, self.count, d)) or not terms.max() < np.inf:
             raise InputError(
                 f"For points of shape {(m, d)}, the posteriors' log-density has shape {shape}, or "
@@ -93,7 +94,8 @@ def _space(points: Array) -> str:
 
 def _central_mass(points: Array, log_density: Array) -> float:
     """1 if the density is the draws' own. E[1/q] over the central ones must be their volume."""
-    (count, d), centred = points.shape, points - np.median(points, axis=0)
+    count, d = points.shape
+    centred = points - np.median(points, axis=0)
     near = np.argsort(np.abs(centred / np.abs(centred).mean(axis=0)).sum(axis=1))[: count // 2]
     root = np.linalg.cholesky(np.atleast_2d(np.cov(centred[near].T)))
     radius = np.linalg.norm(np.linalg.solve(root, centred.T), axis=0)
@@ -116,9 +118,11 @@ class EncodedComponents(Weighted):
 
     @classmethod
     def of(cls, encoder: Encoder, weights: Array) -> "EncodedComponents":
-        rng, rows = np.random.default_rng(0), np.arange(encoder.count)
+        rng = np.random.default_rng(0)
+        rows = np.arange(encoder.count)
         points = encoder.draw(rng.choice(rows, _PROBES), rng)
-        dim, known = points.shape[1], encoder.terms(points[:2]).shape[2]
+        dim = points.shape[1]
+        known = encoder.terms(points[:2]).shape[2]
         return cls(encoder, rows, weights, dim, _space(points), known == dim)
 
     def check_normalised(self) -> None:
@@ -193,7 +197,8 @@ class EncodedComponents(Weighted):
     def log_sum(self, points: Array, without: Array | None, marginal: bool, backend: str) -> Array:
         if marginal:
             self._need_marginals()
-        out, blocks = np.empty((len(points), self.dim if marginal else 1)), self._blocks(points)
+        out = np.empty((len(points), self.dim if marginal else 1))
+        blocks = self._blocks(points)
         with progress("Measuring", len(blocks)) as advance:
             for block in blocks:
                 terms = self.encoder.terms(points[block])
@@ -327,7 +332,8 @@ def as_encoder(posterior: "Distribution") -> Encoder:
             "Build it from the encoder's output for all the rows at once."
         )
     _check_resolution(posterior)
-    count, density = posterior.batch_shape[0], TorchDensity(posterior)
+    count = posterior.batch_shape[0]
+    density = TorchDensity(posterior)
     try:
         means = np.asarray(unwrapped(posterior.mean), float).reshape(count, -1)
     except NotImplementedError:

@@ -41,7 +41,8 @@ def log_sum(
         )
         peak = -jnp.log(jnp.diagonal(root, axis1=1, axis2=2)) - _LOG_ROOT_2PI
     else:
-        whitener, peak = 1 / root, -jnp.log(root) - _LOG_ROOT_2PI
+        whitener = 1 / root
+        peak = -jnp.log(root) - _LOG_ROOT_2PI
 
     @jax.checkpoint
     def at_point(item: tuple[JaxArray, JaxArray]) -> JaxArray:
@@ -73,7 +74,8 @@ def traced_components(
     mean: ArrayLike, kind: str, spread: ArrayLike, weights: ArrayLike | None
 ) -> tuple[JaxArray, ...]:
     """Mean, root and log-weights of a mixture whose values are not known yet."""
-    mean, spread = jnp.asarray(mean) * 1.0, jnp.asarray(spread) * 1.0
+    mean = jnp.asarray(mean) * 1.0
+    spread = jnp.asarray(spread) * 1.0
     to_root: dict[str, Callable[..., JaxArray]] = {
         "logvar": lambda logvar: jnp.exp(logvar / 2),
         "std": lambda std: std,

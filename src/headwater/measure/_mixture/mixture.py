@@ -131,7 +131,8 @@ def _shard(mean: Array, spread: Array, kind: str, count: int) -> Components:
 
 def _sharded(mean: Array, spread: Array, kind: str, weights: Array | None) -> AnyComponents:
     """Check the components where they lie. A spread that they all share goes to every shard."""
-    count, build = len(mean), partial(_shard, kind=kind, count=len(mean))
+    count = len(mean)
+    build = partial(_shard, kind=kind, count=len(mean))
     if spread.ndim == (3 if kind == "cov" else 2) and len(spread) == count:
         shards = Shards.of(build, mean, spread)
     else:
@@ -196,7 +197,8 @@ class Mixture:
                 "Give the spread as exactly one of logvar=, std=, var= and cov=; "
                 f"{listing(given) + ' were' if given else 'none was'} given."
             )
-        kind, self.backend = given[0], check_choice("backend", backend, BACKENDS)
+        kind = given[0]
+        self.backend = check_choice("backend", backend, BACKENDS)
         arrays = {"mean": mean, kind: spreads[kind], "weights": weights}
         traced = _traced(*arrays.values())
         mean, spread, weights = (_given(name, value, not traced) for name, value in arrays.items())
@@ -282,7 +284,9 @@ class Mixture:
     def _of(cls, parts: AnyComponents | EncodedComponents, backend: str = "numba") -> "Mixture":
         """Wrap components that need no checking."""
         mixture = cls.__new__(cls)
-        mixture._known, mixture._traced, mixture.backend = parts, None, backend
+        mixture._known = parts
+        mixture._traced = None
+        mixture.backend = backend
         mixture._shape = len(parts.weights), parts.dim
         return mixture
 
@@ -402,11 +406,12 @@ class Mixture:
 
             return traced_log_prob(self._traced or self._for_jax(), points, without, marginal)
         if without is None:
-            return self._log_sum(points, None, marginal)
+            return self._parts.log_sum(points, None, marginal, self.backend)
         rest = self._log_rest(without)
         if np.isinf(rest).any():
             raise InputError("Leaving out the only component with any weight leaves no mixture.")
-        return self._log_sum(points, without, marginal) - (rest[:, None] if marginal else rest)
+        total = self._parts.log_sum(points, without, marginal, self.backend)
+        return total - (rest[:, None] if marginal else rest)
 
     def _for_jax(self) -> tuple[Array, Array, Array]:
         if not self._gaussian:
@@ -421,16 +426,11 @@ class Mixture:
 
     def _log_rest(self, without: Array) -> Array:
         """The log of the weight that is left without each of these components."""
-        rest, heaviest = 1 - self.weights, self.weights.argmax()
+        rest = 1 - self.weights
+        heaviest = self.weights.argmax()
         rest[heaviest] = np.delete(self.weights, heaviest).sum()
         with np.errstate(divide="ignore"):
             return np.log(rest)[without]
-
-    def _log_sum(
-        self, points: Array, without: Array | None = None, marginal: bool = False
-    ) -> Array:
-        """The log-density without the components `without`, and without renormalising."""
-        return self._parts.log_sum(points, without, marginal, self.backend)
 
 
 def as_mixture(q: Posteriors) -> Mixture:

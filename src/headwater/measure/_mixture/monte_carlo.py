@@ -86,7 +86,8 @@ class Draws:
     def __init__(
         self, parts: AnyComponents, n_samples: int, population: bool, rng: np.random.Generator
     ) -> None:
-        count, pairs = len(parts.weights), -(-n_samples // 2)
+        count = len(parts.weights)
+        pairs = -(-n_samples // 2)
         if pairs > count:
             pairs = -(-pairs // count) * count
         order = rng.permutation(count)
@@ -155,7 +156,8 @@ def _moments(parts: Components, shares: Array) -> Components:
 
     A cluster with few rows borrows the average covariance, as if from d more rows.
     """
-    (rows, d), mass = parts.mean.shape, shares * parts.weights[:, None]
+    rows, d = parts.mean.shape
+    mass = shares * parts.weights[:, None]
     mass = mass[:, mass.sum(axis=0) > 0.5 / rows]
     weights = mass.sum(axis=0)
     mass = mass / weights
@@ -256,7 +258,8 @@ def cross_fit(
         fit = CrossFit((first, second), scorer)
         return fit, fit.log_prob(points)
 
-    best, size = scored(*(half.diagonal for half in halves)), len(halves[1].mean)
+    best = scored(*(half.diagonal for half in halves))
+    size = len(halves[1].mean)
     for count in (1, *_CLUSTERS):
         if count * _ROWS_A_CLUSTER > size or points.shape[1] > _MOST_FULL_DIMENSIONS:
             break
@@ -279,7 +282,8 @@ class Bracket:
 def _best_blend(first: Array, second: Array, rows: int) -> Array:
     """The better log-density, or a blend: one may cover the few points at which the other fails."""
     top = np.maximum(first, second)
-    a, b = np.exp(first - top), np.exp(second - top)
+    a = np.exp(first - top)
+    b = np.exp(second - top)
     options = [first, second, *(top + np.log(w * a + (1 - w) * b) for w in (0.5, 1 - 1 / rows))]
     return max(options, key=np.mean)
 
@@ -288,7 +292,9 @@ class MonteCarlo:
     def __init__(
         self, q: Mixture, n_samples: int, population: bool, rng: np.random.Generator
     ) -> None:
-        self.q, self.parts, self.rng = q, q._parts, rng
+        self.q = q
+        self.parts = q._parts
+        self.rng = rng
         self.population = bool(population and np.count_nonzero(q.weights) > 1)
         self.draws = Draws(self.parts, n_samples, self.population, rng)
         self.points = self.draws.points
@@ -296,10 +302,12 @@ class MonteCarlo:
 
     def _bracket(self, log_own: Array, marginal: bool) -> Bracket:
         rows = self.draws.rows
-        others = self.q._log_sum(self.points, rows, marginal)
-        log_weight, log_rest = self.parts.log_weights[rows], self.q._log_rest(rows)
+        others = self.parts.log_sum(self.points, rows, marginal, self.q.backend)
+        log_weight = self.parts.log_weights[rows]
+        log_rest = self.q._log_rest(rows)
         if marginal:
-            log_weight, log_rest = log_weight[:, None], log_rest[:, None]
+            log_weight = log_weight[:, None]
+            log_rest = log_rest[:, None]
         high = np.logaddexp(others, log_weight + log_own)
         return Bracket(high, np.maximum(others, -1e100) - log_rest if self.population else high)
 
@@ -355,7 +363,8 @@ class MonteCarlo:
         """What a reader must know before trusting the value."""
         if not self.population:
             return []
-        notes, rows = [], effective_count(self.q.weights)
+        notes = []
+        rows = effective_count(self.q.weights)
         if self.outliers:
             notes.append(
                 f"The posteriors of {counted(self.outliers, 'row')} lie far beyond all the others, "
@@ -388,7 +397,8 @@ class MonteCarlo:
         self, quantity: str, value: Average, low: float, high: float, joint: bool = True
     ) -> Estimate:
         """`low` and `high` are the limits from the bounds; they are widened to hold the value's."""
-        low, high = min(low, value.low) - _ROUNDING, max(high, value.high) + _ROUNDING
+        low = min(low, value.low) - _ROUNDING
+        high = max(high, value.high) + _ROUNDING
         return Estimate(
             quantity,
             value.value,
@@ -432,7 +442,8 @@ def to_target_stderr(
 ) -> Estimate:
     """Measure, with ever more draws until the standard error is below `target` or cannot be."""
     target = None if target is None else check_positive("target_stderr", target)
-    q, rng = as_mixture(q), generator(random_state)
+    q = as_mixture(q)
+    rng = generator(random_state)
     while True:
         with serial_blas():
             estimate = measure(draw_from(q, n_samples, population, rng))

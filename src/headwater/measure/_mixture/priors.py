@@ -40,7 +40,8 @@ class PriorDensity:
             prior = prior.__self__
         if is_distribution(prior):
             prior = plain(prior)
-        self._prior, self._dim = prior, dim
+        self._prior = prior
+        self._dim = dim
         names = (name for name in ("log_prob", "logpdf", "logpmf") if hasattr(prior, name))
         self._density: Any = getattr(prior, next(names, ""), prior)
         if not callable(self._density):
@@ -102,7 +103,8 @@ class PriorDensity:
         )
 
     def sample(self, count: int, rng: np.random.Generator) -> Array:
-        prior, shape = self._prior, (count, self._dim)
+        prior = self._prior
+        shape = (count, self._dim)
         if isinstance(prior, Mixture):
             return prior.sample(count, random_state=rng)
         with evaluating(prior), seeded(rng):

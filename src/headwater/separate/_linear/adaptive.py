@@ -98,8 +98,10 @@ class AdaptiveICA(LinearSeparator):
             tamed,
         )
 
-        tol, max_iter = check_positive("tol", self.tol), check_count("max_iter", self.max_iter)
-        rng, data = generator(self.random_state), self._training_data(X).compact()
+        tol = check_positive("tol", self.tol)
+        max_iter = check_count("max_iter", self.max_iter)
+        rng = generator(self.random_state)
+        data = self._training_data(X).compact()
         with serial_blas(), progress("Separating") as advance:
             white = self._whitened(data)
             d = len(white.forward)
@@ -110,7 +112,9 @@ class AdaptiveICA(LinearSeparator):
             stages = Stages(tol, max_iter, advance)
             unmixing, gradient = stages.fit(z, np.linalg.qr(rng.normal(size=(d, d)))[0])
         self._keep(X, data, white, unmixing @ forward)
-        self.glitches_, self.n_iter_, self.converged_ = glitches, stages.steps, gradient < tol
+        self.glitches_ = glitches
+        self.n_iter_ = stages.steps
+        self.converged_ = gradient < tol
         if not self.converged_:
             warn(
                 f"Adaptive ICA did not converge: the gradient reached {gradient:.2g} after "

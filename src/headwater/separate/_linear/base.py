@@ -75,14 +75,18 @@ class LinearSeparator(BaseSeparator):
         """Store the fit in which the sources are `rotation` times the whitened data."""
         self._remember_channels(X, data)
         self.components_, self.mixing_ = white.standard_form(rotation)
-        self.mean_, self.scale_, self._rows = white.mean, white.scale, len(data.values)
-        self.n_components_, self.rank_ = len(rotation), white.rank
+        self.mean_ = white.mean
+        self.scale_ = white.scale
+        self._rows = len(data.values)
+        self.n_components_ = len(rotation)
+        self.rank_ = white.rank
         self.explained_variance_ = (self.mixing_**2).sum(axis=0)
         self.explained_variance_ratio_ = self.explained_variance_ / (white.scale**2).sum()
 
     def centre_on(self, means: Array, rank: int) -> None:
         """Take the offsets and rank of the data before they were filtered for the fit."""
-        self.mean_, self.rank_ = means, min(self.rank_, rank)
+        self.mean_ = means
+        self.rank_ = min(self.rank_, rank)
 
     def _assumptions(self, *cues: Cue, lags: Sequence[int] = ()) -> Assumptions:
         """For a model that tells sources apart by these cues."""
@@ -150,7 +154,8 @@ class LinearSeparator(BaseSeparator):
             )
         picked = eeg.sub_info(info, names)
         scale = eeg.scale_by_kind(self.scale_, picked.get_channel_types())
-        mixing, unmixing = self.mixing_, self.components_ * scale
+        mixing = self.mixing_
+        unmixing = self.components_ * scale
         gap = np.abs(np.linalg.pinv(mixing / scale[:, None]) - unmixing).max()
         if self.n_components_ < self.rank_ and gap > 1e-6 * np.abs(unmixing).max():
             mixing = np.hstack([mixing, null_space(unmixing) * scale[:, None]])
@@ -186,7 +191,8 @@ class _ShardPasses:
     def __init__(self, block: Array, mean: Array, forward: Array) -> None:
         from headwater.separate._linear.fitting import Passes  # Numba
 
-        self.recipe, self.passes = (block, mean, forward), Passes(block, mean, forward)
+        self.recipe = (block, mean, forward)
+        self.passes = Passes(block, mean, forward)
 
     def __reduce__(self) -> tuple[object, ...]:
         return _ShardPasses, self.recipe
@@ -221,7 +227,8 @@ class ShardedTable:
 
     def whiten(self) -> Whitening:
         """Besides each shard's triangle, it takes under 8,192 rows, to see how they are rounded."""
-        rows, (sums, lows, highs) = len(self), self.limits.swapaxes(0, 1)
+        rows = len(self)
+        sums, lows, highs = self.limits.swapaxes(0, 1)
         mean = sums.sum(axis=0) / rows
         triangle = self.shards.map(partial(centred_triangle, mean=mean)).reduce(_joined_triangle)
         sample = self[np.arange(0, rows, max(rows // GRID_SAMPLE, 1))]

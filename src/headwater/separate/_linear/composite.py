@@ -67,11 +67,13 @@ def tamed(z: Array) -> tuple[Array, Array, float]:
     Long rows are cut to a limit. The longest hundredth fall further, the longer they were,
     and are left out once little remains.
     """
-    forward, weights = np.eye(len(z)), np.ones(z.shape[1], np.float32)
+    forward = np.eye(len(z))
+    weights = np.ones(z.shape[1], np.float32)
     for _ in range(8):  # a large glitch hides the smaller ones
         z = z - (z @ weights**2 / (weights @ weights))[:, None]
         sphering = _sphering(z * weights)
-        z, forward = sphering.astype(np.float32) @ z, sphering @ forward
+        z = sphering.astype(np.float32) @ z
+        forward = sphering @ forward
         lengths = np.sqrt(np.einsum("it,it->t", z, z)) + 1e-12
         usual, rare = np.quantile(lengths, [0.9, 0.99])
         limit = max(_GLITCH * usual, rare / 10)
@@ -124,7 +126,8 @@ class Densities:
     @classmethod
     def of(cls, y: Array, knots: int) -> "Densities":
         """By score matching (Hyvärinen, 2005), which for these is least squares."""
-        y, fitted = y[:, :: -(-y.shape[1] // _MOST_ROWS_FOR_DENSITY)], []
+        y = y[:, :: -(-y.shape[1] // _MOST_ROWS_FOR_DENSITY)]
+        fitted = []
         ridge = np.diag([0, 0, 1, *[_RIDGE] * (knots - 1)]) / y.shape[1] + 1e-9 * np.eye(knots + 2)
         shares = np.r_[np.full(y.shape[1], 1 / y.shape[1]), np.full(len(_BROAD), _OF_BROAD)]
         for source in np.hstack([y, np.tile(_BROAD, (len(y), 1))]):
@@ -135,7 +138,8 @@ class Densities:
             gram = (basis * shares) @ basis.T + ridge
             weights = np.linalg.solve(gram, slopes)
             if weights[1] < _LEAST_SQUARE:  # or the density might have no integral
-                free, weights[1] = np.arange(len(gram)) != 1, _LEAST_SQUARE
+                free = np.arange(len(gram)) != 1
+                weights[1] = _LEAST_SQUARE
                 wanted = slopes - _LEAST_SQUARE * gram[1]
                 weights[free] = np.linalg.solve(gram[free][:, free], wanted[free])
             fitted.append(weights)
@@ -149,7 +153,9 @@ class CompositeLikelihood:
     def __init__(self, z: Array) -> None:
         d = len(z)
         z = z[:, np.arange(max(z.shape[1] // BLOCK, 1) * BLOCK) % z.shape[1]]
-        self.z, self.rows, self.mean = z, z.shape[1], z.mean(axis=1, dtype=float)
+        self.z = z
+        self.rows = z.shape[1]
+        self.mean = z.mean(axis=1, dtype=float)
         step = max(_PART_CELLS // d // BLOCK, 16) * BLOCK
         self.parts = [z[:, at : at + step].copy() for at in range(0, self.rows, step)]
         bands = np.array_split(
@@ -158,7 +164,8 @@ class CompositeLikelihood:
         sums = np.array([band @ band.T for band in bands], float)
         powers = np.einsum("bii->b", sums) + 1e-30
         # Bands that the filter has faded out count for as little as is left of them.
-        self.bands, self.shares = d * sums / powers[:, None, None], powers / powers.sum()
+        self.bands = d * sums / powers[:, None, None]
+        self.shares = powers / powers.sum()
 
     def _part(self, z: Array, unmixing: Array, densities: Densities) -> tuple[float, Array, Array]:
         y = unmixing @ z
@@ -183,7 +190,8 @@ class CompositeLikelihood:
         loss, gradient, hessian = (
             np.sum(terms, axis=0, dtype=float) / self.rows for terms in in_order
         )
-        linear, means = SHAPE * densities.linear, unmixing @ self.mean
+        linear = SHAPE * densities.linear
+        means = unmixing @ self.mean
         in_bands = unmixing @ self.bands @ unmixing.T
         powers = np.einsum("bii->bi", in_bands) + _QUIETEST
         weights = SPECTRUM * self.shares[:, None] / powers
@@ -220,8 +228,10 @@ def _unblended(unmixing: Array, z: Array) -> Array:
             - 3 * (contrasts[i] + contrasts[i + 1 :])
         )
         if gains.max() * y.shape[1] > _LEAST_EVIDENCE:
-            pair, turn = [i, i + 1 + gains.argmax()], np.array([[1, 1], [1, -1]]) / np.sqrt(2)
-            y[pair], unmixing[pair] = turn @ y[pair], turn @ unmixing[pair]
+            pair = [i, i + 1 + gains.argmax()]
+            turn = np.array([[1, 1], [1, -1]]) / np.sqrt(2)
+            y[pair] = turn @ y[pair]
+            unmixing[pair] = turn @ unmixing[pair]
             contrasts[pair] = _contrast(y[pair])
     return unmixing
 
@@ -258,13 +268,15 @@ class Stages:
         needed = -np.inf
         while True:
             rows, forward = innovations(z)
-            likelihood, unmixing = CompositeLikelihood(rows), start @ np.linalg.pinv(forward)
+            likelihood = CompositeLikelihood(rows)
+            unmixing = start @ np.linalg.pinv(forward)
             for knots, goal in _ROUGH:
                 unmixing = self._descend(likelihood, unmixing, knots, goal).unmixing
             evidence = z.shape[1] * np.median(_contrast(unmixing.astype(np.float32) @ rows))
             if evidence < needed:
                 break
-            best, start = (likelihood, forward, unmixing), unmixing @ forward
+            best = (likelihood, forward, unmixing)
+            start = unmixing @ forward
             before = z @ z.T / z.shape[1]
             if z.shape[1] < max(20 * len(z) ** 2, _FEWEST_ROWS_HALVED):
                 break

@@ -45,7 +45,10 @@ class Point:
     """The loss and its relative derivatives at one unmixing matrix."""
 
     def __init__(self, unmixing: Array, loss: float, gradient: Array, hessian: Array) -> None:
-        self.unmixing, self.loss, self.gradient, self.hessian = unmixing, loss, gradient, hessian
+        self.unmixing = unmixing
+        self.loss = loss
+        self.gradient = gradient
+        self.hessian = hessian
         self.size = float(np.abs(gradient).max())
 
     def short_of(self, tol: float) -> bool:
@@ -59,12 +62,15 @@ P = TypeVar("P", bound=Point)
 
 class Descent(Generic[P]):
     def __init__(self, point: P) -> None:
-        self.point, self.damping, self.radius = point, _DAMPING[1], _RADIUS[1]
+        self.point = point
+        self.damping = _DAMPING[1]
+        self.radius = _RADIUS[1]
         self.history: deque[tuple[Array, Array, float]] = deque(maxlen=_MEMORY)
 
     def _direction(self) -> Array:
         """The two-loop recursion of L-BFGS."""
-        q, weights = self.point.gradient.copy(), []
+        q = self.point.gradient.copy()
+        weights = []
         for step, change, inverse in reversed(self.history):
             weights.append(inverse * np.vdot(step, q))
             q -= weights[-1] * change
@@ -75,7 +81,8 @@ class Descent(Generic[P]):
 
     def step(self, at: Callable[[Array], P], precise: bool = False) -> bool:
         """Take one step, or else forget the past ones, and say whether there is any use in more."""
-        old, step = self.point, self._direction()
+        old = self.point
+        step = self._direction()
         step /= max(np.abs(step).max() / self.radius, 1.0)
         for _ in range(_HALVINGS):
             new = at(old.unmixing + step @ old.unmixing)
@@ -88,7 +95,8 @@ class Descent(Generic[P]):
                 curvature = np.vdot(step, change)
                 if curvature > 0:
                     self.history.append((step, change, 1 / curvature))
-                self.point, self.damping = new, max(self.damping * _RELAX, _DAMPING[0])
+                self.point = new
+                self.damping = max(self.damping * _RELAX, _DAMPING[0])
                 self.radius = min(_GROWTH * self.radius, _RADIUS[1])
                 return True
             step = step / 2

@@ -49,7 +49,9 @@ class _Point(Point):
     def __init__(self, unmixing: Array, sums: Sums, density: Array) -> None:
         a, b = density.T
         covariance = unmixing @ unmixing.T  # the data are white
-        self.sums, self.density, self.variance = sums, density, np.diag(covariance)
+        self.sums = sums
+        self.density = density
+        self.variance = np.diag(covariance)
         super().__init__(
             unmixing,
             a @ self.variance / 2 + b @ sums.log_cosh - np.linalg.slogdet(unmixing)[1],
@@ -62,9 +64,12 @@ class _Point(Point):
         return self.sums.slope * self.variance - np.diag(self.sums.score)
 
 
-class _Search(Descent[_Point]):
+class _DensityDescent(Descent[_Point]):
     def __init__(self, evaluate: Evaluate, start: Array, rows: int, density: ArrayLike) -> None:
-        self.evaluate, self.rows, self.precise, self.passes = evaluate, rows, False, 1
+        self.evaluate = evaluate
+        self.rows = rows
+        self.precise = False
+        self.passes = 1
         self.switches = np.zeros(len(start))
         density = np.broadcast_to(density, (len(start), 2))
         super().__init__(_Point(start, evaluate(start, False), density))
@@ -109,7 +114,9 @@ def solve(
 
     With `settle`, it also stops once the gradient is a small part of its own sampling error.
     """
-    search, iterations, settled = _Search(evaluate, start, rows, density), 0, False
+    search = _DensityDescent(evaluate, start, rows, density)
+    iterations = 0
+    settled = False
     while iterations < max_iter:
         search.choose_densities()
         settled = bool(settle and search.point.gradient.std() < _SETTLED / rows**0.5)
@@ -144,7 +151,8 @@ _CLEARLY_HEAVY = 3.5  # kurtosis
 
 def _product(a: Array, b: Array) -> Array:
     """a b, in pieces that do not depend on the number of threads."""
-    out, step = np.empty((len(a), b.shape[1]), a.dtype), -(-len(a) // _PIECES)
+    out = np.empty((len(a), b.shape[1]), a.dtype)
+    step = -(-len(a) // _PIECES)
 
     def work(start: int, stop: int) -> None:
         for at in range(start * step, stop * step, step):
@@ -167,7 +175,8 @@ def minibatch_step(
     Far from the optimum, a tenth of the rows give nearly as good a direction as all of them. Steps
     are relative and preconditioned as in `descent`, with momentum in place of a line search.
     """
-    (rows, d), weight = batch.shape, SPARSE[1]
+    rows, d = batch.shape
+    weight = SPARSE[1]
     y = product(batch, unmixing.T)
     t = xp.tanh(y)
     gradient = product(t.T, y) * (weight / rows) - xp.eye(d, dtype=y.dtype)
@@ -193,7 +202,8 @@ def _minibatch_descent(
     size = min(8 * d, -(-rows // 10))
     rate = min(0.1 * (size / d) ** 0.5, 0.058 * size / d)  # a batch's noise grows with d / size
     unmixing = (_SPARSE_SCALE * start).astype(np.float32)
-    velocity, batches = np.zeros_like(unmixing), rows // size
+    velocity = np.zeros_like(unmixing)
+    batches = rows // size
     for k in range(_STEPS):
         if k % batches == 0:
             order = rng.permutation(rows)[: batches * size].reshape(batches, size)
@@ -228,7 +238,8 @@ def head_start(
     if not np.abs(unmixing).max() < 1e6:  # the steps were too long for these data
         return start, None
     y = white @ unmixing.T.astype(np.float32)
-    squares, t = y * y, np.tanh(y)
+    squares = y * y
+    t = np.tanh(y)
     variance = squares.mean(axis=0, dtype=np.float64)
     if not _share_magnitudes(y):
         heavy = ((squares * squares).mean(axis=0) > _CLEARLY_HEAVY * variance**2).all()
@@ -253,7 +264,9 @@ class Passes:
     """
 
     def __init__(self, data: Array, mean: Array, forward: Array) -> None:
-        self.data, self.mean, self.forward = data, mean, forward
+        self.data = data
+        self.mean = mean
+        self.forward = forward
         self.step = max(_STRETCH_CELLS // len(forward) // TILE, 1) * TILE
         room = 4 * len(data) * len(forward)
         if mapping_of(data) is not None:
@@ -282,7 +295,8 @@ class Passes:
     def __call__(self, unmixing: Array, precise: bool) -> Sums:
         rows = len(self.data)
         if precise != self.precise:
-            self.precise, self.kept = precise, {}
+            self.precise = precise
+            self.kept = {}
         sums = [
             ica_sums(self._tiles(start), min(self.step, rows - start), unmixing)
             for start in range(0, rows, self.step)
@@ -315,7 +329,8 @@ def fit_linear(
     Wide, heavy-tailed data start with minibatches. If their sources share magnitudes, the
     likelihood has long shallow valleys, and `settle` stops within sampling error of a floor.
     """
-    rows, d = len(data), len(white.forward)
+    rows = len(data)
+    d = len(white.forward)
     start = np.linalg.qr(rng.normal(size=(d, d)))[0]
     evaluate, step = _passes(data, white, backend)
     with progress("Separating") as advance:

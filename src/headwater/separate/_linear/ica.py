@@ -122,7 +122,8 @@ class ICA(LinearSeparator):
         from headwater.separate._linear.fitting import fit_linear  # Numba, which only fits need
 
         max_iter = check_count("max_iter", self.max_iter)
-        rng, backend = generator(self.random_state), check_choice("backend", self.backend, BACKENDS)
+        rng = generator(self.random_state)
+        backend = check_choice("backend", self.backend, BACKENDS)
         if backend != "numba" and is_sharded(X):
             raise InputError(f'backend is "{backend}", but a Dask array needs backend="numba".')
         data = sharded_observed(X) if is_sharded(X) else self._training_data(X).compact()
@@ -132,7 +133,8 @@ class ICA(LinearSeparator):
                 data.values, white, tol, max_iter, rng, backend, self.tol == "auto"
             )
         self._keep(X, data, white, solution.unmixing)
-        self.n_iter_, self.gradient_ = solution.iterations, solution.gradient
+        self.n_iter_ = solution.iterations
+        self.gradient_ = solution.gradient
         self.converged_ = self.gradient_ < tol or solution.settled
         if not self.converged_:
             remedy = (

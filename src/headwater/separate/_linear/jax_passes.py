@@ -23,7 +23,10 @@ class JaxPasses:
     """As `Passes`, with all the rows held in one precision at a time."""
 
     def __init__(self, data: Array, mean: Array, forward: Array, device: jax.Device | None) -> None:
-        self.data, self.mean, self.forward, self.device = data, mean, forward, device
+        self.data = data
+        self.mean = mean
+        self.forward = forward
+        self.device = device
         self.held: dict[bool, list[jax.Array]] = {}
 
     def __call__(self, unmixing: Array, precise: bool) -> Sums:

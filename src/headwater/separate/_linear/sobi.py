@@ -39,7 +39,8 @@ def _checked_lags(lags: Any, longest: int) -> list[int]:
 
 def lagged_covariances(data: Observed, white: Whitening, lags: list[int]) -> Array:
     """The whitened data's symmetrised covariance at each lag. No pair of rows spans a join."""
-    sums, pairs = np.zeros((len(lags), *(len(white.forward),) * 2)), np.zeros(len(lags))
+    sums = np.zeros((len(lags), *(len(white.forward),) * 2))
+    pairs = np.zeros(len(lags))
     for run in data.runs():
         for rows in row_blocks(*run.shape):
             z = project(run[rows.start : rows.stop + lags[-1]], white.mean, white.forward)
@@ -57,19 +58,23 @@ def joint_diagonaliser(matrices: Array, tol: float, sweeps: int) -> tuple[Array,
     These are Jacobi rotations (Cardoso and Souloumiac, 1996), on many disjoint pairs at a time.
     """
     d = matrices.shape[1]
-    rotation, seats = np.eye(d), np.arange(d + d % 2)
+    rotation = np.eye(d)
+    seats = np.arange(d + d % 2)
     with progress("Separating") as advance:
         for sweep in range(1, sweeps + 1):  # noqa: B007
             largest = 0.0
             for _ in range(len(seats) - 1):  # a round robin, in which every pair meets once
                 pairs = np.stack([seats[: len(seats) // 2], seats[::-1][: len(seats) // 2]])
                 i, j = pairs[:, pairs.max(axis=0) < d]
-                gap, twice = matrices[:, i, i] - matrices[:, j, j], 2 * matrices[:, i, j]
+                gap = matrices[:, i, i] - matrices[:, j, j]
+                twice = 2 * matrices[:, i, j]
                 angle = np.arctan2(2 * (gap * twice).sum(0), (gap**2 - twice**2).sum(0)) / 4
                 turn = np.eye(d)
                 turn[i, i] = turn[j, j] = np.cos(angle)
-                turn[i, j], turn[j, i] = np.sin(angle), -np.sin(angle)
-                matrices, rotation = turn @ matrices @ turn.T, turn @ rotation
+                turn[i, j] = np.sin(angle)
+                turn[j, i] = -np.sin(angle)
+                matrices = turn @ matrices @ turn.T
+                rotation = turn @ rotation
                 largest = max(largest, float(np.abs(angle).max(initial=0)))
                 seats[1:] = np.roll(seats[1:], 1)
             advance()
@@ -149,7 +154,8 @@ class SOBI(LinearSeparator):
         -------
         self
         """
-        tol, max_iter = check_positive("tol", self.tol), check_count("max_iter", self.max_iter)
+        tol = check_positive("tol", self.tol)
+        max_iter = check_count("max_iter", self.max_iter)
         data = self._training_data(X).compact()
         lags = _checked_lags(self.lags, max(map(len, data.runs())))
         with serial_blas():
@@ -157,7 +163,8 @@ class SOBI(LinearSeparator):
             covariances = lagged_covariances(data, white, lags)
             rotation, self.n_iter_, angle = joint_diagonaliser(covariances, tol, max_iter)
         self._keep(X, data, white, rotation)
-        self.lags_, self.converged_ = lags, angle < tol
+        self.lags_ = lags
+        self.converged_ = angle < tol
         if not self.converged_:
             warn(
                 f"SOBI did not converge: the last of {max_iter} sweeps turned a pair by "

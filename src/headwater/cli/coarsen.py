@@ -249,7 +249,7 @@ def coarsen(
         result = fit = _learn(read_tables(files, reading), options, bool(reading.columns), seed)
         if out:
             hw.causal.write(fit.to_sem(), out)
-    inputs = listing(path.name for path in files)
+    inputs = listing((path.name for path in files), 3)
     settings = {"Input": inputs, "τ": "; ".join(options.tau or ()), "Seed": str(seed)}
     settings = {name: text for name, text in settings.items() if text}
     present(

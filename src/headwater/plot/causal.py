@@ -25,7 +25,7 @@ from headwater.plot.style import FAINT, INK, blank, label, thinned, tidy
 MOST_NODES = 60
 _MOST_POINTS = 3000
 _MOST_NAMED = 10  # interventions with a colour of their own
-_MOST_MAPPED = 12  # entries of ω, where some break the pair
+_MOST_MAPPED = 6  # entries of ω, where some break the pair
 _MOST_GROUPS = 6
 _MAP = "#1b5fa8"
 _BROKEN = "#c2272d"

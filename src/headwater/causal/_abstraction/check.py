@@ -445,7 +445,8 @@ class _Inquiry:
                 finding += f"it lies between {low:.3g} and {high:.3g}"
             else:
                 finding += f"it is at least {low:.3g}, and no bound covers every intervention"
-        sentence = f"The error ({self.test.metric}) is {finding}."
+        unit = "Wasserstein distance" if isinstance(self.test, Algebra) else self.test.metric
+        sentence = f"The error ({unit}) is {finding}."
         if self.test.metric == Sampling.metric:
             sentence += f" That rests on samples, with {1 - FALSE_ALARM:.1%} confidence."
         return replace(result, error_range=(low, max(low, high)), _approximation=sentence)

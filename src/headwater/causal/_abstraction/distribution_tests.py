@@ -89,13 +89,11 @@ class DistributionTest(ABC):
 
     def describe(self, side: Side, single: Family) -> str:
         mean, deviation, _ = self.marginals(side, single)
-        return listing(
-            (
-                f"{key} has mean {spell(m, 6)} and sd {sd:.6g}" if sd else f"{key} = {spell(m, 10)}"
-                for key, m, sd in zip(self.names, mean.value, deviation, strict=True)
-            ),
-            8,
-        )
+        parts = [
+            f"{key} has mean {spell(m, 6)} and sd {sd:.6g}" if sd else f"{key} = {spell(m, 10)}"
+            for key, m, sd in zip(self.names, mean.value, deviation, strict=True)
+        ]
+        return "; ".join([*parts[:8], f"and {len(parts) - 8} more"] if parts[8:] else parts)
 
     def image(self, family: Family, targets: Targets) -> Family | None:
         """The values that τ gives these macro variables throughout the family, if constant."""

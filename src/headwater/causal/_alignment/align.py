@@ -132,7 +132,7 @@ class Alignment(Result):
 
         text = (
             f"At {self.layer!r}, in {sum(self.dimensions)} of {len(self.basis):,} dimensions. The "
-            f"first lies between {self.interval[0]:.3f} and {self.interval[1]:.3f}."
+            f"first has a 95% interval of {self.interval[0]:.3f} to {self.interval[1]:.3f}."
         )
         rows = [(title, f"{share:.3f}") for title, share in self.accuracies.items()]
         remarks = [str(remark) for remark in (self.witness, *self.notes) if remark]

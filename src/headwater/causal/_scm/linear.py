@@ -150,6 +150,8 @@ class Noise:
 
 def bures(a: Array, b: Array) -> float:
     """The 2-Wasserstein distance between centred Gaussians with these covariances."""
+    if close(a, b, np.sqrt(np.outer(a.diagonal(), a.diagonal()))):
+        return 0.0
     first, second = (axes * np.sqrt(sizes.clip(0)) for sizes, axes in map(np.linalg.eigh, (a, b)))
     return float(np.linalg.norm(first @ orthogonal_procrustes(first, second)[0] - second))
 

@@ -201,6 +201,12 @@ def test_a_state_is_no_total(read, seed, state, width):
     np.testing.assert_array_equal(recording.data[:, 1:], values)
 
 
+def test_a_group_called_all_is_no_total(read, rng):
+    values = rng.normal(size=600)
+    rows = zip(np.repeat(["none", "some", "all"], 200), values, strict=True)
+    np.testing.assert_array_equal(read([["diet", "risk"], *rows]).data[:, 1], values)
+
+
 def test_a_top_coded_state_may_come_first_or_stand_alone(read):
     rows = [[["3+", 1, 2][k % 3], f"p{k}" * (k != 30), f"q{k}" * (k != 30)] for k in range(60)]
     assert len(read([["children", "mother", "father"], *rows]).data) == 60

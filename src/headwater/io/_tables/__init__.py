@@ -87,15 +87,15 @@ def _event_rows(recording: Recording, measured: list[int]) -> Array:
     return events
 
 
-def _summing_rows(values: Array, candidates: Array, labelled: bool) -> Array:
+def _summing_rows(table: pd.DataFrame, candidates: Array, labelled: bool) -> Array:
     """A mask of the candidates that are the sum, or the mean, of the rows above.
 
     Those rows are taken from the top, or from the last total. A `labelled` candidate is allowed
     more rounding than one that nothing but its values marks.
     """
-    mask, values = np.zeros(len(values), bool), np.nan_to_num(values, posinf=0, neginf=0)
-    near = 0.03 * np.median(np.abs(np.diff(values, axis=0, prepend=0)), axis=0) if labelled else 0
-    sums, counts, start = np.zeros((2, values.shape[1])), np.zeros((2, 1)), 0
+    near = 0.03 * table.diff().abs().median().to_numpy() if labelled else 0
+    mask, values = np.zeros(len(table), bool), np.nan_to_num(table, posinf=0, neginf=0)
+    sums, counts, start = np.zeros((2, table.shape[1])), np.zeros((2, 1)), 0
     for row in np.flatnonzero(candidates).tolist():
         sums, counts = sums + values[start:row].sum(axis=0), counts + row - start
         is_sum = np.isclose(sums, values[row], rtol=0.01 if labelled else 0.002, atol=0)
@@ -124,16 +124,19 @@ def _total_rows(recording: Recording, measured: list[int]) -> Array:
         return totals
     # Columns of few different values would add up by chance.
     table = pd.DataFrame(recording.data[:, measured[:_COLUMNS_SUMMED]])
-    values = table.loc[:, table.nunique() >= 10].to_numpy()
-    summing = _summing_rows(values, labelled, True)
-    summing |= _summing_rows(values[::-1], labelled[::-1], True)[::-1]  # totals above their rows
-    # Adjacent labelled rows count as one, since a mean vouches for the standard deviation.
+    table = table.loc[:, table.nunique() >= 10]
+    summing = _summing_rows(table, labelled, True)
+    summing |= _summing_rows(table[::-1], labelled[::-1], True)[::-1]  # totals above their rows
+    # A few adjacent labelled rows count as one, since a mean vouches for the standard deviation.
+    # Many are a group of samples, such as the condition "all", and one will be near the mean.
     run = np.cumsum(np.diff(labelled, prepend=False) & labelled)
-    totals |= labelled & (2 * len(set(run[summing])) >= run[-1])
+    borne_out = 2 * len(set(run[summing])) >= max(run[-1], labelled.sum() / 4)
+    if borne_out and labelled.mean() < 0.4:  # each total has at least two rows of its own
+        totals |= labelled
     table = table.loc[:, table.nunique() >= 30]
     if totals.sum() < 2 <= table.shape[1]:
-        large = (table.abs() >= table.abs().rolling(3).sum().shift()).mean(axis=1) > 0.5
-        summing = _summing_rows(table.to_numpy(), np.r_[large.iloc[:-1], True], False)
+        large = (abs(table) >= abs(table).rolling(3).sum().shift()).mean(axis=1) > 0.5
+        summing = _summing_rows(table, np.r_[large.iloc[:-1], True], False)
         # One match within the table could still be chance.
         totals |= summing & (summing[-1] or summing.sum() > 1)
     return totals

@@ -31,7 +31,6 @@ from headwater.io.recording import Recording
 _SPACES = " "  # as a separator, any run of spaces and tabs
 _NAMED_SEPARATORS = {"tab": "\t", "\\t": "\t", "space": _SPACES, "comma": ",", "semicolon": ";"}
 _GROWTH = 2  # the bytes, and the text decoded from them
-_QUOTED = re.compile(r'"([^"]*)"?')
 _FIELD = re.compile(r'"([^"]*)"|([^ \t\n]+)')
 _SHORTEST_VECTOR = 25  # GloVe's smallest; a narrower file without its sizes is read as a table
 
@@ -118,7 +117,9 @@ def _sample(text: str) -> list[str]:
 def _guess_separator(sample: list[str]) -> str:
     """The separator that yields the most numbers, or among words, rows of one width."""
     # What is in quotation marks is one cell, whatever it holds.
-    lines = [_QUOTED.sub(lambda m: "0" if is_number(m[1]) else "x", s[:5000]) for s in sample]
+    lines = [
+        re.sub('"([^"]*)"?', lambda m: "0" if is_number(m[1]) else "x", s[:5000]) for s in sample
+    ]
     if all(map(is_number, lines)) and re.search(r"-0,|,0\d", " ".join(lines)):
         return ";"  # one column, with decimal commas
     fits = {separator: _fit(lines, separator) for separator in ("\t", ";", "|", ",", _SPACES)}

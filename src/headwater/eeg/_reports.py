@@ -113,13 +113,16 @@ class Change:
 
 
 def _removed(components: Sequence[Mapping[str, Any]]) -> str:
-    """As in "0 (eye 0.99) and the heartbeats in 7 (brain 0.85)"."""
+    """As in "0 (eye 0.99) and 7 (brain 0.85, for its heartbeats)"."""
     named = []
     for each in (each for each in components if each["status"] == "bad"):
-        name = f"{each['component']} ({each['label']} {each['probability']:.2f})"
-        events = {"blinks": "eye", "heartbeats": "heart"}.get(each["part"], each["label"])
-        named.append(name if events == each["label"] else f"the {each['part']} in {name}")
-    return listing(named) or "nothing"
+        why = (
+            ""
+            if each["label"] in ARTEFACTS or each["part"] == "all"
+            else f", for its {each['part']}"
+        )
+        named.append(f"{each['component']} ({each['label']} {each['probability']:.2f}{why})")
+    return listing(named) or "none"
 
 
 def _bad_time(spans: Sequence[Sequence[float]], seconds: float) -> float:
@@ -192,7 +195,7 @@ class Cleaning(Result):
         """What was removed, and what was left out."""
         sentences = [] if self.passed else [self.failure]
         sentences.append(
-            f"Of {counted(len(self.components), 'component')}, cleaning removed "
+            f"Of {counted(len(self.components), 'component')}, cleaning removed all or part of "
             f"{_removed(plain(self.components))}: {self.variance_removed:.0%} of the variance "
             f"above 1 Hz. Posterior alpha power changed by {self.alpha_change:+.0%}."
         )

@@ -6,7 +6,7 @@ import pytest
 
 import headwater as hw
 from headwater.causal import SEM, Transformation, check, read_problem, write
-from headwater.causal._scm.distributions import SIGNATURES
+from headwater.causal._scm.distributions import SIGNATURES, Distribution
 from tests.causal.random_problems import nonlinear_pair, random_problem
 
 CASES = Path(__file__).parent / "cases"
@@ -203,3 +203,29 @@ def test_sampling_sees_dependence_that_the_marginals_hide():
     micro = SEM({"A": "normal(0, 1)", "B": "A*sign(normal(0, 1))"})
     macro = SEM({"A": "normal(0, 1)", "B": "normal(0, 1)"})
     assert check(Transformation(micro, macro, {"A": "A", "B": "B"})).verdict == "not exact"
+
+
+@pytest.mark.parametrize(
+    "distribution",
+    [
+        ("uniform", ()),
+        ("laplace", ()),
+        ("gamma", (2.5,)),
+        ("poisson", (3.0,)),
+        ("binomial", (5, 0.3)),
+    ],
+)
+def test_cumulants_match_those_of_numerical_moments(distribution):
+    distribution = Distribution(*distribution)
+    mean = distribution.moments()[0]
+    m = [distribution.scipy().expect(lambda x, k=k: (x - mean) ** k) for k in range(7)]
+    sixth = m[6] - 15 * m[4] * m[2] - 10 * m[3] ** 2 + 30 * m[2] ** 3
+    expected = [m[3], m[4] - 3 * m[2] ** 2, m[5] - 10 * m[3] * m[2], sixth]
+    assert distribution.cumulants()[:4] == pytest.approx(expected, rel=1e-5, abs=1e-7)
+
+
+def test_ranges_that_only_touch_leave_one_pair_to_keep_in_order():
+    ranges = {"a": between(0, 1), "b": between(1, 2)}
+    micro = SEM({"A": "0", "B": "0"}, None, ["do(A=a)", "do(A=b, B=2*b - 2)"], ranges=ranges)
+    macro = SEM({"T": "0"}, None, ["do(T=t)"], ranges={"t": between(0, 4)})
+    assert check(Transformation(micro, macro, {"T": "A + B"})).verdict == "exact"

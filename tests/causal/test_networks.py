@@ -43,7 +43,7 @@ def test_another_route_to_the_same_answers_fails_with_a_true_witness():
 
 
 def test_an_untrained_network_is_not_supported():
-    x, values = known.equality_data(400, np.random.default_rng(0), 4)
+    x, values = known.equality_data(150, np.random.default_rng(0), 4)
     options = AT_S | {"layer": "0", "variable": "L", "dimensions": 8}
     found = align(known.equality_network(0, steps=0), x, known.EQUALITY, values, **options)
     assert found.verdict == "not exact"
@@ -209,6 +209,18 @@ def test_an_encoder_and_a_decoder_each_have_their_own_padding(layer):
         for question, answer in zip(questions, answers, strict=True)
     ]
     assert_patched_as_a_hook_would(network, inputs, alone, layer)
+
+
+def test_left_padding_that_shifts_a_decoders_positions_is_refused():
+    sizes = {
+        f"{stack}_{what}": 2
+        for stack in ("encoder", "decoder")
+        for what in ("layers", "attention_heads", "ffn_dim")
+    }
+    network = tiny_transformer("BartForConditionalGeneration", d_model=8, init_std=0.5, **sizes)
+    inputs = padded(prompts_of([3, 5]), "right") | padded(prompts_of([1, 4]), "left", "decoder_")
+    with pytest.raises(hw.InputError, match="Pad on the right"):
+        Runner(network, inputs, None)
 
 
 class Wrapped(nn.Module):

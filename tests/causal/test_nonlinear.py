@@ -149,7 +149,6 @@ def test_the_time_limit_ends_in_undecided():
     [
         {"A": N, "B": f"tanh(A)*{N}", "C": f"(A + B)**5 + {N}", "D": "(C + B)**7/(1 + A*A)"},
         {"A": N, "B": lambda A: np.sinc(A), "C": f"B*{N}", "D": "max(B, C, pi)"},
-        {"A": N, "B": f"tanh(C)/2 + A + {N}", "C": f"sin(B)/2 + {N}", "D": "C*B"},
         {"A": f"{N}**2", "B": f"C/2 + A + abs({N})", "C": f"B/3 + {N}", "D": f"C + {N}"},
         {"A": N, "B": "A > 0", "C": Table([[0.2, 0.8], [0.6, 0.4]], ["B"]), "D": f"C*A + {N}"},
     ],
@@ -161,6 +160,13 @@ def test_everything_that_is_built_is_proven(equations):
     second = causal.relabel(first.macro, {"A": "C", "C": "A", "D": "pi"})
     for problem in (causal.relabel(model, {"B": "Q"}), first, causal.compose(first, second)):
         assert decide(problem).verdict == "exact"
+
+
+@pytest.mark.slow
+def test_a_nonlinear_cycle_is_proven_with_a_member_dropped():
+    equations = {"A": N, "B": f"tanh(C)/2 + A + {N}", "C": f"sin(B)/2 + {N}", "D": "C*B"}
+    model = SEM(equations, None, ["do(A=a)", "do(A=1, C=0)"])
+    assert decide(causal.marginalise(model, ["D", "C", "A"])).verdict == "exact"
 
 
 @pytest.mark.slow
@@ -244,3 +250,23 @@ def test_the_stronger_notions():
     twice = SEM({"P": "E", "Q": "E"}, {"E": N})
     found = check(Transformation(SEM({"A": N}), twice, {"P": "A", "Q": "A"}))
     assert list(found.notions.values()) == [True, False, False, False]
+
+
+@pytest.mark.parametrize(
+    ("update", "factor"),
+    [
+        ("8*sigmoid(X)", "factor of 2,"),
+        ("clip(3*X, -1, 1)", "factor of 3,"),
+        ("where(E > 0, X/2, 1.5*abs(X))", "factor of 1.5,"),
+        ("4*log(2 + sin(X))", "factor of 4,"),
+        ("3*tanh(X)**2", "factor of 6,"),
+        ("uniform(0, 2)*atan(X)", "factor of 2,"),
+        ("X*X/4", "without bound"),
+        ("X/9 + (X > 1)", "without bound"),
+    ],
+)
+def test_each_rule_bounds_its_derivative(monkeypatch, update, factor):
+    # Such equations may have several solutions, which building the model would refuse first.
+    monkeypatch.setattr(SEM, "_check_solvable", lambda _: None)
+    with pytest.raises(hw.InputError, match=factor):
+        causal.equilibrium(SEM({"X": update}, {"E": N}))

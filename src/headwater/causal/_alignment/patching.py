@@ -124,7 +124,8 @@ class Runner:
         self.block = int(np.clip(_BLOCK_WORK / self.work, 16, 4096))
         # Hugging Face's names for what an encoder-decoder model's decoder reads.
         self.decoder_keys = [key for key in inputs if key.startswith("decoder_")]
-        if "labels" in inputs and hasattr(getattr(module, "model", module), "encoder"):
+        is_pair = getattr(getattr(module, "config", None), "is_encoder_decoder", False)
+        if is_pair and "labels" in inputs:
             self.decoder_keys.append("labels")
         self._padding = self.right_padding(bool(self.decoder_keys))
         # A language model can leave out its cache, and the logits of all but the last token.
@@ -142,7 +143,8 @@ class Runner:
                 "classes). Wrap it in a module that does."
             )
         self._axis = axis
-        self._correct_left_padding()
+        self._correct_left_padding("")
+        self._correct_left_padding("decoder_")
 
     def take(self, rows: Tensor | list[int]) -> Inputs:
         return {key: x[rows] for key, x in self.inputs.items()}
@@ -191,13 +193,15 @@ class Runner:
             )
         return logits[:, self.classes or slice(None)].float()
 
-    def _correct_left_padding(self) -> None:
+    def _correct_left_padding(self, prefix: str) -> None:
         """A prompt must get the logits that it gets alone.
 
         Where padding on the left shifts its positions, they are passed, as `generate` does.
+        `prefix` begins the names of the stack's arguments.
         """
-        mask = self.inputs.get("attention_mask")
-        if mask is None or mask.ndim != 2 or mask[:, 0].all() or "position_ids" in self.inputs:
+        mask = self.inputs.get(f"{prefix}attention_mask")
+        positions_key = f"{prefix}position_ids"
+        if mask is None or mask.ndim != 2 or mask[:, 0].all() or positions_key in self.inputs:
             return
         starts = mask.int().argmax(dim=1).cpu()
         rows = starts.argsort(descending=True)[:4]
@@ -206,13 +210,13 @@ class Runner:
             pair = row.repeat(2)
             batch = self.take(pair)
             for key, x in batch.items():
-                if x.shape[1:2] == mask.shape[1:] and key not in self.decoder_keys:
+                if x.shape[1:2] == mask.shape[1:] and (key in self.decoder_keys) == bool(prefix):
                     batch[key] = x[:, starts[row] :]
             try:
                 alone.append(self._at_last_token(self._call(batch), pair)[0])
             except _FAILURES:  # it takes one length only, so the padding is part of its input
                 return
-        for positions in ({}, {"position_ids": (mask.long().cumsum(dim=1) - 1).clamp_min(0)}):
+        for positions in ({}, {positions_key: (mask.long().cumsum(dim=1) - 1).clamp_min(0)}):
             self.inputs = self.inputs | positions
             with suppress(*_FAILURES):
                 if _agree(self.unaltered(rows), torch.stack(alone)):

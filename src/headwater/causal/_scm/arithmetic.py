@@ -8,7 +8,7 @@ bound is 0. So sampling, enumeration and the prover put each threshold in the sa
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import reduce
+from functools import lru_cache, reduce
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -54,7 +54,7 @@ class Rounded:
         value = np.asarray(given, np.float64)
         if value.ndim:
             return Rounded(value, ROUNDING * np.abs(value) * (value != np.rint(value)))
-        return settled(value, allowance(float(value)))
+        return _constant(float(value))
 
     def __getitem__(self, index: Any) -> "Rounded":
         return Rounded(self.value[index], self.error[index])
@@ -84,13 +84,18 @@ def settled(value: Array, error: Array | float) -> Rounded:
     return Rounded(np.where(cancelled, 0.0, value), np.where(cancelled, 0.0, error))
 
 
+@lru_cache(maxsize=4096)
+def _constant(number: float) -> Rounded:
+    return settled(np.array(number), allowance(number))
+
+
 def _apply(function: Function, *args: Rounded) -> Rounded:
     """Each argument's error is passed on by moving that argument so far."""
     values = [arg.value for arg in args]
     result = function(*values)
     error = 0.0
     for k, arg in enumerate(args):
-        if np.any(arg.error):
+        if np.count_nonzero(arg.error):
             error += np.abs(function(*values[:k], arg.value + arg.error, *values[k + 1 :]) - result)
     return settled(result, error)
 

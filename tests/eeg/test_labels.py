@@ -219,3 +219,35 @@ def test_positions_in_another_frame_give_way_to_the_standard_ones():
     np.testing.assert_allclose(eeg.positions(turned), PLACES, atol=0.04)
     lettered = [f"{letter}{k}" for letter in "ABCD" for k in range(1, 33)]
     assert np.isnan(eeg.positions(mne.create_info(lettered, RATE, "eeg"))).all()
+
+
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ({"Fpz": 1.0, "AF7": 1.1, "F4": 0.4}, True),
+        ({"Fpz": 0.4, "F4": 1.0}, False),
+        ({"Fpz": 1.0, "O1": -1.0}, False),
+    ],
+)
+def test_a_blinks_field_is_about_largest_at_the_eyes_in_any_reference(pattern, expected):
+    names = ["Fpz", "AF7", "F4", "T7", "Cz", "C3", "P4", "O1"]
+    sensors, values = (
+        Sensors(mne.create_info(names, RATE, "eeg")),
+        [pattern.get(n, 0) for n in names],
+    )
+    for reference in (0, 0.5, 1):
+        assert sensors.could_be_blinks(np.array(values) - reference, 10) == expected
+
+
+@pytest.mark.slow
+def test_the_fields_of_eyes_heart_and_brain_are_told_apart_in_a_real_helmet():
+    path = data_file("meg/141027_cropped_90Hz_raw.fif")
+    from benchmarks.separate.cleaning import field_of
+
+    info = mne.io.read_raw(path, verbose="error").pick("mag").info
+    eyes = field_of(info, [(-0.03, 0.07, -0.04), (0.03, 0.07, -0.04)], (0, 0.6, 1))
+    heart = field_of(info, [(-0.03, 0.03, -0.28)], (-1, -0.3, -0.3))
+    brain = field_of(info, [(0.02, -0.05, 0.03)], (1, 0, 0))
+    sensors = Sensors(info)
+    assert [sensors.could_be_blinks(field, 10) for field in (eyes, brain)] == [True, False]
+    assert [sensors.is_from_brain(field) for field in (heart, brain)] == [False, True]

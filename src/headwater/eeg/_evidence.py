@@ -31,6 +31,9 @@ _BEAT_INTERVALS = (0.33, 1.7)  # seconds: 180 to 35 beats a minute
 _STEP = 0.2  # the most by which a heart's interval changes from one beat to the next, as a share
 _CLOCKWORK = 0.01  # a stimulator's intervals vary by less than this share, and a heart's by more
 _FEWEST_FOR_A_FIELD = 8  # sensors; with fewer, a dipole fits anything
+# How far ahead of the head's centre, in radii, the eyes' field is large: between the FC and F rows
+# of electrodes, and back to the ears in MEG.
+_FRONT = {"eeg": 0.35, "mag": 0.0, "grad": 0.0}
 _FOCAL = 0.8  # of a map's energy, in a fifth of the sensors; a heart's field puts half there
 
 
@@ -218,7 +221,7 @@ class Sensors:
         known = np.isfinite(places).all(axis=1)
         # Maps are judged in one type of sensor: the first of these with enough that are placed.
         placed = [kind for kind in ("eeg", "mag", "grad") if (known & (kinds == kind)).sum() >= 4]
-        self.kind = placed[0] if placed else None
+        self.kind = placed[0] if placed else ""
         self.picks = np.flatnonzero(known & (kinds == self.kind) if placed else kinds == kinds[0])
         self.directions = None
         if placed:
@@ -238,19 +241,20 @@ class Sensors:
         _, forward, up = self.directions.T
         # Its potential peaks at the frontal pole, and its magnetic field low on either side.
         near = forward > forward.max() - 0.22 if self.kind == "eeg" else up < 0.4
-        near &= forward > 0.35
+        near &= forward > _FRONT[self.kind]
         return self.picks[near][np.argsort(-forward[near])]
 
     def could_be_blinks(self, pattern: Array, count: int) -> bool:
         """Whether so many peaks with this map can be blinks, which are largest near the eyes."""
         if self.directions is None:
             return count >= _FEWEST_BLINKS
-        # Clearly so, since a mere gradient from back to front is as large at its other end.
-        values, is_frontal = pattern[self.picks], np.isin(self.picks, self.frontal())
-        if self.kind == "eeg" and not is_frontal.all():  # free of the reference
-            values = values - np.median(values[~is_frontal])
+        values, behind = pattern[self.picks], self.directions[:, 1] < _FRONT[self.kind]
+        if self.kind == "eeg" and behind.any():  # free of the reference
+            values = values - np.median(values[behind])
         sizes = np.abs(values)
-        return sizes[is_frontal].max(initial=0) > 1.2 * sizes[~is_frontal].max(initial=0)
+        at_eyes = sizes[np.isin(self.picks, self.frontal())].max(initial=0)
+        # Their neighbours may be a little larger. A mere gradient is as large at the back.
+        return at_eyes > max(0.75 * sizes.max(), 1.2 * sizes[behind].max(initial=0))
 
     def _unexplained(self, values: Array, places: Array) -> float:
         """The share of a map that the best dipole at one of these places leaves."""

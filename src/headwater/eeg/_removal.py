@@ -41,7 +41,7 @@ _EVENTS_PROBABILITY = 0.95  # what events with the right timing, shape and field
 
 _EYE_BAND = 3.0  # Hz: below it an eye component is the eyes' position, and above it mostly brain
 _MUSCLE_BAND = 18.0  # Hz: far enough above the alpha band to spare it
-_DEFLECTION = 4.0  # standard deviations of an eye component
+_DEFLECTION = 3.0  # standard deviations of an eye component
 _TAPER_SECONDS = 0.1
 _BEAT_WINDOW = (0.3, 0.6)  # shares of the interval before and after the R peak: the P to T waves
 _HEART_RANK = 3  # the heart's field is that of a dipole that turns

@@ -22,9 +22,9 @@ def main():
     )
     sources = []
     for table in tables:
-        found = hw.find_axes(table, 128)
-        print(found, end="\n\n")
-        sources.append(pd.DataFrame(found.model.transform(table), index=table.index))
+        result = hw.find_axes(table, 128)
+        print(result, end="\n\n")
+        sources.append(pd.DataFrame(result.model.transform(table), index=table.index))
     print(hw.measure.compare(*sources))
 
 

@@ -1,7 +1,7 @@
 """Random problems with known sources: laws, sizes, time structure, and ways to break the theory.
 
-The audit's constants were set on the families in DEVELOPMENT, with seeds under 1,000. Nothing was
-set on those in HELD_OUT.
+The audit's calibration is fitted on the families in DEVELOPMENT, and never sees those in HELD_OUT.
+Each family draws the true sources and the data from a generator.
 """
 
 from functools import cache, partial
@@ -165,25 +165,130 @@ def nonlinear(rng):
     return truth, smooth_mixing(truth, rng.integers(2, 4), rng)
 
 
+# From here on, all is held out.
+
+
+def shared(rng, dependent=False):
+    """Linear views with noise of their own. Gaussian sources may also cause each other."""
+    d, count, n = rng.integers(2, 5), rng.integers(2, 7), 4000
+    truth = zscore(rng.normal(size=(n, d))) if dependent or rng.random() < 0.3 else draws(rng, d, n)
+    if dependent:
+        truth = zscore(truth @ (np.eye(d) + np.triu(rng.uniform(0, 1.2, (d, d)), 1)))
+    levels = rng.uniform(0.1, rng.uniform(0.3, 1.5), (count, d))
+    return truth, [
+        (truth + level * rng.normal(size=(n, d))) @ rng.normal(size=(d, d)) for level in levels
+    ]
+
+
+NEW_LAWS = {
+    "triangular": lambda rng, n: rng.triangular(0, rng.random(), 1, n),
+    "lognormal": lambda rng, n: rng.lognormal(sigma=rng.uniform(0.4, 0.9), size=n),
+    "counts": lambda rng, n: rng.poisson(rng.uniform(0.3, 3), n),
+    "tone": lambda rng, n: np.sin(np.cumsum(rng.uniform(0.1, 1) + 0.1 * rng.normal(size=n))),
+    "trimodal": lambda rng, n: rng.integers(3, size=n) + 0.2 * rng.normal(size=n),
+    "weibull": lambda rng, n: rng.weibull(rng.uniform(0.8, 1.6), n),
+    "bursts": lambda rng, n: signal.lfilter(
+        [1], [1, -0.9], rng.laplace(size=n) * (rng.random(n) < 0.02)
+    ),
+}
+
+
+def new(rng, d):
+    n, laws = int(np.geomspace(3000, 30_000, 20)[rng.integers(20)]), [*NEW_LAWS.values()]
+    return zscore(np.column_stack([laws[k](rng, n) for k in rng.integers(len(laws), size=d)]))
+
+
+def with_noise(rng, correlated=False, tails=np.inf, spare=0):
+    """Noise 8 to 25 dB down, which the channels may share, or which has Student's tails."""
+    d = rng.integers(2, 7)
+    truth = new(rng, d)
+    x = truth @ rng.normal(size=(d, d + spare))
+    noise = rng.standard_t(min(tails, 1e6), x.shape)
+    if correlated:
+        noise = noise @ rng.normal(size=(d + spare,) * 2)
+    return truth, x + x.std() * 10 ** -rng.uniform(0.4, 1.25) * noise / noise.std()
+
+
+def faint(rng):
+    """One source hardly rises above the noise."""
+    truth = new(rng, d := rng.integers(2, 6))
+    x = truth * np.r_[rng.uniform(0.02, 0.3), np.ones(d - 1)] @ rng.normal(size=(d, d))
+    return truth, x + 0.1 * rng.normal(size=x.shape)
+
+
+def saturated(rng):
+    """Sensors that clip, and round to a few bits."""
+    truth, x = mixed(rng, new, most=5)
+    step = rng.uniform(0.02, 0.3)
+    return truth, np.round(zscore(x).clip(*np.array([-1, 1]) * rng.uniform(1, 2.5)) / step)
+
+
+def jumping(rng):
+    """Part of the way through, the sensors move."""
+    truth, x = mixed(rng, new, most=5)
+    late = np.arange(len(x))[:, None] > rng.uniform(0.3, 0.8) * len(x)
+    return truth, x + late * rng.uniform(0.1, 0.8) * truth @ rng.normal(size=(x.shape[1],) * 2)
+
+
+def loud_together(rng):
+    """Nothing is wrong, but all the sources follow one envelope."""
+    truth = draws(rng, d := rng.integers(3, 7), 10_000)
+    truth = zscore(truth * np.exp(0.5 * rng.normal(size=(100, 1))).repeat(100, axis=0))
+    return truth, truth @ rng.normal(size=(d, d))
+
+
+def rhythms(rng):
+    """Gaussian sources that differ in their spectra alone, under coloured noise."""
+    poles = rng.permutation([-0.6, 0.1, 0.6, 0.95])[: rng.integers(2, 5)]
+    truth = zscore(
+        np.column_stack([signal.lfilter([1], [1, -a], rng.normal(size=10_000)) for a in poles])
+    )
+    x = truth @ rng.normal(size=(len(poles), len(poles) + rng.integers(3)))
+    noise = zscore(signal.lfilter([1], [1, -rng.uniform(0, 0.9)], rng.normal(size=x.shape), axis=0))
+    return truth, x + x.std() * 10 ** -rng.uniform(0.4, 1.5) * noise
+
+
+def views_with_sensor_noise(rng):
+    """The noise is added to each view's channels, and not to its sources."""
+    truth = new(rng, d := rng.integers(2, 5))[:4000]
+    views = [truth @ rng.normal(size=(d, d)) for _ in range(rng.integers(2, 6))]
+    return truth, [x + rng.uniform(0.1, 0.6) * rng.normal(size=x.shape) for x in views]
+
+
 NOISE = [(3, 3, 10), (3, 3, 20)]
 EXTRA = [(3, 2, None), (4, 3, None), (5, 3, None), (5, 4, None)]
 DEVELOPMENT = {
+    "clean, 20,000 rows": lambda rng: hw.datasets.linear(6, 20_000, random_state=rng)[:2],
+    "clean, 5,000 rows": lambda rng: hw.datasets.linear(6, 5000, random_state=rng)[:2],
+    "clean, with Gaussian sources": clean,
+    "other laws, clean": partial(mixed, most=12),
     "talkers, noise": partial(imperfect, talkers, NOISE),
     "talkers, extra sources": partial(imperfect, talkers, EXTRA),
-    "independent draws, noise": partial(imperfect, draws, NOISE),
-    "independent draws, extra sources": partial(imperfect, draws, EXTRA),
-    "measured rooms": measured_room,
-    "clean": clean,
-}
-HELD_OUT = {
-    "simulated rooms": simulated_room,
-    "delays": delayed,
     "music, extra source": partial(mixed, sources=with_music, extra=1, most=4),
     "music, coloured noise": partial(noisy, with_music),
-    "other laws, clean": partial(mixed, most=12),
+    "independent draws, noise": partial(imperfect, draws, NOISE),
+    "independent draws, extra sources": partial(imperfect, draws, EXTRA),
     "other laws, extra source": partial(mixed, extra=1, most=5),
     "other laws, coloured noise": partial(noisy, others),
+    "echoes, measured": measured_room,
+    "delays": delayed,
     "drift": drifting,
     "outliers": with_outliers,
     "nonlinear mixing": nonlinear,
+}
+HELD_OUT = {
+    "new laws, clean": partial(mixed, sources=new),
+    "new laws, two extra sources": partial(mixed, sources=new, extra=2, most=5),
+    "correlated noise": partial(with_noise, correlated=True),
+    "heavy-tailed noise": partial(with_noise, tails=3),
+    "spare channels, noise": partial(with_noise, spare=2),
+    "a faint source": faint,
+    "saturated sensors": saturated,
+    "sensors that jump": jumping,
+    "loud together": loud_together,
+    "echoes, simulated": simulated_room,
+    "SOBI, coloured noise": rhythms,
+    "views": shared,
+    "views, dependent sources": partial(shared, dependent=True),
+    "views, sensor noise": views_with_sensor_noise,
 }

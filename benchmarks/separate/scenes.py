@@ -1,8 +1,8 @@
 """Real talkers in measured and simulated rooms, and the score of their separation.
 
 A scene is the talkers as the first microphone hears them, and the microphones. The constants for
-sound were set on STANDARD and HARDER, with seeds under 200. Only those of crowding were
-also set on rooms of HELD_OUT, again with such seeds.
+sound and the audit's calibration were set on STANDARD and HARDER, with seeds under 200. Only those
+of crowding and of counting one talker were also set on rooms of HELD_OUT.
 """
 
 from functools import partial
@@ -110,9 +110,12 @@ HARDER = {
     "a talker 12 dB down": partial(scene, "surrey_office", 2, 2, quiet=0.25),
     "a talker moves": partial(moving, "surrey_office"),
     "meeting room, a talker moves": partial(moving, "air_meeting"),
+    "hall": partial(scene, "air_aula", 2, 2),
+    "large, 3 talkers, 2 microphones": partial(scene, "reverb_large1", 3, 2),
 }
 HELD_OUT = {
     "meeting room": partial(scene, "air_meeting", 2, 2),
+    "lecture room": partial(scene, "air_lecture", 2, 2),
     "simulated, 2 by 2": partial(scene, None, 2, 2),
     "simulated, 3 by 3": partial(scene, None, 3, 3),
     "simulated, 3 by 6": partial(scene, None, 3, 6),

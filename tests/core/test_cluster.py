@@ -19,7 +19,7 @@ from headwater.core import parallel
 from headwater.core.errors import silenced
 from headwater.core.parallel import fan_out, share
 from headwater.separate._linear import fitting as _quasi_newton
-from headwater.trust import _refits, _subject
+from headwater.trust import _case
 
 pytestmark = pytest.mark.slow
 
@@ -153,15 +153,13 @@ def test_a_long_memory_map_is_never_sent_whole(client, mixed, monkeypatch, tmp_p
     np.save(tmp_path / "x.npy", mixed.observed)
     X, sizes = np.load(tmp_path / "x.npy", mmap_mode="r"), []
     model = hw.ICA(random_state=0).fit(X)
-    monkeypatch.setattr(_refits, "_MOST_ROWS_SENT_WHOLE", 1000)
-    monkeypatch.setattr(_subject, "MOST_ROWS_COMPARED", 500)
+    monkeypatch.setattr(_case, "MOST_ROWS_COMPARED", 500)
 
     def measured(client, value):
         sizes.append(len(distributed.protocol.pickle.dumps(value)))
         return share(client, value)
 
-    for module in (_refits, parallel):
-        monkeypatch.setattr(module, "share", measured)
+    monkeypatch.setattr(parallel, "share", measured)
     with locally():
         local = hw.audit(model, X, n_splits=2)
     assert not sizes

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from headwater.kernels import bins
 from headwater.kernels.stft import impulse_responses, istft, stft
-from headwater.separate._convolutive.alignment import aligning, reordered
+from headwater.separate._convolutive.clustering import aligning, reordered
 from headwater.separate._convolutive.filters import convolved
 from headwater.separate.spectrograms import nearby
 

@@ -4,12 +4,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import soundfile
+from scipy.signal import fftconvolve
 
 import headwater as hw
 from headwater.core import arrays
-from headwater.separate._convolutive import microphones
-from headwater.trust import _subject
-from headwater.trust._checks.sound import _moved
+from headwater.separate._convolutive import spectra
+from headwater.separate._convolutive.evidence import moved
+from headwater.trust import _case
 from tests.support import data_file, matched
 
 pytestmark = pytest.mark.slow
@@ -55,7 +56,7 @@ def test_blocks_do_not_show(scene, monkeypatch):
 
 def test_a_long_recording_is_learnt_from_excerpts_that_are_not_silent(scene, monkeypatch):
     truth, x, _ = scene
-    monkeypatch.setattr(microphones, "_MOST_SECONDS", 8)
+    monkeypatch.setattr(spectra, "_MOST_SECONDS", 8)
     model = fitted(np.vstack([np.zeros((40 * RATE, 2)), x]))
     assert matched(model.transform(x), truth).min() > 0.93
 
@@ -112,8 +113,8 @@ def test_a_talker_beyond_the_number_of_microphones_is_counted_and_missed():
 
 def test_the_excerpts_of_a_long_recording_are_explained_to_their_ends(monkeypatch):
     x = room(2, 4, seconds=12, reverberation=0.3)[1]
-    monkeypatch.setattr(_subject, "MOST_ROWS_COMPARED", 4 * RATE)
-    monkeypatch.setattr(_subject, "_SECONDS_COMPARED", 4)
+    monkeypatch.setattr(_case, "MOST_ROWS_COMPARED", 4 * RATE)
+    monkeypatch.setattr(_case, "_SECONDS_COMPARED", 4)
     checks = {check.name: check.value for check in hw.audit(fitted(x), x).findings[0].checks}
     assert checks["unexplained"] < 0.005  # filters that ring leave 0.027
 
@@ -173,6 +174,23 @@ def test_the_command_finds_the_delays_and_writes_sound(scene, run):
     assert "8000 Hz" in run("apply", "out/model.hw", "fast.wav", "--out", "a.wav", status=2).output
 
 
+def test_one_talker_in_a_live_room_is_counted_as_one(rng):
+    voice = soundfile.read(data_file("sisec/2mix4src130ms/src3.wav"))[0]
+    response = np.load(data_file("rooms/air_lecture.npz"))["rir"][3]
+    x = fftconvolve(voice[None], response, axes=-1)[:, : len(voice)].T
+    x = x / x.std() + 0.003 * rng.normal(size=x.shape)
+    assert hw.ConvolutiveICA().fit(x).n_components_ == 1
+
+
+def test_an_impure_voice_in_a_hall_is_not_supported():
+    data_file("rooms")
+    from benchmarks.separate.calibration import measure
+
+    table = measure("rooms: hall", 500, 2)
+    assert table.truth.min() < 0.9
+    assert (table.lower <= table.truth).all()
+
+
 def test_spare_microphones_do_not_cancel_a_talker_in_a_long_recording():
     data_file("rooms")
     from benchmarks.separate.scenes import STANDARD
@@ -202,7 +220,7 @@ def test_a_talker_who_comes_in_late_has_not_moved(rng):
     early = np.arange(8 * RATE) < 4 * RATE
     talkers = rng.laplace(size=(2, 8 * RATE)) * [early, ~early]
     channels = [[1, 0.3], [0.5, 1]] @ talkers + (noise := 0.01 * rng.normal(size=talkers.shape))
-    assert _moved(talkers + noise, channels, RATE).max() < 0.01
+    assert moved(talkers + noise, channels, RATE).max() < 0.01
 
 
 def test_channels_that_hold_one_signal_separate_nothing(scene, rng):

@@ -11,7 +11,7 @@ from headwater.cli import app
 from headwater.io.labels import read_labels
 from headwater.io.options import ReadOptions
 from headwater.io.reading import read_recording
-from headwater.trust._axis_evidence import related
+from headwater.trust._axes import related
 
 ROWS = 1500
 ODD = ["<script>", "=1+1", "NA", "a,b", "12", "猫"]
@@ -40,6 +40,9 @@ def test_planted_axes_recur_and_gaussian_ones_do_not(planted):
     assert {axis.top[0] for axis in best} == set(table.index[sources[:, :3].argmax(axis=0)])
     assert min(axis.skew for axis in found.axes) >= 0
     assert found.groups == ()
+    assert {axis.verdict for axis in best} <= {"supported", "plausible"}
+    assert {axis.verdict for axis in rest} == {"ambiguous"}
+    assert f"{best[0].purity:.2f} (at least" in str(found)
     np.testing.assert_allclose(found.model.inverse_transform(found.model.transform(table)), table)
     with pytest.raises(hw.InputError, match="2 labels for 1,500 rows"):
         hw.find_axes(table, labels=["a", "b"])
@@ -50,11 +53,42 @@ def test_repeated_rows_do_not_make_noise_recur(rng):
     assert max(axis.recurrence for axis in hw.find_axes(np.tile(once, (8, 1))).axes) < 0.8
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_an_axis_of_one_document_does_not_recur(shuffled, rng):
+    """In each document a tenth of the rows repeat a name, whose direction is its own."""
+    names = 2.5 * (rng.random((8, 800, 1)) < 0.1) * rng.normal(size=(8, 1, 10))
+    x, document = (rng.normal(size=names.shape) + names).reshape(-1, 10), np.arange(6400) // 800
+    if shuffled:
+        order = rng.permutation(6400)
+        x, document = x[order], document[order]
+        assert max(axis.recurrence for axis in hw.find_axes(x).axes) > 0.9
+    result = hw.find_axes(x, groups=document if shuffled else None)
+    assert max(axis.recurrence for axis in result.axes) < 0.9
+
+
+def test_repeated_labels_are_counted(rng):
+    words = rng.integers(100, size=2000)
+    x = (rng.exponential(size=(100, 2)) ** 2)[words] + 0.001 * rng.normal(size=(2000, 2))
+    result = hw.find_axes(x, labels=[f"w{k}" for k in words])
+    axis = result.axes[0]
+    assert len(set(axis.top)) == 10
+    assert axis.top_counts[0] == (words == int(axis.top[0][1:])).sum()
+    assert f"{axis.top[0]} ×{axis.top_counts[0]}," in str(result)
+
+
+def test_too_few_rows_for_halves_give_no_verdicts(rng):
+    with pytest.warns(hw.HeadwaterWarning):
+        result = hw.find_axes(rng.exponential(size=(40, 3)))
+    assert (result.audit, result.axes[0].verdict) == (None, None)
+    assert "no refits" in result.summary
+
+
 def test_groups_are_loud_together_beyond_the_rows_size(rng):
     sources = rng.laplace(size=(8000, 30)) * np.exp(0.5 * rng.normal(size=(8000, 1)))
     assert related(sources, rng) == []
     sources[:, [3, 7, 9]] *= np.exp(rng.normal(size=(8000, 1)))
-    assert related(sources, rng) == [(3, 7, 9)]
+    assert related(sources, rng) == [[3, 7, 9]]
 
 
 def test_labels_reach_the_sources_and_the_report(planted, tmp_path):
@@ -64,7 +98,7 @@ def test_labels_reach_the_sources_and_the_report(planted, tmp_path):
         separate(tmp_path / "x.csv", "--out", out, "--method", "linear", "--json").stdout
     )
     assert ODD in [axis["top"][:6] for axis in found["axes"]["axes"]]
-    assert found["verdicts"][found["axes"]["ranking"][0]] == "supported"
+    assert found["verdicts"][found["axes"]["ranking"][0]] in ("supported", "plausible")
     written = pd.read_csv(out / "sources.csv", index_col="word", keep_default_na=False)
     assert list(written.index) == ["'=1+1" if word == "=1+1" else word for word in table.index]
     np.testing.assert_allclose(written, hw.load(out / "model.hw").transform(table), atol=1e-9)

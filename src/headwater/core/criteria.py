@@ -5,10 +5,12 @@ from dataclasses import dataclass, fields
 from headwater.core.errors import InputError
 from headwater.core.validation import check_positive
 
+_IN_NATS = ("dependence", "misfit", "contrast", "pair_contrast")  # the rest lie from 0 to 1
+
 
 @dataclass(frozen=True, kw_only=True)
 class Criteria:
-    """The limits that a supported component meets. Pass it to `hw.audit` to change them.
+    """The limits that a component must meet. Pass it to `hw.audit` to change them.
 
     These are effect sizes, and so a matter of policy. What chance alone can do is measured on the
     data, at the level `alpha`.
@@ -16,13 +18,15 @@ class Criteria:
     Parameters
     ----------
     purity : float
-        The least estimated correlation with one true source.
+        The least correlation with one true source. A component is supported if the lower limit on
+        its purity reaches this, and plausible if only the estimate does.
     stability : float
         The least estimated correlation with what unlimited data would give.
     leakage : float
         The largest share of a component that refits may take from one other.
     persistence : float
-        The least correlation with a refit on the earlier rows alone, and on the later.
+        The least correlation that a component keeps, once what the others explain of it in each
+        quarter of the rows is taken out. It falls if the mixing changes.
     concentration : float
         The largest share of a component's energy in one thirty-second of the rows.
     dependence : float
@@ -53,7 +57,7 @@ class Criteria:
     ['ambiguous', 'ambiguous', 'ambiguous']
     """
 
-    purity: float = 0.93
+    purity: float = 0.9
     stability: float = 0.95
     leakage: float = 0.02
     persistence: float = 0.9
@@ -72,12 +76,7 @@ class Criteria:
     def __post_init__(self) -> None:
         for field in fields(self):
             value = check_positive(field.name, getattr(self, field.name), or_zero=True)
-            if value > 1 and field.name not in (
-                "dependence",
-                "misfit",
-                "contrast",
-                "pair_contrast",
-            ):
+            if value > 1 and field.name not in _IN_NATS:
                 raise InputError(f"{field.name} is {value:g}; it must lie between 0 and 1.")
             object.__setattr__(self, field.name, value)
         if not 0 < self.alpha <= 0.5:

@@ -1,20 +1,51 @@
 """Figures of an audit."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
+from headwater.core.arrays import Array
 from headwater.core.result import VERDICT_COLOURS
-from headwater.plot.style import FAINT, blank, tidy
+from headwater.plot.style import FAINT, blank, fixed_layout, tidy
 from headwater.trust import Audit
 
+_MOST_TICKS = 32
 
-def _every(count: int) -> slice:
-    return slice(None, None, -(-count // 32))
+
+def _ticks(order: Sequence[int]) -> tuple[Array, Sequence[int]]:
+    step = -(-len(order) // _MOST_TICKS)
+    return np.arange(0, len(order), step), order[::step]
+
+
+def draw_ranked(
+    audit: Audit,
+    order: Sequence[int],
+    title: str,
+    span: tuple[Array | float, Array],
+    limit: float,
+    figure: Figure | None,
+) -> Figure:
+    """For each component a line over its `span`, with a dot at the top in its verdict's colour."""
+    figure = blank(figure, 10, 2.6)
+    axes, verdicts = figure.subplots(), np.take(audit.verdicts, order)
+    low, high = np.take(np.broadcast_arrays(*span), order, axis=1)
+    for verdict, colour in VERDICT_COLOURS.items():
+        places = np.flatnonzero(verdicts == verdict)
+        if len(places):
+            axes.vlines(places, low[places], high[places], color=colour, linewidth=1)
+            axes.plot(places, high[places], "o", color=colour, markersize=4, label=verdict)
+    axes.axhline(limit, color=FAINT, linestyle="--", label=f"limit, {limit:g}")
+    axes.set_xticks(*_ticks(order))
+    tidy(axes, title, "component, most trustworthy first")
+    axes.legend(fontsize=8, frameon=False, ncols=5, loc="lower right", bbox_to_anchor=(1, 1))
+    fixed_layout(figure, left=0.06, right=0.99, bottom=0.17, top=0.87)
+    return figure
 
 
 def stability(audit: Audit, *, figure: Figure | None = None) -> Figure:
-    """The stability scores in ranked order, with the limit that a supported component meets.
+    """The stability scores in ranked order, with the limit that a component must meet.
 
     Parameters
     ----------
@@ -26,44 +57,8 @@ def stability(audit: Audit, *, figure: Figure | None = None) -> Figure:
     -------
     Figure
     """
-    figure = blank(figure, 10, 2.6)
-    axes, order = figure.subplots(), np.array(audit.ranking)
-    scores, verdicts = audit.stability[order], np.array(audit.verdicts)[order]
-    floor = min(0.9, scores.min() - 0.05)
-    for verdict, colour in VERDICT_COLOURS.items():
-        if len(places := np.flatnonzero(verdicts == verdict)):
-            axes.vlines(places, floor, scores[places], color=colour, linewidth=1)
-            axes.plot(places, scores[places], "o", color=colour, label=verdict)
-    limit = audit.criteria.stability
-    axes.axhline(limit, color=FAINT, linestyle="--", label=f"limit, {limit:g}")
-    axes.set_xticks(np.arange(len(order))[_every(len(order))], order[_every(len(order))])
-    axes.set_ylim(floor, 1 + 0.06 * (1 - floor))
-    tidy(axes, "Stability", "component, most trustworthy first")
-    axes.legend(fontsize=8, frameon=False, ncols=4, loc="lower right", bbox_to_anchor=(1, 1))
-    return figure
-
-
-def draw_purity(audit: Audit, figure: Figure | None) -> Figure:
-    """What each component's variance is made of, and the least that its own source may hold."""
-    figure = blank(figure, 10, 2.8)
-    axes, order = figure.subplots(), np.array(audit.ranking)
-    findings, places, below = [audit.findings[k] for k in order], np.arange(len(order)), 0.0
-    parts = {
-        "its own source (purity²)": ("#4f86b5", [f.purity**2 for f in findings]),
-        "other sources": ("#e0a14b", [f.other_sources for f in findings]),
-        "noise": ("#b5524f", [f.noise for f in findings]),
-        "estimation error": ("#d9dde2", [f.estimation_error for f in findings]),
-    }
-    for name, (colour, shares) in parts.items():
-        axes.bar(places, shares, bottom=below, color=colour, label=name)
-        below = below + np.array(shares)
-    lower = audit.purity_lower[order] ** 2
-    axes.hlines(lower, places - 0.4, places + 0.4, color="black", label="lower limit")
-    axes.set_xticks(places[_every(len(order))], order[_every(len(order))])
-    axes.set_ylim(0, 1)
-    tidy(axes, "Shares of the variance", "component, most trustworthy first")
-    axes.legend(fontsize=8, frameon=False, ncols=5, loc="lower right", bbox_to_anchor=(1, 1))
-    return figure
+    span = min(0.9, audit.stability.min() - 0.05), audit.stability
+    return draw_ranked(audit, audit.ranking, "Stability", span, audit.criteria.stability, figure)
 
 
 def dependence(audit: Audit, *, figure: Figure | None = None) -> Figure:
@@ -87,17 +82,17 @@ def dependence(audit: Audit, *, figure: Figure | None = None) -> Figure:
         (audit.dependence, "Dependence beyond chance (nats)", "Purples", limits.dependence),
         (audit.leakage, "Mixing in refits (share of variance)", "Oranges", limits.leakage),
     )
-    for axes, (matrix, title, colours, limit) in zip(figure.subplots(1, 2), panels, strict=True):
+    grid = figure.subplots(1, 2)
+    fixed_layout(figure, left=0.06, right=0.96, bottom=0.12, top=0.92, wspace=0.25)
+    for axes, (matrix, title, colours, limit) in zip(grid, panels, strict=True):
         shown = np.ma.masked_array(matrix[np.ix_(order, order)], np.eye(count, dtype=bool))
         palette = colormaps[colours].with_extremes(bad="#d9dde2")
         image = axes.imshow(shown, cmap=palette, vmin=0, vmax=5 * limit, interpolation="nearest")
         bar = figure.colorbar(image, ax=axes, shrink=0.8, extend="max")
-        bar.set_ticks([0, limit, 5 * limit], labels=["0", f"{limit} limit", f"{5 * limit:g}"])
-        bar.ax.tick_params(labelsize=8)
-        for set_ticks in (axes.set_xticks, axes.set_yticks):
-            set_ticks(np.arange(count)[_every(count)], order[_every(count)])
+        bar.set_ticks(
+            [0, limit, 5 * limit], labels=["0", f"{limit} limit", f"{5 * limit:g}"], size=8
+        )
         tidy(axes, title, "component", "component")
-        if count > 20:
-            axes.tick_params(labelsize=6)
-            axes.tick_params("x", labelrotation=90)
+        axes.set_xticks(*_ticks(order), size=6, rotation=90 if count > 20 else 0)
+        axes.set_yticks(*_ticks(order), size=6)
     return figure

@@ -10,7 +10,8 @@ from headwater.kernels.stft import OVERLAP, frame_near, power, stft
 from headwater.plot.style import blank, tidy
 from headwater.separate.spectrograms import heard_bins
 
-_FRAME, _DECIBELS = 0.032, 70
+_FRAME = 0.032  # seconds
+_DECIBELS = 70  # the range of the colours
 
 
 def draw_spectrograms(

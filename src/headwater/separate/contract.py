@@ -3,21 +3,38 @@
 It is not public yet: docs/architecture.md says how to write a method against it.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from headwater.core.arrays import Array, release, row_blocks
 from headwater.core.criteria import Criteria
 from headwater.core.errors import InputError, counted
 from headwater.core.result import LimitCheck
 from headwater.core.storage.scratch import Spool
-from headwater.core.validation import Observed
+from headwater.core.validation import Data, Observed
 from headwater.separate.views import ViewStack
 
 Cue = Literal["shape", "time", "auxiliary", "views", "geometry", "position", "mechanisms"]
+
+# Why a component is neither supported nor plausible. docs/audit.md says what to do about each.
+Cause = Literal[
+    "delays",
+    "noise",
+    "reduction",
+    "blend",
+    "dependence",
+    "indistinguishable",
+    "unstable",
+    "changing mixing",
+    "brief",
+    "unshared",
+    "model",
+    "collapsed",
+]
 
 
 class Premise(NamedTuple):
@@ -26,12 +43,26 @@ class Premise(NamedTuple):
     check: LimitCheck
     meaning: str
     remedy: str
-    cause: Literal["model", "noise", "reduction", "unshared"] = "model"
+    cause: Cause = "model"
     exempt: tuple[int, ...] = ()  # the components that do without it
+
+
+class Measured(NamedTuple):
+    """What a model measures of its own sources, where the audit's usual signs do not apply."""
+
+    table: str  # of the audit's calibration, which has a weight for each sign
+    # Each source's signs of impurity, and their cause; None for one that says only what could hide.
+    signs: Mapping[str, tuple[Array, Cause | None]]
+    dependence: Array  # [i, j], in nats beyond chance
+    premises: Sequence[Premise]
+    steps: Mapping[Cause, str]  # what to do about a cause, in place of the usual advice
+    n_sources: int | None  # if the data seem to hold another number than the model
 
 
 @dataclass(frozen=True)
 class Assumptions:
+    """What a model's sources rest on. The audit chooses its probes by this alone."""
+
     identified_by: frozenset[Cue]  # any one of these tells two sources apart
     # Sources that are fixed up to a monotone map are compared by rank. One that is fixed up to a
     # filter must come out as some channel hears it, and is then compared as it is.
@@ -45,28 +76,35 @@ class Assumptions:
     collapsed: int = 0  # how many of the last components encode nothing
     pinned: tuple[int, ...] = ()  # components with hard edges, and orthogonal to all the others
     independent: bool = True  # False if the sources may depend on each other, as causes do
+    refits_decide: bool = True  # False if a fit to half of the rows is far worse than one to all
+    # From the sources, the channels and what the sources leave of those, in consecutive rows.
+    measure: Callable[[Array, Array, Array], Measured] | None = None
     premises: tuple[Premise, ...] = ()
     notes: tuple[str, ...] = ()
 
 
-def right_count(found: int, fitted: int, verb: Literal["hold", "share"] = "hold") -> Premise:
+def right_count(seen: int, fitted: int, verb: Literal["hold", "share"] = "hold") -> Premise:
     """A nonlinear model of too few sources blends them, and one of too many splits them."""
-    check = LimitCheck.at_most("miscounted sources", abs(found - fitted), 0)
-    seen = f"The {'views' if verb == 'share' else 'data'} seem to {verb} {counted(found, 'source')}"
-    if found > fitted:
-        meaning = f"{seen}, so the reduction to {fitted} loses some, or blends them into the rest."
-        return Premise(check, meaning, f"Fit {found} components.", "reduction")
+    check = LimitCheck.at_most("miscounted sources", abs(seen - fitted), 0)
+    opening = (
+        f"The {'views' if verb == 'share' else 'data'} seem to {verb} {counted(seen, 'source')}"
+    )
+    if seen > fitted:
+        meaning = (
+            f"{opening}, so the reduction to {fitted} loses some, or blends them into the rest."
+        )
+        return Premise(check, meaning, f"Fit {seen} components.", "reduction")
     meaning = (
-        f"{seen} above the noise, and the model has {fitted}. Any others are lost in the noise, "
+        f"{opening} above the noise, and the model has {fitted}. Any others are lost in the noise, "
         "or move together with these. The spare components hold noise, or parts of real sources."
     )
-    if not found:
+    if not seen:
         return Premise(check, meaning, "Check that row i is one moment in every view.", "unshared")
-    remedy = f"Fit {counted(found, 'component')}, or reduce the noise."
+    remedy = f"Fit {counted(seen, 'component')}, or reduce the noise."
     return Premise(check, meaning, remedy, "noise" if verb == "hold" else "unshared")
 
 
-def unmet(premises: tuple[Premise, ...]) -> Premise | None:
+def unmet(premises: Iterable[Premise]) -> Premise | None:
     return next((premise for premise in premises if not premise.check.passed), None)
 
 
@@ -80,7 +118,8 @@ class State:
     chosen: Any = None  # the fitted model that a search settled on
 
     def value(self, name: str, kind: type) -> Any:
-        if type(value := self.values[name]) is not kind:
+        value = self.values[name]
+        if type(value) is not kind:
             raise InputError(f"{name} is {value!r}")
         return value
 
@@ -100,7 +139,7 @@ class State:
 class Separator(Protocol):
     n_components_: int
 
-    def read(self, X: Any) -> Observed:
+    def read(self, X: Data) -> Observed:
         """The fitted channels of what a user passed, checked."""
 
     def assumptions(self, criteria: Criteria = ...) -> Assumptions: ...
@@ -111,7 +150,7 @@ class Separator(Protocol):
     def contribution(self, run: Array, components: list[int]) -> Array:
         """What these components add to the channels in consecutive rows."""
 
-    def refit(self, data: Observed, side: Any, seed: int) -> "Separator":
+    def refit(self, data: Observed, side: Data, seed: int) -> "Separator":
         """A model of the same kind and size, fitted from starts that owe nothing to this one."""
 
 
@@ -119,7 +158,7 @@ class Separator(Protocol):
 class Estimator(Separator, Protocol):
     """A separator of Headwater's own, which the commands can fit, describe and save."""
 
-    def fit(self, X: Any, y: Any = None) -> Self: ...
+    def fit(self, X: Data, y: Data = None) -> Self: ...
 
     def get_params(self) -> dict[str, Any]: ...
 
@@ -185,7 +224,9 @@ def in_blocks(
             release(run)
 
 
-def sources_of(model: Separator, data: Observed, dtype: Any = float, order: Any = "C") -> Array:
+def sources_of(
+    model: Separator, data: Observed, dtype: DTypeLike = float, order: Literal["C", "F"] = "C"
+) -> Array:
     shape = (len(data.values), model.n_components_)
     return Spool(shape, dtype, order).fill(in_blocks(model, data))
 

@@ -14,7 +14,7 @@ from headwater.core.arrays import Array, cross_correlation, take
 from headwater.core.criteria import Criteria
 from headwater.core.errors import InputError, silenced
 from headwater.core.shards import gathered, is_sharded
-from headwater.core.validation import Observed
+from headwater.core.validation import Data, Observed
 from headwater.separate._linear.base import sharded_observed
 from headwater.separate._linear.ica import ICA, refit_tolerance
 from headwater.separate._linear.sobi import SOBI, USUAL_LAGS
@@ -37,7 +37,7 @@ class Foreign:
     uses_time: bool = False
     follower: Separator | None = None
 
-    def read(self, X: Any) -> Observed:
+    def read(self, X: Data) -> Observed:
         if is_sharded(X):
             return sharded_observed(X)
         return as_runs(X, getattr(self.model, "feature_names_in_", None))
@@ -51,14 +51,14 @@ class Foreign:
             return Assumptions(frozenset({"time"}), lags=USUAL_LAGS, notes=notes)
         return Assumptions(frozenset({"shape"}), notes=notes)
 
-    def _table(self, rows: Array) -> Any:
+    def _table(self, rows: Array) -> Array | pd.DataFrame:
         if self.types is None:
             return rows
         return pd.DataFrame(rows, columns=self.types.index).astype(self.types)
 
     def unmixed(self, run: Array) -> Array:
-        found = np.asarray(self.model.transform(self._table(run)), dtype=np.float64)
-        return found if self.follower is None else self.follower.unmixed(found)
+        sources = np.asarray(self.model.transform(self._table(run)), dtype=np.float64)
+        return sources if self.follower is None else self.follower.unmixed(sources)
 
     def contribution(self, run: Array, components: list[int]) -> Array:
         sources = self.unmixed(run)
@@ -72,7 +72,7 @@ class Foreign:
         model = clone(self.model).set_params(**seeds).fit(self._table(rows), *target)
         return replace(self, model=model)
 
-    def refit(self, data: Observed, side: Any, seed: int) -> "Foreign":
+    def refit(self, data: Observed, side: pd.DataFrame | None, seed: int) -> "Foreign":
         if not np.ptp(data.values, axis=0).any():
             raise InputError("Every channel is constant.")
         plain = self._fitted(data.values, side, seed)
@@ -85,22 +85,22 @@ class Foreign:
         """Find out on these rows whether it uses time: if so, shuffling them changes the fit.
 
         A component that the faintest noise changes too, as where a fit does not converge, or that
-        has no memory, says nothing.
+        has no autocorrelation, says nothing.
         """
         rng, rows = np.random.default_rng(0), take(data.values, picks).astype(np.float64)
         faint = 1e-9 * rows * rng.random(rows.shape)  # away from 0, so whole numbers stay
-        ordered, shuffled, found = np.arange(len(rows)), rng.permutation(len(rows)), []
+        ordered, shuffled, fits = np.arange(len(rows)), rng.permutation(len(rows)), []
         for values, order in ((rows, ordered), (rows + faint, ordered), (rows, shuffled)):
-            own = None if side is None else side.iloc[picks[order]]
+            auxiliary = None if side is None else side.iloc[picks[order]]
             try:
                 with silenced():
-                    found.append(self._fitted(values[order], own, 0).unmixed(rows))
+                    fits.append(self._fitted(values[order], auxiliary, 0).unmixed(rows))
             except ValueError:  # these rows alone cannot be fitted
                 return self
-        steady, kept = (np.abs(cross_correlation(found[0], x)).max(axis=1) for x in found[1:])
-        memory = np.abs(np.diag(cross_correlation(found[0][1:], found[0][:-1]))).max()
+        steady, kept = (np.abs(cross_correlation(fits[0], x)).max(axis=1) for x in fits[1:])
+        persistence = np.abs(np.diag(cross_correlation(fits[0][1:], fits[0][:-1]))).max()
         changed = ((steady > 0.9999) & (kept < 0.99)).any()
-        return replace(self, uses_time=bool(changed and memory > 0.1))
+        return replace(self, uses_time=bool(changed and persistence > 0.1))
 
 
 def _is_opaque(step: Any) -> bool:
@@ -113,7 +113,7 @@ def _is_opaque(step: Any) -> bool:
     return assumed.trained or assumed.identified_by != {"shape"}
 
 
-def as_separator(model: Any, X: Any) -> tuple[Any, Observed]:
+def as_separator(model: Any, X: Data) -> tuple[Any, Observed]:
     """A fitted model under the contract, and the rows of `X` that reach it.
 
     Of a search it is the model chosen, and of a pipeline a last step that needs its own refits.

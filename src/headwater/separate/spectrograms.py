@@ -6,13 +6,21 @@ from scipy.ndimage import binary_opening, uniform_filter1d
 from headwater.core.arrays import Array
 from headwater.kernels.stft import OVERLAP, frame_near, power, stft
 
-_FRAME, _SPEECH_BAND = 0.064, 8000  # seconds; Hz, above which nothing is decided
-_BINS_A_BAND, _ECHO_LAGS = 4, range(0, 10, 2)
-_STEP, _STEPS_SMOOTHED, _SHORTEST_PAUSE = 0.02, 5, 10  # seconds; steps
+_FRAME = 0.064  # seconds
+_SPEECH_BAND = 8000  # Hz, above which nothing is decided
+_BINS_A_BAND = 4
+_ECHO_LAGS = range(0, 10, 2)  # frames
+_STEP = 0.02  # seconds, in which pauses are sought
+_STEPS_SMOOTHED = 5
+_SHORTEST_PAUSE = 10  # steps
 # A pause is near the floor or faint, and well below the loud steps. All are ratios of powers.
-_OVER_FLOOR, _FAINT, _BELOW = 1.6, 2e-3, 0.2
+_OVER_FLOOR = 1.6
+_FAINT = 2e-3
+_BELOW = 0.2
 # The limit of `crowding` and its weights, set on scenes with 2 to 4 microphones.
-CROWDED, _OF_PURER, _A_SOURCE = 0.1, 0.4, 0.08
+CROWDED = 0.1
+_OF_PURER = 0.4
+_A_SOURCE = 0.08
 
 
 def heard_bins(frame: int, rate: float) -> int:
@@ -27,18 +35,8 @@ def centred_unit(values: Array) -> Array:
 
 
 def nearby(values: Array, reach: int) -> Array:
-    """The mean of the rows within `reach` of each, with the ends mirrored.
-
-    It adds by doubling: a running sum would lose the quiet bins that follow loud ones.
-    """
-    run = np.pad(values, [(reach, reach)] + [(0, 0)] * (values.ndim - 1), "symmetric")
-    width, start, size, total = 2 * reach + 1, 1, 1, run[: len(values)].copy()
-    while (size := 2 * size) <= width:
-        run = run[: -size // 2] + run[size // 2 :]
-        if width & size:
-            total += run[start : start + len(values)]
-            start += size
-    return total / width
+    """The mean of the rows within `reach` of each, with the ends mirrored."""
+    return uniform_filter1d(values, 2 * reach + 1, axis=0)
 
 
 def merged(powers: Array, count: int) -> Array:
@@ -52,7 +50,8 @@ def without_pauses(heard: Array, rate: float, *alike: Array) -> list[Array]:
     The noise there has a direction of its own, and would be taken for a source.
     """
     step = max(round(_STEP * rate), 8)
-    if (steps := heard.shape[1] // step) < 4 * _SHORTEST_PAUSE:
+    steps = heard.shape[1] // step
+    if steps < 4 * _SHORTEST_PAUSE:
         return [heard, *alike]
     blocks = heard[:, : steps * step].reshape(len(heard), steps, step)
     level = uniform_filter1d(blocks.var(axis=2).sum(axis=0, dtype=float), _STEPS_SMOOTHED)
@@ -64,7 +63,7 @@ def without_pauses(heard: Array, rate: float, *alike: Array) -> list[Array]:
         return [heard, *alike]
     kept = np.pad(~pauses.repeat(step), (0, heard.shape[1] % step), "edge")
     fade = uniform_filter1d(kept.astype(np.float32), step)[kept] * 2 - 1  # so that no join clicks
-    return [np.ascontiguousarray(own[:, kept] * fade) for own in (heard, *alike)]
+    return [np.ascontiguousarray(signals[:, kept] * fade) for signals in (heard, *alike)]
 
 
 def band_powers(signals: Array, rate: float) -> Array:
@@ -80,8 +79,8 @@ def togetherness(powers: Array) -> Array:
     bands = merged(powers, 2)
     sizes = np.sqrt(bands[: max(len(bands) // 2, 1)])
     weights = np.exp(np.log(sizes.mean(axis=2)).mean(axis=1))
-    own = centred_unit(sizes)
-    lagged = (own @ np.roll(own, lag, axis=2).swapaxes(1, 2) for lag in _ECHO_LAGS)
+    envelopes = centred_unit(sizes)
+    lagged = (envelopes @ np.roll(envelopes, lag, axis=2).swapaxes(1, 2) for lag in _ECHO_LAGS)
     most = np.max([np.average(pairs, axis=0, weights=weights) for pairs in lagged], axis=0)
     return np.maximum(most, most.T).clip(0) * (1 - np.eye(len(most)))
 
@@ -104,7 +103,7 @@ def crowding(filtered: Array, masked: Array, rate: float) -> float:
 
 def unexplained(rest: Array, whole: Array, rate: float) -> float:
     """The share of the whole's power that is in the rest, not counting steady noise."""
-    left, heard = (band_powers(own, rate).sum(axis=1) for own in (rest, whole))
+    left, heard = (band_powers(part, rate).sum(axis=1) for part in (rest, whole))
     return float(
         (left.mean(axis=1) - 1.5 * np.median(left, axis=1)).clip(0).sum() / heard.mean(1).sum()
     )

@@ -1,22 +1,48 @@
-"""`hw.find_axes`, and what it returns."""
+"""`hw.find_axes`: the independent axes of embeddings, named by their extreme rows and audited."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
+from scipy.cluster.hierarchy import fcluster, linkage
+from scipy.spatial.distance import squareform
+from scipy.stats import binom, skew
 
-from headwater.core.arrays import Array, blocks_of, column_means
-from headwater.core.errors import counted
-from headwater.core.labels import brief, highest, labels_of
-from headwater.core.result import Result, Section, plain
-from headwater.core.validation import generator
+from headwater.core.arrays import (
+    Array,
+    column,
+    cross_correlation,
+    standardise,
+)
+from headwater.core.criteria import Criteria
+from headwater.core.errors import InputError, counted, listing
+from headwater.core.labels import brief, labels_of
+from headwater.core.parallel import serial_blas
+from headwater.core.result import VERDICTS, Result, Section, Verdict, plain
+from headwater.core.validation import Data, Observed, RandomState, generator
 from headwater.separate import ICA
-from headwater.separate.contract import sources_of
-from headwater.trust._axis_evidence import recurrence, related
+from headwater.separate.contract import Assumptions, sources_of
+from headwater.trust._audit import Examination
+from headwater.trust._case import AuditCase, check_auditable, group_numbers, sampled
+from headwater.trust._evidence import gather
+from headwater.trust._result import Audit, purity_text
 
-RECURS, PARTLY = LEVELS = 0.9, 0.7
-_LABELS, _AXES_SHOWN, _GROUPS_SHOWN = 10, 20, 8
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+RECURS = 0.9  # the recurrence from which the summary says that an axis recurs
+_LABELS = 10  # at each end of an axis
+_MOST_ROWS_LABELLED = 1000  # that are searched for so many different labels
+_AXES_PRINTED = 20
+_GROUPS_PRINTED = 8
+_MOST_ROWS = 100_000  # of which the audit and the search for related axes take a sample
+_MOST_STEPS = 300  # of a refit
+_LOUD_SHARE = 0.01  # of the rows, which count as standing out on an axis
+_LEAST_LIFT = 5.0  # how many times as often as by chance the same rows stand out on related axes
+_FALSE_LINKS = 0.01  # the chance of relating any two axes that are not related
 
 
 @dataclass(frozen=True)
@@ -27,18 +53,36 @@ class Axis:
     ----------
     component : int
         Its column among the sources.
-    recurrence : float or None
-        From 0 to 1: how well fits to disjoint halves of the rows agree on it. None if not checked.
     skew : float
     top, bottom : tuple of str
-        The labels of the highest rows and of the lowest, most extreme first.
+        The different labels among the highest rows and among the lowest, most extreme first.
+    top_counts, bottom_counts : tuple of int
+        How many of those rows have each label.
+    recurrence : float or None
+        From 0 to 1: how well fits to disjoint halves of the rows agree on it. This and the next
+        three are None if there were no refits.
+    verdict : str or None
+        As `hw.audit` gives it.
+    purity, purity_lower : float or None
+        Its estimated correlation with one true source, and the lower limit on that.
     """
 
     component: int
-    recurrence: float | None
     skew: float
     top: tuple[str, ...]
+    top_counts: tuple[int, ...]
     bottom: tuple[str, ...]
+    bottom_counts: tuple[int, ...]
+    recurrence: float | None = None
+    verdict: Verdict | None = None
+    purity: float | None = None
+    purity_lower: float | None = None
+
+
+def _with_counts(labels: Sequence[str], counts: Sequence[int], width: int) -> str:
+    words = [brief([label]) for label in labels]
+    pairs = zip(words, counts, strict=True)
+    return brief([f"{word} ×{count}" if count > 1 else word for word, count in pairs], width)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,144 +99,253 @@ class Axes(Result):
         The components, those that recur best first.
     groups : tuple of tuple of int
         Axes on which the same rows stand out, best recurring first.
+    audit : Audit or None
+        All the evidence behind the verdicts; None if there were no refits.
     """
 
     model: Any
     axes: tuple[Axis, ...]
     ranking: tuple[int, ...]
     groups: tuple[tuple[int, ...], ...]
+    audit: Audit | None
 
     @property
     def summary(self) -> str:
-        """How many axes recur, in a few sentences."""
-        count = len(self.axes)
-        whole = f"{count:,} ax{'i' if count == 1 else 'e'}s"
-        if self.axes[0].recurrence is None:
+        """How many axes can be trusted, in a few sentences."""
+        whole = "1 axis" if len(self.axes) == 1 else f"{len(self.axes):,} axes"
+        if self.audit is None:
             text = f"The model has {whole}. With no refits, nothing says that they would recur."
         else:
-            scores = np.array([axis.recurrence for axis in self.axes])
-            firm, some = (scores >= RECURS).sum(), (scores >= PARTLY).sum()
-            verb = "recurs" if firm == 1 else "recur"
+            tally = Counter(self.audit.verdicts)
+            verdicts = listing(f"{tally[word]} {word}" for word in VERDICTS if tally[word])
+            firm = sum(finding.recurrence >= RECURS for finding in self.audit.findings)
             text = (
-                f"Of {whole}, {firm} {verb} in fits to disjoint halves of the rows (at {RECURS} "
-                f"or more), and {some - firm} in part (from {PARTLY})."
+                f"Of {whole}, {firm} {'recurs' if firm == 1 else 'recur'} in fits to disjoint "
+                f"halves of the rows, at {RECURS} or more. The verdicts are {verdicts}."
             )
-            if some < count:
-                text += f" The other {count - some} may be peculiar to these rows."
         if self.groups:
-            members = sum(map(len, self.groups))
             text += (
-                f" The same rows stand out on related axes, which puts {members} in "
-                f"{counted(len(self.groups), 'group')}. In embeddings that is normal."
+                " The same rows stand out on related axes, which puts "
+                f"{sum(map(len, self.groups))} in {counted(len(self.groups), 'group')}. In "
+                "embeddings that is normal."
             )
         return text
 
+    def _table(self, components: Sequence[int], width: int, both_ends: bool) -> list[list[str]]:
+        rows = []
+        for axis in (self.axes[k] for k in components):
+            cells = {"axis": str(axis.component)}
+            if axis.verdict:
+                cells["verdict"] = axis.verdict
+                cells["purity"] = purity_text(axis.purity or 0, axis.purity_lower or 0)
+                cells["recurrence"] = f"{axis.recurrence:.2f}"
+            cells["top rows"] = _with_counts(axis.top, axis.top_counts, width)
+            if both_ends:
+                cells["bottom rows"] = _with_counts(axis.bottom, axis.bottom_counts, width // 2)
+            rows.append(list(cells.values()))
+        return [list(cells), *rows]
+
+    def sections(self) -> list[Section]:
+        """The best axes, the related ones, and for a report all of them.
+
+        Returns
+        -------
+        list of Section
+        """
+        groups = [
+            "; ".join(f"{k} ({brief(self.axes[k].top[:2], 24)})" for k in group)
+            for group in self.groups
+        ]
+        sections = [Section("", table=self._table(self.ranking[:_AXES_PRINTED], 56, False))]
+        if groups:
+            sections.append(Section("Related axes", points=groups[:_GROUPS_PRINTED]))
+        every_axis = Section(
+            "Every axis",
+            "Recurrence is the least correlation among an axis and its matches in fits to two "
+            "disjoint halves of the rows. Do not read much into an ambiguous axis, however "
+            "coherent its rows look. An axis's long tail points up, so its top rows say more than "
+            "its bottom ones.",
+            self._table(self.ranking, 200, True),
+            self._draw if self.audit else None,
+            groups[_GROUPS_PRINTED:],
+            html_only=True,
+            anchor="axes",
+        )
+        return [*sections, every_axis]
+
+    def _draw(self, figure: "Figure") -> None:
+        from headwater.plot.audit import draw_ranked
+
+        if self.audit:
+            span = 0, np.array([axis.recurrence for axis in self.axes])
+            draw_ranked(self.audit, self.ranking, "Recurrence", span, RECURS, figure)
+
     def to_dict(self) -> dict[str, Any]:
-        """All but the model, as plain data.
+        """The summary, axes, ranking and groups, as plain data.
 
         Returns
         -------
         dict
         """
         return {
-            "summary": self.summary,
-            "axes": plain(self.axes),
-            "ranking": self.ranking,
-            "groups": self.groups,
+            name: plain(getattr(self, name)) for name in ("summary", "axes", "ranking", "groups")
         }
 
     def __repr__(self) -> str:
         return f"<Axes: {self.summary}>"
 
-    def sections(self) -> list[Section]:
-        table = [("axis", "recurrence", "top rows")]
-        for axis in (self.axes[k] for k in self.ranking):
-            score = "-" if axis.recurrence is None else f"{axis.recurrence:.2f}"
-            table.append((str(axis.component), score, brief(axis.top)))
-        return [Section("", table=table, anchor="ranking")]
 
+@dataclass(frozen=True)
+class _Unmixing:
+    """A linear model within the subspace that it spans, which its refits then share.
 
-def _skews(sources: Array) -> Array:
-    mean, sums = column_means(sources), np.zeros((2, sources.shape[1]))
-    for block in blocks_of(sources):
-        centred = block - mean
-        sums += [(squares := centred * centred).sum(axis=0), (squares * centred).sum(axis=0)]
-    variance, third = sums / len(sources)
-    return third / np.maximum(variance, 1e-100) ** 1.5
+    Axes of embeddings are never quite independent, and need not be.
+    """
 
+    matrix: Array
 
-def sign_by_skew(model: Any, sources: Array) -> None:
-    """Turn a linear model's axes so that each one's long tail points up."""
-    signs = np.where(_skews(sources) < 0, -1.0, 1.0)
-    model.components_, model.mixing_ = signs[:, None] * model.components_, model.mixing_ * signs
+    @property
+    def n_components_(self) -> int:
+        return len(self.matrix)
 
+    def assumptions(self) -> Assumptions:
+        return Assumptions(frozenset({"shape"}), independent=False)
 
-def axes_of(
-    model: Any,
-    sources: Array,
-    labels: Sequence[str] | None,
-    scores: Array | None,
-    rng: np.random.Generator,
-) -> Axes:
-    """`scores` say how well each source recurs."""
-    labels, skews = labels or [f"row {k}" for k in range(len(sources))], _skews(sources)
-    axes = tuple(
-        Axis(
-            k,
-            None if scores is None else float(scores[k]),
-            float(skews[k]),
-            highest(column := np.array(sources[:, k]), labels, _LABELS),
-            highest(-column, labels, _LABELS),
+    def unmixed(self, run: Array) -> Array:
+        return run @ self.matrix.T
+
+    def refit(self, data: Observed, side: None, seed: int) -> "_Unmixing":
+        rows, width = data.values.shape
+        tol = "auto" if width >= 100 else 0.05 / rows**0.5
+        return _Unmixing(
+            ICA(tol=tol, max_iter=_MOST_STEPS, random_state=seed).fit(data).components_
         )
-        for k in range(sources.shape[1])
-    )
-    ranking = np.argsort(-(np.abs(skews) if scores is None else scores), kind="stable").tolist()
-    groups = [tuple(sorted(group, key=ranking.index)) for group in related(sources, rng)]
-    groups.sort(key=lambda group: ranking.index(group[1]))
-    return Axes(model, axes, tuple(ranking), tuple(groups))
+
+
+def _audited(
+    sources: Array, mixing: Array, groups: Array | None, rng: np.random.Generator
+) -> Audit | None:
+    """The audit of a linear model's axes, or None if the rows are too few for one."""
+    rows = sampled(len(sources), _MOST_ROWS, rng)
+    within = np.linalg.qr(mixing, mode="r")
+    data = Observed(sources[rows] @ within.T, None)
+    try:
+        check_auditable(*data.values.shape)
+    except InputError:
+        return None
+    # Where rows repeat, as a word's embedding does in a text, its copies go to the same half.
+    copies = pd.factorize(sources[rows, 0].astype(np.float32))[0]
+    if groups is not None:
+        groups = pd.factorize(groups[rows])[0]
+    elif copies.max() < 0.9 * len(rows):
+        groups = copies
+    model: Any = _Unmixing(np.linalg.inv(within))
+    case = AuditCase(model, model.assumptions(), data, np.arange(len(rows)), None, groups, False)
+    with serial_blas():
+        examination = Examination(gather(case, Criteria(), rng))
+    return examination.conclude(2 if len(within) >= 100 else 5)  # few axes often agree by chance
+
+
+def related(sources: Array, rng: np.random.Generator) -> list[list[int]]:
+    """Groups of axes whose loudest rows coincide, beyond what a row's overall size explains."""
+    size = np.abs(standardise(sources[sampled(len(sources), _MOST_ROWS, rng)]))
+    rows, d = size.shape
+    if d < 2:
+        return []
+    if d >= 20:  # with fewer, a row's size cannot be told from a group's
+        size /= np.maximum(np.median(size, axis=1, keepdims=True), 1e-12)
+    loud = size > np.quantile(size, 1 - _LOUD_SHARE, axis=0)
+    count, overlap = _LOUD_SHARE * rows, cross_correlation(loud, loud)
+    chance = binom.isf(_FALSE_LINKS / d**2, int(count) + 1, _LOUD_SHARE) + 1
+    least = max(chance / count, _LEAST_LIFT * _LOUD_SHARE) - _LOUD_SHARE
+    tree = linkage(squareform(1 - overlap, checks=False), "average")
+    label = fcluster(tree, 1 - least, "distance")
+    groups = (np.flatnonzero(label == k).tolist() for k in np.unique(label))
+    return [group for group in groups if len(group) > 1]
+
+
+def _highest(
+    values: Array, labels: Sequence[str] | None
+) -> tuple[tuple[str, ...], tuple[int, ...]]:
+    """The first different labels from the highest row down, and how many rows had each."""
+    highest = np.argpartition(-values, min(_MOST_ROWS_LABELLED, len(values) - 1))
+    highest, counts = highest[:_MOST_ROWS_LABELLED], Counter[str]()
+    for row in highest[np.argsort(-values[highest], kind="stable")]:
+        label = labels[row] if labels else f"row {row}"
+        if len(counts) == _LABELS and label not in counts:
+            break
+        counts[label] += 1
+    return tuple(counts), tuple(counts.values())
 
 
 def audit_axes(
     model: Any,
-    X: Any,
+    X: Data,
     *,
-    labels: Any = None,
-    groups: Any = None,
-    audit: Any = None,
+    labels: Data = None,
+    groups: Data = None,
+    audit: Audit | None = None,
     refit: bool = True,
-    random_state: Any = 0,
+    random_state: RandomState = 0,
 ) -> Axes:
-    """The axes of a fitted linear model, which is turned so that their long tails point up."""
-    names, rng = labels_of(model.read(X).values, labels), generator(random_state)
+    """The axes of a fitted model. A linear one is turned so that their long tails point up.
+
+    The verdicts are those of `audit` if it is given. Otherwise, with `refit`, a linear model is
+    audited here.
+    """
+    rng, data = generator(random_state), model.read(X)
+    labels, groups = labels_of(data.values, labels), group_numbers(groups, data)
+    sources = sources_of(model, data)
+    skews = np.nan_to_num([skew(column(sources, k)) for k in range(model.n_components_)])
     if hasattr(model, "mixing_"):
-        sign_by_skew(model, sources_of(model, model.read(X)))
-    sources = sources_of(model, model.read(X))
-    scores = audit.stability if audit else recurrence(sources, rng) if refit else None
-    return axes_of(model, sources, names, scores, rng)
+        signs = np.where(skews < 0, -1.0, 1.0)
+        model.components_, model.mixing_ = signs[:, None] * model.components_, model.mixing_ * signs
+        sources, skews = sources_of(model, data), signs * skews
+        if refit and audit is None:
+            audit = _audited(sources, model.mixing_, groups, rng)
+
+    axes = []
+    for k, third in enumerate(skews.tolist()):
+        values = column(sources, k)
+        axes.append(Axis(k, third, *_highest(values, labels), *_highest(-values, labels)))
+    scores = np.abs(skews)
+    if audit:
+        scores = np.array([finding.recurrence for finding in audit.findings])
+        copied = ("recurrence", "verdict", "purity", "purity_lower")
+        axes = [
+            replace(axis, **{name: getattr(finding, name) for name in copied})
+            for axis, finding in zip(axes, audit.findings, strict=True)
+        ]
+    ranking = np.argsort(-scores, kind="stable").tolist()
+    families = [tuple(sorted(group, key=ranking.index)) for group in related(sources, rng)]
+    families.sort(key=lambda group: ranking.index(group[1]))
+    return Axes(model, tuple(axes), tuple(ranking), tuple(families), audit)
 
 
 def find_axes(
-    X: Any,
+    X: Data,
     n_components: int | None = None,
     *,
-    labels: Any = None,
-    groups: Any = None,
-    random_state: Any = 0,
+    labels: Data = None,
+    groups: Data = None,
+    random_state: RandomState = 0,
 ) -> Axes:
-    """Find readable axes in embeddings or activations by ICA, and say which of them recur.
+    """Find readable axes in embeddings or activations by ICA, and say how far to trust each.
 
-    Each axis is signed so that its long tail points up. It costs about three fits of `hw.ICA`.
+    Each axis is signed so that its long tail points up, and gets the verdict of `hw.audit`, except
+    that axes may depend on each other. It costs about three fits of `hw.ICA`.
 
     Parameters
     ----------
     X : (rows, dimensions)
-        In any order.
+        With rows that belong together, such as the tokens of a document, next to each other.
     n_components : int, optional
         How many axes; by default the rank.
     labels : sequence of str, optional
         A name for each row; by default a DataFrame's index of text, or the rows' numbers.
     groups : (rows,), optional
-        Each row's document or other origin. A group's rows all go to the same half.
+        Each row's document or other origin. A group's rows all go to the same half. By default
+        each half is one contiguous block.
     random_state : int, Generator, RandomState or None
 
     Returns

@@ -1,243 +1,188 @@
-"""The audit's second step: refits on disjoint halves of the data, until more would change nothing.
+"""Refits on disjoint halves of the data, and what they say of the model's components.
 
 Refits that share rows share their noise, and then agree even on Gaussian sources. So each split
-deals the rows into two halves with no row in common, in long blocks so that neighbouring samples
-of a time series stay together, and alternately so that both halves see every part of it.
+deals the rows into two halves with no row in common. It deals whole groups, or else long blocks,
+so that rows which resemble each other stay together.
 """
 
-from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy.optimize import linear_sum_assignment
 
-from headwater.core.arrays import Array, autocorrelation, mapping_of, standardise
-from headwater.core.cluster import share
-from headwater.core.criteria import Criteria
+from headwater.core.arrays import Array, autocorrelation
 from headwater.core.errors import InputError, silenced
-from headwater.core.parallel import (
-    cluster_in_use,
-    fan_out,
-    serially,
-    tasks_send_themselves,
-)
-from headwater.core.shards import on_worker
-from headwater.core.stats.marginals import ranked
-from headwater.core.validation import Observed
+from headwater.core.parallel import fan_out
+from headwater.core.stats.whitening import whitener
+from headwater.core.validation import Observed, as_observed
 from headwater.separate.runs import stretches
-from headwater.trust._stability import Refits
-from headwater.trust._subject import BLOCKS, Subject, active_sources, pooled
+from headwater.trust._case import BLOCKS, AuditCase, sources_for_comparison
 
-_MOST_ROWS_A_HALF, _MOST_SECONDS_A_HALF = 250_000, 40
-# Of a longer memory map, a cluster gets only each refit's half, which then moves fewer bytes.
-_MOST_ROWS_SENT_WHOLE = 2_000_000
-_ACTIVE_VARIANCE = 0.1
+Splits = int | Literal["full"] | None
 
-
-class Found(NamedTuple):
-    sources: Array  # on the rows being compared
-    sharing: Array | None = None
-
-
-def halves(
-    rows: int, rng: np.random.Generator, count: int = BLOCKS, most: int = _MOST_ROWS_A_HALF
-) -> tuple[Array, Array]:
-    """Two disjoint sets of rows: of each pair of neighbouring blocks, one goes to either."""
-    edges = np.linspace(0, rows, count + 1).astype(int)
-    lengths = np.minimum(np.diff(edges), 2 * most // count)
-    offset = rng.integers(rows)
-    blocks = [(offset + edges[k] + np.arange(lengths[k])) % rows for k in range(count)]
-    first = 2 * np.arange(count // 2) + rng.integers(2, size=count // 2)
-    a, b = (np.sort(np.concatenate([blocks[k] for k in side])) for side in (first, first ^ 1))
-    return a, b
-
-
-def _matched(sources: Array, found: Found) -> Found:
-    """`found` in the order of `sources`; a component that the refit lacks is a column of zeros."""
-    standard = standardise(found.sources)
-    ours, theirs = linear_sum_assignment(-((sources.T @ standard) ** 2))
-    matched, sharing = np.zeros_like(sources), np.zeros(sources.shape[1])
-    matched[:, ours] = standard[:, theirs]
-    if found.sharing is None:
-        return Found(matched)
-    sharing[ours] = found.sharing[theirs]
-    return Found(matched, sharing)
+_MOST_ROWS_A_HALF = 250_000
+_MOST_SECONDS_A_HALF = 40  # of sound
+_WORK = 4 * 10**6  # splits times rows times channels squared: a few tenths of a second
+_GOLDEN = (5**0.5 - 1) / 2  # its multiples spread the splits' cuts evenly, however many there are
+_FADED = 0.2  # the autocorrelation at which rows no longer count as alike
 
 
 @dataclass(frozen=True)
-class _Refitter:
-    """All that a worker needs, besides the rows."""
+class Refits:
+    """For each split, the correlations among the model's, one half's and the other's sources."""
 
-    model: Any
-    by_rank: bool
-    of_views: bool
+    joint: Array  # (splits, 3 d, 3 d)
+    sharing: Array | None  # between views, on rows that a refit did not see
 
-    def __call__(
-        self, half: Observed, side: Any, seed: int, compared: Observed, unseen: Any
-    ) -> Found | None:
-        try:
-            with silenced():
-                fitted = self.model.refit(half, side, seed)
-        except InputError:  # this half is silent throughout, or lacks a view, so it finds nothing
-            return None
-        if self.of_views:
-            stack = fitted.by_view(compared.values)
-            return Found(pooled(stack, self.by_rank), stack.take(unseen).sharing())
-        found = active_sources(fitted, compared)
-        return Found(ranked(found) if self.by_rank else found)
+    @property
+    def count(self) -> int:
+        return self.joint.shape[1] // 3
 
+    def _pairs(self, members: Array) -> list[tuple[Array, Array]]:
+        """Where `joint` has half against half, and the model against each half."""
+        first, second = members + self.count, members + 2 * self.count
+        return [(first, second), (members, first), (members, second)]
 
-# How a refit reaches its rows: (rows, what to call on them and the compared ones) to its result.
-_Route = Callable[[Array, Callable[..., Found | None]], Found | None]
+    @cached_property
+    def agreements(self) -> Array:
+        """(3, splits, d): each component's correlations, for the three `_pairs`."""
+        return np.abs([self.joint[:, a, b] for a, b in self._pairs(np.arange(self.count))])
 
+    @property
+    def stability(self) -> Array:
+        return _stability(self.agreements)
 
-def _here(data: Observed, compared: Observed, rows: Array, fit: Any) -> Found | None:
-    return fit(data.take(rows), compared=compared)
+    def stability_of(self, members: Array) -> float:
+        """The stability of the span of several components, in its weakest direction."""
+        least = []
+        for a, b in self._pairs(members):
+            left, right = (whitener(self.joint[:, side][:, :, side]) for side in (a, b))
+            canonical = left.swapaxes(1, 2) @ self.joint[:, a][:, :, b] @ right
+            least.append(np.linalg.svd(canonical, compute_uv=False)[:, -1])
+        return float(_stability(np.array(least)))
 
-
-def _from_shards(table: Any, compared: Any, rows: Array, fit: Any) -> Found | None:
-    """The half, which is bounded, goes from the shards to one worker and is fitted there."""
-    return on_worker(
-        lambda half, at: fit(Observed(half, None), compared=Observed(at, None)),
-        table.lazily(rows),
-        compared,
-    )
-
-
-def _from_a_map(client: Any, data: Observed, compared: Observed, rows: Array, fit: Any) -> Any:
-    """The half is read here, and fitted on a worker."""
-    task = partial(fit, data.take(rows), compared=compared)
-    return client.submit(serially, share(client, task), pure=False).result()
+    @cached_property
+    def leakage(self) -> Array:
+        """[i, j]: the mean share of a refit's component i that is the model's component j."""
+        d = self.count
+        # Weights rather than correlations, in case the model's own sources are correlated.
+        weights = self.joint[:, d:, :d] @ np.linalg.pinv(self.joint[0, :d, :d], hermitian=True)
+        shares = weights**2 / np.maximum((weights**2).sum(axis=2, keepdims=True), 1.0)
+        return shares.reshape(-1, d, d).mean(axis=0) * (1 - np.eye(d))
 
 
-def _route(subject: Subject) -> tuple[_Route, bool]:
-    """With it comes whether each refit sends itself to a worker."""
-    values: Any = subject.data.values
-    if hasattr(values, "lazily"):
-        return partial(_from_shards, values, values.lazily(subject.picks).persist()), True
-    long_map = subject.rows > _MOST_ROWS_SENT_WHOLE and mapping_of(values) is not None
-    if long_map and (client := cluster_in_use()) is not None:
-        return partial(_from_a_map, client, subject.data, subject.compared), True
-    return partial(_here, subject.data, subject.compared), False
+def _stability(agreements: Array) -> Array:
+    """The expected correlation with what unlimited data would give.
 
-
-def _blocks(subject: Subject) -> int:
-    """Few enough that each outlasts the model's lags and, of views, the sources' memory."""
-    if subject.views is None:
-        reach = max((1, subject.assumed.context, *subject.assumed.lags))
-        return 2 * int(np.clip(subject.rows // (4 * reach), 1, BLOCKS // 2))
-    response = np.nan_to_num(subject.model.unmixed(subject.data.values[:20_000]))
-    reach = max(int(np.argmax(autocorrelation(response).mean(axis=1) < 0.2)), 1)
-    return 2 * int(np.clip(subject.rows // (60 * reach), 1, BLOCKS // 2))
-
-
-def _most_splits(subject: Subject) -> int:
-    """Small data get more, since their splits are noisy and cheap."""
-    if subject.assumed.trained or subject.assumed.rate or subject.views is not None:
-        return 4
-    rows, channels = subject.data.values.shape
-    return int(np.clip(10**7 // (rows * channels**2), 8, 32))
-
-
-def _split_range(subject: Subject, undecided: Array) -> tuple[int, int]:
-    """The fewest and the most splits. Where they are cheap, groups get all of them."""
-    if subject.assumed.trained or subject.assumed.rate:
-        return 2, 2
-    most = _most_splits(subject)
-    if most > 8:
-        return 2 if undecided.all() else most, most
-    rows, channels = subject.data.values.shape
-    return 2, int(np.clip(5 * 10**7 // (rows * channels**2), 3, most))
-
-
-def _unsettled(refits: Refits, criteria: Criteria) -> Array:
-    """For each component, whether further splits could plausibly change its verdict."""
-    leakages = refits.leakages()
-    worst = leakages[:, np.arange(refits.count), leakages.mean(axis=0).argmax(axis=1)]
-    errors = np.stack([1 - refits.stabilities(), worst])
-    mean, limits = errors.mean(axis=1), np.array([[1 - criteria.stability], [criteria.leakage]])
-    # A few splits can understate their own spread, but a squared error's is about its mean.
-    margin = 2 * np.maximum(errors.std(axis=1, ddof=1), mean) / np.sqrt(len(worst))
-    failing = (errors.min(axis=1) > limits) | (mean - margin > limits)
-    return ~(failing.any(axis=0) | (mean + margin < limits).all(axis=0))
-
-
-def _persistence(sources: Array, half: int, found: Found | None) -> Array:
-    """Each component's correlation with a refit on the earlier or the later rows, on those rows.
-
-    If the mixing changes, interleaved halves both find the same compromise, and these do not.
-    Components that are silent there pass, as do all if that half cannot be fitted.
+    Each half has twice the model's squared error, so the halves differ by four times that error,
+    and the tangent of the angle between them is halved. That is right only where errors shrink
+    with more rows, so the score never exceeds the halves' plain agreement with the model.
     """
-    correlation = np.ones(sources.shape[1])
-    if found is not None:
-        ours, theirs = (np.array_split(x, 2)[half] for x in (sources, found.sources))
-        active = ours.var(axis=0) > _ACTIVE_VARIANCE
-        ours = standardise(ours)[:, active]
-        correlation[active] = np.abs((ours * _matched(ours, Found(theirs)).sources).mean(axis=0))
-    return correlation
+    between, with_model = agreements[0], agreements[1:].mean(axis=0)
+    return np.minimum(2 * between / np.sqrt(1 + 3 * between**2), with_model).mean(axis=0).clip(0, 1)
 
 
-def refit(
-    subject: Subject,
-    undecided: Array,
-    splits: int | Literal["full"] | None,
-    criteria: Criteria,
-    rng: np.random.Generator,
-) -> Refits:
-    """Refit the halves of `splits` splits, or of as many as the `undecided` components need."""
-    sources, side, picks = subject.sources, subject.side, subject.picks
-    if subject.nonlinear:
-        sources = ranked(sources) if subject.views is None else pooled(subject.views, True)
-    refitter = _Refitter(subject.model, subject.nonlinear, subject.views is not None)
-    (route, sending), blocks, count = _route(subject), _blocks(subject), subject.rows
-    longest = max(_MOST_ROWS_A_HALF, round(_MOST_SECONDS_A_HALF * subject.assumed.rate))
+def half_of_blocks(rows: int, blocks: int, most: int, split: int, half: int, seed: int) -> Array:
+    """One half's rows, at most so many: one of each two neighbouring blocks.
 
-    def fit(rows: Array, seed: int) -> Found | None:
-        own = None if side is None else side.iloc[rows]
-        unseen = ~np.isin(picks, rows) if refitter.of_views else None
-        return route(rows, partial(refitter, side=own, seed=seed, unseen=unseen))
+    Each split cuts its blocks at other places.
+    """
+    firsts = np.random.default_rng(seed).integers(2, size=blocks // 2)
+    chosen = np.arange(0, blocks, 2) + (firsts ^ half)
+    starts = chosen * rows // blocks + int(split * _GOLDEN % 1 * rows / blocks)
+    return np.sort((starts[:, None] + np.arange(min(rows, 2 * most) // blocks)) % rows, axis=None)
 
-    def task(entry: tuple[int, int, bool]) -> Found | Array:
-        seed, half, over_time = entry
-        if over_time:
-            start, stop = (0, -(-count // 2), count)[half : half + 2]
-            rows = start + stretches(stop - start, longest)
-            return _persistence(sources, half, fit(rows, seed + half))
-        dealer = np.random.default_rng(seed)
-        if subject.groups is None:
-            rows = halves(count, dealer, blocks, longest)[half]
-        else:
-            sides = dealer.permutation(subject.groups.max() + 1) % 2
-            rows = np.flatnonzero(sides[subject.groups] == half)
-        found = fit(rows, seed + half)
-        return Found(np.zeros_like(sources)) if found is None else _matched(sources, found)
 
-    def run(seeds: int, over_time: bool = False) -> list[Any]:
-        drawn = rng.integers(2**30, size=seeds).tolist()
-        with tasks_send_themselves() if sending else nullcontext():
-            return fan_out(task, [(s, h, over_time) for s in drawn for h in (0, 1)], "Auditing")
+def half_of_groups(groups: Array, most: int, half: int, seed: int) -> Array:
+    """One half's rows, at most so many. Each split pairs the groups anew."""
+    order = np.random.default_rng(seed).permutation(groups.max() + 1)
+    rows = np.flatnonzero(order[groups] % 2 == half)
+    return rows[stretches(len(rows), most, BLOCKS)]
 
-    splits = _most_splits(subject) if splits == "full" else splits
-    least, most = (splits, splits) if splits else _split_range(subject, undecided)
-    joint, sharing = list[Array](), list[Array]()
-    while len(joint) < most:
-        found = run(int(np.clip(least - len(joint), 1, 4)))  # few at a time, to bound the memory
-        sharing += [own.sharing for own in found if own.sharing is not None]
-        for first, second in zip(found[::2], found[1::2], strict=True):
-            together = np.hstack([sources, first.sources, second.sources])
-            joint.append(together.T @ together / len(together))
-        refits = Refits(np.stack(joint), np.mean(sharing, axis=0) if sharing else None, None)
-        if len(joint) >= least and not (undecided & _unsettled(refits, criteria)).any():
-            break
-    # Half of the labels may be too few to fit, and changed mixing shows as dependence within them.
-    # Movement in a room has a check of its own.
-    if (
-        subject.nonlinear
-        or subject.assumed.identified_by & {"auxiliary", "position"}
-        or not undecided.any()
+
+def _block_count(case: AuditCase) -> int:
+    """Enough blocks that both halves see every part of a recording, where they can still be long.
+
+    Each must outlast the model's lags and the sources' autocorrelation many times over. Rows that
+    are not in time order may come in documents of any length, so they are cut only in two.
+    """
+    if not case.in_time:
+        return 2
+    strongest = case.in_order(20_000).sources[:, :8]
+    alike = int(np.argmax(autocorrelation(strongest).mean(axis=1) < _FADED))
+    shortest = max(4 * max((1, case.assumed.context, *case.assumed.lags)), 30 * alike)
+    return 2 * int(np.clip(case.rows // shortest, 1, BLOCKS // 2))
+
+
+def _split_count(case: AuditCase, splits: Splits) -> int:
+    """Small data get more, since their splits are noisy and cheap."""
+    rows, channels = case.data.values.shape
+    if case.assumed.trained or case.assumed.rate or case.views is not None:
+        usual, full = 2, 4
+    else:
+        affordable = _WORK // (rows * channels**2)
+        usual, full = np.clip(affordable, 2, 8), np.clip(affordable, 8, 32)
+    return full if splits == "full" else splits or usual
+
+
+class _Task(NamedTuple):
+    rows: Array
+    auxiliary: pd.DataFrame | None
+    seed: int
+
+
+def _tasks(case: AuditCase, splits: int, rng: np.random.Generator) -> Iterator[_Task]:
+    """The two halves of each split in turn."""
+    most = max(_MOST_ROWS_A_HALF, round(_MOST_SECONDS_A_HALF * case.assumed.rate))
+    blocks = _block_count(case)
+    for (split, seed), half in product(
+        enumerate(rng.integers(2**30, size=splits).tolist()), (0, 1)
     ):
-        return refits
-    return replace(refits, persistence=np.minimum(*run(1, over_time=True)))
+        if case.groups is None:
+            rows = half_of_blocks(case.rows, blocks, most, split, half, seed)
+        else:
+            rows = half_of_groups(case.groups, most, half, seed)
+        yield _Task(
+            rows, None if case.auxiliary is None else case.auxiliary.iloc[rows], seed + half
+        )
+
+
+def refit(case: AuditCase, splits: Splits, rng: np.random.Generator) -> Refits:
+    """Refit the model on both halves of each split, and match the refits' sources to its own."""
+    model, compared, picks, by_rank = case.model, case.compared, case.picks, case.nonlinear
+    sources = sources_for_comparison(model, compared, True) if by_rank else case.sources
+    of_views = case.views is not None
+
+    def load(task: _Task) -> object:
+        """Sharded rows go straight from worker to worker."""
+        values = case.data.values
+        return values.lazily(task.rows) if hasattr(values, "lazily") else case.data.take(task.rows)
+
+    def fit(task: _Task, half: Observed | Array) -> tuple[Array, Array]:
+        """The refit's sources and their sharing, with zeros for a component that it lacks.
+
+        This may be sent to another machine, so it must not refer to `case` and all its rows.
+        """
+        matched, sharing = np.zeros_like(sources), np.zeros(sources.shape[1])
+        # A half that is silent throughout, or lacks a view, is refused, and so finds nothing.
+        with silenced(), suppress(InputError):
+            fitted: Any = model.refit(as_observed(half), task.auxiliary, task.seed)
+            refitted = sources_for_comparison(fitted, compared, by_rank)
+            ours, theirs = linear_sum_assignment(-((sources.T @ refitted) ** 2))
+            matched[:, ours] = refitted[:, theirs]
+            if of_views:
+                unseen = fitted.by_view(compared.values).take(~np.isin(picks, task.rows))
+                sharing[ours] = unseen.sharing()[theirs]
+        return matched, sharing
+
+    tasks = list(_tasks(case, _split_count(case, splits), rng))
+    halves, sharings = zip(*fan_out(fit, tasks, "Auditing", load), strict=True)
+    triples = (np.hstack([sources, *halves[k : k + 2]]) for k in range(0, len(halves), 2))
+    joint = np.array([triple.T @ triple for triple in triples]) / len(sources)
+    return Refits(joint, np.mean(sharings, axis=0) if of_views else None)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,24 +11,11 @@ from headwater.core.arrays import Array
 from headwater.core.criteria import Criteria
 from headwater.core.errors import counted, listing
 from headwater.core.result import VERDICTS, Hyperlink, LimitCheck, Result, Section, Verdict
+from headwater.separate.contract import Cause
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Cause = Literal[
-    "delays",
-    "noise",
-    "reduction",
-    "blend",
-    "dependence",
-    "indistinguishable",
-    "unstable",
-    "changing mixing",
-    "brief",
-    "unshared",
-    "model",
-    "collapsed",
-]
 _DIAGNOSES = {
     "delays": "delays between the channels",
     "noise": "sensor noise",
@@ -50,38 +37,28 @@ def purity_text(purity: float, lower: float) -> str:
 
 
 @dataclass(frozen=True)
-class Purity:
-    """`purity` squared and the three shares after `purity_lower` add up to 1."""
-
-    purity: float
-    purity_lower: float
-    other_sources: float
-    noise: float
-    estimation_error: float
-
-
-@dataclass(frozen=True)
 class Finding:
-    """One component's verdict, the numbers behind it, what it means and what to do next."""
+    """One component's verdict, what it means and what to do next, and the numbers behind it."""
 
     component: int
-    verdict: Verdict
-    stability: float  # 0 to 1: its expected correlation with what unlimited data would give
-    leakage: float  # the largest share of it that refits take from one other component
-    dependence: float  # nats beyond chance that it shares with the closest other component
-    predictability: float  # the share of its variation that all the others together predict
-    looks_gaussian: bool
-    group: tuple[int, ...]  # the members of its group, itself included; empty if it has none
+    cause: Cause | None  # why it is neither supported nor plausible
     meaning: str
     next_step: str
-    sharing: float | None = None  # of several views: their mean correlation on held-out rows
-    cause: Cause | None = None  # why it is not supported
-    checks: tuple[LimitCheck, ...] = ()  # it is supported if all of these passed
+    verdict: Verdict = "ambiguous"
     purity: float = 0.0  # its estimated correlation with one true source
-    purity_lower: float = 0.0
+    purity_lower: float = 0.0  # 0 if it fails a check
     other_sources: float = 0.0  # these three shares of its variance add up to 1 - purity²
     noise: float = 0.0
     estimation_error: float = 1.0
+    stability: float = 0.0  # its expected correlation with what unlimited data would give
+    recurrence: float = 0.0  # the least correlation among it and its matches in the two halves
+    leakage: float = 0.0  # the largest share of it that refits take from one other component
+    dependence: float = 0.0  # nats beyond chance that it shares with the closest other component
+    predictability: float = 0.0  # the share of its variation that all the others together predict
+    looks_gaussian: bool = False
+    sharing: float | None = None  # of several views: their mean correlation on held-out rows
+    group: tuple[int, ...] = ()  # the members of its group, itself included; empty if it has none
+    checks: tuple[LimitCheck, ...] = ()  # it is at least plausible if all of these passed
 
     @property
     def usable(self) -> bool:
@@ -168,7 +145,7 @@ class Audit(Result):
 
     @property
     def purity_lower(self) -> Array:
-        """A lower limit on each purity, meant to hold for 95% of components; 0 if there is none."""
+        """A lower limit on each purity, which holds for 95% of components; 0 if a check fails."""
         return np.array([finding.purity_lower for finding in self.findings])
 
     @property
@@ -267,9 +244,10 @@ class Audit(Result):
         return [section for section in sections if section.table or section.points or section.draw]
 
     def _draw_purity(self, figure: "Figure") -> None:
-        from headwater.plot.audit import draw_purity
+        from headwater.plot.audit import draw_ranked
 
-        draw_purity(self, figure)
+        title, span = "Purity, and its lower limit", (self.purity_lower, self.purity)
+        draw_ranked(self, self.ranking, title, span, self.criteria.purity, figure)
 
     def _draw_dependence(self, figure: "Figure") -> None:
         from headwater.plot.audit import dependence

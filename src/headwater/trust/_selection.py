@@ -25,8 +25,8 @@ from headwater.separate.registry import Candidate, Method, methods
 from headwater.separate.runs import has_memory, having_past, stretches
 from headwater.separate.selection import Gain
 from headwater.trust._audit import audit, examine
+from headwater.trust._case import check_auditable
 from headwater.trust._result import Audit
-from headwater.trust._subject import check_auditable
 
 MOST_COMPONENTS = 16  # for which a network is tried
 ROWS_A_COMPONENT = 500  # that a network needs, so that each half of the audit has 250

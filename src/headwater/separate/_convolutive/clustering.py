@@ -9,18 +9,24 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from scipy.optimize import linear_sum_assignment
 
 from headwater.core.arrays import Array
 from headwater.kernels import bins
 from headwater.kernels.stft import OVERLAP, power
-from headwater.separate._convolutive.alignment import aligning, reordered
 from headwater.separate._convolutive.spectra import Sound, Spectra, directions
-from headwater.separate.spectrograms import merged, nearby
+from headwater.separate.spectrograms import centred_unit, merged, nearby
 
-_FIRST_FRAME, _GUIDED_FRAME = 0.192, 0.256  # seconds
-_LOADING, _LEAST_WEIGHT = 1e-4, 1e-4
-_BANDS, _NEAR, _FAR = 96, 3, 10  # in the speech band
-_MOST_FRAMES_COMPARED, _MOST_BINS_COMPARED = 512, 768
+_FIRST_FRAME = 0.192  # seconds, for the first masks
+_GUIDED_FRAME = 0.256  # seconds, for those that a linear filter guides
+_LOADING = 1e-4  # of a class's matrix, which keeps it invertible
+_LEAST_WEIGHT = 1e-4  # of a class, so that none is ruled out for good
+_BANDS = 96  # in the speech band
+_NEAR = 3  # bands to either side that share a class's weight
+_FAR = 10  # the same at the start, when single bands are still unreliable
+# The first guess compares so many frames, in so many bins, which bounds its time.
+_MOST_FRAMES_COMPARED = 512
+_MOST_BINS_COMPARED = 768
 
 
 def _by_frame(masks: Array, heard: int, reach: int = _NEAR) -> Array:
@@ -98,13 +104,15 @@ def _first_masks(spectra: Spectra, count: int) -> Array:
     sizes = power(spectra.white).sum(axis=1, keepdims=True)
     trust = sizes / (sizes + sizes.mean(axis=2, keepdims=True) + np.float32(1e-20))
     start = _alone(points[: spectra.heard] * np.sqrt(trust[: spectra.heard, :, None]), count)
-    found = _em(points, start, np.ones_like(start), np.ones_like, 1, trust)
-    found = _em(points, *found, partial(shared, reach=_FAR), 10, trust)
-    for own in (trust, None):
-        masks, distances = _em(points, *found, _by_bin, 5, own)
+    state = _em(points, start, np.ones_like(start), np.ones_like, 1, trust)
+    state = _em(points, *state, partial(shared, reach=_FAR), 10, trust)
+    for weights in (trust, None):
+        masks, distances = _em(points, *state, _by_bin, 5, weights)
         order = aligning(masks, spectra.heard)
-        found = _em(points, reordered(masks, order), reordered(distances, order), shared, 5, own)
-    return found[0]
+        state = _em(
+            points, reordered(masks, order), reordered(distances, order), shared, 5, weights
+        )
+    return state[0]
 
 
 def _guided(spectra: Spectra, points: Array, estimates: Array) -> Array:
@@ -126,11 +134,14 @@ class Clusters(NamedTuple):
             spectra = sound.spectra(_GUIDED_FRAME, count)
             return cls(spectra, np.ones_like(spectra.first[:, :, 0]), sound.signals[:1])
         spectra = sound.spectra(_FIRST_FRAME, count)
-        estimates = spectra.masked(masks := _first_masks(spectra, count))
+        masks = _first_masks(spectra, count)
+        estimates = spectra.masked(masks)
         if count <= len(sound.signals):
-            points = directions((spectra := sound.spectra(_GUIDED_FRAME, count)).white)
+            spectra = sound.spectra(_GUIDED_FRAME, count)
+            points = directions(spectra.white)
             for _ in range(2):
-                estimates = spectra.masked(masks := _guided(spectra, points, estimates))
+                masks = _guided(spectra, points, estimates)
+                estimates = spectra.masked(masks)
         return cls(spectra, masks, estimates)
 
     def shapes(self) -> Array:
@@ -151,3 +162,65 @@ def posterior(white: Array, shapes: Array, heard: int) -> Array:
         masks = likelihood * _by_frame(masks, heard)
         masks /= masks.sum(axis=1, keepdims=True)
     return masks
+
+
+# The rest puts each frequency's classes in the same order, by when they are active (Sawada et al.,
+# 2011).
+_NEIGHBOURHOOD = 1 / 50  # of the speech band, which a bin is matched to
+_BAND = 1 / 384  # of the speech band, which continues the one before
+_FORGETTING = 0.95  # from one band to the next
+_SHARPNESS = np.linspace(1.5, 5, 8)  # of the matches, round by round
+
+
+def _nearly_permutations(scores: Array) -> Array:
+    """Sinkhorn's scaling of exp(scores), with the bins last so that each step is one sweep."""
+    odds = np.exp(scores - scores.max(axis=2, keepdims=True)).transpose(1, 2, 0) + 1e-12
+    odds = np.ascontiguousarray(odds)
+    for _ in range(6):
+        odds /= odds.sum(axis=0, keepdims=True)
+        odds /= odds.sum(axis=1, keepdims=True)
+    return odds.transpose(2, 0, 1)
+
+
+def _in_step(activity: Array, heard: int) -> Array:
+    """The order that matches each bin to the mean of its neighbours, and of all those heard.
+
+    Matches are soft at first, so that doubtful bins do not vote each other into a swapped band.
+    """
+    placed, reach = activity, max(round(_NEIGHBOURHOOD * heard), 1)
+    for sharpness in _SHARPNESS:
+        template = (
+            nearby(placed, reach) - placed / (2 * reach + 1) + placed[:heard].mean(axis=0) / 2
+        )
+        scores = template @ activity.swapaxes(1, 2)
+        contrast = scores - scores.mean(axis=1, keepdims=True) - scores.mean(axis=2, keepdims=True)
+        scale = contrast[:heard].std(axis=(1, 2)).mean() + 1e-12
+        placed = _nearly_permutations(float(sharpness / scale) * scores) @ activity
+    return np.array([linear_sum_assignment(score, maximize=True)[1] for score in scores])
+
+
+def _continued(activity: Array, heard: int) -> Array:
+    """The order in which each band continues those before it, going outwards from the middle.
+
+    A voice's vowels can alternate with its consonants, so far bands are no guide to each other.
+    """
+    width = max(round(_BAND * heard), 1)
+    bands = merged(activity, width)
+    order, middle = np.empty(bands.shape[:2], int), heard // width // 3
+    for outwards in (range(middle, len(bands)), range(middle, -1, -1)):
+        recent = bands[middle]
+        for k in outwards:
+            order[k] = linear_sum_assignment(recent @ bands[k].T, maximize=True)[1]
+            recent = _FORGETTING * recent + bands[k, order[k]]
+    return order.repeat(width, axis=0)[: len(activity)]
+
+
+def aligning(masks: Array, heard: int) -> Array:
+    """(bins, classes): which of a bin's classes belongs in each place."""
+    activity = centred_unit(masks)
+    order = _in_step(activity, heard)
+    return reordered(order, _continued(reordered(activity, order), heard))
+
+
+def reordered(values: Array, order: Array) -> Array:
+    return values[np.arange(len(values))[:, None], order]

@@ -1,29 +1,95 @@
 """`hw.ConvolutiveICA`: sources that reach the microphones with delays and echoes."""
 
-from typing import Any, ClassVar, Self, final
+from functools import partial
+from typing import ClassVar, NamedTuple, Self, final
 
 import numpy as np
 
 from headwater.core import eeg
 from headwater.core.arrays import Array, column_means, column_variances
 from headwater.core.criteria import Criteria
-from headwater.core.errors import InputError, counted
+from headwater.core.errors import InputError, counted, silenced
 from headwater.core.parallel import serial_blas
+from headwater.core.progress import progress
 from headwater.core.result import LimitCheck
-from headwater.core.validation import check_count, check_positive
+from headwater.core.validation import Data, RandomState, check_count, check_positive
 from headwater.kernels import bins
 from headwater.kernels.stft import istft, stft
 from headwater.separate._convolutive import filters
-from headwater.separate._convolutive.clustering import posterior
-from headwater.separate._convolutive.fitting import MOST_SOURCES, Fit, counting
-from headwater.separate._convolutive.microphones import check_microphones, excerpts, working
-from headwater.separate._convolutive.spectra import Sound
+from headwater.separate._convolutive.clustering import Clusters, posterior
+from headwater.separate._convolutive.evidence import measure
+from headwater.separate._convolutive.filters import convolved, separating
+from headwater.separate._convolutive.spectra import Sound, check_microphones, excerpts, working
 from headwater.separate.base import DEFAULT_CRITERIA, BaseSeparator, Saved
 from headwater.separate.contract import Assumptions, Premise, State
-from headwater.separate.spectrograms import heard_bins, without_pauses
+from headwater.separate.spectrograms import (
+    CROWDED,
+    closest,
+    crowding,
+    heard_bins,
+    unexplained,
+    without_pauses,
+)
 
 USUAL_RATE = 16_000.0
 _FEWEST_SECONDS = 2.0
+MOST_SOURCES = 8
+# Correlations of envelopes, in the scenes of benchmarks/separate/scenes.py.
+_ONE_SOURCE = 0.48  # a lone talker's two halves reach this, or less if one is faint
+_SPLIT = 0.3  # the halves of one of several talkers reach this
+_DISTINCT = 0.22  # well separated talkers stay below this
+_LEFT_OVER = 0.006  # a share of the first microphone's power
+_SLIVER = 0.6  # of the sources' mean power: masks can carve this much out of echoes and noise
+
+
+class Fit(NamedTuple):
+    clusters: Clusters
+    filters: Array | None  # None if there are too few microphones for any
+    frame: int
+    sources: Array
+
+    @classmethod
+    def of(cls, sound: Sound, count: int, sweeps: int) -> "Fit":
+        with progress(f"Separating {count} sources", 2) as advance:
+            clusters = Clusters.of(sound, count)
+            advance()
+            if count > len(sound.signals):
+                return cls(clusters, None, clusters.spectra.frame, clusters.estimates)
+            filters, frame = separating(sound, clusters.estimates, sweeps)
+            advance()
+        return cls(clusters, filters, frame, convolved(filters, sound.signals))
+
+
+def _explains_all(fit: Fit, sound: Sound) -> bool:
+    """Only spare microphones can show that."""
+    if len(fit.sources) >= len(sound.signals):
+        return False
+    first = sound.signals[:1]
+    return unexplained(first - fit.sources.sum(axis=0), first, sound.rate) <= _LEFT_OVER
+
+
+def _finds_another(more: Fit, fit: Fit, rate: float) -> bool:
+    if closest(more.sources, rate) > (_DISTINCT if fit.filters is None else _SPLIT):
+        return False
+    if more.filters is not None or fit.filters is None:
+        return True
+    powers = more.sources.var(axis=1)
+    substantial = powers.min() > _SLIVER * powers.mean()
+    return substantial and crowding(fit.sources, more.sources, rate) > CROWDED
+
+
+def counting(sound: Sound, sweeps: int) -> Fit:
+    """Add sources while something may be left unexplained, and until one would be split in two."""
+    fit = Fit.of(sound, 2, sweeps)
+    powers = np.square(fit.sources).sum(axis=1)
+    if closest(fit.sources, sound.rate) > min(_ONE_SOURCE, _DISTINCT + powers.min() / powers.sum()):
+        return Fit.of(sound, 1, sweeps)
+    while len(fit.sources) < MOST_SOURCES and not _explains_all(fit, sound):
+        more = Fit.of(sound, len(fit.sources) + 1, sweeps)
+        if not _finds_another(more, fit, sound.rate):
+            break
+        fit = more
+    return fit
 
 
 def _pairs(values: Array) -> Array:
@@ -105,7 +171,7 @@ class ConvolutiveICA(BaseSeparator):
         rate: float | None = None,
         dereverberate: bool = False,
         max_iter: int = 10,
-        random_state: Any = None,
+        random_state: RandomState = None,
     ) -> None:
         self.n_components = n_components
         self.rate = rate
@@ -113,7 +179,7 @@ class ConvolutiveICA(BaseSeparator):
         self.max_iter = max_iter
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: Data, y: Data = None) -> Self:
         """Find the sources.
 
         Parameters
@@ -134,7 +200,8 @@ class ConvolutiveICA(BaseSeparator):
         rate = float(rate if self.rate is None else check_positive("rate", self.rate))
         data = self._training_data(X).compact()
         check_microphones(data.values.shape[1])
-        scale = np.sqrt(column_variances(data.values, mean := column_means(data.values)))
+        mean = column_means(data.values)
+        scale = np.sqrt(column_variances(data.values, mean))
         with serial_blas():
             (signals,) = without_pauses(excerpts(data, mean, scale.max() or 1.0, rate), rate)
             live = working(signals, rate, data.labels())
@@ -149,30 +216,28 @@ class ConvolutiveICA(BaseSeparator):
 
     def _keep(self, sound: Sound, fit: Fit, signals: Array, live: list[int]) -> None:
         """Finish the fit and store it, for all the `signals` and not just the `live` ones."""
-        clusters, own, frame, sources = fit
+        clusters, unmixing, frame, sources = fit
         count, rank = len(sources), len(live)
         whitening, shapes = np.zeros((0, rank, rank)), np.zeros((0, count, rank, rank))
-        if own is None:
+        if unmixing is None:
             if self.dereverberate:
                 raise InputError(
                     f"Dereverberation needs a microphone for each source, and there are {rank} for "
                     f"{count}. Do without it, or fit fewer sources."
                 )
-            own = np.zeros((count, rank, 0), np.float32)
+            unmixing = np.zeros((count, rank, 0), np.float32)
             whitening, shapes = clusters.spectra.whitening, clusters.shapes()
         elif self.dereverberate:
-            own = filters.dereverberating(sound, own)
-            sources = filters.convolved(own, sound.signals)
-        order, among = (
-            np.argsort(-sources.var(axis=1)),
-            np.eye(len(signals), dtype=np.float32)[live],
-        )
-        self.filters_ = np.einsum("klt,lm->kmt", own[order], among)
+            unmixing = filters.dereverberating(sound, unmixing)
+            sources = filters.convolved(unmixing, sound.signals)
+        order = np.argsort(-sources.var(axis=1))
+        among = np.eye(len(signals), dtype=np.float32)[live]
+        self.filters_ = np.einsum("klt,lm->kmt", unmixing[order], among)
         self._whitening, self._shapes = _pairs(whitening @ among), _pairs(shapes[:, order])
         self.responses_ = filters.responses(sources[order], signals, frame)
         self.patterns_ = filters.loudness(self.responses_, sources[order])
         self.explained_variance_ratio_ = (self.patterns_**2).sum(axis=0) / signals.var(axis=1).sum()
-        self._taps, self._response_taps = own.shape[2], self.responses_.shape[2]
+        self._taps, self._response_taps = unmixing.shape[2], self.responses_.shape[2]
         self._masked_bins, self._first, self.frame_ = len(shapes), live[0], frame
         self.rate_, self._seconds = sound.rate, signals.shape[1] / sound.rate
         self.n_components_, self.rank_ = count, rank
@@ -206,16 +271,41 @@ class ConvolutiveICA(BaseSeparator):
             "filter",
             context=self.frame_ if self.masked_ else self._taps // 2 + self._response_taps // 2,
             rate=self.rate_,
+            refits_decide=False,
+            measure=partial(measure, rate=self.rate_, masked=self.masked_, crowding=self._crowding),
             premises=(long_enough,),
-            notes=(masks,) * self.masked_,
+            notes=(masks,) if self.masked_ else (),
         )
+
+    def _crowding(self, channels: Array) -> float:
+        """The evidence of more sources than microphones, if the model has just as many.
+
+        A dereverberating model is fitted afresh without that, as its sources would differ from
+        masked ones.
+        """
+        count, probe = self.n_components_, self._unfitted().set_params(dereverberate=False)
+        if count != self.rank_:
+            return 0.0
+        try:
+            with silenced():
+                filtered = (
+                    probe.fit_transform(channels).T
+                    if self.dereverberate
+                    else self.unmixed(channels).T
+                )
+                masked = probe.set_params(n_components=count + 1).fit_transform(channels).T
+        except InputError:  # the model has the most that can be fitted, or microphones have died
+            return 0.0
+        centred = (channels - channels.mean(axis=0)).T
+        return crowding(*without_pauses(centred, self.rate_, filtered, masked)[1:], self.rate_)
 
     def describe(self) -> str:
         how = "masks, for want of microphones," if self.masked_ else "filters"
         said = f"{how} from {counted(self.rank_, 'microphone')}"
         said += f", in frames of {1000 * self.frame_ / self.rate_:.0f} ms"
-        said += ", dereverberated" * bool(self.dereverberate)
-        return said + "; the number of sources was estimated" * (self.n_components is None)
+        if self.dereverberate:
+            said += ", dereverberated"
+        return said if self.n_components else f"{said}; the number of sources was estimated"
 
     def _masking(self, run: Array) -> tuple[Array, Array]:
         """The masks, and the spectra of the centred channels in units of the loudest."""

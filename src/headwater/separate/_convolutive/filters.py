@@ -4,7 +4,7 @@ Filters are (outputs, inputs, taps) of float32, with no delay at the middle tap.
 """
 
 import numpy as np
-from scipy import fft
+from scipy import fft, signal
 
 from headwater.core.arrays import Array
 from headwater.kernels import bins
@@ -12,11 +12,15 @@ from headwater.kernels.stft import OVERLAP, impulse_responses, power, stft
 from headwater.separate._convolutive.spectra import Sound, Spectra
 from headwater.separate.spectrograms import nearby
 
-_LONGEST_FRAME, _NO_WORSE = 1.024, 1.05  # seconds; a ratio of errors
-_SMOOTHING, _FLOOR = 16.0, 0.003  # Hz to either side; of a source's mean power in a bin
-_AROUND = (-1, 0, 1, 2)
-# Frames of 64 ms, predicted from those 48 to 270 ms earlier.
-_ECHO_FRAME, _ECHO_LAGS, _MOST_ECHO_ROWS = 0.064, range(3, 18), 48
+_LONGEST_FRAME = 1.024  # seconds
+_NO_WORSE = 1.05  # the ratio of errors up to which a shorter frame is preferred
+_SMOOTHING = 16.0  # Hz to either side, over which a source's variance is averaged
+_FLOOR = 0.003  # of a source's mean power in a bin, which is added to its variance
+_AROUND = (-1, 0, 1, 2)  # the lags, in frames, of a response
+# Dereverberation predicts frames of 64 ms from those 48 to 270 ms earlier.
+_ECHO_FRAME = 0.064
+_ECHO_LAGS = range(3, 18)
+_MOST_ECHO_ROWS = 48  # lags times microphones
 
 
 def convolved(filters: Array, signals: Array) -> Array:
@@ -33,10 +37,9 @@ def convolved(filters: Array, signals: Array) -> Array:
 
 def _in_turn(second: Array, first: Array, reach: int) -> Array:
     """One filter for two, cut to `reach` taps on either side."""
-    taps = first.shape[2] + second.shape[2] - 1
-    size = fft.next_fast_len(taps, real=True)
-    both = np.einsum("oif,imf->omf", fft.rfft(second, size), fft.rfft(first, size))
-    return fft.irfft(both, size)[..., taps // 2 - reach : taps // 2 + reach + 1].astype(np.float32)
+    both = signal.fftconvolve(second[:, :, None], first[None], axes=-1).sum(axis=1)
+    middle = both.shape[2] // 2
+    return both[..., middle - reach : middle + reach + 1].astype(np.float32)
 
 
 def _spectra_for(sound: Sound, estimates: Array) -> tuple[Spectra, Array]:
@@ -50,7 +53,8 @@ def _spectra_for(sound: Sound, estimates: Array) -> tuple[Spectra, Array]:
     top = sound.frame(_LONGEST_FRAME / (1 + (sound.width(count) > count)), count) / sound.rate
     for halvings in range(5):
         spectra = sound.spectra(top / 2**halvings, count)
-        w = bins.regression(spectra.white, target := stft(estimates, spectra.frame))
+        target = stft(estimates, spectra.frame)
+        w = bins.regression(spectra.white, target)
         missed = power(target - bins.filtered(w, spectra.white)).sum()
         spent = min(w.shape[2] * spectra.frame / (2 * spectra.samples), 0.9)
         error = missed / (power(target).sum() + 1e-30) / (1 - spent) ** 2
@@ -79,7 +83,7 @@ def loudness(filters: Array, signals: Array) -> Array:
     """(outputs, inputs): the root mean square of each input through its filter."""
     size = fft.next_fast_len(max(signals.shape[1], filters.shape[2]), real=True)
     energies = np.abs(fft.rfft(signals, size)) ** 2 * (2 / size / signals.shape[1])
-    return np.sqrt([(np.abs(fft.rfft(own, size)) ** 2 * energies).sum(1, float) for own in filters])
+    return np.sqrt([(np.abs(fft.rfft(row, size)) ** 2 * energies).sum(1, float) for row in filters])
 
 
 def separating(sound: Sound, estimates: Array, sweeps: int) -> tuple[Array, int]:
@@ -112,12 +116,12 @@ def dereverberating(sound: Sound, filters: Array) -> Array:
     lags = tuple(_ECHO_LAGS[: max(min(_MOST_ECHO_ROWS, frames // 8) // width, 1)])
     wet, rows = stft(convolved(filters, sound.signals), spectra.frame), []
     for k in range(count):
-        dry = own = np.ascontiguousarray(wet[:, k : k + 1])
+        dry = output = np.ascontiguousarray(wet[:, k : k + 1])
         for _ in range(3):
             variance = nearby(power(dry)[:, 0], 1)
             weights = 1 / (variance + _FLOOR * variance.mean(axis=1, keepdims=True) + 1e-20)
-            w = bins.regression(spectra.white, own, lags, weights)
-            dry = own - bins.filtered(w, spectra.white, lags)
+            w = bins.regression(spectra.white, output, lags, weights)
+            dry = output - bins.filtered(w, spectra.white, lags)
         rows.append(w.reshape(len(w), len(lags), -1) @ spectra.whitening)
     reach = max(taps // 2, spectra.frame + lags[-1] * spectra.frame // OVERLAP)
     echoes = impulse_responses(np.stack(rows, 1).reshape(len(w), count, -1), lags, reach)

@@ -1,1 +1,0 @@
-"""Measurements of a fitted model's own sources. None of them refits it, or gives a verdict."""

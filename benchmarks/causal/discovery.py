@@ -1,6 +1,7 @@
-"""Discovery on simulations, and LiNGAM beside lingam's DirectLiNGAM.
+"""Discovery on simulations and ordinary tables, and LiNGAM beside lingam's DirectLiNGAM.
 
-python -m benchmarks.causal.discovery [kinds | variations | large | speed | real]
+python -m benchmarks.causal.discovery [kinds | hidden | variations | tables | netsim | large | speed
+| real]. With NO_PEERS=1, the last three run Headwater alone.
 """
 
 import re
@@ -12,39 +13,50 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
+from sklearn.ensemble import HistGradientBoostingRegressor
 
 import headwater as hw
 from benchmarks.causal import graphs
-from benchmarks.causal.experiments import boss, ours, peer
-from benchmarks.causal.graphs import draw_graph, errors, pairs_of, wrong_edges
+from benchmarks.causal.experiments import WITH_PEERS, boss, ours, peer
+from benchmarks.causal.graphs import draw_graph, pairs_of, wrong_edges
 from benchmarks.common import data_file
 
-
-def verdicts_of(model, truth):
-    at = model.variables_.index
-    return Counter((e.verdict, bool(truth[at(e.effect), at(e.cause)])) for e in model.edges_)
+# No setting was chosen on these.
+SEEDS = range(3000, 3040)
+# The known orders, from Carnegie Mellon's example-causal-datasets.
+KNOWN_ORDERS = {
+    "abalone": "Rings Sex; Shucked Shell Viscera; Whole",
+    "airfoil": "Chord Attack Velocity; Frequency Displacement; Pressure",
+    "auto_mpg": "modelyear origin weight; cylinders; displacement; horsepower; acceleration mpg",
+    "yacht": "len-beam prismatic froude; cent-boy len-disp beam-draught; res-resist",
+}
 
 
 def told(counts):
+    """`counts` has the number of edges for each verdict, and for whether they are right."""
     kinds = sorted({verdict for verdict, _ in counts})
     return "; ".join(f"{k}: {counts[k, True]} right, {counts[k, False]} wrong" for k in kinds)
 
 
 def compare(title, data, truth):
-    from lingam import DirectLiNGAM
-
     began = time.process_time()
     model = hw.causal.LiNGAM().fit(data)
-    between = time.process_time()
-    other = DirectLiNGAM().fit(data).adjacency_matrix_
-    mine, theirs = between - began, time.process_time() - between
+    at = model.variables_.index
+    counts = Counter((e.verdict, bool(truth[at(e.effect), at(e.cause)])) for e in model.edges_)
     print(
         f"{title}, {np.count_nonzero(truth)} true edges. Extra, missing, reversed: Headwater "
-        f"{wrong_edges(model.adjacency_, truth)} in {mine:.2f} CPU s, DirectLiNGAM "
-        f"{wrong_edges(other, truth)} in {theirs:.1f} s: {theirs / mine:.0f} times as long.\n"
-        f"    {told(verdicts_of(model, truth))}",
+        f"{wrong_edges(model.adjacency_, truth)} in {time.process_time() - began:.2f} CPU s\n"
+        f"    {told(counts)}",
         flush=True,
     )
+    if WITH_PEERS:
+        from lingam import DirectLiNGAM
+
+        began = time.process_time()
+        other = DirectLiNGAM().fit(data).adjacency_matrix_
+        print(
+            f"    DirectLiNGAM {wrong_edges(other, truth)} in {time.process_time() - began:.1f} s"
+        )
 
 
 def speed():
@@ -67,42 +79,88 @@ def real():
     compare("Light tunnel", rows, graph.loc[rows.columns, rows.columns].to_numpy().T)
 
 
-def tally(edges, truth):
-    """Supported edges that are right and wrong; true edges; and errors among all edges."""
-    firm = pairs_of(edge for edge in edges if edge.verdict == "supported")
-    wrong = sum(errors(pairs_of(edges), truth)[1:])
-    return np.array([len(firm & truth), len(firm - truth), len(truth), wrong])
+def tally(system, **options):
+    """True edges; then right and wrong ones, among the supported, and with the plausible too."""
+    edges = hw.causal.discover(system.data, **system.arguments, **options).edges
+    counts = [len(system.edges)]
+    for verdicts in (["supported"], ["supported", "plausible"]):
+        pairs = pairs_of(edge for edge in edges if edge.verdict in verdicts)
+        counts += [len(pairs & system.edges), len(pairs - system.edges)]
+    return np.array(counts)
 
 
 def say(title, counts):
-    right, wrong, true, mistakes = counts
-    print(
-        f"{title:26} true edges supported {right}/{true} ({right / true:.0%}); supported but wrong "
-        f"{wrong}/{right + wrong} ({wrong / max(right + wrong, 1):.1%}); errors {mistakes}",
-        flush=True,
-    )
+    true, *pairs = counts
+    texts = [
+        f"{right / true:.0%} of true edges, wrong {wrong} of {right + wrong}"
+        for right, wrong in (pairs[:2], pairs[2:])
+    ]
+    print(f"{title:20} supported: {texts[0]}; with plausible: {texts[1]}", flush=True)
+    return counts
+
+
+def identifiable_share():
+    """A bound for "intervened": an edge's cause must be set, or have a parent that is a witness."""
+    possible = total = 0
+    for seed in SEEDS:
+        _, edges, arguments = graphs.draw_system(seed, "intervened", n=5)
+        linked = {frozenset(edge) for edge in edges}
+        for cause, effect in edges:
+            witnesses = [a for a, b in edges if b == cause and {a, effect} not in linked]
+            possible += cause in arguments["targets"] or bool(witnesses)
+        total += len(edges)
+    return possible / total
 
 
 def kinds():
-    totals = np.zeros((2, 4), int)
-    for kind in graphs.KINDS:
-        counts = np.zeros((2, 4), int)
-        for seed in range(2000, 2020):
-            data, truth, arguments = graphs.draw_system(seed, kind)
-            counts[0] += tally(hw.causal.discover(data, **arguments).edges, truth)
-            counts[1] += tally(hw.causal.LiNGAM().fit(data.select_dtypes("number")).edges_, truth)
-        say(kind, counts[0])
-        say("  LiNGAM", counts[1])
-        totals += counts
-    say("all", totals[0])
-    say("  LiNGAM", totals[1])
+    systems = {kind: [graphs.draw_system(seed, kind) for seed in SEEDS] for kind in graphs.KINDS}
+    say("all", sum(say(kind, sum(map(tally, drawn))) for kind, drawn in systems.items()))
+    say("lagged, with lags=1", sum(tally(system, lags=1) for system in systems["lagged"]))
+    print(f"At most {identifiable_share():.0%} of the edges of 'intervened' can be supported.")
+
+
+def hidden():
+    """Few edges are supported here, so it takes more systems to count the wrong ones."""
+    systems = [graphs.draw_variation(seed, "gaussian-hidden") for seed in range(3000, 3200)]
+    say("gaussian-hidden", sum(map(tally, systems)))
 
 
 def variations():
     draws = {kind: partial(graphs.draw_variation, kind=kind) for kind in graphs.VARIATIONS}
-    for kind, draw in (draws | {"assay": graphs.draw_assay}).items():
-        systems = map(draw, range(1000, 1005))
-        say(kind, sum(tally(hw.causal.discover(x, **by).edges, truth) for x, truth, by in systems))
+    draws["assay"] = graphs.draw_assay
+    say("all", sum(say(k, sum(map(tally, map(draw, SEEDS[:5])))) for k, draw in draws.items()))
+
+
+def tables():
+    """An edge is wrong if it runs against the known order, or from one row to another."""
+    for name, order in KNOWN_ORDERS.items():
+        table = pd.read_csv(data_file(f"tables/{name}.tsv"), sep="\t")
+        tier = {column: k for k, text in enumerate(order.split(";")) for column in text.split()}
+        numbers = table.apply(lambda x: x if x.dtype.kind in "if" else pd.factorize(x)[0])
+        began = time.process_time()
+        for column in numbers:
+            HistGradientBoostingRegressor().fit(numbers.drop(columns=column), numbers[column])
+        between = time.process_time()
+        edges = hw.causal.discover(table).edges
+        seconds = time.process_time() - between
+        counts = Counter(
+            (e.verdict, not (e.lag or tier.get(e.cause, np.nan) > tier.get(e.effect, np.nan)))
+            for e in edges
+        )
+        ratio = seconds / (between - began)
+        print(f"{name}: {seconds:.1f} CPU s, {ratio:.1f} times boosting's. {told(counts)}")
+
+
+def netsim():
+    for title, dated in (("as they are", False), ("with a time column", True)):
+        counts = Counter()
+        for k in range(1, 28, 2):
+            rows = np.loadtxt(data_file(f"netsim/sim{k}_gt_processed.csv"), int, delimiter=",")
+            truth = {(str(cause), str(effect)) for effect, cause, _ in rows}
+            series = pd.read_csv(data_file(f"netsim/timeseries{k}.csv"))
+            edges = hw.causal.discover(series.assign(time=series.index) if dated else series).edges
+            counts.update((e.verdict, (e.cause, e.effect) in truth) for e in edges)
+        print(f"NetSim, {title}. {told(counts)}", flush=True)
 
 
 def large():
@@ -116,7 +174,10 @@ def large():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", hw.HeadwaterWarning)
-    hw.causal.LiNGAM().fit(draw_graph(0, 4, 500)[1])  # loads the compiled kernels
-    parts = {part.__name__: part for part in (kinds, variations, large, speed, real)}
+    hw.causal.discover(draw_graph(0, 4, 500)[1])  # loads the compiled kernels
+    parts = {
+        part.__name__: part
+        for part in (kinds, hidden, variations, tables, netsim, large, speed, real)
+    }
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -15,6 +15,7 @@ import time
 import warnings
 from collections import Counter
 from contextlib import redirect_stdout
+from importlib import import_module
 
 import numpy as np
 import pandas as pd
@@ -126,8 +127,6 @@ def discrete():
 
 
 def continuous():
-    gies = __import__("gies") if WITH_PEERS else None
-
     cells = pd.read_csv(data_file("sachs/sachs_9_conditions.csv")).drop(columns="condition_id")
     cells.columns, truth = [*PROTEINS, "condition"], consensus()
     print("Sachs, nine conditions: 20 true edges")
@@ -139,7 +138,7 @@ def continuous():
         peer(f"BOSS{scale}", lambda values=values: boss(values), PROTEINS, truth)
         peer(
             f"gies{scale}",
-            lambda data=data, aims=aims: gies.fit_bic(data, aims)[0],
+            lambda data=data, aims=aims: import_module("gies").fit_bic(data, aims)[0],
             PROTEINS,
             truth,
         )

@@ -159,7 +159,7 @@ def test_names_stay_text_in_the_terminal_and_the_report(run, table):
     assert "\x1b" not in result.output + page
     assert "<script>" not in page
     assert "</script> -> {{ 7 * 7 }}" in unescape(page)
-    assert page.count("<img") == 2
+    assert page.count("<img") == 1
     assert len(hw.causal.read_model("m.toml").variables) == 2
 
 

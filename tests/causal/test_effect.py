@@ -163,7 +163,7 @@ def test_only_the_columns_that_are_needed_cost_rows():
         (("x", "y"), {"tiers": ["y", "x"]}, "no earlier tier"),
         (("x", "y"), {"tiers": "x"}, "earliest first"),
         (("x", "y"), {"tiers": ["name", "x", ["y", "word", "rare"]]}, "'name' cannot be used"),
-        (("x", "word"), {"randomised": True}, "3 states"),
+        (("x", "word"), {"randomised": True}, "has 3 states"),
         (("rare", "y"), {"randomised": True}, "in only 3 rows"),
         (
             ("word", "y"),
@@ -171,7 +171,7 @@ def test_only_the_columns_that_are_needed_cost_rows():
             "states are 'a', 'b' and 'c'",
         ),
         (("x", "y"), {"randomised": True, "contrast": (0, 1)}, "numeric"),
-        (("x", "y"), {"randomised": True, "groups": "word"}, "3 groups"),
+        (("x", "y"), {"randomised": True, "groups": "word"}, "from 3 groups"),
         (("x", "y"), {"level": 95}, "below 1"),
         (("x", "y"), {"graph": 3}, "DiGraph"),
         (("x", "y"), {"graph": [("x", "word")]}, "no node 'y'"),

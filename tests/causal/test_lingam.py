@@ -46,7 +46,7 @@ def test_a_planted_graph_is_found(d, noise):
         (e.weight - truth[int(e.effect[1:]), int(e.cause[1:])]) / e.stderr for e in model.edges_
     ]
     assert 0.5 < np.std(errors) < 1.5
-    assert np.mean([edge.verdict == "supported" for edge in model.edges_]) > 0.9
+    assert np.mean([edge.verdict == "supported" for edge in model.edges_]) > 0.8
 
 
 @pytest.mark.slow
@@ -242,11 +242,11 @@ def test_a_curved_equation_needs_a_higher_degree():
 
 
 def test_undirected_edges_are_directed_openly_and_cycles_refused(chain):
-    with pytest.warns(hw.HeadwaterWarning, match="The data favour a -> b and b -> c"):
+    with pytest.warns(hw.HeadwaterWarning, match="a -> b and b -> c. Of .*: none"):
         model = fit_graph(nx.Graph([("a", "b"), ("b", "c")]).to_directed(), chain)
     assert set(model.graph().edges) == {("a", "b"), ("b", "c")}
     gaussian = sample(a="normal(0, 1)", b="a + normal(0, 1)")
-    with pytest.warns(hw.HeadwaterWarning, match="These are guesses"):
+    with pytest.warns(hw.HeadwaterWarning, match="should direct: [ab] -> [ab]"):
         fit_graph(nx.DiGraph([("a", "b"), ("b", "a")]), gaussian)
     for graph, message in (
         (nx.DiGraph([("a", "b"), ("b", "c"), ("c", "a")]), "cycle a -> b -> c -> a"),

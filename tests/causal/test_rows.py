@@ -41,7 +41,8 @@ def sales():
         {"when": pd.date_range("2020", periods=400, freq="min").strftime("%H:%M:%S")},
         {"Year": MONTHS.year, "Month": MONTHS.month},
         {"time (s)": np.arange(400) / 250},
-        {"week": np.arange(400)},
+        {"sales_week": np.arange(400)},
+        {"u": 1.6e9 + 60 * np.arange(400)},
     ],
 )
 def test_a_time_column_puts_the_rows_in_order(sales, clock):
@@ -103,7 +104,8 @@ def test_seasons_and_trends_link_nothing_and_hide_nothing(sales, rng, shape, dat
 
 
 def test_a_series_without_seasons_is_left_as_it_is(sales):
-    assert [check.name for check in arranged(read_study(sales), None).checks] == ["time"]
+    study = arranged(read_study(sales.assign(kind=np.sin(np.arange(400) ** 2) > 0)), None)
+    assert [check.name for check in study.checks] == ["time"]
 
 
 @settings(max_examples=10, deadline=None)

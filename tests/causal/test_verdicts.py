@@ -1,6 +1,8 @@
 """Each rule behind a verdict, on a case that no other rule decides."""
 
 import itertools
+from dataclasses import replace
+from importlib import import_module
 
 import numpy as np
 import pandas as pd
@@ -109,9 +111,6 @@ def test_the_noise_does_not_support_a_line_that_curved_sensors_could_have_made()
 
 
 def test_two_columns_need_the_pairwise_test_to_agree(monkeypatch):
-    from dataclasses import replace
-    from importlib import import_module
-
     data = sample(a="uniform(0, 1)", b="a + uniform(0, 1)")
     pair = discover(data).direction
     assert pair.verdict == "x causes y"
@@ -194,3 +193,68 @@ def test_lagged_edges_need_the_rows_to_be_a_series_and_a_witness():
     echoes = np.column_stack([hidden[1:], hidden[:-1]]) + rng.normal(size=(1000, 2))
     result = discover(pd.DataFrame(echoes, columns=["a", "b"]), lags=1)
     assert verdicts(result) == {"a -> b (lag 1)": "plausible"}
+
+
+def test_the_past_is_no_witness_to_an_edge_within_one_row(rng):
+    a = signal.lfilter([1], [1, -0.7], rng.normal(size=1000))
+    data = pd.DataFrame({"a": a, "b": a + rng.normal(size=1000)})
+    assert why(discover(data, lags=1)) == {"ab": "if unconfounded"}
+
+
+def test_rows_that_are_alike_allow_no_support(rng):
+    data = sample(a="uniform(0, 1)", b="a + uniform(0, 1)", c=NOISE)
+    data["c"] += rng.normal(size=40).repeat(25)
+    assert why(discover(data)) == {"ab": "if alike"}
+
+
+def test_feedback_supports_only_what_the_interventions_test():
+    equations = {
+        "a": f"0.7*c - 0.6*b + {NOISE}",
+        "b": f"0.8*a + {NOISE}",
+        "c": NOISE,
+        "d": f"b + {NOISE}",
+    }
+    data = {k: sample(seed=ord(k), **equations | {k: "normal(2, 1)"}) for k in "ab"}
+    result = discover({"seen": sample(**equations), **data}, targets={k: k for k in "ab"})
+    assert why(result) == {"ab": "by intervention", "ac": "unset", "bd": "cycle"}
+    loop = {"a": f"-0.6*b + {NOISE}", "b": f"0.8*a + {NOISE}"}
+    data = {k: sample(seed=ord(k), **loop | {k: f"{loop[k]} + 2"}) for k in "ab"}
+    result = discover(
+        {"seen": sample(**loop), **data}, targets={k: k for k in "ab"}, method="cyclic"
+    )
+    assert why(result) == {"ab": "untested"}
+
+
+def test_an_edge_of_pc_that_the_search_lacks_is_unconfirmed():
+    pytest.importorskip("causallearn")
+    data = sample(a=NOISE, b=NOISE, c=NOISE)
+    data[:] = np.linalg.qr(data - data.mean())[0] * np.sqrt(1000)
+    result = discover(data.assign(c=data.c + 0.088 * (data.a + data.b)), method="pc")
+    assert why(result) == {"ac": "unconfirmed", "bc": "unconfirmed"}
+
+
+def test_an_edge_that_another_stable_cyclic_model_lacks_is_ambiguous(monkeypatch):
+    module = import_module("headwater.causal._discovery.feedback")
+    forward = np.array([[0, 0], [0.5, 0]])
+    models = [
+        module.CyclicModel(("a", "b"), effects, effects / 50, 0.0, True, (), None)
+        for effects in (forward, forward.T)
+    ]
+    data = sample(a=NOISE, b=NOISE)
+    for count, rule in ((1, "if unconfounded"), (2, "models")):
+        monkeypatch.setattr(module, "_models", lambda *_, k=count: (models[:k], [False, False]))
+        assert why(discover(data, method="cyclic")) == {"ab": rule}
+
+
+def test_categories_that_share_only_their_group_are_not_linked_firmly(rng):
+    group = np.arange(1200) // 6
+    data = pd.DataFrame(rng.normal(size=(1200, 2)) + rng.normal(size=(200, 1))[group] > 0)
+    result = discover(data.set_axis(["a", "b"], axis=1), groups=group, tiers=["a", "b"])
+    assert why(result) == {"ab": "groups"}
+
+
+@pytest.mark.parametrize("seed", [0, 1, 3])
+def test_equal_uniform_noises_are_not_reversed_by_a_changing_scale(seed):
+    a, noise, c = np.random.default_rng(seed).uniform(-1, 1, (3, 600))
+    result = discover(pd.DataFrame({"a": a, "b": a + noise, "c": c}))
+    assert ("b", "a") not in having(result, "supported", "plausible")

@@ -5,8 +5,9 @@ Identification gives the sets of columns to adjust for. Estimation is by double 
 the partially linear model for a numeric one.
 """
 
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, combinations
 from typing import NamedTuple
 
@@ -76,6 +77,8 @@ class AdjustedEstimate:
     value, stderr : float
     interval : (float, float)
     overlap, robustness : float
+    autocorrelation_time : float
+        How many neighbouring rows are worth one. The error allows for it.
     """
 
     adjusted_for: Adjustment
@@ -85,12 +88,7 @@ class AdjustedEstimate:
     interval: tuple[float, float]
     overlap: float
     robustness: float
-
-
-def _describe(estimate: AdjustedEstimate) -> str:
-    adjusted = estimate.adjusted_for
-    text = "the outcome comes first" if adjusted is None else listing(adjusted, 6) or "nothing"
-    return text if estimate.contrast is None else f"{' to '.join(estimate.contrast)}: {text}"
+    autocorrelation_time: float
 
 
 @dataclass(frozen=True)
@@ -103,6 +101,7 @@ class Effect(Result):
     value : float
         The change in the outcome's mean, or in the probability of `outcome_state`. For a numeric
         cause it is for one unit. It is NaN if the effect is not identified.
+    stderr : float
     interval : (float, float)
         It spans the confidence intervals under every adjustment that could be right.
     level : float
@@ -122,8 +121,8 @@ class Effect(Result):
         A hidden cause would have to explain this share of the variance left in both the cause and
         the outcome to make the effect 0: the robustness value of Cinelli and Hazlett (2020).
     estimates : tuple of AdjustedEstimate
-        For each adjustment and each state against the baseline: `adjusted_for`, `contrast`, `value`,
-        `stderr`, `interval`, `overlap` and `robustness`.
+        For each adjustment and each state against the baseline: `adjusted_for`, `contrast`,
+        `value`, `stderr`, `interval`, `overlap` and `robustness`.
     rows, rows_given : int
     notes : tuple of str
         The warnings that were given.
@@ -131,20 +130,21 @@ class Effect(Result):
 
     cause: str
     outcome: str
-    value: float
-    interval: tuple[float, float]
-    level: float
-    contrast: tuple[str, str] | None
-    outcome_state: str | None
-    adjusted_for: tuple[str, ...]
     verdict: Verdict
     reason: str
-    overlap: float
-    robustness: float
-    estimates: tuple[AdjustedEstimate, ...]
-    rows: int
+    level: float
     rows_given: int
-    notes: tuple[str, ...]
+    value: float = np.nan
+    stderr: float = np.nan
+    interval: tuple[float, float] = (-np.inf, np.inf)
+    contrast: tuple[str, str] | None = None
+    outcome_state: str | None = None
+    adjusted_for: tuple[str, ...] = ()
+    overlap: float = np.nan
+    robustness: float = np.nan
+    estimates: tuple[AdjustedEstimate, ...] = ()
+    rows: int = 0
+    notes: tuple[str, ...] = ()
 
     @property
     def checks(self) -> tuple[LimitCheck, ...]:
@@ -165,24 +165,22 @@ class Effect(Result):
         low, high = (rounded(end, 3) for end in self.interval)
         return (
             f"{action} changes {outcome} by {rounded(self.value, 3)} on average "
-            f"({100 * self.level:g}% interval {low} to {high}). This is {self.verdict}: {self.reason}"
+            f"({100 * self.level:g}% interval {low} to {high}). "
+            f"This is {self.verdict}: {self.reason}"
         )
 
     def sections(self) -> Sequence[Section]:
-        if not self.estimates:
-            return ()
-        table = [("adjusted for", "effect", "±", "from", "to")]
+        table: list[Sequence[str]] = [("change", "effect", "±", "from", "to", "adjusted for")]
         for e in self.estimates:
-            numbers = [rounded(number, 3) for number in (e.value, e.stderr, *e.interval)]
-            table.append((_describe(e), numbers[0], numbers[1], numbers[2], numbers[3]))
-        sections = [Section("", table=table)]
-        if self.verdict != "supported" and self.robustness:
-            text = (
-                f"To make the effect 0, one would have to explain {self.robustness:.0%} of the "
-                f"variance that is left in both {self.cause} and {self.outcome}."
-            )
-            sections.append(Section("Hidden causes", text))
-        return sections
+            numbers = (rounded(number, 3) for number in (e.value, e.stderr, *e.interval))
+            names = ["the outcome comes first"] if e.adjusted_for is None else e.adjusted_for
+            table.append((" to ".join(e.contrast or ["+1"]), *numbers, listing(names) or "nothing"))
+        text = (
+            f"To make the effect 0, a hidden cause would have to explain {self.robustness:.0%} of "
+            f"the variance that is left in both {self.cause} and {self.outcome}."
+        )
+        is_relevant = self.verdict != "supported" and self.robustness > 0
+        return [Section("", text if is_relevant else "", table)]
 
 
 def _overlap_check(overlap: float, contrast: tuple[str, str] | None) -> LimitCheck:
@@ -284,44 +282,41 @@ def _adjustments(
 class _Learner:
     """Cross-fitted predictions from some columns: a blend of a line, splines and boosted trees."""
 
-    def __init__(self, columns: Sequence[Column], strata: Array, group: Array, seed: int) -> None:
+    def __init__(self, x: Array, strata: Array, group: Array, seed: int) -> None:
         from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
         from sklearn.preprocessing import SplineTransformer
 
-        self.seed, self.designs = seed, []
-        if not columns:
-            return
-        numbers = [column.values for column in columns if not column.states]
-        states = [c.values == k for c in columns for k in range(1, len(c.states))]
-        plain = unit_scale(np.column_stack([*numbers, *states]).astype(float))[0]
-        self.designs = [plain, plain, plain]
-        if numbers:
-            splines = SplineTransformer(6).fit_transform(normal_scores(np.column_stack(numbers)))
-            self.designs[1] = np.hstack([plain, splines])
+        self.seed, self.x = seed, unit_scale(x)[0]
+        self.curves = self.x
+        is_number = pd.DataFrame(x).nunique().to_numpy() > 2
+        if is_number.any():
+            splines = SplineTransformer(6).fit_transform(normal_scores(x[:, is_number]))
+            self.curves = np.hstack([self.x, splines])
         is_grouped = group.max() + 1 < len(group)
         folds = StratifiedGroupKFold if is_grouped else StratifiedKFold
         splitter = folds(_FOLDS, shuffle=True, random_state=seed)
-        self.folds = list(splitter.split(plain, strata, group if is_grouped else None))
+        self.folds = list(splitter.split(strata, strata, group if is_grouped else None))
 
-    def predict(self, y: Array, among: Array | None = None) -> Array:
-        """For every row, from the rows of `among` in the other folds. Boolean y is a probability."""
+    def predict(self, y: Array, among: Array) -> Array:
+        """For every row, from the other folds' rows in `among`. Boolean y gives a probability."""
         from sklearn import ensemble, linear_model
 
-        among = np.ones(len(y), bool) if among is None else among
-        if not self.designs or not np.ptp(y[among].astype(float)):
+        if not self.x.any() or not y[among].std():
             return np.full(len(y), y[among].mean())
         is_class = y.dtype == bool
-        trees = {"max_iter": 50, "max_depth": 3, "learning_rate": 0.15, "random_state": self.seed}
+        line = linear_model.RidgeCV(np.logspace(-2, 4, 13))
+        boosted = ensemble.HistGradientBoostingRegressor()
         if is_class:
             line = linear_model.LogisticRegression(max_iter=1000)
-            boosted = ensemble.HistGradientBoostingClassifier(**trees)
-        else:
-            line = linear_model.RidgeCV(np.logspace(-2, 4, 13))
-            boosted = ensemble.HistGradientBoostingRegressor(**trees)
+            boosted = ensemble.HistGradientBoostingClassifier()
+        # Few and shallow trees, which need only catch what a sum of curves cannot.
+        boosted.set_params(max_iter=50, max_depth=3, learning_rate=0.15, random_state=self.seed)
         guesses = np.empty((len(y), 3))
         for train, test in self.folds:
             train = train[among[train]]
-            for k, (model, x) in enumerate(zip((line, line, boosted), self.designs, strict=True)):
+            for k, (model, x) in enumerate(
+                [(line, self.x), (line, self.curves), (boosted, self.x)]
+            ):
                 model.fit(x[train], y[train])
                 guess = model.predict_proba(x[test])[:, 1] if is_class else model.predict(x[test])
                 guesses[test, k] = guess
@@ -343,25 +338,21 @@ class _Scores(NamedTuple):
 
 def _slope_scores(learner: _Learner, cause: Array, y: Array) -> list[_Scores]:
     """The slope of what the adjustment leaves of the outcome, on what it leaves of the cause."""
-    standard, (unit,) = unit_scale(cause[:, None])
-    x, left = (values - learner.predict(values) for values in (standard[:, 0], y))
+    x, left = (values - learner.predict(values, np.isfinite(y)) for values in (cause, y))
     slope = x @ left / (x @ x)
-    return [_Scores(None, (slope + x * (left - slope * x) / (x**2).mean()) / unit, (x**2).mean())]
+    return [_Scores(None, slope + x * (left - slope * x) / (x**2).mean(), x.var() / cause.var())]
 
 
 def _contrast_scores(
     learner: _Learner, cause: Column, y: Array, compared: Sequence[int], randomised: bool
 ) -> list[_Scores]:
     """Each state against the first of those compared."""
-    means, covered, propensity = {}, {}, np.zeros(len(y))
+    means, covered = {}, {}
     for state in compared:
         has_state = cause.values == state
-        if randomised:
-            propensity = np.full(len(y), has_state.mean())
-        elif len(cause.states) == 2 and means:
-            propensity = 1 - propensity
-        else:
-            propensity = learner.predict(has_state)
+        propensity = np.full(len(y), has_state.mean())
+        if not randomised:
+            propensity = learner.predict(has_state, np.isfinite(y))
         least = _LEAST_PROPENSITY * has_state.mean()
         weights = has_state / np.maximum(propensity, least)
         predicted = learner.predict(y, has_state)
@@ -380,18 +371,20 @@ def _contrast_scores(
 
 
 def _estimate(
-    scores: _Scores, adjusted_for: Adjustment, group: Array, inflation: float, level: float
+    scores: _Scores, adjusted_for: Adjustment, group: Array, are_alike: bool, level: float
 ) -> AdjustedEstimate:
-    """With an error that allows for the rows of a group being alike."""
-    value, count = float(scores.values.mean()), group.max() + 1
-    totals = np.bincount(group, scores.values - value)
-    stderr = float(np.sqrt(inflation * totals @ totals * count / (count - 1)) / len(group))
+    """With an error that allows for the rows of a group, or else neighbouring rows, being alike."""
+    values = np.zeros(len(group)) if adjusted_for is None else scores.values
+    value, count = float(values.mean()), group.max() + 1
+    time = joint_autocorrelation_time(values) if are_alike else 1.0
+    totals = np.bincount(group, values - value)
+    stderr = float(np.sqrt(time * totals.var(ddof=1) * count) / len(group))
     reach = float(stats.t.isf((1 - level) / 2, count - 1)) * stderr
-    f = abs(value) / (scores.values.std() + 1e-300)  # Cohen's, of the cause given the adjustment
+    f = abs(value) / (values.std() + 1e-300)  # Cohen's, of the cause given the adjustment
     robustness = float(2 * f / (np.hypot(f, 2) + f))
     interval = value - reach, value + reach
     return AdjustedEstimate(
-        adjusted_for, scores.contrast, value, stderr, interval, float(scores.overlap), robustness
+        adjusted_for, scores.contrast, value, stderr, interval, scores.overlap, robustness, time
     )
 
 
@@ -410,23 +403,15 @@ def _compared_states(
                 f"contrast is {contrast!r}; it must be two states of {name!r}. {known}"
             )
         compared = [folded.index(state) for state in wanted]
-    for state in compared:
-        rows = cause.values == state
-        if rows.sum() < FEWEST_ROWS or len(np.unique(group[rows])) < _FOLDS:
+    parts = {f"{name!r} is {labels[k]!r}": group[cause.values == k] for k in compared}
+    for fact, groups in (parts or {f"{name!r} is known": group}).items():
+        if len(groups) < FEWEST_ROWS or len(set(groups)) < _FOLDS:
             raise InputError(
-                f"{name!r} is {labels[state]!r} in only {rows.sum()} rows, and a state needs "
-                f"{FEWEST_ROWS}, from at least {_FOLDS} groups if there are groups. Merge it with "
-                "another state, or choose two others with contrast."
+                f"{fact} in only {len(groups)} rows, from {len(set(groups))} groups, where "
+                f"{FEWEST_ROWS} rows from {_FOLDS} groups are needed. Merge rare states, or choose "
+                "others with contrast. With few groups, put their column in the first tier instead."
             )
     return compared
-
-
-def _group_means(columns: Sequence[Column], group: Array) -> list[Column]:
-    """Adjusting for these stands in for adjusting for the group itself (Mundlak, 1978)."""
-    parts = [c.values == k for c in columns for k in range(1, len(c.states))]
-    values = np.column_stack([*parts, *(c.values for c in columns if not c.states)]).astype(float)
-    within = row_tests.less_means(values, group)
-    return [Column(mean) for mean in (values - within).T[within.std(axis=0) > 1e-9 * values.std(0)]]
 
 
 def _identify(
@@ -435,47 +420,77 @@ def _identify(
     outcome: str,
     tier: Mapping[str, int],
     graph: Discovery | nx.DiGraph | Pairs | None,
-    group: Array | None,
-    seed: int,
+    search: Callable[[], Discovery] | None,
 ) -> tuple[list[Adjustment], str]:
-    """Every adjustment that could be right, and what those rest on."""
-    place = tier.get(cause, np.nan)
-    earlier = [name for name in frame.columns if tier.get(name, np.nan) < place]
-    undecided = [
-        name
-        for name in frame.columns.drop([cause, *earlier])
-        if not tier.get(name, np.nan) > place
-        and not row_tests.is_counter(frame[name])
-        and isinstance(read_column(frame[name], []), Column)
-    ]
+    """Every adjustment that could be right, and what those rest on.
+
+    `search` discovers a graph if the tiers leave columns open. It is None for a randomised cause.
+    """
+    later = pd.Series(tier, frame.columns.drop(cause), float) - tier.get(cause, np.nan)
+    earlier = tuple(later.index[later < 0])
+    if search is None:
+        return [earlier], ""
     basis = "the graph is right"
-    if graph is None and not undecided:
-        return [tuple(earlier)], "the earlier tiers hold every common cause"
     if graph is None:
+        unplaced = (frame[name] for name in later.index[later.fillna(0) == 0])
+        if all(row_tests.is_counter(x) or isinstance(read_column(x, []), str) for x in unplaced):
+            return [earlier], "the earlier tiers hold every common cause"
         basis = "the graph that was discovered is right and no common cause is hidden"
-        tiers = [[name for name in tier if tier[name] == k] for k in sorted(set(tier.values()))]
         with silenced():
-            graph = discover(frame, lags=0, tiers=tiers, groups=group, random_state=seed)
+            graph = search()
     causal_graph = _causal_graph(graph, tier)
     causal_graph.add_edges_from((name, cause) for name in earlier)
-    if isinstance(graph, Discovery):  # a column that it left out has no known edges
-        causal_graph.add_nodes_from([cause, outcome])
     return list(dict.fromkeys(_adjustments(causal_graph, cause, outcome, frame.columns))), basis
 
 
-def _usable_columns(
-    frame: pd.DataFrame, names: Sequence[str], notes: list[str]
-) -> dict[str, Column]:
-    columns = {}
-    for name in names:
-        column = read_column(frame[name], notes)
-        if isinstance(column, str):
-            raise InputError(
-                f"The column {name!r} cannot be used, as it is {column}. Give numbers or a category "
-                "in its place, pass it as groups if it names those, or leave it out."
-            )
-        columns[name] = column
-    return columns
+def _usable_column(cells: pd.Series, notes: list[str]) -> Column:
+    column = read_column(cells, notes)
+    if isinstance(column, str):
+        raise InputError(
+            f"The column {cells.name!r} cannot be used, as it is {column}. Give numbers or a "
+            "category in its place, pass it as groups if it names those, or leave it out."
+        )
+    return column
+
+
+def _covariates(columns: Sequence[Column], group: Array | None) -> Array:
+    """All but the first column, which is the cause, with an indicator for each state but one.
+
+    Given groups, each column's group means come too, the cause's included. Adjusting for those
+    stands in for adjusting for the group itself (Mundlak, 1978).
+    """
+    cause, *others = (
+        c.values[:, None] == np.arange(1, len(c.states)) if c.states else c.values[:, None]
+        for c in columns
+    )
+    x = np.hstack([cause, *others]).astype(float)
+    if group is not None:
+        x = np.hstack([x, x - row_tests.less_means(x, group)])
+    return x[:, cause.shape[1] :]
+
+
+def _judge(
+    cause: str, middle: AdjustedEstimate, others: Sequence[AdjustedEstimate], basis: str
+) -> tuple[Verdict, str]:
+    """`basis` is what the identification rests on, and is empty if the cause was randomised."""
+    if not basis:
+        return "supported", f"{cause} was randomised."
+    if any(not middle.interval[0] <= e.value <= middle.interval[1] for e in others):
+        return "ambiguous", (
+            f"the graphs that are left open disagree. Tiers that say which columns come before "
+            f"{cause} would settle it, and so would randomising {cause}."
+        )
+    if not _overlap_check(middle.overlap, middle.contrast).passed:
+        return "ambiguous", (
+            f"the columns adjusted for nearly determine {cause}, so the estimate is in part an "
+            "extrapolation. Keep the rows in which it could have been otherwise."
+        )
+    if middle.autocorrelation_time > _MOST_AUTOCORRELATION_TIME:
+        return "dependent", (
+            "neighbouring rows are alike, so time or a group may be a common cause. Name the "
+            "groups, or adjust for the time and the outcome's past."
+        )
+    return "plausible", f"it holds if {basis}."
 
 
 def effect(
@@ -547,147 +562,71 @@ def effect(
             f"The outcome {outcome!r} must be another column than the cause {cause!r}, and in no "
             "earlier tier."
         )
-    notes: list[str] = []
-    _usable_columns(frame, [cause, outcome], [])  # before any search
+    result = partial(Effect, cause, outcome, level=level, rows_given=len(frame))
+    known_tiers = [
+        [name for name in tier if tier[name] == k and name in frame]
+        for k in sorted({*tier.values()})
+    ]
+    search = partial(discover, frame, lags=0, tiers=known_tiers, groups=group, random_state=seed)
     try:
-        if randomised:
-            before = (k for k in frame.columns if tier.get(k, np.nan) < tier.get(cause, np.nan))
-            adjustments: list[Adjustment] = [tuple(before)]
-            basis = ""
-        else:
-            adjustments, basis = _identify(frame, cause, outcome, tier, graph, group, seed)
-    except _NotIdentifiedError as error:
-        unknown = {"value": np.nan, "overlap": np.nan, "robustness": np.nan}
-        return Effect(
-            cause=cause,
-            outcome=outcome,
-            interval=(-np.inf, np.inf),
-            level=level,
-            contrast=None,
-            outcome_state=None,
-            adjusted_for=(),
-            verdict="ambiguous",
-            reason=str(error),
-            estimates=(),
-            rows=0,
-            rows_given=len(frame),
-            notes=(),
-            **unknown,
+        adjustments, basis = _identify(
+            frame, cause, outcome, tier, graph, None if randomised else search
         )
+    except _NotIdentifiedError as error:
+        return result("ambiguous", str(error))
 
+    notes: list[str] = []
     needed = dict.fromkeys(chain([cause, outcome], *filter(None, adjustments)))
-    columns = _usable_columns(frame, list(needed), notes)
+    columns = {name: _usable_column(frame[name], notes) for name in needed}
     rows = np.flatnonzero(complete_rows(columns, notes))
     check_size(len(rows), len(columns), MOST_VARIABLES)
     columns = {name: column.taking(rows) for name, column in columns.items()}
-    group = np.arange(len(rows)) if group is None else pd.factorize(group[rows])[0]
-    with serial_blas():
-        estimates, inflation = _estimates(
-            columns, cause, outcome, adjustments, group, contrast, randomised, level, seed
+    treatment, y = columns[cause], columns[outcome].as_numbers()
+    if y is None or not (np.ptp(y) and np.ptp(treatment.values)):
+        raise InputError(
+            f"{cause!r} and {outcome!r} must both vary in the rows used, and the outcome must be "
+            f"numbers or two states; it has {len(np.unique(columns[outcome].values))} states."
         )
+    group = np.arange(len(rows)) if group is None else pd.factorize(group[rows])[0]
+    compared = _compared_states(cause, treatment, group, contrast)
+    strata = treatment.values.astype(int) if compared else np.zeros(len(y), int)
+    varies_within = (
+        not randomised
+        and row_tests.less_means(treatment.values[:, None], group).std()
+        > 1e-9 * treatment.values.std()
+    )
+    table = np.column_stack([column.values for column in columns.values()])
+    are_alike = groups is None and row_tests.neighbours_are_alike(row_tests.unordered_scores(table))
+    estimates = []
+    with serial_blas(), progress("Estimating", len(adjustments)) as advance:
+        for names in adjustments:
+            used = [treatment, *(columns[name] for name in names or ())]
+            learner = _Learner(
+                _covariates(used, group if varies_within else None), strata, group, seed
+            )
+            if compared:
+                scores = _contrast_scores(learner, treatment, y, compared, randomised)
+            else:
+                scores = _slope_scores(learner, treatment.values, y)
+            estimates += [_estimate(score, names, group, are_alike, level) for score in scores]
+            advance()
+
     main = [e for e in estimates if e.contrast == estimates[-1].contrast]
-    middle = sorted(main, key=lambda e: (e.value, e.adjusted_for is None))[len(main) // 2]
-    verdict, reason = _judge(cause, middle, main, basis, inflation)
+    middle = sorted(main, key=lambda e: e.value)[len(main) // 2]
     for note in notes:
         warn(note)
     states = columns[outcome].states
-    return Effect(
-        cause=cause,
-        outcome=outcome,
+    return result(
+        *_judge(cause, middle, main, basis),
         value=middle.value,
+        stderr=middle.stderr,
         interval=(min(e.interval[0] for e in main), max(e.interval[1] for e in main)),
-        level=level,
         contrast=middle.contrast,
         outcome_state=states[1] if states and isinstance(states[1], str) else None,
         adjusted_for=middle.adjusted_for or (),
-        verdict=verdict,
-        reason=reason,
         overlap=middle.overlap,
         robustness=middle.robustness,
         estimates=tuple(estimates),
         rows=len(rows),
-        rows_given=len(frame),
         notes=tuple(notes),
     )
-
-
-def _estimates(
-    columns: Mapping[str, Column],
-    cause: str,
-    outcome: str,
-    adjustments: Sequence[Adjustment],
-    group: Array,
-    contrast: Sequence[Hashable] | None,
-    randomised: bool,
-    level: float,
-    seed: int,
-) -> tuple[list[AdjustedEstimate], float]:
-    """For each adjustment and contrast; and how many neighbouring rows are worth only one."""
-    treatment, y = columns[cause], columns[outcome].as_numbers()
-    if y is None:
-        raise InputError(
-            f"The outcome {outcome!r} has {len(columns[outcome].states)} states, so it has no mean. "
-            "Give a column that says whether it is in one of them, or a score."
-        )
-    for name in (cause, outcome):
-        if not np.ptp(columns[name].values):
-            raise InputError(f"{name!r} is constant in the rows used, so no effect can be seen.")
-    if group.max() + 1 < _FOLDS:
-        raise InputError(
-            f"There are {group.max() + 1} groups, and an interval needs {_FOLDS}. Leave out groups, "
-            "and put their column in the first tier."
-        )
-    compared = _compared_states(cause, treatment, group, contrast)
-    strata = treatment.values.astype(int) if compared else np.zeros(len(y), int)
-    is_grouped = group.max() + 1 < len(group)
-    varies_within = is_grouped and not randomised and bool(_group_means([treatment], group))
-    table = np.column_stack([column.values for column in columns.values()])
-    in_order = row_tests.unordered_scores(unit_scale(table[: row_tests.MOST_ROWS_TESTED])[0])
-    are_alike = not is_grouped and row_tests.neighbours_are_alike(in_order)
-    standard, (unit,) = unit_scale(y[:, None])
-    estimates, inflation = [], 1.0
-    with progress("Estimating", len(adjustments)) as advance:
-        for names in adjustments:
-            covariates = [columns[name] for name in names or () if np.ptp(columns[name].values)]
-            if varies_within and names is not None:
-                covariates += _group_means([treatment, *covariates], group)
-            learner = _Learner(covariates, strata, group, seed)
-            if compared:
-                scores = _contrast_scores(learner, treatment, standard[:, 0], compared, randomised)
-            else:
-                scores = _slope_scores(learner, treatment.values, standard[:, 0])
-            for score in scores:
-                if are_alike:
-                    inflation = max(inflation, joint_autocorrelation_time(score.values))
-                in_units = score._replace(values=score.values * (0.0 if names is None else unit))
-                estimates.append(_estimate(in_units, names, group, inflation, level))
-            advance()
-    return estimates, inflation
-
-
-def _judge(
-    cause: str,
-    middle: AdjustedEstimate,
-    estimates: Sequence[AdjustedEstimate],
-    basis: str,
-    inflation: float,
-) -> tuple[Verdict, str]:
-    """`basis` is what the identification rests on, and is empty if the cause was randomised."""
-    if not basis:
-        return "supported", f"{cause} was randomised."
-    if any(not middle.interval[0] <= e.value <= middle.interval[1] for e in estimates):
-        return "ambiguous", (
-            f"the graphs that are left open disagree. Tiers that say which columns come before "
-            f"{cause} would settle it, and so would randomising {cause}."
-        )
-    if not _overlap_check(middle.overlap, middle.contrast).passed:
-        return "ambiguous", (
-            f"the columns adjusted for nearly determine {cause}, so the estimate is in part an "
-            "extrapolation. Keep the rows in which it could have been otherwise."
-        )
-    if inflation > _MOST_AUTOCORRELATION_TIME:
-        return "dependent", (
-            "neighbouring rows are alike, so time or a group may be a common cause. Name the "
-            "groups, or adjust for the time and the outcome's past."
-        )
-    return "plausible", f"it holds if {basis}."

@@ -38,7 +38,7 @@ def _candidates(noise: Array) -> Iterator[tuple[Distribution, float]]:
 
 
 def _named_distribution(noise: Array) -> tuple[Distribution, float] | None:
-    """For standardised noise, the normal distribution if that fits, or else the closest that does."""
+    """For standardised noise, the normal distribution if it fits, or else the closest fit."""
     ordered = np.sort(noise)[:: -(-len(noise) // _MOST_ROWS)]
     shares = (np.arange(len(ordered)) + 0.5) / len(ordered)
 
@@ -87,7 +87,7 @@ def linear_part(names: Sequence[str], weights: Array) -> Node:
 
 
 def noise_like(key: str, residual: Array, taken: set[str], noise: dict[str, Node | str]) -> Node:
-    """An expression with the residual's distribution, mean included. Its draws are added to `noise`."""
+    """An expression distributed as the residual, mean included. Its draws go into `noise`."""
     symbol, constant = fresh(f"E_{key}", taken), float(residual[0])
     if np.ptp(residual) == 0:
         return syntax.weighted_sum([], constant)

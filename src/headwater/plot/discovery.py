@@ -1,4 +1,4 @@
-"""Figures of discovered graphs, and of pairs."""
+"""Figures of discovered graphs."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -8,10 +8,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from headwater.core.arrays import Array
 from headwater.core.result import VERDICT_COLOURS
 from headwater.plot.causal import Sheet
-from headwater.plot.style import FAINT, INK, blank, label, thinned, tidy
+from headwater.plot.style import FAINT, INK
 
 _DASHES = {
     "required": "-",
@@ -22,7 +21,6 @@ _DASHES = {
 }
 # Beyond this many variables, a graph cannot be read.
 _MOST_DRAWN = 40
-_MOST_POINTS = 3000
 
 
 class JudgedEdge(Protocol):
@@ -85,11 +83,3 @@ def judged_graph(
         hint += f"; only the {len(shown)} surest are drawn"
     title = {"title": hint, "title_fontsize": 8, "fontsize": 9}
     figure.legend(handles=keys, loc="outside lower center", ncols=6, frameon=False, **title)
-
-
-def pair(values: Array, names: Sequence[str], figure: Figure) -> None:
-    """Each of two columns against the other."""
-    points = thinned(values, _MOST_POINTS)
-    for k, axes in enumerate(blank(figure, 10, 3.6).subplots(1, 2)):
-        axes.scatter(points[:, k], points[:, 1 - k], s=5, color=INK, alpha=0.35, linewidths=0)
-        tidy(axes, "", label(names[k], 40), label(names[1 - k], 40))

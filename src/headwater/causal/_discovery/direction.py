@@ -215,9 +215,6 @@ def _drifting(pair: Array) -> str | None:
     Rows sorted by one variable are alike too, but what a curve leaves of the other is not.
     """
     places = ranks(pair)
-    steps = np.diff(places, axis=0)
-    if ((steps >= 0).all(axis=0) | (steps <= 0).all(axis=0)).any():
-        return None
     spans = []
     for cause, effect in (places.T, places.T[::-1]):
         curve = np.polynomial.Legendre.fit(cause, effect, min(len(np.unique(cause)) - 1, 5))

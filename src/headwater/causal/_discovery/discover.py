@@ -23,7 +23,7 @@ from headwater.causal._discovery.study import (
     read_knowledge,
     read_study,
 )
-from headwater.causal._discovery.verdicts import EdgeEvidence, Link
+from headwater.causal._discovery.verdicts import EdgeEvidence, Link, links_of
 from headwater.causal.measurements import quoted, unit_scale
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, suggestion
@@ -105,14 +105,14 @@ def _by_constraints(evidence: "GraphEvidence", method: str) -> Proposal:
     rank = np.argsort(order)
     mask = (marks != 0) & ~(heads & heads.T) & (rank[:, None] > rank)
     searched, edges = evidence.edges(), {}
-    for effect, cause in np.argwhere(mask).tolist():
+    for effect, cause in links_of(mask):
         edge = searched.get((effect, cause), EdgeEvidence(0.25, doubts=("unconfirmed",)))
         directed = bool(heads[effect, cause] and marks[cause, effect] == _TAIL)
         if not directed:
             edge = edge.doubting("hidden" if heads[effect, cause] else "open")
         edges[effect, cause] = edge._replace(directed=directed)
     graph = search.graph(order, [tuple(np.flatnonzero(row).tolist()) for row in mask])
-    confounded = [(i, j) for i, j in np.argwhere(np.tril(heads & heads.T)).tolist()]
+    confounded = links_of(np.tril(heads & heads.T))
     fitted = proposal(evidence, FittedGraph(search, graph), edges, confounded)
     return fitted._replace(model=f"the graph of {method.upper()}, fitted as {fitted.model}")
 

@@ -13,7 +13,7 @@ from headwater.causal._discovery.hidden_causes import Suspicion, suspicion
 from headwater.causal._discovery.mechanisms import Kind, NumericFit
 from headwater.causal._discovery.noise_models import dependent_noise, reverse_fits
 from headwater.causal._discovery.search import MARGIN, Graph, GraphSearch
-from headwater.causal._discovery.verdicts import EdgeEvidence, Link, certainty, reversible
+from headwater.causal._discovery.verdicts import EdgeEvidence, Link, certainty, links_of, reversible
 from headwater.core.arrays import Array
 from headwater.measure.independence import joint_autocorrelation_time
 
@@ -167,7 +167,7 @@ class GraphEvidence:
             telling = self.shaped | rich
         coarse = self.study.coarse
         by_noise = decisive & (telling | telling[:, None]) & ~(coarse | coarse[:, None])
-        for effect, cause in np.argwhere(by_noise & self._reversible(fixed)).tolist():
+        for effect, cause in links_of(by_noise & self._reversible(fixed)):
             curved[effect, cause] = self._may_be_a_sensor(effect, cause)
         undirected = self._reversible(fixed | (by_noise & ~curved))
         return undirected, undirected & curved
@@ -272,7 +272,7 @@ class GraphEvidence:
         dependent = self.dependent | self.dependent.T
         sound = ~(dependent & linked).any(axis=1) & ~self.changed.any(axis=0)
         apart = np.tril(dependent & ~linked & np.outer(sound, sound))
-        return sorted({*self.explained_away, *((i, j) for i, j in np.argwhere(apart).tolist())})
+        return sorted({*self.explained_away, *links_of(apart)})
 
     @cached_property
     def kept(self) -> FittedGraph:
@@ -330,6 +330,10 @@ class GraphEvidence:
         is no neighbour of the effect. A hidden cause would leave those two independent.
         """
         mask, count = self.fitted.mask, self.count
+        # Within one row of a series, effects are faster than the sampling. The row then blends
+        # several steps, which breaks the independences that a witness relies on.
+        if self.study.lags and cause < count:
+            return False
         earlier = cause - cause % count  # a lagged cause has the same neighbours, as much earlier
         weights, total = arrowheads[cause % count], 0.0
         for neighbour in np.flatnonzero(weights[: len(weights) - earlier]).tolist():
@@ -384,6 +388,10 @@ class GraphEvidence:
             "open": margin < _DIRECTED,
             "weak": self.margins[0][link] < _PRESENT,
             "serial": presence < _PRESENT,
+            # A group's mean can be taken out of a number, but not out of a category.
+            "groups": study.grouped
+            and not study.numeric[[effect, cause % self.count]].any()
+            and presence < self.margins[0][link] - _PRESENT,
             "noise": self.misfit[effect],
             "tainted": (self.fitted.instantaneous[effect] & self.misfit).any(),
             "changed": self.changed[:, effect].any(),

@@ -23,7 +23,7 @@ from headwater.causal._discovery.columns import numeric_frame
 from headwater.causal._discovery.noise_models import dependent_noise
 from headwater.causal._discovery.result import AssumptionCheck, Proposal
 from headwater.causal._discovery.study import CausalStudy, check_probability
-from headwater.causal._discovery.verdicts import EdgeEvidence, certainty
+from headwater.causal._discovery.verdicts import EdgeEvidence, certainty, links_of
 from headwater.causal._scm.sem import SEM
 from headwater.causal.equations import linear_model
 from headwater.causal.measurements import (
@@ -243,7 +243,7 @@ def cyclic_models(
     Returns
     -------
     tuple of CyclicModel
-        By rising spectral radius. Each has `adjacency`, `stderr`, `radius`, `stable` and `to_sem()`.
+        Each has `adjacency`, `stderr`, `radius` (the spectral radius), `stable` and `to_sem()`.
 
     Examples
     --------
@@ -276,7 +276,7 @@ def from_observations(study: CausalStudy, alpha: float, rng: np.random.Generator
     models, dependent = _models(pd.DataFrame(study.values, columns=study.names), alpha, rng)
     best, edges, slopes = models[0], {}, {}
     rivals = [model for model in models[1:] if model.stable or not best.stable]
-    for effect, cause in np.argwhere(best.adjacency).tolist():
+    for effect, cause in links_of(best.adjacency):
         link = effect, cause
         doubts = {
             "noise": dependent[effect],

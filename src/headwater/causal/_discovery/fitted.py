@@ -91,7 +91,7 @@ class FittedGraph:
 
     @cached_property
     def shifted(self) -> Array:
-        """(conditions, variables): where a condition moves the level or the scale of a mechanism."""
+        """(conditions, variables): where a condition moves a mechanism's level or scale."""
         shifted = np.zeros_like(self.search.study.targets)
         for child, fit in self.numeric.items():
             shifted[:, child] = self.search.terms.shifts(fit)
@@ -213,11 +213,8 @@ class _Writer:
                     fit.terms, fit.weights / mean.std(), -mean.mean() / mean.std()
                 )
                 z = self.define(f"m_{self.names[child]}", index)
-            elif self.terms.kinds[term] == Kind.LINEAR:
-                z = self.standard(term)
             else:
-                parts.append(f"({self.combination([term], np.ones(1), 0.0)})")
-                continue
+                z = f"({self.combination([term], np.ones(1), 0.0)})"
             parts.append(f"log1p({z}**2/3)" if form else _squashed(z))
         logarithm = _sum(zip(parts, fit.scale_weights, strict=True), fit.scale_constant)
         return f"exp({logarithm})*" if parts else ""

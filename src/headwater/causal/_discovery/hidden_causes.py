@@ -86,10 +86,6 @@ def suspicion(fitted: FittedGraph, cause: int, effect: int, shape_can_tell: bool
     search, terms = fitted.search, fitted.search.terms
     rows, parents = search.rows(fitted.apart(effect)), fitted.graph.parents[effect]
     noise = np.nan_to_num(fitted.residual(cause))  # setting a cause cuts it off from a hidden one
-    for k in set(fitted.apart(cause)) & set(fitted.regimes[cause].soft):
-        members = search.members[k]
-        softened = search.mechanisms.numeric(cause, fitted.graph.parents[cause], members)
-        noise[members] = softened.residual
     y, noise = terms.response[effect, rows], noise[rows]
     others = [k for k in parents if k != cause]
     # The cause's own parents could be real parents of the effect too, at their price.

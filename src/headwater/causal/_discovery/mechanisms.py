@@ -155,10 +155,8 @@ class Regressors:
 
     @cached_property
     def scale_features(self) -> Array:
-        """For each term that is no curve or product. An indicator has itself, and zeros."""
-        x = self.columns[self.kinds < Kind.POWER]
-        is_linear = self.kinds[: len(x), None, None] == Kind.LINEAR
-        return np.where(is_linear, scale_features(x), np.stack([x, 0 * x], axis=1))
+        """For each term that is no curve or product."""
+        return scale_features(self.columns[self.kinds < Kind.POWER])
 
     def product(self, first: int, second: int) -> Array:
         return self.standard[first] * self.standard[second]
@@ -328,10 +326,7 @@ class Mechanisms:
                 return CategoricalFit(np.inf, np.arange(0), np.zeros(0), None)
         counts = np.bincount(cell * states + y, minlength=cells * states).reshape(cells, states)
         totals, prior = counts.sum(axis=1), _PRIOR_ROWS / cells
-        cost = (special.gammaln(totals[totals > 0] + prior) - special.gammaln(prior)).sum()
-        cost -= (
-            special.gammaln(counts[counts > 0] + prior / states) - special.gammaln(prior / states)
-        ).sum()
+        cost = _log_rising(prior, totals) - _log_rising(prior / states, counts)
         if len(discrete) == len(parents):
             table = (counts + prior / states) / (totals[:, None] + prior)
             return CategoricalFit(cost, np.arange(0), table, table[cell])
@@ -342,6 +337,11 @@ class Mechanisms:
         loss, weights, probabilities = _logit(columns, y, states)
         cost += loss - _logit(columns[states_only], y, states)[0]
         return CategoricalFit(cost, at, weights, probabilities)
+
+
+def _log_rising(start: float, counts: Array) -> float:
+    """The logarithm of a product of rising factorials, of which a Dirichlet score is made."""
+    return (special.gammaln(counts[counts > 0] + start) - special.gammaln(start)).sum()
 
 
 def _logit(columns: Array, y: Array, states: int) -> tuple[float, Array, Array]:

@@ -14,6 +14,7 @@ from headwater.causal._discovery.mechanisms import (
 )
 from headwater.causal._discovery.search import MARGIN, Graph, GraphSearch, Parents
 from headwater.causal._discovery.study import CausalStudy, Knowledge
+from headwater.causal._discovery.verdicts import links_of
 from headwater.core.arrays import Array, cross_correlation, standardise
 from headwater.core.progress import progress
 from headwater.measure.independence import GAUSSIAN_ENTROPY, entropy
@@ -125,7 +126,7 @@ def _scale_links(fitted: FittedGraph) -> list[tuple[int, int]]:
     strongest = np.abs(correlation).reshape(len(possible), -1, 2).max(axis=2)
     limit = max(_z_limit(2 * possible.size) / np.sqrt(len(sizes)), _SCALE_ALONE)
     clear = possible & (strongest > limit) & (terms.levels[: len(possible), None] == 0)
-    return [(i, j) for i, j in np.argwhere(clear).tolist()]
+    return links_of(clear)
 
 
 def _has_batches(fitted: FittedGraph) -> bool:
@@ -172,7 +173,12 @@ def _against_widest(best: Searched, may_widen: bool) -> GraphEvidence:
     if widest == search.model or not narrow.shaped.any():
         return narrow
     wide, rivals = _searched(search.study, widest, search.knowledge, search.seed, best)
-    if may_widen and wide.graph.cost < fitted.graph.cost - MARGIN - search.count / 2:
+    # The search's blurred histograms undervalue sharp noise, so a sharper measure must agree.
+    gains = (
+        fitted.graph.cost - wide.graph.cost,
+        _description_length(fitted) - _description_length(wide),
+    )
+    if may_widen and min(gains) > MARGIN + search.count / 2:
         return GraphEvidence(wide, [*rivals, fitted.graph], None)
     return GraphEvidence(fitted, others, wide)
 

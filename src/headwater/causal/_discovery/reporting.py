@@ -16,6 +16,7 @@ from headwater.causal._discovery.verdicts import (
     EdgeEvidence,
     Link,
     judge,
+    links_of,
     reversible,
 )
 from headwater.causal.measurements import picked, quoted, unit_scale
@@ -209,7 +210,7 @@ def _next_intervention(
             is_node = np.arange(study.count) == node
             after = reversible(mask, directed | is_node | is_node[:, None])
             tested = (unsettled & is_node) | (undirected & (is_node[:, None] | (before & ~after)))
-            options.append((node, [(i, j) for i, j in np.argwhere(tested).tolist()]))
+            options.append((node, links_of(tested)))
     return max(options, key=lambda option: len(option[1]))
 
 
@@ -273,5 +274,4 @@ def discovery(
         left_out=study.left_out,
         notes=tuple(notes),
         _sem=graph.to_sem,
-        _values=study.values,
     )

@@ -64,12 +64,6 @@ def _draw_graph(result: "Discovery", figure: "Figure") -> None:
     judged_graph(result.edges, result.confounded, figure)
 
 
-def _draw_pair(values: Array, names: Sequence[str], figure: "Figure") -> None:
-    from headwater.plot.discovery import pair
-
-    pair(values, names, figure)
-
-
 @dataclass(frozen=True, eq=False)
 class Discovery(Result):
     """The result of `discover`.
@@ -135,7 +129,6 @@ class Discovery(Result):
     left_out: Mapping[str, str]
     notes: tuple[str, ...]
     _sem: Callable[[], SEM] = field(repr=False)
-    _values: Array = field(repr=False)
 
     def to_sem(self) -> SEM:
         """The fitted mechanisms, without interventions, groups, trends or seasons.
@@ -214,8 +207,7 @@ class Discovery(Result):
             (scores,) = self.direction.sections()
             x, y = self.variables
             text = f"With {x} as x and {y} as y: {self.direction.summary} {scores.text}"
-            draw = partial(_draw_pair, self._values, self.variables)
-            yield Section("The pair", text, scores.table, draw)
+            yield Section("The pair", text, scores.table)
         for number, model in enumerate(self.models[:_MOST_MODELS_SHOWN], 1):
             title = f"Model {number} of {len(self.models)}"
             yield Section(title, model.summary, model.sections()[0].table)

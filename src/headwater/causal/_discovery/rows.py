@@ -28,9 +28,11 @@ MOST_ROWS_TESTED = 40_000
 _MOST_WAVES = 16
 # Numbers cannot show by their values that they are times, since doses step evenly too.
 _TIME_NAME = re.compile(
-    r"(?i)(?:t|ts|time|time_?stamp|date|year|yr|quarter|month|week|day|hour|minute|second|period"
-    r"|wave|step|tick)s?(?:[ _.(\[].*)?"
+    r"(?i)(?<![a-z])(?:t|ts|(?:time)?stamp|time|date|year|yr|quarter|month|week|day|hour|minute"
+    r"|second|period|wave|step|tick)s?(?![a-z])"
 )
+# Even steps above this are seconds since 1970, whatever their name.
+_LEAST_UNIX_TIME = 1e8
 
 
 class Clock(NamedTuple):
@@ -59,7 +61,7 @@ def _dates(cells: pd.Series) -> Array | None:
         return _seconds(cells.dt.to_timestamp())
     if cells.dtype.kind in "mM":
         return _seconds(cells)
-    if cells.dtype.kind != "O" or not cells.count():
+    if cells.dtype.kind != "O" or cells.nunique() <= FEWEST_ROWS:  # a few dates are a category
         return None
     text = cells.astype("string").str.strip()
     if re.fullmatch(r"\d+:\d\d:\d\d(\.\d+)?", text.dropna().iloc[0]):
@@ -89,7 +91,9 @@ def find_clock(frame: pd.DataFrame, series: Array, given: str | None) -> Clock |
         times = _dates(frame[name])
         if times is not None:
             candidates.append((Clock([name], times), True))
-        elif frame[name].dtype.kind in "iuf" and (given or _TIME_NAME.fullmatch(name)):
+        elif frame[name].dtype.kind in "iuf" and (
+            given or _TIME_NAME.search(name) or frame[name].min() > _LEAST_UNIX_TIME
+        ):
             times = frame[name].to_numpy(float, na_value=np.nan)
             candidates.append((Clock([name], times), given is not None))
     if given is not None and not candidates:
@@ -103,7 +107,7 @@ def find_clock(frame: pd.DataFrame, series: Array, given: str | None) -> Clock |
     panels = [
         name
         for name in (frame.columns if candidates else ())
-        if not _TIME_NAME.fullmatch(name) and frame[name].nunique() <= len(frame) / FEWEST_ROWS
+        if not _TIME_NAME.search(name) and frame[name].nunique() <= len(frame) / FEWEST_ROWS
     ]
     for clock, _ in candidates:
         if _regularity(clock.times) > 0.5:
@@ -263,7 +267,7 @@ def _has_trend(values: Array, trend: Array) -> bool:
     for column, weight in zip(values.T, weights, strict=True):
         white = column[1:] - weight * column[:-1]
         left = _less_fit(white, trend[1:] - weight * trend[:-1])
-        statistic = len(white) * (1 - left @ left / (white @ white + 1e-300))
+        statistic = len(white) * (white @ white - left @ left) / (white @ white + 1e-300)
         if stats.chi2.sf(statistic, trend.shape[1]) < _LEVEL / len(weights):
             return True
     return False

@@ -43,8 +43,6 @@ _OFF_TARGET = 2.5
 _SOFT_COST = 1.5
 # A category with more states than this takes no numeric parent, since its logit would be too slow.
 _MOST_LOGIT_STATES = 12
-# Up to this many nodes, parents are also chosen by dropping from all the candidates.
-_FEW_NODES = 50
 
 Parents = tuple[int, ...]
 
@@ -78,7 +76,7 @@ class Graph(NamedTuple):
 
 
 class Regimes(NamedTuple):
-    """A variable's cost, and the conditions in which it has a mechanism of its own."""
+    """The cost of a variable and its edges, and the conditions in which it has been set."""
 
     cost: float
     hard: tuple[int, ...]  # it ignores its parents
@@ -117,7 +115,6 @@ class GraphSearch:
         self._rows: dict[tuple[int, ...], Rows] = {(): slice(None)}
         self._covs: dict[tuple[int, ...], Array] = {}
         self._regimes: dict[tuple[int, Parents], Regimes] = {}
-        self._costs: dict[tuple[int, Parents], float] = {}
         self._alone: dict[tuple[int, int], float] = {}
         self._chosen: dict[tuple[int, bytes, Parents], Parents] = {}
 
@@ -181,6 +178,7 @@ class GraphSearch:
     def _split(self, child: int, parents: Parents, apart: tuple[int, ...]) -> Regimes:
         targeted = {k: self._target_cost(child, parents, k) for k in apart}
         cost = sum(cost for cost, _ in targeted.values())
+        cost += sum(self.edge_penalty(child, k) for k in parents)
         cost += (self.shift_cost + MARGIN / 2) * (len(apart) - len(self.set_in[child]))
         if self.size(apart) >= FEWEST_ROWS:
             cost += self.mechanisms.fit(child, parents, self.rows(apart)).cost
@@ -225,10 +223,7 @@ class GraphSearch:
         return self._regimes[child, parents]
 
     def cost(self, child: int, parents: Parents) -> float:
-        if (child, parents) not in self._costs:
-            penalties = sum(self.edge_penalty(child, k) for k in parents)
-            self._costs[child, parents] = self.regimes(child, parents).cost + penalties
-        return self._costs[child, parents]
+        return self.regimes(child, parents).cost
 
     # The choice of one variable's parents
 
@@ -381,12 +376,7 @@ class GraphSearch:
 
     def along(self, order: list[int]) -> Graph:
         """The best graph that follows an order."""
-        parents: list[Parents] = [()] * self.count
-        for at, child in enumerate(order):
-            choices = {self.choose(child, order[:at], ())}
-            if not self.terms.levels[child] and self.terms.nodes <= _FEW_NODES:
-                choices.add(self.choose(child, order[:at], order[:at]))
-            parents[child] = self._cheapest(child, sorted(choices))
+        parents = [self.choose(k, order[: order.index(k)], ()) for k in range(self.count)]
         return self.graph(order, parents)
 
     def _tucked(self, graph: Graph, cause: int, effect: int) -> Graph | None:

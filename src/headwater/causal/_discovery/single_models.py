@@ -200,14 +200,15 @@ def _oriented(frame: pd.DataFrame, mask: Array) -> Array:
         finder.fit(frame)
     rank = np.argsort(finder.order_)
     mask = mask & (rank[:, None] > rank)
-    firm = [(e.cause, e.effect) for e in finder.edges_ if e.verdict in ("supported", "plausible")]
-    shown = both & edge_mask(firm, names, "")
-    text = "Edges given both ways were read as undirected, and given a direction by LiNGAM."
-    if shown.any():
-        text += f" The data favour {edge_names(shown, names)}."
-    if (both & mask & ~shown).any():
-        text += f" These are guesses: {edge_names(both & mask & ~shown, names)}. Direct them."
-    warn(text)
+    guessed = (
+        both
+        & mask
+        & ~edge_mask([(e.cause, e.effect) for e in finder.edges_ if e.directed], names, "")
+    )
+    warn(
+        f"Edges given both ways were directed by LiNGAM: {edge_names(both & mask, names)}. Of "
+        f"those, these are guesses that you should direct: {edge_names(guessed, names) or 'none'}."
+    )
     return mask
 
 
@@ -299,8 +300,8 @@ def fit_graph(graph: nx.DiGraph, X: Data, *, degree: int = 1) -> SEM:
     linked = np.tril(linked | linked.T)
     if linked.any():
         warn(
-            f"The noise is still dependent between {edge_names(linked, labels, ' ~ ')}, so the model "
-            "does not match the data. Add missing edges or common causes, or raise degree."
+            f"The noise is still dependent between {edge_names(linked, labels, ' ~ ')}, so the "
+            "model does not match the data. Add missing edges or common causes, or raise degree."
         )
     effects = np.flatnonzero(mask.any(axis=1) & ~exact)
     coarse = [labels[k] for k in effects if is_coarse(values[:, k])]

@@ -113,7 +113,12 @@ def _check_enough(count: int, left_out: Mapping[str, str]) -> None:
         reasons = listing(f"{name!r} ({why})" for name, why in left_out.items())
         raise InputError(
             f"The data have {counted(count, 'column')} of varying measurements, and at least 2 "
-            "are needed." + (f" Left out were {reasons}." if left_out else "")
+            "are needed."
+            + (
+                f" Left out were {reasons}; choose with variables= or --columns."
+                if left_out
+                else ""
+            )
         )
 
 
@@ -127,7 +132,7 @@ def _read_targets(
         )
     if targets and conditions == ("",):
         raise InputError(
-            "targets needs conditions: give a table for each, or name their column with by= or --by."
+            "targets needs conditions: give a table for each, or name a column with by= or --by."
         )
     mask = np.zeros((len(conditions), len(names)), bool)
     for label, given in targets.items():
@@ -336,7 +341,9 @@ def _within_groups(study: CausalStudy) -> CausalStudy:
 def _without_background(study: CausalStudy) -> CausalStudy:
     """Without the calendar, such as a column of years or weekdays, and its trend and seasons."""
     has_few_values = pd.DataFrame(study.values).nunique().to_numpy() < len(study.values) / 3
-    calendar = row_tests.ordering_columns(study.values) & has_few_values & study.numeric
+    # A switch that is thrown once may be a cause, and stays.
+    is_switch = (np.diff(study.values, axis=0) != 0).sum(axis=0) == 1
+    calendar = row_tests.ordering_columns(study.values) & has_few_values & ~is_switch
     study = study.without(calendar, "a function of time")
     standard, scale = unit_scale(study.values)
     standard *= study.numeric
@@ -356,7 +363,7 @@ def _without_background(study: CausalStudy) -> CausalStudy:
 def _order_scores(study: CausalStudy) -> Array:
     rows = slice(row_tests.MOST_ROWS_TESTED)
     scores = row_tests.unordered_scores(unit_scale(study.values[rows])[0])
-    return row_tests.less_means(scores, study.condition[rows])
+    return row_tests.less_means(scores, study.series[rows])
 
 
 def _order_of_rows(study: CausalStudy) -> tuple[float, bool]:
@@ -411,7 +418,7 @@ def arranged(study: CausalStudy, lags: int | None) -> CausalStudy:
         caveat = "alike"
         text = (
             "Neighbouring rows are alike, but no lags are fitted, so edges may be chance or stand "
-            "in for lagged effects. If the rows come in groups, name those with groups= or --groups."
+            "in for lagged effects. If the rows come in groups, name them with groups= or --groups."
         )
     elif alike and not (study.timed or in_short_groups):
         caveat = "series"

@@ -25,6 +25,7 @@ RIVALS = {
     "curved": "read through a curved sensor, the reverse fits as well",
     "pair": "the methods for a pair favour the reverse",
     "serial": "neighbouring rows are alike, so chance could give this edge",
+    "groups": "both ends differ from group to group, which could explain it",
     "weak": "a graph without it fits nearly as well",
     "symmetric": "the rows read backwards give the same edge, as they would in groups",
     "hidden": "a hidden common cause fits as well",
@@ -76,6 +77,10 @@ def judge(evidence: EdgeEvidence, caveat: str) -> tuple[EdgeVerdict, str]:
 def certainty(margin: float) -> float:
     """From ½ at no margin towards 1, slowly, so that large margins in nats still differ."""
     return 1 - 1 / (2 + max(float(margin), 0.0))
+
+
+def links_of(mask: Array) -> list[Link]:
+    return [(effect, cause) for effect, cause in np.argwhere(mask).tolist()]
 
 
 def _linked(first: Array, second: Array) -> Array:

@@ -60,7 +60,7 @@ def test_a_table_report_keeps_names_as_text(run, browse, mixed):
     assert len(seen["images"]) == 3 + 3
     assert hostile in seen["text"]
     assert "{{ 7 * 7 }}" in seen["text"]
-    parts = ["3 are supported", "Overview", "Component 2", "Dependence between", "Settings and"]
+    parts = ["Of 3 components", "Overview", "Component 2", "Dependence between", "Settings and"]
     places = [seen["text"].index(part) for part in parts]
     assert places == sorted(places)
 

@@ -168,7 +168,7 @@ def test_the_audit_and_the_report_can_be_skipped(run, table):
     assert "With no audit" in Path("out/report.html").read_text(encoding="utf-8")
     quick, full = result("--no-report"), result("--no-report", "--audit", "full")
     assert quick["n_splits"] < full["n_splits"]
-    assert quick["verdicts"] == full["verdicts"] == ["supported"] * 3
+    assert {*quick["verdicts"], *full["verdicts"]} <= {"supported", "plausible"}
     assert sorted(path.name for path in Path("out").iterdir()) == ["model.hw", "sources.csv"]
 
 

@@ -194,7 +194,7 @@ class Discovery(Result):
             text = (
                 "A weight is the change in the effect for one unit of the cause, along the best "
                 "straight line. Without an arrow, either end could be the cause. A missing edge "
-                "is not a zero effect: effect measures one."
+                "is not a zero effect; the function and command `effect` measure its size."
             )
             if self.autoregressive:
                 names = dict.fromkeys(edge.cause for edge in self.autoregressive)
@@ -225,7 +225,7 @@ class Discovery(Result):
                 table.append((condition, acts or "no target was found"))
             text = (
                 "A hard intervention cuts a variable off from its causes; a soft one does not. "
-                "Only large changes show here, so measure a condition's effect with effect."
+                "Only large changes show here, so use `effect` to measure a condition's effect."
             )
             yield Section("The conditions", text, table)
         text = f"It is {self.model}, from {self.rows:,} of {self.rows_given:,} rows."

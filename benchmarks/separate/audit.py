@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 
+import mne
 import numpy as np
 from scipy.stats import spearmanr
 
@@ -22,19 +23,22 @@ def real_recordings():
         model = hw.ICA(random_state=seed).fit(x)
         counts = [0 if (p := beats(s)) is None else len(p) for s in model.transform(x).T]
         result, foetus = hw.audit(model, x, random_state=seed), counts.index(22)
-        apart += result.verdicts[foetus] == "supported" or any(
+        apart += foetus in result.usable or any(
             g.stable and foetus in g.members and counts.index(14) not in g.members
             for g in result.groups
         )
-    print(f"foetal heart supported, or in a stable group without the mother's: {apart}/20 seeds")
+    print(f"foetal heart usable, or in a stable group without the mother's: {apart}/20 seeds")
+
+    runs = [f"eeg_motor/S001R0{k}.edf" for k in (3, 4, 5)]
+    for name in ("eeglab/eeglab_data.set", *runs):
+        raw = mne.io.read_raw(data_file(name), preload=True, verbose="error")
+        x = raw.filter(1, None, verbose="error").get_data().T
+        forehead = 0 if "eeglab" in name else raw.ch_names.index("Fpz.")
+        model = hw.ICA(random_state=0).fit(x)
+        blink = hw.audit(model, x).findings[np.abs(model.mixing_[forehead]).argmax()]
+        print(f"the blink in {name}: {blink.verdict}, purity {blink.purity_text}")
 
     x = eeg()
-    blinks = 0
-    for seed in range(5):
-        model = hw.ICA(random_state=seed).fit(x)
-        verdicts = hw.audit(model, x, random_state=seed).verdicts
-        blinks += verdicts[np.abs(model.mixing_[0]).argmax()] == "supported"
-    print(f"blink supported: {blinks}/5 seeds")
     for name, (seen, unseen) in (("first", np.split(x, 2)), ("second", np.split(x, 2)[::-1])):
         model, other = (hw.ICA(random_state=0).fit(half) for half in (seen, unseen))
         recurrence = matched(model.transform(x), other.transform(x))

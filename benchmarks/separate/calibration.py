@@ -120,7 +120,7 @@ def measurements(name, first_seed, draws, splits=None):
 
 
 def regression(table, prefix, too_low, too_high, least=0):
-    """The weights, each at least `least`, with the least cost of predicting too little impurity or too much.
+    """The weights, from `least` up, that cost least by predicting too little or too much.
 
     The costs are for each row, and each family counts equally. It is a linear programme.
     """

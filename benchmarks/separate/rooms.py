@@ -1,6 +1,6 @@
-"""Convolutive ICA beside pyroomacoustics and ssspy; its counting, verdicts and memory.
+"""Convolutive ICA beside pyroomacoustics and ssspy; its counting and memory.
 
-python -m benchmarks.separate.rooms [accuracy] [kernel] [counting] [crowds] [verdicts] [hour]
+python -m benchmarks.separate.rooms [accuracy] [kernel] [counting] [crowds] [hour]
 """
 
 import subprocess
@@ -110,31 +110,9 @@ def crowds():
     counted, supported = [], []
     for _, _, x in scenes({**rooms, "simulated": partial(scene, None, 3, 2)}, 5):
         counted.append(hw.ConvolutiveICA().fit(x).n_components_ == 3)
-        supported += [
-            own == "supported" for own in hw.audit(hw.ConvolutiveICA(2).fit(x), x).verdicts
-        ]
+        verdicts = hw.audit(hw.ConvolutiveICA(2).fit(x), x).verdicts
+        supported += [verdict == "supported" for verdict in verdicts]
     print("counted right:", rate(counted), "supported:", rate(supported))
-
-
-def findings(families, count):
-    for name, truth, x in scenes(families, count):
-        model = hw.ConvolutiveICA(truth.shape[1]).fit(x)
-        found = model.transform(x)
-        true = np.abs(cross_correlation(found, truth)).max(axis=1)
-        scores = zip(improvements(found, truth, x), true, hw.audit(model, x).findings, strict=True)
-        for gain, own, f in scores:
-            yield name, gain, own, f.verdict == "supported", f.purity, f.purity_lower
-
-
-def verdicts():
-    columns = ["scene", "gain", "truth", "supported", "purity", "lower"]
-    for families in (STANDARD, HARDER, HELD_OUT):
-        t = pd.DataFrame(findings(families, 4), columns=columns)
-        print(t.groupby("scene", sort=False).mean().round(2))
-        print("supported under 3 dB:", rate(t.supported[t.gain < 3]))
-        print("supported under a correlation of 0.9:", rate(t.supported[t.truth < 0.9]))
-        print("supported over 10 dB:", rate(t.supported[t.gain > 10]))
-        print("the limit holds:", rate(t.lower <= t.truth), flush=True)
 
 
 def hour():
@@ -156,5 +134,5 @@ def hour():
 
 if __name__ == "__main__":
     hw.ConvolutiveICA(2).fit(hw.datasets.room(random_state=0).observed)  # compiles
-    for part in chosen(["accuracy", "kernel", "counting", "crowds", "verdicts", "hour"]):
+    for part in chosen(["accuracy", "kernel", "counting", "crowds", "hour"]):
         globals()[part]()

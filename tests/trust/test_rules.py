@@ -69,11 +69,11 @@ def leaking(d, share):
 
 
 def stability(rng):
-    return rng.laplace(size=(N, 12)), leaking(12, 0.012)
+    return rng.laplace(size=(N, 12)), leaking(12, 0.015)
 
 
 def leakage(rng):
-    return rng.laplace(size=(N, 2)), leaking(2, 0.04)
+    return rng.laplace(size=(N, 2)), leaking(2, 0.07)
 
 
 def persistence(rng):

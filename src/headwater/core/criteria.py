@@ -58,8 +58,8 @@ class Criteria:
     """
 
     purity: float = 0.9
-    stability: float = 0.95
-    leakage: float = 0.02
+    stability: float = 0.93
+    leakage: float = 0.05
     persistence: float = 0.9
     concentration: float = 0.7
     dependence: float = 0.02

@@ -53,8 +53,8 @@ WORDS = {
         "Fit more components, or leave their number to a model that learns its reduction.",
     ),
     "blend": (
-        "It is a blend: about {other_sources:.0%} of it comes from other sources, which show in other "
-        "components too. There may be more sources than channels, noise, or nonlinear mixing.",
+        "It is a blend: about {other_sources:.0%} of it comes from other sources, which show in "
+        "other components too. There may be more sources than channels, or nonlinear mixing.",
         "Add channels, fit more components, or try a nonlinear model.",
     ),
     "dependence": (

@@ -160,7 +160,7 @@ def _prediction(scores: Array, offsets: Array, rows: int, alpha: float) -> tuple
 def measure_dependence(
     sources: Array, strict: bool, alpha: float, rng: np.random.Generator
 ) -> Dependence:
-    """Of standardised sources in their original order. If `strict`, growing loud together counts."""
+    """Of standardised sources in their original order. If `strict`, being loud together counts."""
     d = sources.shape[1]
     if d == 1:
         return Dependence.of_pairs(np.zeros((1, 1)))

@@ -188,7 +188,7 @@ def _in_patches(evidence: Evidence, tiles: Array, weights: Array | None, bounds:
     evidence.echoes = delayed > _NEARLY_ALL
     if delayed > _MOST and evidence.case.assumed.independent:
         evidence.at_most("delay", delay.value, limits)
-    elif weights is not None and len(limits) <= _MOST_COUNTED and blend.certain.max() > 0.01:
+    elif weights is not None and len(limits) <= _MOST_COUNTED and blend.certain.any():
         directions = _patches.count_directions(tiles)
         evidence.n_sources = directions if directions > evidence.count else None
 

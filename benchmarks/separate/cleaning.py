@@ -2,7 +2,7 @@
 
 python -m benchmarks.separate.cleaning [blinks] [arithmetic] [runs] [brain] [artefacts] [speed]
 
-SEEDS=0 gives the planted sources on which the rules were tuned.
+The rules were tuned with SEEDS=0 and SEEDS=1.
 """
 
 import itertools
@@ -23,7 +23,7 @@ from benchmarks.common import chosen, data_file, timed
 from benchmarks.separate import scalp
 from headwater.core import eeg
 
-SEED = int(os.environ.get("SEEDS", "1"))
+SEED = int(os.environ.get("SEEDS", "2"))
 RADIUS = 0.09  # of the spherical head, in metres
 SUBJECTS = 10
 PEER = """

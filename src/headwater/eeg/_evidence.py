@@ -248,7 +248,7 @@ class Sensors:
         """Whether so many peaks with this map can be blinks, which are largest near the eyes."""
         if self.directions is None:
             return count >= _FEWEST_BLINKS
-        values, behind = pattern[self.picks], self.directions[:, 1] < _FRONT[self.kind]
+        values, behind = pattern[self.picks], self.directions[:, 1] < _FRONT[self.kind] - 0.3
         if self.kind == "eeg" and behind.any():  # free of the reference
             values = values - np.median(values[behind])
         sizes = np.abs(values)

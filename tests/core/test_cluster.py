@@ -149,8 +149,8 @@ def test_sharded_ica_and_its_audit_equal_local_ones(client, mixed):
     assert "3,000 were gathered" in " ".join(verdicts.notes)
 
 
-def test_a_long_memory_map_is_never_sent_whole(client, mixed, monkeypatch, tmp_path):
-    np.save(tmp_path / "x.npy", mixed.observed)
+def test_a_long_memory_map_is_never_sent_whole(client, monkeypatch, tmp_path):
+    np.save(tmp_path / "x.npy", hw.datasets.linear(d=8, n=3000, random_state=0).observed)
     X, sizes = np.load(tmp_path / "x.npy", mmap_mode="r"), []
     model = hw.ICA(random_state=0).fit(X)
     monkeypatch.setattr(_case, "MOST_ROWS_COMPARED", 500)

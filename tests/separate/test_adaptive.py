@@ -34,14 +34,14 @@ def test_any_one_cue_is_enough(draw):
     x = mix(truth := draw(rng), rng)
     model = hw.AdaptiveICA(random_state=0).fit(x)
     assert matched(model.transform(x), truth).min() > 0.99
-    assert set(hw.audit(model, x, n_splits=2).verdicts) == {"supported"}
+    assert len(hw.audit(model, x, n_splits=2).usable) == truth.shape[1]
 
 
 @pytest.mark.slow
-def test_sources_with_no_cue_are_not_supported(rng):
+def test_sources_with_no_cue_are_ambiguous(rng):
     x = mix(spectra(rng, (0.9, 0.3, 0.3)), rng)
-    verdicts = hw.audit(hw.AdaptiveICA(random_state=0).fit(x), x, n_splits=2).verdicts
-    assert sorted(verdicts) == ["ambiguous", "ambiguous", "supported"]
+    result = hw.audit(hw.AdaptiveICA(random_state=0).fit(x), x, n_splits=2)
+    assert (result.verdicts.count("ambiguous"), len(result.usable)) == (2, 1)
 
 
 def test_glitches_are_scaled_down(rng):

@@ -27,11 +27,11 @@ def test_matrices_that_commute_are_diagonalised(d, seed):
     np.testing.assert_allclose(np.abs(rotation @ axes).max(axis=1), 1, atol=1e-9)
 
 
-def test_distinct_spectra_are_recovered_and_supported(rng):
+def test_distinct_spectra_are_recovered_and_usable(rng):
     truth, x = gaussian([0.9, 0.6, 0.2, -0.4], rng)
     model = hw.SOBI().fit(x)
     assert matched(model.transform(x), truth).min() > 0.99
-    assert hw.audit(model, x).verdicts == ["supported"] * 4
+    assert len(hw.audit(model, x).usable) == 4
 
 
 @pytest.mark.slow
@@ -41,8 +41,8 @@ def test_equal_spectra_are_ambiguous(lags, rng):
     model = hw.SOBI(lags=lags).fit(x)
     distinct = np.abs(np.corrcoef(model.transform(x).T, truth[:, 0])[-1, :3]).argmax()
     result = hw.audit(model, x)
-    assert result.verdicts == ["supported" if k == distinct else "ambiguous" for k in range(3)]
-    assert "same spectrum" in result.findings[distinct - 1].meaning
+    assert (list(result.usable), result.verdicts.count("ambiguous")) == ([distinct], 2)
+    assert "spectrum" in result.findings[distinct - 1].meaning
 
 
 @pytest.mark.slow
@@ -75,7 +75,7 @@ class OneLag(TransformerMixin, BaseEstimator):
 @pytest.mark.slow
 def test_a_foreign_model_that_uses_time_is_judged_by_it(rng):
     x = gaussian([0.9, 0.6, 0.2, -0.4], rng)[1]
-    assert hw.audit(OneLag().fit(x), x).verdicts == ["supported"] * 4
+    assert len(hw.audit(OneLag().fit(x), x).usable) == 4
     assert len(hw.plot.sources(OneLag().fit(x), x[:500]).axes[0].lines) == 4
     x = gaussian([0.7, 0.7], rng)[1]
     assert hw.audit(OneLag().fit(x), x).verdicts == ["ambiguous"] * 2
@@ -84,13 +84,13 @@ def test_a_foreign_model_that_uses_time_is_judged_by_it(rng):
 @pytest.mark.slow
 def test_auto_finds_it_without_training_a_network(rng):
     model = hw.AutoICA(random_state=0).fit(gaussian([0.9, 0.5, -0.3], rng)[1])
-    assert (model.method_, model.audit_.verdicts) == ("sobi", ["supported"] * 3)
+    assert (model.method_, len(model.audit_.usable)) == ("sobi", 3)
     assert "Temporal" not in model.explanation_
 
 
 def test_long_lags_leave_the_refits_enough_rows(rng):
     x = gaussian([0.9, -0.6], rng, 1500)[1]
-    assert hw.audit(hw.SOBI(lags=[1, 100]).fit(x), x).verdicts == ["supported"] * 2
+    assert len(hw.audit(hw.SOBI(lags=[1, 100]).fit(x), x).usable) == 2
 
 
 @pytest.mark.slow

@@ -11,7 +11,6 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
-from contextvars import ContextVar
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -51,7 +50,6 @@ R = TypeVar("R")
 _STOPPING_SECONDS = 1.0  # the longest that an abandoned fan-out waits for its threads
 _PIECE_BYTES = 8_000_000  # Dask warns of a submission above 10 MB
 _local = threading.local()
-_sending = ContextVar("sending", default=False)
 
 
 def _in_worker() -> bool:
@@ -210,17 +208,7 @@ class _Turns:
             self.changed.wait_for(lambda: not self.running, _STOPPING_SECONDS)
 
 
-@contextmanager
-def tasks_send_themselves() -> Iterator[None]:
-    """Within the block, tasks hand their own work to Dask, so threads here need only wait."""
-    token = _sending.set(True)
-    try:
-        yield
-    finally:
-        _sending.reset(token)
-
-
-def default_client() -> "Client | None":
+def _default_client() -> "Client | None":
     """The Dask client that is open, if one is, and if it may be waited for."""
     find = getattr(sys.modules.get("distributed"), "default_client", None)
     try:
@@ -267,7 +255,7 @@ def cluster_in_use() -> "Client | None":
         return None
     backend = get_active_backend(prefer="threads")[0]
     is_chosen = type(backend) is type(get_active_backend()[0])  # the hint made no difference
-    client = getattr(backend, "client", None) if is_chosen else default_client()
+    client = getattr(backend, "client", None) if is_chosen else _default_client()
     return client if hasattr(client, "scheduler_info") else None
 
 
@@ -316,10 +304,6 @@ def _results(
     run = partial(joblib.Parallel, return_as="generator", prefer="threads")
     if _has_one_core():
         yield from (serially(call, item) for item in items)
-    elif _sending.get():
-        cluster = default_client()
-        width = min(sum(cluster.nthreads().values()), len(items)) if cluster else thread_count()
-        yield from run(max(width, 1), "threading")(joblib.delayed(task)(item) for item in items)
     elif client is not None:
         yield from _on_cluster(client, task, items, load)
     elif getattr(backend, "uses_threads", False):

@@ -73,11 +73,6 @@ def _task(function: Callable[..., object], *args: object) -> "Delayed":
     return dask.delayed(partial(serially, function), pure=False)(*args, dask_key_name=key)
 
 
-def on_worker(function: Callable[..., Any], *args: Any) -> Any:
-    """Call `function` on a worker, with the values of any Dask arrays among `args`."""
-    return _task(function, *args).compute()
-
-
 def _combined(combine: Callable[[R, R], R], *results: R) -> R:
     return reduce(combine, results)
 

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,15 +86,16 @@ class Perceptron(NamedTuple):
 
 def _objective(params: list[Perceptron], batch: Mapping[str, Any]) -> tuple[Array, float]:
     """The last network is the head. The others, if there are any, each encode one group."""
+    import jax
+
     *encoders, head = params
     x = batch["x"].T
     if encoders:
-        arrays = x.__array_namespace__()
-        groups = arrays.split(
-            x, np.cumsum([len(f.direct) for f in encoders[:-1]], dtype=int), axis=1
-        )
-        x = arrays.hstack([f(group) for f, group in zip(encoders, groups, strict=True)])
-    return ((head(x) - batch["y"].T) ** 2).sum(axis=1), sum(map(Perceptron.penalty, params))
+        groups = jax.numpy.split(x, list(accumulate(len(f.direct) for f in encoders[:-1])), axis=1)
+        x = jax.numpy.hstack([f(group) for f, group in zip(encoders, groups, strict=True)])
+    penalty = sum(map(Perceptron.penalty, params))
+    # The penalty steers the steps, but has no value, so that the held rows' error alone picks one.
+    return ((head(x) - batch["y"].T) ** 2).sum(axis=1), penalty - jax.lax.stop_gradient(penalty)
 
 
 def _held_rows(count: int, rng: Generator) -> Array:

@@ -20,7 +20,7 @@ from headwater.causal._scm.interventions import Bounds
 from headwater.causal._symbolic.polynomials import INDICATORS, Ball, Poly, Terms, seconds_left
 from headwater.core.arrays import Array
 
-_RESOURCE_LIMIT = 2_000_000  # Z3's own count of work in one call, the same on every machine
+_RESOURCE_LIMIT = 1_000_000  # Z3's own count of work in one call: a second or two, but repeatable
 _MOST_TERMS = 3000
 _MOST_DEGREE = 16
 _MOST_LISTED = 32  # values of a discrete draw that Z3 is told one by one

@@ -1,5 +1,0 @@
-"""Moved to `parallel`."""
-
-from headwater.core.parallel import share
-
-__all__ = ["share"]

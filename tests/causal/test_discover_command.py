@@ -48,7 +48,7 @@ def test_discover_obeys_knowledge_and_finds_cycles(run, table):
     loop = hw.causal.SEM.linear([[0, 0.5], [-0.8, 0]], "uniform(-1, 1)")
     np.save("loop.npy", loop.sample(1000, random_state=0))
     said = run("discover", "loop.npy", "--method", "cyclic", "--out", "loop.toml").stdout
-    assert said.index("Model 1 of 2. It is stable") < said.index("Model 2 of 2. It is unstable")
+    assert said.index("- Stable, with") < said.index("- Unstable, with")
     assert len(hw.causal.read_model("loop.toml").graph().edges) == 2
 
 

@@ -37,6 +37,7 @@ def sales():
         {"when": DAYS.strftime("%m/%d/%Y")},
         {"when": DAYS.strftime("%d.%m.%Y")},
         {"when": MONTHS.strftime("%b %Y")},
+        {"when": MONTHS.strftime("%d/%m/%Y")},
         {"when": MONTHS.to_period("M")},
         {"when": pd.date_range("2020", periods=400, freq="min").strftime("%H:%M:%S")},
         {"Year": MONTHS.year, "Month": MONTHS.month},
@@ -64,6 +65,12 @@ def test_the_newest_row_may_come_first(sales):
     assert verdicts(discover(numbered, time="k")) == {"ads -> sales (lag 1)": "supported"}
 
 
+def test_several_rows_for_each_date_are_not_one_series(sales):
+    study = arranged(read_study(sales.assign(date=DAYS[:200].repeat(2))), None)
+    assert study.lags == 0
+    assert "Name the groups" in study.notes[0]
+
+
 def test_a_measurement_that_is_called_time_stays_one(sales, rng):
     for time in (rng.exponential(size=400), rng.integers(20, size=400)):
         assert read_study(sales.assign(time=time)).names == ("ads", "sales", "time")
@@ -79,7 +86,7 @@ def test_a_row_has_no_past_across_a_gap_or_in_another_series(rng):
         assert set(range(80)) - set(now) == {0, 10, 11, 40}
         assert (now - before == 1).all()
     dated = data.assign(day=np.arange(80) % 40).drop(index=[10, 60])
-    now = with_lags(read_study(dated), 1).values[:, 0] / 2.5  # each run is found to be a series
+    now = with_lags(read_study(dated, groups="run"), 1).values[:, 0] / 2.5
     assert set(range(80)) - set(now) == {0, 1, 10, 11, 12, 40, 41, 60, 61, 62}
 
 

@@ -86,11 +86,11 @@ def linear_part(names: Sequence[str], weights: Array) -> Node:
     return syntax.weighted_sum(zip(names, weights.tolist(), strict=True))
 
 
-def noise_like(key: str, residual: Array, taken: set[str], noise: dict[str, Node | str]) -> Node:
+def noise_like(key: str, residual: Array, taken: set[str], noise: dict[str, Node | str]) -> str:
     """An expression distributed as the residual, mean included. Its draws go into `noise`."""
     symbol, constant = fresh(f"E_{key}", taken), float(residual[0])
     if np.ptp(residual) == 0:
-        return syntax.weighted_sum([], constant)
+        return spell(constant)
     standard, scale = unit_scale(residual[:, None])
     few = len(np.unique(residual)) <= min(_MOST_STEPS, len(residual) // 4)
     named = None if few else _named_distribution(standard[:, 0])
@@ -98,11 +98,13 @@ def noise_like(key: str, residual: Array, taken: set[str], noise: dict[str, Node
         mean, variance = named[0].moments()
         weight = float(named[1] * scale[0] / np.sqrt(variance))
         noise[symbol] = named[0].expression() if named[0].shape else f"{named[0].family}(0, 1)"
-        return syntax.weighted_sum([(symbol, weight)], float(residual.mean() - weight * mean))
+        return syntax.show(
+            syntax.weighted_sum([(symbol, weight)], float(residual.mean() - weight * mean))
+        )
     uniform = fresh(f"U_{key}", taken)
     noise[uniform] = "uniform(0, 1)"
     noise[symbol] = _quantile_function(residual, uniform)
-    return syntax.weighted_sum([(symbol, 1.0)])
+    return symbol
 
 
 def model_of(names: Sequence[str], parts: Sequence[Node], residuals: Sequence[Array]) -> SEM:
@@ -110,17 +112,9 @@ def model_of(names: Sequence[str], parts: Sequence[Node], residuals: Sequence[Ar
     taken, equations = set(names), {}
     noise: dict[str, Node | str] = {}
     for key, part, residual in zip(names, parts, residuals, strict=True):
-        equations[key] = _joined(part, noise_like(key, residual, taken, noise))
+        text = f"{syntax.show(part)} + {noise_like(key, residual, taken, noise)}"
+        equations[key] = text.removeprefix("0 + ").replace("+ -", "- ")
     return SEM(equations, noise)
-
-
-def _joined(*parts: Node) -> Node:
-    """One flat sum."""
-    terms: list[tuple[Node, str]] = []
-    for part in parts:
-        if part != syntax.number(0):
-            terms += zip(part.args, part.value, strict=True) if part.op == "sum" else [(part, "+")]
-    return Node("sum", *zip(*terms, strict=True)) if terms else syntax.number(0)
 
 
 def linear_model(

@@ -104,12 +104,7 @@ def stepwise(
                 waiting += 1
             if best < 0 and k < most and variance[y] > floor:
                 for t in range(count):
-                    square, owner = shared[t] * shared[t], owners[t, 0]
-                    new = (state[owner] == ALLOWED) & (uses[owner] == 0)
-                    # Most terms fall far short of an edge's cost, and this spares their divisions.
-                    if rows / 2 * square < new * edge_cost * (variance[y] * variance[t] - square):
-                        continue
-                    if chosen[t] or not (state[owner] and state[owners[t, 1]]):
+                    if chosen[t] or not (state[owners[t, 0]] and state[owners[t, 1]]):
                         continue
                     if variance[t] > _NOTHING * cov[t, t] + 1e-14:
                         explained = shared[t] * shared[t] / variance[t]

@@ -1,18 +1,19 @@
 """Figures of discovered graphs."""
 
 from collections.abc import Sequence
-from typing import Protocol
 
 import networkx as nx
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.typing import LineStyleType
 
+from headwater.causal import CausalEdge
 from headwater.core.result import VERDICT_COLOURS
 from headwater.plot.causal import Sheet
 from headwater.plot.style import FAINT, INK
 
-_DASHES = {
+_DASHES: dict[str, LineStyleType] = {
     "required": "-",
     "supported": "-",
     "plausible": "-.",
@@ -23,19 +24,8 @@ _DASHES = {
 _MOST_DRAWN = 40
 
 
-class JudgedEdge(Protocol):
-    """What is drawn of a `CausalEdge`."""
-
-    cause: str
-    effect: str
-    verdict: str
-    confidence: float
-    directed: bool
-    lag: int
-
-
 def judged_graph(
-    edges: Sequence[JudgedEdge], confounded: Sequence[tuple[str, str]], figure: Figure
+    edges: Sequence[CausalEdge], confounded: Sequence[tuple[str, str]], figure: Figure
 ) -> None:
     """Arrows in their verdicts' colours and dashes. The edges come most confident first."""
     graph, shown = nx.DiGraph(), []

@@ -82,7 +82,7 @@ def column_name(key: Hashable, names: Sequence[str], option: str) -> str:
     if str(key) in names:
         return str(key)
     if isinstance(key, int | np.integer) and not isinstance(key, bool) and 0 <= key < len(names):
-        return names[key]
+        return names[int(key)]
     raise InputError(
         f"{option} names {key!r}, which is not a column. The columns are {quoted(names)}."
         + suggestion(str(key), names)
@@ -200,7 +200,7 @@ def numeric_frame(data: Data, most_columns: int) -> pd.DataFrame:
     observed = as_observed(data)
     names = data.columns if isinstance(data, pd.DataFrame) else observed.names
     frame = as_frame(pd.DataFrame(observed.usable_values().astype(np.float64), columns=names))
-    check_size(*frame.shape, most_columns)
+    check_size(len(frame), frame.shape[1], most_columns)
     return frame
 
 

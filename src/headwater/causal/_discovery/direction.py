@@ -9,7 +9,9 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import special, stats
 
+from headwater.causal._discovery.columns import misreadings
 from headwater.causal._discovery.noise_models import (
+    FEWEST_PAIRED_ROWS,
     Smoother,
     additive,
     dithered,
@@ -36,7 +38,6 @@ from headwater.measure.independence import entropy, hsic, joint_autocorrelation_
 
 MODELS = {"additive": additive, "location-scale": location_scale, "post-nonlinear": post_nonlinear}
 METHODS = ("auto", *MODELS, "igci")
-FEWEST_PAIRED_ROWS = 30
 MOST_PAIRED_ROWS = 5000
 # Each way in which a pair looks different from its two ends, and its usual size in synthetic pairs.
 ASYMMETRIES = {
@@ -71,9 +72,6 @@ _LEAST_SHAPE = 6.0
 _IGCI_NOISE = 0.2
 # ... and whose entropies differ by this many standard errors.
 _IGCI_ERRORS = 3.0
-# A misreading lies this many times further out than the next value, which even a Cauchy tail
-# seldom does.
-_STRAY = 20.0
 
 
 @dataclass(frozen=True)
@@ -237,12 +235,6 @@ def _noiseless(pair: Array) -> bool:
     return bool(abs(stats.spearmanr(pair).statistic) > 1 - 1e-5)
 
 
-def _has_strays(values: Array) -> bool:
-    """Whether it has a code for missing, or up to five values far beyond all the rest."""
-    far = np.sort(np.abs(values - np.median(values)))[-6:]
-    return missing_code(values) is not None or bool(far[0] and (far[1:] > _STRAY * far[:-1]).any())
-
-
 def _line_fits_both_ways(pair: Array, rng: np.random.Generator) -> bool:
     pair = standardise(pair)
     residuals = dithered(pair[:, ::-1] - pair * pair.prod(axis=1).mean(), rng, 0.05)
@@ -341,7 +333,7 @@ def direction(
     pair, sign = _arranged(given, rng)
     with serial_blas():
         ways, obstacle = both_ways(pair, rng), _obstacle(pair, method, rng) or _drifting(given)
-    if any(map(_has_strays, given.T)):
+    if any(missing_code(x) or misreadings(x, np.zeros(len(x), int)).any() for x in given.T):
         obstacle = "Some values lie far beyond the rest. If they are codes for missing, drop them."
     forward, backward = ways = (ways[1], ways[0]) if sign < 0 else (ways[0], ways[sign > 0])
     costs = {name: f"{name} likelihood" for name in MODELS} | {"igci": "igci"}

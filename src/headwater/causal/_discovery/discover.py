@@ -166,8 +166,8 @@ def _discover(
     if resamples:
         refit = partial(model_selection.resampled, study, evidence.search.model, knowledge)
         masks = fan_out(refit, rng.integers(2**31, size=resamples).tolist(), "Resampling")
-        _with_shares(graph.edges, np.mean(masks, axis=0))
-        shares = np.mean(masks, axis=0)[:, : study.count]
+        shares = np.mean(masks, axis=0)
+        _with_shares(graph.edges, shares)
     return reporting.discovery(study, knowledge, graph, shares, pair)
 
 

@@ -44,13 +44,13 @@ class GraphEvidence:
         self.fitted, self.optima, self.wider = fitted, optima, wider
         self.search = search = fitted.search
         self.study, self.terms, self.count = search.study, search.terms, search.count
+        self.parents = fitted.graph.parents
         self.rng = np.random.default_rng(search.seed)
 
     @cached_property
     def links(self) -> list[Link]:
         """The edges, with those into a cause before those out of it."""
-        graph = self.fitted.graph
-        return [(effect, cause) for effect in graph.order for cause in graph.parents[effect]]
+        return [(k, cause) for k in self.fitted.graph.order for cause in self.parents[k]]
 
     # Whether an edge is there, and which way it runs
 
@@ -84,7 +84,7 @@ class GraphEvidence:
 
     def _presence(self, effect: int, cause: int) -> float:
         """The margin over the graph without it, once the likeness of neighbours is allowed for."""
-        margin = float(self.margins[0][effect, cause])
+        margin = self.margins[0][effect, cause]
         if self.study.merely_sorted:
             return margin
         series = self.fitted.noise[:, effect], self.terms.standard[cause]
@@ -142,13 +142,10 @@ class GraphEvidence:
         rows = self.rng.permutation(np.flatnonzero(~np.isnan(x + y)))[:MOST_PAIRED_ROWS]
         return np.array([x[rows], y[rows]])
 
-    def _reverse_fits(self, pair: Array) -> bool:
-        return pair.shape[1] < FEWEST_PAIRED_ROWS or reverse_fits(*pair, self.rng)
-
     def _may_be_a_sensor(self, effect: int, cause: int) -> bool:
         """Whether a fitted curve could be a sensor's, and the pairwise test does not exclude it."""
         pair = self._pair(effect, cause)
-        if not self.fitted.nonlinear(effect) or not self._reverse_fits(pair):
+        if not self.fitted.nonlinear(effect) or not reverse_fits(pair, self.rng):
             return False
         return pair.shape[1] < FEWEST_PAIRED_ROWS or direction(*pair).verdict != "x causes y"
 
@@ -193,7 +190,7 @@ class GraphEvidence:
         """(conditions, variables): mechanisms that differ by more than a shift, though not set."""
         search, changed = self.search, np.zeros_like(self.study.targets)
         sizes = np.array([len(rows) for rows in search.members])
-        for child, parents in enumerate(self.fitted.graph.parents if len(sizes) > 1 else ()):
+        for child, parents in enumerate(self.parents if len(sizes) > 1 else ()):
             gains = search.misfits(child, parents, self.fitted.apart(child))
             chance = 3 * search.edge_cost / search.temper + len(parents)
             changed[:, child] = gains > np.maximum(_CHANGED * sizes, chance)
@@ -209,7 +206,7 @@ class GraphEvidence:
         changes = self.acted_on | self.fitted.shifted | self.changed
         expected = np.maximum(self.study.targets.sum(axis=1), 1)
         beyond_targets = changes.sum(axis=1) > expected
-        most_conditions = 2 * beyond_targets.sum() >= max(len(changes) - 1, 1)
+        most_conditions = 2 * beyond_targets.sum() >= max(len(expected) - 1, 1)
         return bool(most_conditions and changes.any(axis=0).mean() > 0.5)
 
     def _explained_by_error(self, effect: int, cause: int) -> bool:
@@ -279,7 +276,7 @@ class GraphEvidence:
         """Without the edges that stand in for hidden causes, and those that corrected for them."""
         if not self.explained_away:
             return self.fitted
-        parents = list(self.fitted.graph.parents)
+        parents = list(self.parents)
         for effect, cause in self.explained_away:
             gone = [cause, *self.suspicions[effect, cause].corrections]
             required = self.search.required[effect]
@@ -288,7 +285,7 @@ class GraphEvidence:
 
     def _hidden_cause_fits(self, effect: int, cause: int) -> bool:
         """Whether one fits as well as the edge, or as the edge that this one may only correct."""
-        for other in self.fitted.graph.parents[effect]:
+        for other in self.parents[effect]:
             suspected = self.suspicions.get((effect, other))
             if suspected and (other == cause or cause in suspected.corrections):
                 # Among Gaussians a tie is the rule. It counts once a hidden cause has been found.
@@ -305,7 +302,7 @@ class GraphEvidence:
         instruments = self.acted_on[:, cause % search.count] & ~side_effects
         if not instruments.any() or (len(instruments) == 2 and side_effects.any()):
             return False
-        others = tuple(k for k in self.fitted.graph.parents[effect] if k != cause)
+        others = tuple(k for k in self.parents[effect] if k != cause)
         responds = search.misfits(effect, others, apart) > search.shift_cost
         fit = search.mechanisms.fit(effect, others, search.rows(apart))
         if isinstance(fit, NumericFit) and not search.model.batches:
@@ -315,7 +312,7 @@ class GraphEvidence:
 
     def _passes_through(self, witness: int, cause: int, effect: int) -> bool:
         """Whether the witness tells of the effect while the cause is unknown, and only then."""
-        search, parents = self.search, self.fitted.graph.parents[effect]
+        search, parents = self.search, self.parents[effect]
         unknown, known = (
             search.cost(effect, given) - search.cost(effect, tuple(sorted({*given, witness})))
             for given in (tuple(k for k in parents if k != cause), parents)
@@ -351,7 +348,7 @@ class GraphEvidence:
             and suspected.margin >= MARGIN
             and not self.fitted.heteroscedastic(effect)
             and not self.search.model.equal_variance
-            and not self._reverse_fits(self._pair(effect, cause))
+            and not reverse_fits(self._pair(effect, cause), self.rng)
         )
 
     def _arrowheads(self, firm: Array) -> Array:
@@ -360,16 +357,15 @@ class GraphEvidence:
         Time, knowledge and interventions on i give 1. A collider gives ½, since two paths that
         nearly cancel can fake one, and so both of its parents must be witnesses (a Y-structure).
         """
-        count = self.count
-        linked = np.pad(self.fitted.mask, ((0, firm.shape[1] - count), (0, 0)))
+        linked = {frozenset(link) for link in self.links}
         arrowheads = np.zeros(firm.shape)
         for child, row in enumerate(firm & (self.margins[1] >= MARGIN)):
             parents = np.flatnonzero(row).tolist()
             for first, second in combinations(parents, 2):
-                if not (linked[first, second] or linked[second, first]):
+                if {first, second} not in linked:
                     arrowheads[child, [first, second]] = 0.5
             for parent in parents:
-                moves_child_alone = self.acted_on[:, child] & ~self.acted_on[:, parent % count]
+                moves_child_alone = self.acted_on[:, child] & ~self.acted_on[:, parent % self.count]
                 if self.told[child, parent] or moves_child_alone.any():
                     arrowheads[child, parent] = 1
         return arrowheads
@@ -380,7 +376,7 @@ class GraphEvidence:
         link, study = (effect, cause), self.study
         is_lagged, presence = cause >= study.count, self._presence(effect, cause)
         undirected, curved = (not is_lagged and mask[link] for mask in self.undirected)
-        margin = 0.0 if undirected else float(self.margins[1][link])
+        margin = 0.0 if undirected else self.margins[1][link]
         doubts = {
             "mixed": self.mixed,
             "coarse": undirected and study.coarse[[effect, cause]].any(),
@@ -391,7 +387,7 @@ class GraphEvidence:
             # A group's mean can be taken out of a number, but not out of a category.
             "groups": study.grouped
             and not study.numeric[[effect, cause % self.count]].any()
-            and presence < self.margins[0][link] - _PRESENT,
+            and joint_autocorrelation_time(*self.terms.standard[[effect, cause]]) > 1,
             "noise": self.misfit[effect],
             "tainted": (self.fitted.instantaneous[effect] & self.misfit).any(),
             "changed": self.changed[:, effect].any(),
@@ -399,7 +395,7 @@ class GraphEvidence:
             "hidden": self._hidden_cause_fits(effect, cause),
             "error": self._explained_by_error(effect, cause),
         }
-        required = bool(self.search.required[link])
+        required = self.search.required[link]
         return EdgeEvidence(
             confidence=1.0 if required else certainty(presence) * certainty(margin),
             directed=margin >= _DIRECTED,

@@ -34,9 +34,9 @@ from headwater.causal.measurements import (
     unit_scale,
 )
 from headwater.core.arrays import Array, standardise
-from headwater.core.errors import InputError, silenced, warn
+from headwater.core.errors import InputError, listing, silenced, warn
 from headwater.core.parallel import fan_out, serial_blas
-from headwater.core.result import Result, Section
+from headwater.core.result import Result
 from headwater.core.stats.marginals import looks_gaussian
 from headwater.core.validation import Data, RandomState, generator
 from headwater.separate import ICA
@@ -76,16 +76,13 @@ class CyclicModel(Result):
 
     @property
     def summary(self) -> str:
-        """Whether the model is stable."""
-        state = "stable" if self.stable else "unstable"
-        return f"It is {state}: its spectral radius is {self.radius:.3g}, and must be below 1."
-
-    def sections(self) -> Sequence[Section]:
-        table = [("cause", "effect", "weight", "±")]
-        for j, i in np.argwhere(self.adjacency.T):
-            sizes = rounded(self.adjacency[i, j]), rounded(self.stderr[i, j], 2)
-            table.append((self.variables[j], self.variables[i], *sizes))
-        return [Section("", table=table)]
+        """The edges, and whether the model is stable."""
+        edges = listing(
+            f"{self.variables[j]} -> {self.variables[i]} ({rounded(self.adjacency[i, j])})"
+            for i, j in links_of(self.adjacency)
+        )
+        state = "Stable" if self.stable else "Unstable"
+        return f"{state}, with spectral radius {self.radius:.3g}: {edges or 'no edges'}."
 
     def to_sem(self) -> SEM:
         """The model, to sample or intervene on.
@@ -213,13 +210,13 @@ def _models(
     for rows in choices:
         solved = np.stack([_solved_for(k, *equations[row]) for k, row in enumerate(rows)], axis=1)
         radius = float(np.abs(np.linalg.eigvals(solved[0])).max())
-        solutions.append((radius, *(solved * scale[:, None] / scale + 0.0)))
+        solutions.append((radius, solved * scale[:, None] / scale + 0.0))
     solutions.sort(key=lambda solution: solution[0])
     if solutions[0][0] >= 1:
         notes.append("No model is stable, so the data are not the equilibrium of any of them.")
     models = tuple(
         CyclicModel(tuple(names), effects, errors, radius, radius < 1, tuple(notes), values)
-        for radius, effects, errors in solutions
+        for radius, (effects, errors) in solutions
     )
     return models, dependent
 

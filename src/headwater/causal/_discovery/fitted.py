@@ -180,27 +180,26 @@ class _Writer:
 
     def combination(self, at: Iterable[int], weights: Array, constant: float) -> str:
         """A weighted sum of terms, under the reference condition."""
-        parts: dict[str, float] = {}
+        parts: list[tuple[str, float]] = []
         for term, weight in zip(at, weights, strict=True):
             kind, node, detail = self.terms.terms[term]
-            pieces: list[tuple[str, float]] = []
             if kind == Kind.LINEAR:
-                pieces = [(self.working(node), 1 / self.terms.scale[node])]
+                parts.append((self.working(node), weight / self.terms.scale[node]))
                 constant -= weight * self.terms.mean[node] / self.terms.scale[node]
             elif kind == Kind.SHIFT:
                 constant += weight * (detail == self.fitted.reference)
             elif kind == Kind.STATE:
-                pieces = [(f"({self.code(node)} == {detail})", 1)]
+                parts.append((f"({self.code(node)} == {detail})", weight))
             elif kind == Kind.PRODUCT:
-                pieces = [(f"({self.standard(node)}*{self.standard(detail)})", 1)]
+                parts.append((f"({self.standard(node)}*{self.standard(detail)})", weight))
             else:
                 z, (level, slope, *powers) = self.standard(node), self.terms.recipes[node][detail]
                 w = self.define(f"w_{self.names[node]}", _squashed(z))
-                pieces = [(z, slope), *((f"{w}**{k}", x) for k, x in enumerate(powers, 2))]
-                constant += weight * level
-            for text, share in pieces:
-                parts[text] = parts.get(text, 0.0) + weight * share
-        return _sum(parts.items(), constant)
+                curve = _sum(
+                    [(z, slope), *((f"{w}**{k}", x) for k, x in enumerate(powers, 2))], level
+                )
+                parts.append((self.define(f"curve{detail}_{self.names[node]}", curve), weight))
+        return _sum(parts, constant)
 
     def size(self, child: int, fit: NumericFit) -> str:
         """The factor before a heteroscedastic noise, or nothing."""
@@ -230,7 +229,7 @@ class _Writer:
             weights = np.linalg.lstsq(design, left)[0]
             parts = [(f"({text})", x) for (text, _), x in zip(known, weights, strict=True)]
             left = left - design @ weights
-        text = syntax.show(noise_like(self.names[child], left, self.taken, self.noise))
+        text = noise_like(self.names[child], left, self.taken, self.noise)
         text = f"{_sum(parts)} + {text}" if parts else text
         self.shocks[child] = text, whole
         return text
@@ -255,11 +254,13 @@ class _Writer:
     def set_categorical(self, node: int, table: Table) -> None:
         name, states = self.names[node], self.states(node)
         if self.keeps_codes(node):
-            named = states if isinstance(states[0], str) else ()
+            named = [state for state in states if isinstance(state, str)]
             self.equations[name] = Table(table.probabilities, table.parents, named)
         else:
             drawn = self.define(f"state_{name}", table)
-            self.equations[name] = _sum((f"({drawn} == {k})", x) for k, x in enumerate(states))
+            self.equations[name] = _sum(
+                (f"({drawn} == {k})", float(x)) for k, x in enumerate(states)
+            )
 
     def categorical(self, child: int, fit: CategoricalFit) -> None:
         parents, name = self.fitted.graph.parents[child], self.names[child]

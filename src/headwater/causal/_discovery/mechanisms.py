@@ -107,7 +107,7 @@ class Regressors:
         self.offsets = {k: log_offset(values[:, k::count].ravel()) or 0.0 for k in model.logged}
         # The response has its ties spread, so that a density fitted to it bounds its probability.
         response, rng = values[:, :count].copy("F"), np.random.default_rng(seed)
-        for k in np.flatnonzero(self.levels[:count] == 0).tolist():
+        for k in np.flatnonzero(study.numeric):
             column = values[:, k]
             if len(np.unique(column)) < 0.9 * len(column):
                 response[:, k] = untied(column, rng)
@@ -116,14 +116,12 @@ class Regressors:
             least = (values[:, k].min() + offset) / 2
             values[:, k::count] = np.log(values[:, k::count] + offset)
             response[:, k] = np.log(np.maximum(response[:, k] + offset, least))
-            self.log_stretch += float(response[:, k].mean())
+            self.log_stretch += response[:, k].mean()
         standard, scale = unit_scale(values)
         self.mean, self.scale = values.mean(axis=0), np.where(scale > 0, scale, 1.0)
-        self.log_stretch += float(np.log(self.scale[:count]).sum())
-        self.response = np.ascontiguousarray(
-            ((response - self.mean[:count]) / self.scale[:count]).T
-        )
-        self.standard = np.ascontiguousarray(standard.T)
+        self.log_stretch += np.log(self.scale[:count]).sum()
+        self.response = ((response - self.mean[:count]) / self.scale[:count]).T
+        self.standard = standard.T
         self.codes = np.ascontiguousarray((study.values * (self.levels > 0)).T, np.intp)
         self.recipes: dict[int, Array] = {}
         terms, columns = zip(*self._all(study, model), strict=True)
@@ -163,7 +161,7 @@ class Regressors:
 
     def shifts(self, fit: "NumericFit") -> Array:
         """A mask of the conditions that move a mechanism's level or scale."""
-        used = [*fit.terms.tolist(), *(term for term, _ in fit.features if term >= 0)]
+        used = [*fit.terms, *(term for term, _ in fit.features if term >= 0)]
         shifted = [self.terms[term].detail for term in used if self.kinds[term] == Kind.SHIFT]
         return np.isin(np.arange(self.conditions), shifted)
 
@@ -205,7 +203,7 @@ def shape_gain(noise: Array) -> float:
     standard, best = noise / (noise.std() + 1e-300), 0.0
     for blur, chance in _BLURS:
         gain = len(noise) * negentropy(standard, blur) - chance
-        if gain <= best + (best > 0) * 1.0:
+        if gain <= best + (best > 0):
             break
         best = gain
     return best
@@ -213,7 +211,7 @@ def shape_gain(noise: Array) -> float:
 
 def covariance(columns: Array) -> Array:
     """Of rows of about unit size."""
-    means = columns.sum(axis=1) / columns.shape[1]
+    means = columns.mean(axis=1)
     return columns @ columns.T / columns.shape[1] - means[:, None] * means
 
 
@@ -229,7 +227,7 @@ def selected(cov: Array, rows: int, costs: Array, start: Array) -> tuple[Array, 
 @cache
 def penalty(level: float, freedom: int) -> float:
     """The gain in log-likelihood that so many useless parameters pass with chance `level`."""
-    return float(stats.chi2.isf(level, freedom) / 2) if freedom else 0.0
+    return float(stats.chi2.isf(level, freedom) / 2)
 
 
 class Mechanisms:
@@ -240,12 +238,13 @@ class Mechanisms:
         costs = {Kind.LINEAR: 0.0, Kind.STATE: 0.0, Kind.SHIFT: shift_cost}
         self.costs = np.array([costs.get(kind, bic) for kind in terms.kinds])
         self.effort = 0  # rows, summed over the fits that take several passes
-        self.variances = np.ones(terms.nodes)  # of the standardised noises, if those must be equal
 
     @cached_property
-    def _covariance(self) -> Array:
-        """Of the terms and then the responses, over all rows."""
-        return covariance(np.vstack([self.terms.columns, self.terms.response]))
+    def _equal_variances(self) -> Array:
+        """Of the standardised noises. In any order, their product is the data's determinant."""
+        logs = 2 * np.log(self.terms.scale)
+        shared = np.linalg.slogdet(np.cov(self.terms.response))[1] / len(logs) + logs.mean()
+        return np.exp(shared - logs)
 
     def fit(self, child: int, parents: Sequence[int], rows: Rows) -> NumericFit | CategoricalFit:
         return (self.categorical if self.terms.levels[child] else self.numeric)(
@@ -259,17 +258,14 @@ class Mechanisms:
 
     def numeric(self, child: int, parents: Sequence[int], rows: Rows) -> NumericFit:
         at, y = self.terms.owned(parents), self.terms.response[child, rows]
-        if isinstance(rows, slice):
-            places = np.append(at, len(self.costs) + child)
-            cov = self._covariance[places][:, places]
-        else:
-            cov = covariance(np.vstack([self.terms.columns[at][:, rows], y]))
+        offered = self.terms.columns[at][:, rows]
+        cov = covariance(np.vstack([offered, y]))
         kept, weights = selected(cov, len(y), self.costs[at], self.costs[at] == 0)
-        residual = y - weights @ self.terms.columns[at[kept]][:, rows]
-        intercept = float(residual.sum() / len(y))
+        residual = y - weights @ offered[kept]
+        intercept = residual.mean()
         residual -= intercept
         if self.model.equal_variance:
-            cost, gain = residual @ residual / self.variances[child] / 2, 0.0
+            cost, gain = residual @ residual / self._equal_variances[child] / 2, 0.0
         else:
             cost, gain = self._plain(residual)
         cost += self.costs[at[kept]].sum()
@@ -310,7 +306,7 @@ class Mechanisms:
             cost=cost,
             noise=noise,
             shape_gain=gain,
-            features=[(owners[k // 2], k % 2) for k in np.flatnonzero(kept)],
+            features=[(owners[k // 2], k % 2) for k in range(len(kept)) if kept[k]],
             scale_weights=weights.tolist(),
             scale_constant=-weights @ means,
         )

@@ -1,7 +1,9 @@
 """Fit the simplest model, test what it assumes, and widen it where a test fails."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import combinations
+from typing import TypeVar
 
 import numpy as np
 from scipy import stats
@@ -12,7 +14,7 @@ from headwater.causal._discovery.mechanisms import (
     Model,
     log_offset,
 )
-from headwater.causal._discovery.search import MARGIN, Graph, GraphSearch, Parents
+from headwater.causal._discovery.search import MARGIN, Graph, GraphSearch
 from headwater.causal._discovery.study import CausalStudy, Knowledge
 from headwater.causal._discovery.verdicts import links_of
 from headwater.core.arrays import Array, cross_correlation, standardise
@@ -32,6 +34,7 @@ _LOG_GAIN = 0.01
 # The correlation with the size of a noise that can make an edge by itself.
 _SCALE_ALONE = 0.15
 
+T = TypeVar("T")
 Searched = tuple[FittedGraph, list[Graph]]  # the best graph, and the other local optima
 
 
@@ -48,8 +51,8 @@ def _searched(
     orders = [search.gaussian_order(rng) for _ in range(tried)]
     if earlier is not None:
         orders[:0] = [graph.order for graph in (earlier[0].graph, *earlier[1])]
-    elif model.equal_variance:
-        orders.insert(0, search.equal_variance_order())
+    elif model.equal_variance:  # an effect then tends to vary more than its causes
+        orders.insert(0, search.obeying(np.argsort(search.terms.scale).tolist()))
     if search.terms.levels.mean() > 1:  # the Gaussian score is a poor guide to categories
         extra = 8 if study.count <= _SMALL else 2
         orders += [search.obeying(search.shuffled(rng)) for _ in range(extra)]
@@ -58,16 +61,13 @@ def _searched(
     def cost(graph: Graph) -> float:
         return round(graph.cost, 3)  # so that rounding does not choose among equivalent graphs
 
+    def affordable(items: list[T]) -> Iterator[T]:
+        return (item for k, item in enumerate(items) if not (k and search.is_spent))
+
     with progress("Searching for a graph") as advance:
-        starts: dict[tuple[Parents, ...], Graph] = {}
-        for order in dict.fromkeys(map(tuple, orders)):
-            if not (starts and search.is_spent):
-                graph = search.along(list(order))
-                starts[tuple(graph.parents)] = graph
-        optima: list[Graph] = []
-        for graph in sorted(starts.values(), key=cost)[:tried]:
-            if not (optima and search.is_spent):
-                optima.append(search.optimise(graph, advance))
+        starts = {tuple(graph.parents): graph for graph in map(search.along, affordable(orders))}
+        ranked = sorted(starts.values(), key=cost)[:tried]
+        optima = [search.optimise(graph, advance) for graph in affordable(ranked)]
     best, *others = sorted(optima, key=cost)
     return FittedGraph(search, best), others
 
@@ -110,7 +110,7 @@ def _products(fitted: FittedGraph) -> list[tuple[int, int]]:
         product = terms.product(*pair)
         along = fitted.noise[:, child] * (product - product.mean())
         score = along.sum() / np.sqrt(along @ along + 1e-12)  # z, even under heteroscedasticity
-        scores[pair] = max(scores.get(pair, 0), abs(float(score)))
+        scores[pair] = max(scores.get(pair, 0), abs(score))
     strongest = sorted(scores, key=lambda pair: -scores[pair])[:_MOST_PRODUCTS]
     limit = _z_limit(len(tests))
     return [pair for pair in strongest if scores[pair] > limit]
@@ -122,7 +122,9 @@ def _scale_links(fitted: FittedGraph) -> list[tuple[int, int]]:
     for child in range(len(possible)):
         possible[child, list(fitted.graph.descendants(child))] = False
     sizes = np.minimum(np.abs(fitted.noise), 4)
-    correlation = cross_correlation(sizes, np.vstack(terms.scale_features[: terms.nodes]).T)
+    correlation = cross_correlation(
+        sizes, terms.scale_features[: terms.nodes].reshape(-1, len(sizes)).T
+    )
     strongest = np.abs(correlation).reshape(len(possible), -1, 2).max(axis=2)
     limit = max(_z_limit(2 * possible.size) / np.sqrt(len(sizes)), _SCALE_ALONE)
     clear = possible & (strongest > limit) & (terms.levels[: len(possible), None] == 0)

@@ -12,6 +12,7 @@ from headwater.core.stats.marginals import normal_scores, ranks
 from headwater.core.stats.whitening import whitener
 from headwater.measure.independence import hsic, negentropy, negentropy_gradient
 
+FEWEST_PAIRED_ROWS = 30
 # The roughness penalties among which cross-validation chooses.
 _PENALTIES = 10.0 ** np.arange(-3.0, 6.5, 0.5)
 _WARP_KNOTS = 10
@@ -167,12 +168,14 @@ def post_nonlinear(smoother: Smoother, y: Array) -> PairNoise:
     return PairNoise(noise, float(np.log(scale) - np.log(slopes @ np.exp(logs)).mean()))
 
 
-def reverse_fits(cause: Array, effect: Array, rng: np.random.Generator) -> bool:
+def reverse_fits(pair: Array, rng: np.random.Generator) -> bool:
     """Whether the reverse leaves independent noise, once either sensor is allowed any rising curve.
 
     It does for a linear Gaussian pair however that is read, though additive noise may then fit one
-    way only.
+    way only. The pair's rows are the cause and the effect.
     """
-    x, y = normal_scores(np.column_stack([effect, cause]), 0.5).T
+    if pair.shape[1] < FEWEST_PAIRED_ROWS:
+        return True
+    y, x = normal_scores(pair.T, 0.5).T
     noise = dithered(post_nonlinear(Smoother(x), y).values[:, None], rng, 0.05)
     return bool(hsic(x[:, None], noise).p_value[0, 0] > _DEPENDENCE_LEVEL)

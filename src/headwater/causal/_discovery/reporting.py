@@ -23,6 +23,15 @@ from headwater.causal.measurements import picked, quoted, unit_scale
 from headwater.core.arrays import Array
 from headwater.core.errors import counted, listing, warn
 
+# What each check says of the model, if it finds something.
+_KINDS = {
+    "categories": "categorical",
+    "scale": "logarithmic",
+    "nonlinearity": "nonlinear",
+    "spread": "heteroscedastic",
+    "noise": "non-Gaussian",
+}
+
 
 def _slopes(fitted: FittedGraph) -> dict[Link, tuple[float, float]]:
     """Least squares, with the larger of the usual standard error and White's."""
@@ -119,18 +128,10 @@ def _checks(evidence: GraphEvidence) -> Iterator[AssumptionCheck]:
 
 
 def _model_name(checks: Sequence[AssumptionCheck], fitted: FittedGraph) -> str:
-    departures, study = {check.name for check in checks if check.found}, fitted.search.study
-    mean = "nonlinear" if "nonlinearity" in departures else "linear"
-    if "scale" in departures:
-        mean += " in logarithms"
-    noise = "non-Gaussian noise" if "noise" in departures else "Gaussian noise"
-    if "spread" in departures:
-        noise = f"heteroscedastic {noise}"
+    study, kinds = fitted.search.study, [_KINDS.get(c.name) for c in checks if c.found]
     if fitted.search.model.equal_variance:
-        noise += " of equal variance"
-    parts = [f"{mean} with {noise}" if fitted.numeric else "categorical"]
-    if fitted.numeric and "categories" in departures:
-        parts.append("partly categorical")
+        kinds.append("of equal variance")
+    parts = [listing(filter(None, kinds)) or "linear and Gaussian"]
     if study.lags:
         parts.append(f"over {counted(study.lags, 'lag')}")
     if len(study.conditions) > 1:

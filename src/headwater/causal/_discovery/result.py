@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from headwater.causal._discovery.feedback import CyclicModel
 
 _VERDICTS = ("required", *VERDICTS)
-_MOST_MODELS_SHOWN = 6
+_MOST_SHOWN = 6
 
 
 @dataclass(frozen=True)
@@ -96,8 +96,8 @@ class Discovery(Result):
         [i, j] is the weight of the instantaneous edge from j to i, or 0 if it has none.
     intercept : (variables,)
         What those weights leave of each variable's mean.
-    bootstrap : (variables, variables) or None
-        The share of bootstrap refits that have the instantaneous edge from j to i.
+    bootstrap : (variables, variables × steps) or None
+        [i, j + lag × variables] is the share of bootstrap refits with that edge from j to i.
     direction : Direction or None
         For two numeric columns, the result of `direction` with the first as x.
     models : tuple of CyclicModel
@@ -158,7 +158,7 @@ class Discovery(Result):
     @property
     def summary(self) -> str:
         """The finding, in a few sentences."""
-        counts = Counter(edge.verdict for edge in self.edges)
+        counts = Counter[str](edge.verdict for edge in self.edges)
         supported = [edge for edge in self.edges if edge.verdict == "supported"]
         among = f"among {len(self.variables)} variables"
         if not self.edges:
@@ -166,7 +166,9 @@ class Discovery(Result):
         else:
             tally = listing(f"{counts[word]} {word}" for word in _VERDICTS if counts[word])
             lead = (
-                f"The data support {listing(supported, 5)}" if supported else "No edge is supported"
+                f"The data support {listing(supported, _MOST_SHOWN)}"
+                if supported
+                else "No edge is supported"
             )
             sentences = [
                 f"{lead}.",
@@ -204,13 +206,13 @@ class Discovery(Result):
             text = "These pairs share an unmeasured cause, and neither seems to act on the other."
             yield Section("Hidden causes", text, [("one", "other"), *self.confounded])
         if self.direction is not None:
-            (scores,) = self.direction.sections()
             x, y = self.variables
-            text = f"With {x} as x and {y} as y: {self.direction.summary} {scores.text}"
-            yield Section("The pair", text, scores.table)
-        for number, model in enumerate(self.models[:_MOST_MODELS_SHOWN], 1):
-            title = f"Model {number} of {len(self.models)}"
-            yield Section(title, model.summary, model.sections()[0].table)
+            yield Section("The pair", f"With {x} as x and {y} as y: {self.direction.summary}")
+        if len(self.models) > 1:
+            text = "These fit equally well, and the edges above are those of the first."
+            yield Section(
+                "Cyclic models", text, points=[m.summary for m in self.models[:_MOST_SHOWN]]
+            )
         if self.next_intervention is not None:
             text = (
                 f"Set {self.next_intervention}, and record the rest. That would test "

@@ -5,6 +5,7 @@ listed by group. The tests here tell those apart, and fit what groups, trends an
 """
 
 import re
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from headwater.causal._discovery.columns import FEWEST_ROWS
 from headwater.core.arrays import Array, autocorrelation, standardise
 from headwater.core.errors import InputError
 from headwater.core.stats.marginals import normal_scores, ranks
+from headwater.measure.independence import joint_autocorrelation_time
 
 MOST_LAGS = 10
 # The chance of finding a time series, a trend or a season among independent rows.
@@ -33,14 +35,6 @@ _TIME_NAME = re.compile(
 )
 # Even steps above this are seconds since 1970, whatever their name.
 _LEAST_UNIX_TIME = 1e8
-
-
-class Clock(NamedTuple):
-    """The columns that order the rows."""
-
-    names: list[str]
-    times: Array  # NaN where missing
-    panel: str | None = None  # where times repeat, the column that tells the series apart
 
 
 def _regularity(times: Array) -> float:
@@ -64,65 +58,58 @@ def _dates(cells: pd.Series) -> Array | None:
     if cells.dtype.kind != "O" or cells.nunique() <= FEWEST_ROWS:  # a few dates are a category
         return None
     text = cells.astype("string").str.strip()
-    if re.fullmatch(r"\d+:\d\d:\d\d(\.\d+)?", text.dropna().iloc[0]):
-        return _seconds(pd.to_timedelta(text, errors="coerce"))
-    if not re.search(r"\d[-/:Q]\d|\d\.\d+\.\d|[A-Za-z]{3}\W+\d", text.dropna().iloc[0]):
+    if not text.str.contains(r"\d[-/:Q]\d|\d\.\d+\.\d|[A-Za-z]{3}\W+\d").mean() > 0.9:
         return None
-    readings = []
-    for options in ({"format": "ISO8601"}, {}, {"dayfirst": True}):
-        moments = pd.to_datetime(text, errors="coerce", utc=True, **{"format": "mixed", **options})
-        if moments.count() >= 0.9 * cells.count():
-            readings.append(_seconds(moments))
-            if "format" in options:
-                break
-    # Of 01/02/2020 and its like, the right reading is the one that steps evenly through the rows.
-    return min(readings, key=lambda times: np.nanmean(np.abs(np.diff(times))), default=None)
+    # In 01/02/2020 and its like, the day is the part that passes 12. If neither does, it is the
+    # one that makes the steps more regular.
+    parts = text.str.extract(r"^(\d\d?)[-/.](\d\d?)[-/.]").astype(float).max()
+    options = [False, True] if parts.max() <= 12 else [parts[0] > 12]
+    parse = partial(pd.to_datetime, text, errors="coerce", utc=True, format="mixed")
+    times = max((_seconds(parse(dayfirst=bool(option))) for option in options), key=_regularity)
+    return times if np.isfinite(times).sum() >= 0.9 * cells.count() else None
 
 
-def _is_unique(times: Array, *labels: Array) -> bool:
-    """Whether hardly a time repeats within a series. Clocks that go back in autumn repeat a few."""
-    return bool(pd.DataFrame(dict(enumerate([times, *labels]))).duplicated().mean() < 0.01)
+def _is_series(times: Array, series: Array) -> bool:
+    """Whether the times are evenly spaced, and within a series hardly repeat.
+
+    Clocks that go back in autumn repeat a few.
+    """
+    repeats = pd.DataFrame({"time": times, "series": series}).duplicated().mean()
+    return _regularity(times) > 0.5 and repeats < 0.01
 
 
-def find_clock(frame: pd.DataFrame, series: Array, given: str | None) -> Clock | None:
-    """The time column: the one given, a column of dates, or even steps under a name for time."""
-    candidates = []
-    for name in frame.columns if given is None else [given]:
-        times = _dates(frame[name])
-        if times is not None:
-            candidates.append((Clock([name], times), True))
-        elif frame[name].dtype.kind in "iuf" and (
-            given or _TIME_NAME.search(name) or frame[name].min() > _LEAST_UNIX_TIME
-        ):
-            times = frame[name].to_numpy(float, na_value=np.nan)
-            candidates.append((Clock([name], times), given is not None))
-    if given is not None and not candidates:
-        raise InputError(f"time is {given!r}, which holds neither dates nor numbers.")
+def find_clock(frame: pd.DataFrame, series: Array, given: str | None) -> tuple[list[str], Array]:
+    """The time's columns and each row's time, or else no column and each row's place.
+
+    It is the column given, or a column of dates, or even steps under a name for time.
+    """
     parts = {name.casefold(): name for name in frame.columns}
     if given is None and {"year", "month"} <= parts.keys():
         names = [parts[part] for part in ("year", "month", "day", "hour") if part in parts]
         units = frame[names].rename(columns=str.casefold).apply(pd.to_numeric, errors="coerce")
-        moments = pd.to_datetime(pd.DataFrame({"day": 1, **units}), errors="coerce")
-        candidates.insert(0, (Clock(names, _seconds(moments)), False))
-    panels = [
-        name
-        for name in (frame.columns if candidates else ())
-        if not _TIME_NAME.search(name) and frame[name].nunique() <= len(frame) / FEWEST_ROWS
-    ]
-    for clock, _ in candidates:
-        if _regularity(clock.times) > 0.5:
-            if _is_unique(clock.times, series):
-                return clock
-            for name in panels:
-                if _is_unique(clock.times, series, frame[name].to_numpy()):
-                    return clock._replace(panel=name)
-    # Dates that are uneven, or that repeat, still put the rows in order.
-    return next((clock for clock, surely_time in candidates if surely_time), None)
+        times = _seconds(pd.to_datetime(pd.DataFrame({"day": 1, **units}), errors="coerce"))
+        if _is_series(times, series):
+            return names, times
+    clock: tuple[list[str], Array] = [], np.arange(len(frame), dtype=float)
+    for name in frame.columns if given is None else [given]:
+        cells, dates = frame[name], _dates(frame[name])
+        if dates is not None and _is_series(dates, series):
+            return [name], dates
+        if dates is not None:  # dates that are uneven, or that repeat, still put the rows in order
+            clock = [name], dates
+        elif cells.dtype.kind in "iuf":
+            times = cells.to_numpy(float, na_value=np.nan)
+            could_be_time = _TIME_NAME.search(name) or cells.min() > _LEAST_UNIX_TIME
+            if given or (could_be_time and _is_series(times, series)):
+                return [name], times
+        elif given:
+            raise InputError(f"time is {given!r}, which holds neither dates nor numbers.")
+    return clock
 
 
 def even_ticks(times: Array, series: Array) -> Array | None:
     """Each time as a count of the usual step, or None if the times make no evenly spaced series."""
-    if _regularity(times) <= 0.5 or not _is_unique(times, series):
+    if not _is_series(times, series):
         return None
     moments, place = np.unique(times, return_inverse=True)
     steps = np.diff(moments)
@@ -176,13 +163,14 @@ def neighbours_are_alike(scores: Array) -> bool:
     return bool((correlation > max(chance, _LEAST_CORRELATION)).any())
 
 
-def lagged_dependence(scores: Array, longest: int) -> float:
+def lagged_dependence(scores: Array, longest: int) -> tuple[float, bool]:
     """The strongest correlation of a row with an earlier one, or 0 if shuffling would give it.
 
     The rows are shuffled only within short stretches. That leaves no trace in a table that comes in
-    batches, but it does in a time series.
+    batches, but it does in a time series. Also returns whether some correlation differs forwards
+    and backwards, which it does only if one column has a lagged effect on another.
     """
-    count, strongest = scores.shape[1], 0.0
+    count, strongest, has_arrow = scores.shape[1], 0.0, False
     # A long stretch often spans two batches, so it takes a stronger correlation to count.
     for size, first, last, least in ((12, 1, 3, _LEAST_CORRELATION), (40, 4, MOST_LAGS, 0.25)):
         lags = range(first, min(last, longest) + 1)
@@ -198,25 +186,11 @@ def lagged_dependence(scores: Array, longest: int) -> float:
         for lag in lags:
             now = stretches[:, lag:].reshape(-1, count)
             before = stretches[:, :-lag].reshape(-1, count)
-            excess = np.abs(now.T @ before / len(now) - expected)
-            clear = excess > np.maximum(limit * np.sqrt(variance / len(now)), least)
-            strongest = max(strongest, float(excess[clear].max(initial=0)))
-    return min(strongest, 1.0)
-
-
-def is_reversible(scores: Array, longest: int) -> bool:
-    """Whether every lagged correlation is the same forwards and backwards.
-
-    It is for rows in groups, and for series without lagged effects on one another.
-    """
-    limit = stats.norm.isf(_LEVEL / max(scores.shape[1] ** 2 * longest, 1))
-    for lag in range(1, longest + 1):
-        now, before = scores[lag:], scores[:-lag]
-        forwards, squares, both = now.T @ before, now.T**2 @ before**2, now * before
-        variance = squares + squares.T - 2 * both.T @ both  # of the sum of the differences
-        if (forwards - forwards.T > limit * np.sqrt(np.abs(variance) + 1e-9)).any():
-            return False
-    return True
+            correlation, chance = now.T @ before / len(now), limit * np.sqrt(variance / len(now))
+            excess = np.abs(correlation - expected)
+            strongest = excess[excess > np.maximum(chance, least)].max(initial=strongest)
+            has_arrow |= (correlation - correlation.T > np.sqrt(2) * chance).any()
+    return min(strongest, 1.0), has_arrow
 
 
 def listed_by(frame: pd.DataFrame) -> list[str]:
@@ -256,26 +230,18 @@ def _wave(ticks: Array, frequency: float) -> Array:
     return np.column_stack([np.cos(frequency * ticks), np.sin(frequency * ticks)])
 
 
-def _prewhitening(values: Array) -> Array:
-    """Each column's weight on its previous row, in a first-order autoregression."""
-    return np.minimum(autocorrelation(values)[1], 1.0)
-
-
 def _has_trend(values: Array, trend: Array) -> bool:
-    """Whether a column follows the trend, by Cochrane and Orcutt's test for correlated noise."""
-    weights = _prewhitening(_less_fit(values, trend))
-    for column, weight in zip(values.T, weights, strict=True):
-        white = column[1:] - weight * column[:-1]
-        left = _less_fit(white, trend[1:] - weight * trend[:-1])
-        statistic = len(white) * (white @ white - left @ left) / (white @ white + 1e-300)
-        if stats.chi2.sf(statistic, trend.shape[1]) < _LEVEL / len(weights):
-            return True
-    return False
+    """Whether a column follows the trend, by a test that allows for its autocorrelation time."""
+    rest = _less_fit(values, trend)
+    times = [joint_autocorrelation_time(column) for column in rest.T]
+    statistic = len(rest) * (values - rest).var(axis=0) / (rest.var(axis=0) + 1e-12) / times
+    return bool(stats.chi2.sf(statistic.max(), trend.shape[1]) < _LEVEL / len(times))
 
 
 def _strongest_season(values: Array, ticks: Array) -> float | None:
     """The frequency of the sharpest line in any column's spectrum, if one is beyond chance."""
-    white, later = values[1:] - _prewhitening(values) * values[:-1], ticks[1:]
+    # Taking out a first-order autoregression flattens the spectrum that the lines stand on.
+    white, later = values[1:] - autocorrelation(values)[1] * values[:-1], ticks[1:]
     length = int(later.max()) + 1
     if not 3 * FEWEST_ROWS <= length <= 10 * len(values):
         return None

@@ -324,21 +324,6 @@ class GraphSearch:
         key = np.abs(self.terms.standard[: self.count]).mean(axis=1).round(9)
         return rng.permutation(np.argsort(key, kind="stable")).tolist()
 
-    def equal_variance_order(self) -> list[int]:
-        """Where all noise is equal, a root varies least (Chen, Drton and Wang, 2019).
-
-        This also gives the mechanisms the variance that the order leaves.
-        """
-        units = self.terms.scale[: self.count] / self.terms.scale.max()
-        cov, order, variances = np.cov(self.terms.response * units[:, None]), [], []
-        while len(order) < self.count:
-            root = min(set(range(self.count)) - set(order), key=cov.diagonal().__getitem__)
-            order.append(root)
-            variances.append(cov[root, root])
-            cov = cov - np.outer(cov[root], cov[root]) / cov[root, root]
-        self.mechanisms.variances = np.mean(variances) / units**2
-        return self.obeying(order)
-
     def gaussian_order(self, rng: np.random.Generator) -> list[int]:
         """From a random order, move each variable to its best place under a Gaussian score."""
         width, count = int((self.terms.kinds < Kind.POWER).sum()), self.count

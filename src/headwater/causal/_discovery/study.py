@@ -43,7 +43,7 @@ _MOST_NODES = 600
 
 Pairs = Iterable[Sequence[Hashable]]
 Tiers = Iterable[Iterable[Hashable] | Hashable]
-Targets = Mapping[Hashable, Iterable[Hashable] | Hashable]
+Targets = Mapping[str, Iterable[str]] | Mapping[Hashable, Iterable[Hashable]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,21 +190,15 @@ def read_study(
 
     time_name = None if time is None else column_name(time, names, "time")
     unchosen = frame.drop(columns=[name for name in chosen if name != time_name])
-    clock = row_tests.find_clock(unchosen, group * len(conditions) + condition, time_name)
+    series = condition * (group.max() + 1) + group
+    clock, times = row_tests.find_clock(unchosen, series, time_name)
     counters = [name for name in unchosen if row_tests.is_counter(frame[name])]
-    left_out |= dict.fromkeys(counters, "index")
-    times = np.arange(len(frame), dtype=float)
-    if clock is not None:
-        times = clock.times
-        left_out |= dict.fromkeys(clock.names, "time")
-        if clock.panel is not None:
-            group = take_labels(frame, clock.panel, "groups")[0]
-            notes.append(f"Each time has several rows, so each {clock.panel!r} is its own series.")
-    elif counters and frame[counters[0]].is_monotonic_decreasing:
+    left_out |= dict.fromkeys(counters, "index") | dict.fromkeys(clock, "time")
+    if counters and not clock and frame[counters[0]].is_monotonic_decreasing:
         times = -times
 
     columns = {}
-    for name in frame.columns.drop(list(left_out), errors="ignore"):
+    for name in frame.columns.drop(list(left_out)):
         column = read_column(frame[name], notes)
         if isinstance(column, str):
             left_out[name] = column
@@ -223,9 +217,8 @@ def read_study(
             f"needs {FEWEST_ROWS}. Merge or drop such conditions."
         )
 
-    series = condition * (group.max() + 1) + group
     rows = rows[np.lexsort((times[rows], series[rows]))]
-    ticks = None if clock is None else row_tests.even_ticks(times[rows], series[rows])
+    ticks = row_tests.even_ticks(times[rows], series[rows]) if clock else None
     # Without a clock, a row that was left out is still a gap in its series.
     places = pd.Series(times).groupby(series).rank(method="first").to_numpy()[rows]
     columns = {name: column.taking(rows) for name, column in columns.items()}
@@ -235,7 +228,8 @@ def read_study(
         bool(column.states) or is_coarse(column.values[free] if free.any() else column.values)
         for column, free in zip(columns.values(), free_rows.T, strict=True)
     ]
-    tested = frame.iloc[rows[: row_tests.MOST_ROWS_TESTED]]
+    # Several rows for each time are several series, which the user has to tell apart.
+    is_panel = len(np.unique(times)) <= len(times) / 2
     study = CausalStudy(
         names=tuple(columns),
         values=np.column_stack([column.values for column in columns.values()]),
@@ -249,7 +243,9 @@ def read_study(
         ticks=places if ticks is None else ticks,
         timed=ticks is not None,
         grouped=bool(group.any()),
-        listed_by=row_tests.listed_by(tested.drop(columns=counters, errors="ignore")),
+        listed_by=clock
+        if is_panel
+        else row_tests.listed_by(frame.iloc[rows].drop(columns=counters)),
         rows_given=len(frame),
         left_out=left_out,
         notes=tuple(notes),
@@ -360,17 +356,13 @@ def _without_background(study: CausalStudy) -> CausalStudy:
     return study.without(unit_scale(study.values)[1] < 1e-3 * scale, "a function of time")
 
 
-def _order_scores(study: CausalStudy) -> Array:
+def _order_of_rows(study: CausalStudy) -> tuple[float, bool, bool]:
+    """The results of `lagged_dependence`, and whether neighbours are alike at all."""
     rows = slice(row_tests.MOST_ROWS_TESTED)
     scores = row_tests.unordered_scores(unit_scale(study.values[rows])[0])
-    return row_tests.less_means(scores, study.series[rows])
-
-
-def _order_of_rows(study: CausalStudy) -> tuple[float, bool]:
-    """The strongest lagged correlation beyond chance, and whether neighbours are alike at all."""
-    scores = _order_scores(study)
-    strongest = row_tests.lagged_dependence(scores, _longest_lag(study))
-    return strongest, bool(strongest) or row_tests.neighbours_are_alike(scores)
+    scores = row_tests.less_means(scores, study.series[rows])
+    strongest, has_arrow = row_tests.lagged_dependence(scores, _longest_lag(study))
+    return strongest, has_arrow, strongest > 0 or row_tests.neighbours_are_alike(scores)
 
 
 def arranged(study: CausalStudy, lags: int | None) -> CausalStudy:
@@ -379,7 +371,7 @@ def arranged(study: CausalStudy, lags: int | None) -> CausalStudy:
     is_ordered = row_tests.ordering_columns(study.values[: row_tests.MOST_ROWS_TESTED]).any()
     if study.grouped:
         study = _within_groups(study)
-    strongest, alike = _order_of_rows(study)
+    strongest, has_arrow, alike = _order_of_rows(study)
     in_unnamed_groups = alike and bool(study.listed_by) and not (study.timed or study.grouped)
     # Taking out the means of short groups makes their rows differ more than by chance.
     in_short_groups = (
@@ -390,16 +382,12 @@ def arranged(study: CausalStudy, lags: int | None) -> CausalStudy:
     could_be_series = not (in_unnamed_groups or in_short_groups)
     if study.timed or (could_be_series and (strongest or (alike and not is_ordered))):
         study = _without_background(study)
-        strongest, still_alike = _order_of_rows(study)
+        strongest, has_arrow, still_alike = _order_of_rows(study)
     else:
         strongest, still_alike = 0.0, alike and not in_short_groups
     order = lags if lags is not None else _lag_order(study) if strongest else 0
     # Without an arrow of time, the past is only a nuisance, and one row of it is enough.
-    is_reversible = (
-        bool(order)
-        and not study.timed
-        and row_tests.is_reversible(_order_scores(study), _longest_lag(study))
-    )
+    is_reversible = order > 0 and not (study.timed or has_arrow)
     order = 1 if is_reversible else order
 
     caveat, text = "", "No row depends on the rows just before it."

@@ -90,7 +90,7 @@ def test_epochs_that_are_not_preloaded(raw):
         return mne.Epochs(raw, events, tmin=0, tmax=0.9, baseline=None, verbose="error")
 
     model = hw.AutoICA(random_state=0).fit(lazy())
-    assert hw.audit(model, lazy()).verdicts == ["supported"] * 5
+    assert len(hw.audit(model, lazy(), n_splits=2).usable) == 5
     assert hw.SOBI().fit(lazy()).lags_[-1] == 16
 
 

@@ -14,9 +14,9 @@ from headwater.trust import Audit
 _MOST_TICKS = 32
 
 
-def _ticks(order: Sequence[int]) -> tuple[Array, Sequence[int]]:
+def _ticks(order: Sequence[int]) -> tuple[Array, list[str]]:
     step = -(-len(order) // _MOST_TICKS)
-    return np.arange(0, len(order), step), order[::step]
+    return np.arange(0, len(order), step), [str(k) for k in order[::step]]
 
 
 def draw_ranked(
@@ -37,7 +37,8 @@ def draw_ranked(
             axes.vlines(places, low[places], high[places], color=colour, linewidth=1)
             axes.plot(places, high[places], "o", color=colour, markersize=4, label=verdict)
     axes.axhline(limit, color=FAINT, linestyle="--", label=f"limit, {limit:g}")
-    axes.set_xticks(*_ticks(order))
+    ticks, names = _ticks(order)
+    axes.set_xticks(ticks, names)
     tidy(axes, title, "component, most trustworthy first")
     axes.legend(fontsize=8, frameon=False, ncols=5, loc="lower right", bbox_to_anchor=(1, 1))
     fixed_layout(figure, left=0.06, right=0.99, bottom=0.17, top=0.87)
@@ -93,6 +94,7 @@ def dependence(audit: Audit, *, figure: Figure | None = None) -> Figure:
             [0, limit, 5 * limit], labels=["0", f"{limit} limit", f"{5 * limit:g}"], size=8
         )
         tidy(axes, title, "component", "component")
-        axes.set_xticks(*_ticks(order), size=6, rotation=90 if count > 20 else 0)
-        axes.set_yticks(*_ticks(order), size=6)
+        ticks, names = _ticks(order)
+        axes.set_xticks(ticks, names, size=6, rotation=90 if count > 20 else 0)
+        axes.set_yticks(ticks, names, size=6)
     return figure

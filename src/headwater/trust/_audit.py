@@ -151,12 +151,13 @@ def judge(evidence: Evidence, refits: Refits) -> Audit:
     }
     groups, findings = _groups(evidence, refits), []
     group_of = {k: group.members for group in groups for k in group.members}
+    in_stable_groups = {k for group in groups if group.stable for k in group.members}
     shares = {**impurities(evidence), "unstable": columns["estimation_error"]}
     total = evidence.case.model.n_components_
     collapsed = range(total - assumed.collapsed, total)
     for k, facts in enumerate(pd.DataFrame(columns).to_dict("records")[: collapsed.start]):
         heaviest = max(shares, key=lambda cause: shares[cause][k])
-        words = explain(evidence, k, heaviest, refits.leakage[k], facts)
+        words = explain(evidence, k, heaviest, refits.leakage[k], k in in_stable_groups, facts)
         checks = tuple(evidence.checks_of(k))
         findings.append(Finding(k, *words, **facts, group=group_of.get(k, ()), checks=checks))
     findings += [Finding(k, "collapsed", *WORDS["collapsed"]) for k in collapsed]

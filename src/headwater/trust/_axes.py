@@ -156,7 +156,9 @@ class Axes(Result):
             "; ".join(f"{k} ({brief(self.axes[k].top[:2], 24)})" for k in group)
             for group in self.groups
         ]
-        sections = [Section("", table=self._table(self.ranking[:_AXES_PRINTED], 56, False))]
+        best = self.ranking[:_AXES_PRINTED]
+        title = f"The best {len(best)}" if len(best) < len(self.ranking) else ""
+        sections = [Section(title, table=self._table(best, 56, False))]
         if groups:
             sections.append(Section("Related axes", points=groups[:_GROUPS_PRINTED]))
         every_axis = Section(
@@ -227,7 +229,7 @@ def _audited(
 ) -> Audit | None:
     """The audit of a linear model's axes, or None if the rows are too few for one."""
     rows = sampled(len(sources), _MOST_ROWS, rng)
-    within = np.linalg.qr(mixing, mode="r")
+    within = np.linalg.qr(mixing).R
     data = Observed(sources[rows] @ within.T, None)
     try:
         check_auditable(*data.values.shape)

@@ -113,7 +113,12 @@ def _likeness(evidence: Evidence) -> str:
 
 
 def explain(
-    evidence: Evidence, k: int, heaviest: Cause, leakage: Array, facts: Mapping[str, object]
+    evidence: Evidence,
+    k: int,
+    heaviest: Cause,
+    leakage: Array,
+    in_stable_group: bool,
+    facts: Mapping[str, object],
 ) -> tuple[Cause | None, str, str]:
     """Component k's cause, meaning and next step. `heaviest` is the largest of its impurities."""
     failed = {check.name for check in evidence.checks_of(k) if not check.passed}
@@ -132,6 +137,8 @@ def explain(
         step = (_STEPS_FOR_THE_BRAIN if evidence.case.data.kinds else evidence.steps).get(
             cause, step
         )
+    if in_stable_group and cause in ("dependence", "unstable"):
+        step = "Use each stable group as one source: keep or remove its members together."
     partners = np.flatnonzero(leakage > leakage.max() / 3)
     meaning = meaning.format(
         count=evidence.count,

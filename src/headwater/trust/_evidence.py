@@ -184,7 +184,7 @@ def _in_patches(evidence: Evidence, tiles: Array, weights: Array | None, bounds:
     # Echoes delay every source. A blink or a heartbeat that travels delays only itself, and may be
     # pure all the same.
     limits = delay.limit(criteria.delay)
-    delayed = np.mean(delay.value > limits)
+    delayed = float(np.mean(delay.value > limits))
     evidence.echoes = delayed > _NEARLY_ALL
     if delayed > _MOST and evidence.case.assumed.independent:
         evidence.at_most("delay", delay.value, limits)
@@ -320,7 +320,7 @@ def _misfit(sources: Array, criteria: Criteria, rng: np.random.Generator) -> Pre
 
 def _as_a_whole(evidence: Evidence) -> None:
     """A nonlinear model can make any one component independent, so its components fall together."""
-    assumed, dependent = evidence.case.assumed, evidence.links.any(axis=1)
+    assumed, dependent = evidence.case.assumed, evidence.links.max(axis=1)
     evidence.premises.append(
         Premise(
             LimitCheck.at_most("dependent components", dependent.sum(), 0),

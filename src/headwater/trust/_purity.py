@@ -78,7 +78,7 @@ def shared_bound(bounds: Array, unmixings: Array, rng: np.random.Generator) -> A
     `unmixings` is (units, channels, components), for each unit in which the directions are even.
     """
     directions = rng.normal(size=(len(unmixings), _DIRECTIONS // 2, unmixings.shape[1]))
-    reach = np.vstack(directions @ unmixings) ** 2 + 1e-300
+    reach = (directions @ unmixings).reshape(_DIRECTIONS, -1) ** 2 + 1e-300
     strongest = (bounds / reach).min(axis=1, keepdims=True)
     return np.quantile(strongest * reach, _COVERED, axis=0)
 
@@ -117,7 +117,7 @@ def only_noise(sources: Array, channels: Array, gaussian: Array) -> Array:
     _, strengths, axes = np.linalg.svd(patterns, full_matrices=False)
     first = -featureless.sum()  # of the weakest directions, one for each such component
     faint_and_even = strengths[first] < min(strengths[first - 1] / 1.5, 2 * strengths[-1])
-    weakest = faint_and_even & (np.square(axes[first:]).sum(axis=0) > 0.95)
+    weakest = faint_and_even & (np.square(axes[first:, featureless]).sum(axis=0) > 0.95).all()
     return featureless & (weakest | (shares[idle].sum(axis=0) > 0.9 * shares.sum(axis=0)))
 
 

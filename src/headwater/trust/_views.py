@@ -121,7 +121,7 @@ def view_conditions(
             for k, views in enumerate(stack.seen.T)
         )
         return {}, [" ".join(["Not every view has every source.", *sharers])]
-    complete = stack.take(stack.present.all(axis=0))
+    complete = stack.take(np.flatnonzero(stack.present.all(axis=0)))
     views, _, rows = complete.values.shape
     if views > 2:
         if rows < 50 * _BINS:

@@ -297,7 +297,8 @@ class ConvolutiveICA(BaseSeparator):
         except InputError:  # the model has the most that can be fitted, or microphones have died
             return 0.0
         centred = (channels - channels.mean(axis=0)).T
-        return crowding(*without_pauses(centred, self.rate_, filtered, masked)[1:], self.rate_)
+        _, filtered, masked = without_pauses(centred, self.rate_, filtered, masked)
+        return crowding(filtered, masked, self.rate_)
 
     def describe(self) -> str:
         how = "masks, for want of microphones," if self.masked_ else "filters"

@@ -56,8 +56,9 @@ class Game:
             bound = at_real - at_fake
             penalty = jax.nn.relu(jnp.sqrt(squares + 1e-12) - 1) ** 2
         else:
+            custom = self.f if callable(self.f) else None
             kind = checked_generator(self.f, self.alpha, self.beta)
-            bound, penalty = critic_terms(kind, at_real, at_fake, self.f), squares
+            bound, penalty = critic_terms(kind, at_real, at_fake, custom), squares
             if kind.term(np.array(5.0), np.array(0.0)) > _STEEP:
                 # The bound has no slope where the critic is far too low. This loss has, and the
                 # same optimum.

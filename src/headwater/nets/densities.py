@@ -4,6 +4,7 @@
 the logarithm of a scale.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -23,7 +24,7 @@ _BLUR = 0.03  # the logistic noise on its edges
 _LAPLACE_SCALE = 0.5**0.5  # which gives variance 1
 
 
-class Density(Protocol):
+class Density(Hashable, Protocol):
     def init(self, d: int, rng: np.random.Generator) -> Params: ...
 
     def log_prob(self, params: Params, y: Tensor, given: Batch) -> Tensor: ...

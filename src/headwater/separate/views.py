@@ -133,7 +133,7 @@ class ViewStack:
         values = [view.spread(part, 0.0).T for view, part in zip(views, each, strict=True)]
         return cls(np.stack(values), np.stack([view.present for view in views]))
 
-    def take(self, rows: Array | slice) -> "ViewStack":
+    def take(self, rows: Array | slice | np.bool_) -> "ViewStack":
         return ViewStack(self.values[..., rows], self.present[:, rows], self.sees)
 
     def of_components(self, chosen: Array) -> "ViewStack":
@@ -206,5 +206,5 @@ class PooledViews:
         total = np.einsum("vd,vdn->dn", noise**-2.0, stack.values)
         return cls(total / np.where(precision > 0, precision, np.nan), precision)
 
-    def take(self, rows: Array | slice) -> "PooledViews":
+    def take(self, rows: Array | slice | np.bool_) -> "PooledViews":
         return PooledViews(self.mean[:, rows], self.precision[:, rows])

@@ -96,7 +96,7 @@ class Checkpoint:
             self._path = self._store.folder / f"{digest.hexdigest()[:32]}.checkpoint"
             self._store.used.add(self._path)
 
-    def read(self) -> tuple[Any, dict[str, Array]] | None:
+    def read(self) -> tuple[Any, dict[str, Any]] | None:
         """What was last written. A missing or damaged file only means starting afresh."""
         if self._store:
             with suppress(OSError, *DAMAGE), zipfile.ZipFile(self._path) as archive:

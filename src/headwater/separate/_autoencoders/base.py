@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from headwater.separate._autoencoders.objectives import Network, Variational, WassersteinLoss
 
 # For some row numbers: what a conditional prior needs of those rows.
-Given = Callable[[Array], dict[str, Array]]
+Given = Callable[[Array | slice], dict[str, Array]]
 
 FIXED_PRIOR_NAMES = ("normal", "laplace", "uniform")
 MAX_UNITS = 128
@@ -47,7 +47,7 @@ _ROWS_SUMMARISED = 8192
 _CELLS_SUMMARISED = 2**23
 
 
-def no_conditions(rows: Array) -> dict[str, Array]:
+def no_conditions(rows: Array | slice) -> dict[str, Array]:
     return {}
 
 
@@ -343,7 +343,7 @@ class Autoencoder(BaseSeparator):
         check_is_fitted(self)
         if self._prior_kind == "normal":
             return Mixture(np.zeros((1, self.n_components_)), std=1.0)
-        density = self._objective().prior
+        density = cast("Prior", self._objective().prior)  # which only a conditional one is not
         return IndependentPrior(density, self._params["prior"], np.array(self._order))
 
     def sample(self, n: int = 1, *, random_state: RandomState = None) -> Array:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from math import ceil
+from math import ceil, log
 from typing import TYPE_CHECKING, ClassVar, Self, final
 
 import numpy as np
@@ -237,8 +237,8 @@ class VAE(Autoencoder):
             early = np.minimum(highest, given[0])
             lowest = highest = {"main": given, "polish": given[[1, 1]]}.get(stage, early)
         ramps = (
-            ("lowest", *np.log(lowest)),
-            ("highest", *np.log(highest)),
+            ("lowest", log(lowest[0]), log(lowest[1])),
+            ("highest", log(highest[0]), log(highest[1])),
             ("beta", self.beta, self.beta),
         )
         return replace(plan, ramps=plan.ramps + ramps, strength=self.total_correlation)

@@ -55,14 +55,15 @@ class Task:
 
 def fit(task: Task, effort: Effort, rng: np.random.Generator) -> tuple[Trained, Rows]:
     objective, coder = task.objective, task.objective.coder
-    d, fixed = coder.latent, objective.prior in FIXED_PRIORS.values()
+    d = coder.latent
+    fixed = next((prior for prior in FIXED_PRIORS.values() if prior == objective.prior), None)
 
     def take(numbers: Array, guide: Array | None = None) -> Batch:
         guide = np.zeros((len(numbers), d)) if guide is None else guide
         return {"x": task.standard(numbers).T, "guide": guide.T, **task.given(numbers)}
 
     def noise(count: int, rng: np.random.Generator) -> Batch:
-        reference = {"reference": objective.prior.sample({}, d, count, rng)} if fixed else {}
+        reference = {"reference": fixed.sample({}, d, count, rng)} if fixed else {}
         return {"noise": rng.standard_normal((d, count), np.float32), **reference}
 
     def plan(stage: str) -> Plan:
@@ -72,7 +73,7 @@ def fit(task: Task, effort: Effort, rng: np.random.Generator) -> tuple[Trained, 
     rows = replace(Rows.split(take, np.arange(task.count), rng), batch=coder.batch, noise=noise)
     most = min(_MOST_ROWS_GUIDED, _MOST_CELLS_GUIDED // task.features)
     seen = np.sort(rng.permutation(rows.training)[:most])
-    x, draws = task.standard(seen), objective.prior.sample({}, 1, 10**5, rng) if fixed else None
+    x, draws = task.standard(seen), fixed.sample({}, 1, 10**5, rng) if fixed else None
 
     def learned_sources(params: Params, rng: np.random.Generator) -> Array:
         mean, logvar = Network(coder, objective.prior, params).encode(x)

@@ -122,7 +122,7 @@ def _linear_and_flow(
     return linear, train_best(objective, [linear.params, *starts[1:]], rows, plan, rng)
 
 
-def _residuals(objective: Likelihood, params: Params, batch: Batch) -> Tensor:
+def _residuals(objective: FlowObjective, params: Params, batch: Batch) -> Tensor:
     """The sources, less the location and over the scale that their conditions give them."""
     assert isinstance(objective.density, Conditioned)
     sources = objective.flow.apply(params["flow"], batch["x"]).value

@@ -170,7 +170,9 @@ def _solver(parts: list[Array], noise: list[Array] | None, ties: list[Array] | N
         features = rows * scale
         if penalties.tie and links is not None:
             links = links * scale
-            root = whitener(np.eye(len(links), dtype=dtype) / penalties.tie - links @ links.T)
+            root = whitener(
+                np.diag(np.full(len(links), 1 / penalties.tie, links.dtype)) - links @ links.T
+            )
             vectors = _leading_axes(np.hstack([features, features @ links.T @ root]), count)
             vectors = vectors[: ends[-1]] + links.T @ (root @ vectors[ends[-1] :])
         else:

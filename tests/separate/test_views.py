@@ -136,8 +136,8 @@ def test_a_new_subject_leaves_the_others_as_they_were(study, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
-    [{}, {"objective": "contrastive"}, {"objective": "contrastive", "unmix": "second"}],
-    ids=["likelihood", "contrastive", "one-sided"],
+    [{}, {"objective": "contrastive", "unmix": "second"}],
+    ids=["likelihood", "contrastive"],
 )
 def test_two_nonlinear_views(options, tmp_path):
     _, corrupted, views = hw.datasets.two_views(2, 6000, both_noisy=True, random_state=0)

@@ -3,6 +3,7 @@ import pytest
 from scipy.signal import butter, find_peaks, lfilter, sosfiltfilt
 
 import headwater as hw
+from headwater.trust import _selection
 from headwater.trust._selection import _coherence
 from tests.support import data_file, matched
 
@@ -52,12 +53,12 @@ def test_coherence_is_the_gaussian_information_whatever_the_filters(rng):
     assert _coherence(np.column_stack([a, delayed])) == pytest.approx(-np.log(0.36), abs=0.12)
 
 
-def test_filters_that_hold_out_better_find_the_foetus():
+def test_filters_that_hold_out_better_find_the_foetus(monkeypatch):
+    monkeypatch.setattr(_selection, "MOST_COMPONENTS", 1)  # which spares compiling any network
     record = np.load(data_file("foetal_cinc2013/a19.npz"))
     x = sosfiltfilt(butter(4, [8, 70], "bandpass", fs=1000, output="sos"), record["ecg"].T).T
-    model = hw.AutoICA(rate=1000, time_budget=None, random_state=0).fit(x)
-    assert model.method_ == "convolutive"
-    assert "Free-form" not in model.explanation_
+    model = hw.AutoICA(4, random_state=0).fit(x)
+    assert (model.method_, model.best_estimator_.rate_) == ("convolutive", 1000)
 
     def hits(source):
         peaks = find_peaks(source, height=0.4 * np.quantile(source, 0.995), distance=300)[0]

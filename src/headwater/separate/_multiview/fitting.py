@@ -1,7 +1,7 @@
 """From views as users give them to a fitted multi-view model: linear maps, flows or encoders."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -76,12 +76,19 @@ def _stack(views: Sequence[View], entries: Sequence[Frame]) -> ViewStack:
     return stack.take(stack.present.any(axis=0))
 
 
+def _can_be_turned(canonical: Canonical) -> bool:
+    """Whether there are enough independent rows to fix a rotation."""
+    return bool(
+        canonical.fitted.effective_rows().min() > _ROWS_A_COMPONENT * len(canonical.sharing)
+    )
+
+
 def _independent_turn(canonical: Canonical, rng: np.random.Generator) -> Array:
     return unit_rows(linear_unmixing(canonical.fitted.values.sum(axis=0).T, rng))
 
 
 def _regularised(
-    views: Sequence[View], canonical: Canonical, turned: bool, rng: np.random.Generator
+    views: Sequence[View], canonical: Canonical, rng: np.random.Generator
 ) -> FittedViews:
     """The fitted rows overstate what is shared, so the noise is taken from held-out ones."""
     best, fitted = canonical.sharing.max(), canonical.fitted.sharing().max()
@@ -94,6 +101,7 @@ def _regularised(
     else:
         significance = best * np.sqrt((len(views) - 1) * canonical.fitted.effective_rows().max())
         checking.warn_if_unshared(np.full(len(views), significance), _names(views))
+    turned = _can_be_turned(canonical)
     turn = _independent_turn(canonical, rng) if turned else np.eye(len(canonical.sharing))
     sharing = turn**2 @ canonical.sharing
     scale, noise = linear.first_noise(sharing)
@@ -106,15 +114,14 @@ def _linear(
     views: Sequence[View], canonical: Canonical, effort: Effort, rng: np.random.Generator
 ) -> FittedViews:
     """Canonical axes are turned to independent components, and refined, if the rows allow it."""
-    count = len(canonical.sharing)
-    long = bool(canonical.fitted.effective_rows().min() > _ROWS_A_COMPONENT * count)
-    if canonical.needed_penalties and (not long or canonical.overfit > OVERFIT):
-        return _regularised(views, canonical, long, rng)
+    misleading = not _can_be_turned(canonical) or canonical.overfit > OVERFIT
+    if canonical.needed_penalties and misleading and not effort.refitting:
+        return _regularised(views, canonical, rng)
     checking.warn_if_unshared(canonical.held_out.significance().max(axis=1), _names(views))
     entries = canonical.entries(_independent_turn(canonical, rng))
     stack = _stack(views, entries)
     correlation = (stack.correlations().sum(axis=2).T - 1) / (len(views) - 1)
-    mixture = linear.first_mixture(count, rng)
+    mixture = linear.first_mixture(len(canonical.sharing), rng)
     best = linear.fit_linear_views(stack, correlation, mixture, None, effort.steps)
     entries = [entry.then(matrix) for entry, matrix in zip(entries, best.unmixing, strict=True)]
     maps = ViewMaps(entries, None, best.density)
@@ -145,7 +152,9 @@ def _encoded(
         weights = [entry.forward for entry in canonical.entries(_independent_turn(canonical, rng))]
     sound = sound if count == shared else None
     encoders, gain, steps = encoding.fit_encoders(training, count, weights, sound, effort)
-    if canonical and not gain.beats():
+    # Encoders also tell which views have which sources, so they stay unless they do worse. But
+    # where even linear weights overfit, they must do clearly better.
+    if canonical and not (gain.beats() if canonical.needed_penalties else gain.value > 0):
         return _linear(views, canonical, effort, rng)
     unseen = training.outputs(encoders, np.sort(training.rows.held_out))
     checking.warn_if_unshared(unseen.significance().max(axis=1), _names(views))
@@ -222,13 +231,12 @@ def fit_views(
     if is_linear:
         canonical = fit_canonical(views, directions, count, trials, penalties, not penalties)
         if penalties:  # a refit ends as the first fit did
-            long = bool(canonical.fitted.effective_rows().min() > _ROWS_A_COMPONENT * count)
-            return _regularised(views, canonical, long, rng)
+            return _regularised(views, canonical, rng)
         if not canonical.needed_penalties:
             warn_if_short(rows, count)
         return _linear(
             views,
-            replace(canonical, needed_penalties=False) if effort.refitting else canonical,
+            canonical,
             effort,
             rng,
         )

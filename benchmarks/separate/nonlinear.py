@@ -11,7 +11,7 @@ import numpy as np
 from sklearn.decomposition import FastICA
 
 import headwater as hw
-from benchmarks.common import chosen, matched, speech, timed
+from benchmarks.common import chosen, matched, seeds, speech, timed
 from headwater import datasets
 
 MOEBIUS = {
@@ -39,7 +39,7 @@ def run(name):
     problem, estimator = CASES[name]
     jax.clear_caches()  # so that the first fit compiles
     scores, baselines, times = [], [], []
-    for seed in range(5):
+    for seed in seeds(5):
         truth, x, u = problem(random_state=seed)
         seconds, model = timed(estimator(random_state=seed).fit, x, u)
         by_rank = not name.startswith("segments")

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.stats import rankdata
 
 import headwater as hw
-from benchmarks.common import chosen, matched, timed
+from benchmarks.common import chosen, matched, seeds, timed
 from headwater import datasets
 
 PAIRS = {
@@ -38,7 +38,7 @@ def aligned(found, corrupted):
 def five_fits(name, problem, objective, score):
     jax.clear_caches()  # so that the first fit compiles
     scores, times = [], []
-    for seed in range(5):
+    for seed in seeds(5):
         drawn = problem(random_state=seed)
         seconds, model = timed(
             hw.MultiViewICA(objective=objective, random_state=seed).fit, drawn.views

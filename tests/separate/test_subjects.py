@@ -126,7 +126,11 @@ def test_views_may_be_wider_than_long_and_a_new_one_joins_them(rng, tmp_path):
     assert matched(sources[3], sources[0]).min() > 0.85
     assert model.sharing_[0] == pytest.approx(between(sources[:3]), abs=0.1)
     assert model.noise_[3].min() > 0.5 * model.noise_[0].min()
-    assert hw.MultiViewICA(mixing="linear").fit(seen[:2]).n_components_ == 20
+    assert model.refit(model.read([view[:80] for view in seen]), None, 0).n_components_ == 2
+    spare = hw.MultiViewICA(mixing="linear").fit(seen[:3])
+    assert spare.n_components_ == 20
+    assert spare.shared_by_[:, :2].all()
+    assert not spare.shared_by_[:, 10:].any()
     with pytest.raises(hw.InputError, match="look transposed"):
         fitted([view[:20] for view in seen])
     with pytest.raises(hw.InputError, match="identical"):

@@ -85,7 +85,7 @@ def _spectra(contents: bytes, d: int) -> Array:
     return np.median(values.reshape(len(_LEVELS), -1, d), axis=1)
 
 
-def dimension(values: Array, rng: object = None, one_unit: bool = False) -> Dimension | None:
+def dimension(values: Array, one_unit: bool = False) -> Dimension | None:
     """None if there are too few rows or channels to tell. Pixels have `one_unit`."""
     values = np.asarray(every(values, ceil(values.size / _MOST_CELLS)), np.float64)
     if len(values) < _FEWEST_ROWS or values.shape[1] <= _FEWEST_SPARE + 1:

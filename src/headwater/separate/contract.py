@@ -131,9 +131,6 @@ class State:
             raise InputError(f"{name} is not finite")
         return array
 
-    def shaped_like(self, blanks: Mapping[str, Array]) -> dict[str, Array]:
-        return {name: self.array(name, blank.shape) for name, blank in blanks.items()}
-
 
 @runtime_checkable
 class Separator(Protocol):

@@ -19,7 +19,7 @@ from headwater.separate.images import check_features, image_layout
 MAX_VIEWS = 512
 FEWEST_ROWS_IF_WIDE = 100  # a view with fewer, and more channels, is more likely transposed
 CHANCE = 4  # standard errors, which a correlation must exceed
-_LEAST_SHARING = 0.1  # a weaker correlation is of no use, however sure it is
+LEAST_SHARING = 0.1  # a weaker correlation is of no use, however sure it is
 _ROWS_FOR_AUTOCORRELATION = 20_000
 
 
@@ -178,7 +178,7 @@ class ViewStack:
 
     def least_sharing(self) -> Array:
         """For each component, the correlation between two views that counts as sharing it."""
-        return np.maximum(CHANCE / np.sqrt(self.effective_rows()), _LEAST_SHARING)
+        return np.maximum(CHANCE / np.sqrt(self.effective_rows()), LEAST_SHARING)
 
     def effective_rows(self) -> Array:
         """For each component, how many independent rows would give as steady a correlation."""

@@ -241,7 +241,7 @@ def _reduction(evidence: Evidence) -> None:
         noise, lost = _purity.lost_in_reduction(
             model.unmixed, x, model.mixed(model.unmixed(x)), rng
         )
-        counted = dimension(values, rng)
+        counted = dimension(values)
         if counted and counted.clear:
             evidence.premises.insert(0, right_count(counted.count, evidence.count))
             evidence.n_sources = None if counted.count == evidence.count else counted.count

@@ -234,25 +234,6 @@ def _folds_of_time(
     )
 
 
-def _climbed(
-    start: Penalties, names: list[str], merit: Callable[[Penalties], float], doubt: float
-) -> Penalties:
-    """Move one penalty at a time along its grid, for as long as that gains."""
-    best = start
-    for name in names:
-        grid, rival = _GRID[name], best
-        place = grid.index(getattr(best, name))
-        for onward in (grid[place + 1 :], grid[:place][::-1]):
-            for value in onward:
-                if merit(best._replace(**{name: value})) <= merit(rival):
-                    break
-                rival = best._replace(**{name: value})
-            if rival != best:
-                break
-        best = rival if merit(rival) > merit(best) + doubt else best
-    return best
-
-
 @dataclass(frozen=True)
 class Canonical:
     directions: list[Directions]
@@ -281,7 +262,7 @@ def fit_canonical(
     known: Penalties | None = None,
     validate: bool = True,
 ) -> Canonical:
-    """The penalties are chosen on held-out trials or rows, unless they are `known`."""
+    """Unless `known`, the penalties are chosen one at a time, on held-out trials or rows."""
     present = np.stack([view.present for view in views])
     if present.shape[1] > _MOST_SIDE:
         directions = [view.leading(max(_MOST_SIDE // len(views), count)) for view in directions]
@@ -341,15 +322,16 @@ def fit_canonical(
     with progress("Cross-validating") as advance:
         if known:
             return result(known, known != UNPENALISED)
-        widest, needed, start = max(view.rank for view in directions), True, Penalties()
+        widest, needed, best = max(view.rank for view in directions), True, Penalties()
         if not trials and (widest == 1 or present.sum(axis=1).min() > 3 * widest):
             plain = result(UNPENALISED, False)
             needed = plain.overfit > OVERFIT and widest > 1
             if not needed and (count == widest or plain.overfit < _SLIGHT_OVERFIT):
                 return plain
-            start = max(start, UNPENALISED, key=merit) if not shifted else start
+            best = max(best, UNPENALISED, key=merit) if not shifted else best
         usable = {"tie": ties is not None, "noise": splits > 1, "ridge": True}
-        names = [name for name in (*_GRID, "tie") if usable[name]]
-        return result(
-            _climbed(start, names, merit, _DOUBT / (len(views) - 1) if shifted else 0), needed
-        )
+        doubt = _DOUBT / (len(views) - 1) if shifted else 0
+        for name in [name for name in (*_GRID, "tie") if usable[name]]:
+            rival = max((best._replace(**{name: value}) for value in _GRID[name]), key=merit)
+            best = rival if merit(rival) > merit(best) + doubt else best
+        return result(best, needed)

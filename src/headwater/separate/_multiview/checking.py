@@ -19,9 +19,9 @@ _MOST_VALUES_IF_WIDE = 2**29  # such a view is decomposed in memory: 4 GB
 _MOST_REMIXED = 128  # channels; wider views are only compared for being equal
 
 
-def surveyed(view: View, name: str) -> Directions:
+def surveyed(view: View, name: str, refitting: bool = False) -> Directions:
     rows, channels = view.values.shape
-    if rows < FEWEST_ROWS_IF_WIDE and channels >= rows:
+    if rows < (2 if refitting else FEWEST_ROWS_IF_WIDE) and channels >= rows:
         try:
             check_shape(rows, channels)
         except InputError as error:

@@ -34,6 +34,7 @@ from headwater.separate.base import DEFAULT_CRITERIA, BaseModel, NotConvergedWar
 from headwater.separate.contract import Assumptions, Premise, State, right_count
 from headwater.separate.selection import Effort
 from headwater.separate.views import (
+    LEAST_SHARING,
     PooledViews,
     View,
     ViewStack,
@@ -219,6 +220,8 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
     def _note_sharing(self, stack: ViewStack) -> None:
         sees = stack.shared_by() if stack.sees is None else stack.sees
         self.shared_by_ = sees @ (self._exit.forward != 0).T
+        if self._penalties and self.sharing_ is not None:  # the fitted rows agree on anything
+            self.shared_by_ &= self.sharing_ > LEAST_SHARING
 
     def _remember(self, view: View) -> None:
         sources = self._exit.apply(self._maps.unmix(len(self._layout.shapes), view.values))

@@ -213,7 +213,10 @@ def fit_views(
     names, is_linear = _names(views), "linear" in (options.mixing, effort.kind)
     if not is_linear and any(view.image for view in views):
         return _of_images(views, asked, effort, rng)
-    directions = [checking.surveyed(view, name) for view, name in zip(views, names, strict=True)]
+    directions = [
+        checking.surveyed(view, name, effort.refitting)
+        for view, name in zip(views, names, strict=True)
+    ]
     ranks = {name: view.rank for name, view in zip(names, directions, strict=True)}
     wide = not all(view.white for view in directions)
     if wide and asked is None:

@@ -22,7 +22,7 @@ from benchmarks.causal.graphs import draw_graph, pairs_of, wrong_edges
 from benchmarks.common import data_file
 
 # No setting was chosen on these.
-SEEDS = range(3000, 3040)
+SEEDS = range(4000, 4040)
 # The known orders, from Carnegie Mellon's example-causal-datasets.
 KNOWN_ORDERS = {
     "abalone": "Rings Sex; Shucked Shell Viscera; Whole",
@@ -121,7 +121,7 @@ def kinds():
 
 def hidden():
     """Few edges are supported here, so it takes more systems to count the wrong ones."""
-    systems = [graphs.draw_variation(seed, "gaussian-hidden") for seed in range(3000, 3200)]
+    systems = [graphs.draw_variation(seed, "gaussian-hidden") for seed in range(4000, 4200)]
     say("gaussian-hidden", sum(map(tally, systems)))
 
 

@@ -142,7 +142,9 @@ def _gains(fitted: FittedGraph, model: Model) -> bool:
     """Whether a wider model beats chance, once each variable has chosen its parents again."""
     narrow, graph = fitted.search, fitted.graph
     search = GraphSearch(narrow.study, model, narrow.knowledge, narrow.seed)
-    chance = MARGIN / 2 + fitted.mask.sum() / 4  # each edge offers a few more terms
+    # Each edge offers a few more terms, and each fitted shape is uncertain by a nat or so.
+    shapes = sum(fit.shape_gain > 0 for fit in fitted.numeric.values())
+    chance = MARGIN / 2 + fitted.mask.sum() / 4 + shapes
     return search.refreshed(search.graph(graph.order, graph.parents)).cost < graph.cost - chance
 
 

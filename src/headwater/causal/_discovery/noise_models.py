@@ -18,6 +18,8 @@ _PENALTIES = 10.0 ** np.arange(-3.0, 6.5, 0.5)
 _WARP_KNOTS = 10
 # The chance that independent noises test as dependent anywhere in a graph.
 _DEPENDENCE_LEVEL = 0.005
+# At which the reverse of an edge is rejected. The fitted curves make that test conservative.
+_REVERSE_LEVEL = 0.05
 # Dependence that is weaker than these does no harm, however many rows show it: as HSIC, from 0 to
 # 1, and as a correlation between the noises' sizes.
 _LEAST_HSIC = 0.001
@@ -178,4 +180,4 @@ def reverse_fits(pair: Array, rng: np.random.Generator) -> bool:
         return True
     y, x = normal_scores(pair.T, 0.5).T
     noise = dithered(post_nonlinear(Smoother(x), y).values[:, None], rng, 0.05)
-    return bool(hsic(x[:, None], noise).p_value[0, 0] > _DEPENDENCE_LEVEL)
+    return bool(hsic(x[:, None], noise).p_value[0, 0] > _REVERSE_LEVEL)

@@ -92,8 +92,8 @@ class FitOptions:
     audit: Annotated[
         Literal["none", "quick", "full"],
         Option(
-            help="quick refits until the verdicts are settled. full goes on, for steadier scores "
-            "and groups."
+            help="quick makes 2 to 8 splits into halves. full makes more, for steadier scores and "
+            "groups."
         ),
     ] = "quick"
     time_budget: Annotated[

@@ -320,9 +320,9 @@ def why_unordered(recording: Recording, options: FitOptions) -> str | None:
 
 
 def _are_embeddings(recording: Recording, options: FitOptions) -> bool:
-    """Those are never independent, so the audit would only say that, and slowly.
+    """Embeddings get the audit of their axes alone, and `auto` tries no other model on them.
 
-    A plain array could as well be a wide mixture, whose user expects verdicts.
+    A plain array could as well be a wide mixture, whose user expects the whole audit.
     """
     width = len(recording.having("signal"))
     told = options.labels is not None or options.ordered is False

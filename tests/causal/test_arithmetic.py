@@ -133,3 +133,24 @@ def test_error_bounds_do_not_swallow_a_long_chain():
         equations[f"Y{k + 1}"] = f"0.6*X{k} + 0.8*Y{k}"
     x = SEM(equations).sample(20, random_state=0)
     np.testing.assert_allclose(np.hypot(x.X200, x.Y200), np.hypot(x.X0, x.Y0), rtol=1e-8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_sampled", [False, True])
+def test_computed_constants_never_refute_an_exact_pair(is_sampled):
+    for u, v, c in np.random.default_rng(0).normal(size=(20, 3)).tolist():
+        cube = f"{c * u**3}*A + {3 * c * u * u * v}*A*B + {3 * c * u * v * v}*A*B + {c * v**3}*B"
+        # The prover cannot see that this is one more coin, so it leaves the pair to sampling.
+        coin = "(sin(normal(0, 1)) > 0)" if is_sampled else COIN
+        allowed = [{"A": i, "B": j} for i, j in CASES]
+        micro = SEM({"A": COIN, "B": COIN, "Y": f"({cube} - 1)*{coin}"}, None, allowed)
+        sums = [{"S": u * i + v * j} for i, j in CASES]
+        macro = SEM({"S": 0, "Y": f"({c}*S**3 - 1)*{COIN}"}, None, sums)
+        problem = Transformation(micro, macro, {"S": f"{u}*A + {v}*B", "Y": "Y"})
+        assert check(problem, n_samples=1000).verdict == ("undecided" if is_sampled else "exact")
+
+
+def test_a_large_offset_does_not_blind_sampling():
+    micro = SEM({"T": "1700000000.123456 + sin(normal(0, 1))"})
+    macro = SEM({"T": "1700000000.123456 + tanh(normal(0, 3))"})
+    assert check(Transformation(micro, macro, {"T": "T"}), n_samples=4000).verdict == "not exact"

@@ -138,6 +138,11 @@ def test_random_polynomial_and_threshold_pairs():
         assert check(problem, n_samples=4000).verdict == ("not exact" if fault else "exact"), seed
 
 
+@pytest.mark.slow
+def test_sampling_does_not_refute_discrete_noise_at_a_computed_setting():
+    assert decide(random_nonlinear_problem(10448)[0]).verdict != "not exact"
+
+
 def test_the_time_limit_ends_in_undecided():
     found = decide(pair("X*X", "X**2"), time_limit=1e-9)
     assert (found.verdict, "time limit" in found.reason) == ("undecided", True)

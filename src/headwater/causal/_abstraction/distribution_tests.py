@@ -14,6 +14,7 @@ from itertools import combinations, islice
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from headwater.causal._abstraction.omega import may_include
 from headwater.causal._scm.arithmetic import Rounded
@@ -167,6 +168,16 @@ class Enumeration(DistributionTest):
         )
 
 
+def _with_slack(sample: Rounded) -> Rounded:
+    """A value that recurs counts as equal to one within a proof's tolerance of it.
+
+    Other values get no slack at all, or a dense stretch of them would merge into one.
+    """
+    x = sample.value
+    slack = sample.error + FINE * np.abs(x) + TOLERANCE * np.ptp(np.quantile(x, [0.25, 0.75]))
+    return Rounded(x, slack * pd.Index(x).duplicated(keep=False))
+
+
 class Sampling(DistributionTest):
     """Kolmogorov-Smirnov tests on each variable, and on sums, differences and products of ranks.
 
@@ -192,12 +203,9 @@ class Sampling(DistributionTest):
     def _marginals(self, side: Side, single: Family) -> Marginals:
         label = side.model._label(single)
         values = solve(side.structure, single.settings, side.outputs, self.draws, label, self.rng)
-        # Set values count as equal within FINE, and so do sampled ones.
-        sample = [
-            Rounded(x.value, x.error + FINE * abs(x.value))
-            for x in map(values.__getitem__, side.outputs)
-        ]
-        return _marginals_of(sample, [np.full(self.draws, 1 / self.draws)] * len(sample), sample)
+        columns = [values[key] for key in side.outputs]
+        chances = [np.full(self.draws, 1 / self.draws)] * len(columns)
+        return _marginals_of(columns, chances, list(map(_with_slack, columns)))
 
     def _features(self, ranks: Array) -> Iterator[tuple[str, Array]]:
         yield from zip(self.names, ranks, strict=True)

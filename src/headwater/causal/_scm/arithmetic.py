@@ -67,7 +67,8 @@ class Rounded:
         """The values, each replaced by a short decimal if one lies within its error."""
         if not np.any(self.error):
             return self.value
-        step = np.maximum(2 * self.error, np.abs(self.value) / 10**TYPED_DIGITS)
+        # The decimal must be so short that hardly any other value lies that near one by chance.
+        step = np.maximum(1000 * self.error, np.abs(self.value) / 10**TYPED_DIGITS)
         scale = 10 ** np.floor(-np.log10(step))
         short = np.rint(self.value * scale) / scale
         return np.where(np.abs(short - self.value) <= self.error, short, self.value)

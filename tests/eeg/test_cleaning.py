@@ -106,7 +106,12 @@ def test_a_recording_of_mostly_bad_channels_is_refused():
 
 def test_status_channels_are_not_eeg_and_a_scalp_electrode_can_be_a_lead():
     raw, rows = head()[0], np.arange(8000)
-    others = {"CQ_O1": rows // 900, "GYROX": np.sin(rows), "X1": rows % 128, "X2": rows // 900 % 2}
+    others = {
+        "CQ_O1": rows // 900,
+        "GYROX": np.sin(rows),
+        "COUNTER": rows % 128,
+        "X2": rows // 900 % 2,
+    }
     others |= {"X3": np.cos(rows), "X4": np.cos(rows**2)}
     raw.add_channels(
         [
@@ -115,7 +120,7 @@ def test_status_channels_are_not_eeg_and_a_scalp_electrode_can_be_a_lead():
             )
         ]
     )
-    with pytest.warns(hw.HeadwaterWarning, match="X1 and X2 hold counts or states"):
+    with pytest.warns(hw.HeadwaterWarning, match="X2 held only a few states"):
         run = prepare(raw, CleanOptions(eog=["Fp1", "X3"], exclude=["X4"]))
     assert (run.names, run.leads) == (NAMES, {"Fp1": "eog", "ECG": "ecg", "X3": "eog"})
     with pytest.raises(hw.InputError, match="Did you mean 'Fp1'"):

@@ -26,7 +26,10 @@ def test_plain_features_name_each_kind(fitted, dropped):
     assert [labels[k].label for k in found[:6]] == KINDS
     assert labels.having(*ARTEFACTS) == sorted(found[:4])
     assert all(sum(own.probabilities.values()) == pytest.approx(1, abs=1e-3) for own in labels)
-    assert "ICLabel was not used, since it needs at least 16 channels" in labels.summary
+    assert (
+        "ICLabel was not used, since it needs 16 electrodes with positions, and has 10"
+        in labels.summary
+    )
     with pytest.raises(hw.InputError, match="Did you mean 'eye'"):
         labels.having("eyes")
 

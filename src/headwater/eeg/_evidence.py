@@ -125,11 +125,15 @@ def find_blinks(trace: Array, time: Stretches, height: float = 4.0) -> Array | N
     opposite = signal.find_peaks(-slow * time.usable, 0.6 * tall, distance=apart)[0]
     too_many = len(sure) > _MOST_BLINKS_A_SECOND * time.usable.sum() / time.rate
     too_few = len(sure) < _FEWEST_BLINKS and tall < 2 * least
-    if too_many or too_few or len(sure) < 3 * len(opposite):
-        return None
-    fast, during = time.band(trace, 15, 40), time.near(sure, BLINK_SECONDS)
-    spike = np.mean(fast[during] ** 2) - np.mean(fast[time.usable] ** 2)
-    return peaks if spike < _MOST_SPIKE * (1 - during.mean()) * np.mean(slow[during] ** 2) else None
+    unlike = too_many or too_few or len(sure) < 3 * len(opposite)
+    return None if unlike or has_spikes(trace, sure, time) else peaks
+
+
+def has_spikes(trace: Array, waves: Array, time: Stretches) -> bool:
+    """Whether slow waves come with fast ones, as in a spike and wave and not in a blink."""
+    fast, during = time.band(trace, 15, 40), time.near(waves, BLINK_SECONDS) & time.usable
+    excess = np.mean(fast[during] ** 2) - np.mean(fast[time.usable] ** 2)
+    return bool(excess >= _MOST_SPIKE * (1 - during.mean()) * np.mean(trace[during] ** 2))
 
 
 class Beats(NamedTuple):

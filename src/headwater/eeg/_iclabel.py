@@ -34,13 +34,8 @@ def _obstacle(info: "Info", electrodes: Array, seconds: float) -> str | None:
     """Why ICLabel cannot label components of these channels, if it cannot."""
     if set(info.get_channel_types()) != {"eeg"}:
         return "it knows only scalp EEG"
-    if len(info["ch_names"]) < _FEWEST_ELECTRODES:
-        return f"it needs at least {_FEWEST_ELECTRODES} channels"
     if len(electrodes) < _FEWEST_ELECTRODES:
-        return (
-            f"it needs the positions of {_FEWEST_ELECTRODES} electrodes, and {len(electrodes)} "
-            "have one; a montage gives them"
-        )
+        return f"it needs {_FEWEST_ELECTRODES} electrodes with positions, and has {len(electrodes)}"
     if info["sfreq"] < _LOWEST_RATE or seconds < _FEWEST_SECONDS:
         return f"it needs {_FEWEST_SECONDS} s at {_LOWEST_RATE} Hz or more"
     if not find_spec("mne_icalabel") or not (find_spec("onnxruntime") or find_spec("torch")):

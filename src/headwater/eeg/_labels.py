@@ -45,7 +45,6 @@ _MOST_SECONDS = 300
 _FEWEST_ROWS = 64
 _NOTABLE = 0.3  # a weaker sign is left out of the evidence
 _DOUBTFUL = 0.5  # the most probability that a label keeps against the component's own evidence
-_PEAKS = 0.02  # the share of a source's rows that count as its peaks
 _FEWEST_FOR_A_LONE_CHANNEL = 8
 
 
@@ -142,13 +141,6 @@ def _above(value: float, level: float, width: float) -> float:
     return float(expit((value - level) / width))
 
 
-def _at_peaks(source: Array, lead: Array) -> float:
-    """The correlation where the source is largest. Elsewhere an EOG lead is mostly brain."""
-    source, lead = source - np.median(source), lead - np.median(lead)
-    peaks = np.abs(source) >= np.quantile(np.abs(source), 1 - _PEAKS)
-    return _cosine(source[peaks], lead[peaks])
-
-
 def _cosine(first: Array, second: Array) -> float:
     return float(first @ second / (np.linalg.norm(first) * np.linalg.norm(second) + 1e-300))
 
@@ -172,12 +164,9 @@ class Examiner:
             yield Sign("eye", said, 0.95 if self.sensors.kind else 0.85)
         slow = _above(spectrum.share(0, 8), 0.55, 0.06)
         for name, lead in self.eog.items():
-            overall, at_peaks = _cosine(source, lead), _at_peaks(source, lead)
-            strength = _above(abs(overall), 0.75, 0.04)
-            if blinks is not None:
-                strength = max(strength, _above(abs(at_peaks), 0.55, 0.05))
-            said = f"It follows {name} (r = {overall:+.2f}, and {at_peaks:+.2f} at its own peaks)."
-            yield Sign("eye", said, 0.98 * strength * slow)
+            r = _cosine(source, lead)
+            said = f"It follows {name} (r = {r:+.2f})."
+            yield Sign("eye", said, 0.98 * slow * _above(abs(r), 0.75, 0.04))
 
     def _heart(self, source: Array, pattern: Array) -> Iterator[Sign]:
         correlations = {name: _cosine(source, lead) for name, lead in self.ecg.items()}

@@ -146,18 +146,14 @@ def set_montage(recording: "Recorded", montage: str) -> None:
 
 
 def _status_channels(recording: "Recorded", names: list[str]) -> list[str]:
-    """Those without a position that count, or step among a few levels, as no electrode does."""
+    """Those without a position that step among a few levels, as no electrode does."""
     placed = eeg.placed_channels(eeg.sub_info(recording.info, names))
     status = []
-    for name in (name for k, name in enumerate(names) if k not in placed):
+    for name in np.delete(names, placed).tolist():
         values = eeg.rows_of(recording, [name])[:, 0]
-        steps = np.diff(values)
-        usual = np.median(steps)
-        if np.mean(np.abs(steps - usual) <= 0.1 * abs(usual)) > 0.8:
-            # A constant channel may be a dead electrode, unless the electrodes have positions.
-            fewest = 1 if len(placed) else 2
-            if usual or fewest <= len(np.unique(values)) <= _MOST_STATUS_LEVELS:
-                status.append(name)
+        # A constant channel may be a dead electrode, unless the electrodes have positions.
+        if (len(placed) or np.ptp(values) > 0) and len(np.unique(values)) <= _MOST_STATUS_LEVELS:
+            status.append(name)
     return status
 
 
@@ -174,7 +170,7 @@ def _set_types(native: "Recorded", options: "CleanOptions") -> dict[str, str]:
         raise InputError("It has no EEG or MEG channels. Check the channels' types and names.")
     status = _status_channels(native, names)
     if status:
-        warn(f"{listing(status)} hold counts or states, not EEG, and were left as they are.")
+        warn(f"{listing(status)} held only a few states, not EEG, and stayed untouched.")
         native.set_channel_types(dict.fromkeys(status, "misc"), on_unit_change="ignore")
     kinds = dict(zip(native.ch_names, native.get_channel_types(), strict=True)) | given
     good = (name for name in kinds if name not in (*native.info["bads"], *options.exclude))

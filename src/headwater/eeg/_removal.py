@@ -25,6 +25,7 @@ from headwater.eeg._evidence import (
     below,
     find_beats,
     find_blinks,
+    has_spikes,
 )
 from headwater.eeg._labels import Label
 
@@ -91,8 +92,9 @@ class Sources:
             average = self.time.average(self.highpassed, rows, 0.05, 0.05)
             field = self._field(average)
             size = len(rows) * field @ field
-            if size > most and self.sensors.could_be_blinks(field, len(rows)):
-                main = self._main_component(average)
+            main = self._main_component(average)
+            plausible = size > most and self.sensors.could_be_blinks(field, len(rows))
+            if plausible and not has_spikes(self.highpassed[:, main], rows, self.time):
                 best, most = Events(rows, main, BLINK_SECONDS, BLINK_SECONDS), size
         return best
 

@@ -108,8 +108,8 @@ class Change:
             if events and part in component.part:
                 name, peaks = part, events.rows[usable[events.rows]]
         averages = self.time.average(both, peaks, 0.4, 0.4)
-        view = eeg.ComponentView(maps[:, k], both[usable], averages, f"Mean of {len(peaks)} {name}")
-        eeg.component(self.info, view, self.before[usable] @ maps.T, figure)
+        title, channels = f"Mean of {len(peaks)} {name}", self.before[usable] @ maps.T
+        eeg.component(self.info, maps[:, k], both[usable], channels, (title, averages), figure)
 
 
 def _removed(components: Sequence[Mapping[str, Any]]) -> str:
@@ -285,7 +285,7 @@ class Cleaning(Result):
 
 
 def flagged(records: Sequence[Record]) -> list[Record]:
-    """The records with `flags` for what is unlike the others, the most unusual first."""
+    """The records with `flags` for what is unlike the others, and those with most first."""
     measures = [
         (
             len(each["bad_channels"]),
@@ -299,13 +299,13 @@ def flagged(records: Sequence[Record]) -> list[Record]:
     values = pd.DataFrame(measures, columns=list(_LEAST_DIFFERENCE), dtype=float)
     off = (values - values.median()).fillna(0)
     scores = off / (_OUTLYING * 1.48 * off.abs().median()).clip(pd.Series(_LEAST_DIFFERENCE))
-    ranked = []
+    marked = []
     for record, (_, row) in zip(records, scores.iterrows(), strict=True):
         flags = [f"{'more' if x > 0 else 'less'} {name}" for name, x in row.items() if abs(x) >= 1]
-        if not record["removed"]:
-            flags.append("nothing removed")
-        ranked.append((row.abs().max() + len(flags), record | {"flags": flags}))
-    return [record for _, record in sorted(ranked, key=lambda pair: -pair[0])]
+        marked.append(
+            record | {"flags": flags if record["removed"] else [*flags, "nothing removed"]}
+        )
+    return sorted(marked, key=lambda record: -len(record["flags"]))
 
 
 @dataclass(frozen=True)
@@ -353,7 +353,7 @@ class CleanedStudy(Result):
         heading = "recording", "minutes", "bad channels", "bad time", "removed", "alpha", "look at"
         text = (
             "Removed is a share of the variance, and alpha the change in its posterior power. "
-            "Failures come first, and then those that differ most from the study's median."
+            "Failures come first, and then those that differ from the study's median."
         )
         removed: dict[str, list[str]] = {}
         for each in (each for each in self.records if "components" in each):

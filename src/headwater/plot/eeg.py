@@ -4,7 +4,7 @@ A study has dozens of these figures, so they have fixed layouts and few ticks, w
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -27,13 +27,6 @@ _SECONDS = 12  # of a trace
 _TRACES = 6
 _MOST_ROWS = 100_000  # from which a spectrum is taken
 _HIGHEST = 100  # Hz, in a spectrum
-
-
-class ComponentView(NamedTuple):
-    pattern: Array
-    source: Array  # (rows, 2): with and without what is removed
-    averages: Array  # (lags, 2): the event-locked averages of those
-    events: str  # what it is the average of
 
 
 def _panel(figure: Figure, box: tuple[float, float, float, float], title: str) -> Axes:
@@ -119,17 +112,27 @@ def channels(info: "Info", before: Array, after: Array, figure: Figure) -> None:
     rows, when = _stretch((before - after)[:, order[0]], rate)
     axes = _panel(figure, (0.09, 0.02, 0.63, 0.92), f"Before in red and after in black, {when}")
     _lanes(axes, before[rows, shown], after[rows, shown], names)
-    axes = _panel(figure, (0.75, 0.56, 0.24, 0.38), "Spectrum of all the channels, in dB")
+    axes = _panel(figure, (0.75, 0.06, 0.24, 0.88), "Spectrum of all the channels, in dB")
     _spectra(axes, before, after, rate)
-    axes = _panel(figure, (0.75, 0.06, 0.24, 0.38), f"Spectrum of {label(names[0])}")
-    _spectra(axes, before[:, order[:1]], after[:, order[:1]], rate)
 
 
-def component(info: "Info", view: ComponentView, traces: Array, figure: Figure) -> None:
-    """Its map, trace, spectrum and event-locked average; and the channels where it is largest."""
+def component(
+    info: "Info",
+    pattern: Array,
+    both: Array,
+    traces: Array,
+    locked: tuple[str, Array],
+    figure: Figure,
+) -> None:
+    """Its map, trace, spectrum and event-locked average; and the channels where it is largest.
+
+    `both` is (rows, 2): the source with and without what is removed. `locked` is a title, and the
+    averages of those two.
+    """
+    title, averages = locked
     figure.set_size_inches(10, 2.6)
-    rate, (source, left) = info["sfreq"], np.hsplit(view.source, 2)
-    _draw_map(_panel(figure, (0, 0.2, 0.15, 0.6), ""), Scalp.of(info), view.pattern, 0, 0)
+    rate, (source, left) = info["sfreq"], np.hsplit(both, 2)
+    _draw_map(_panel(figure, (0, 0.2, 0.15, 0.6), ""), Scalp.of(info), pattern, 0, 0)
     rows, when = _stretch((source - left)[:, 0], rate)
     _lanes(
         _panel(figure, (0.23, 0.62, 0.54, 0.3), f"Its trace, {when}"),
@@ -138,12 +141,10 @@ def component(info: "Info", view: ComponentView, traces: Array, figure: Figure) 
         [""],
     )
     axes = _panel(figure, (0.23, 0.02, 0.54, 0.52), "The channels with and without it")
-    shown = np.argsort(-np.abs(view.pattern))[:3]
-    without = traces[rows, shown] - (source - left)[rows] * view.pattern[shown]
+    shown = np.argsort(-np.abs(pattern))[:3]
+    without = traces[rows, shown] - (source - left)[rows] * pattern[shown]
     _lanes(axes, traces[rows, shown], without, [info["ch_names"][k] for k in shown])
     _spectra(_panel(figure, (0.8, 0.6, 0.18, 0.32), "Spectrum, in dB"), source, left, rate)
-    axes = _panel(figure, (0.8, 0.08, 0.18, 0.34), view.events)
-    _compare(
-        axes, (np.arange(len(view.averages)) - len(view.averages) // 2) / rate, *view.averages.T
-    )
+    axes = _panel(figure, (0.8, 0.08, 0.18, 0.34), title)
+    _compare(axes, (np.arange(len(averages)) - len(averages) // 2) / rate, *averages.T)
     _marks(axes, [-0.3, 0, 0.3], "s")

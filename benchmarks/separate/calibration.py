@@ -35,9 +35,12 @@ RIGHT = 0.97  # or over this
 # Understating a component's impurity costs so many times as much as overstating it, which makes the
 # limit a regression for a high quantile.
 CAUTION = 100
-# In the limit a sign weighs at least as much as in the estimate. These signs are themselves shares
-# of a component, or bounds on one, so they weigh at least 1.
-SHARES = {"mixing": ("room for noise", "instability", "delayed")}
+# In the limit a sign weighs at least as much as in the estimate, and these at least so much. They
+# are themselves shares of a component. The room is a bound for Gaussian noise, and an extra source
+# or heavy-tailed noise can be half as large again. A faint impurity may not show at all.
+LEAST_WEIGHTS = {
+    "mixing": {"room for noise": 1.5, "instability": 1, "delayed": 1, "constant": 0.01}
+}
 
 
 class Family(NamedTuple):
@@ -142,7 +145,7 @@ def calibrated(kind, table):
     # A limit that fails should cost the same however far it fails, and tightness matters for right
     # components that could be supported. So each round discounts what the last left far off.
     least = {name.replace("evidence", "sign"): weight for name, weight in estimate.items()}
-    least |= {f"sign: {name}": 1 for name in SHARES.get(kind, ())}
+    least |= {f"sign: {name}": weight for name, weight in LEAST_WEIGHTS.get(kind, {}).items()}
     least["sign: noise"] = 0  # which the room for noise includes
     most = impurity = 1 - table.truth**2
     for _ in range(6):

@@ -177,7 +177,6 @@ def _in_patches(evidence: Evidence, tiles: Array, weights: Array | None, bounds:
         evidence.sign("noise", np.maximum(noise[: evidence.count], evidence.signs["noise"]))
     blend, delay = _patches.cancelled(tiles, criteria.alpha, evidence.rng)
     # Noise that components share can be cancelled too, and must count only once.
-    evidence.sign("cancellable", blend.value - noise)
     evidence.sign("cancelled", blend.certain - noise, "blend")
     evidence.sign("delayed", delay.certain)
 

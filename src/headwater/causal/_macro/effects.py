@@ -210,7 +210,9 @@ class _Gaps:
             weights[moving] = -line.slope
             self.on_line = set(picked(list(tables), line.leverage < 0.99))
         residuals = {name: table @ weights for name, table in tables.items()}
-        self.autocorrelation_times = {name: joint_autocorrelation_time(x) for name, x in residuals.items()}
+        self.autocorrelation_times = {
+            name: joint_autocorrelation_time(x) for name, x in residuals.items()
+        }
         pairs = list(combinations(tables, 2))
         self.tests = len(pairs) * 3 * len(names)
         self.off_line = []

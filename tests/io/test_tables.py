@@ -196,6 +196,20 @@ def test_dated_rows_without_values_are_missing_data(read, rng, dated):
         read(frame.set_axis(["a", "b"], axis=1).to_csv())
 
 
+@pytest.mark.parametrize("options", [{}, {"percentiles": [0.025, 0.975]}, {"include": "all"}])
+@pytest.mark.parametrize("index", [range(30), [f"s{k}" for k in range(30)]])
+def test_the_rows_of_describe_are_no_samples(read, options, index):
+    table = pd.DataFrame(VALUES, index, ["a", "b", "c"]).assign(site=["north", "south"] * 15)
+    text = pd.concat([table, table.describe(**options)]).to_csv()
+    np.testing.assert_array_equal(read(text)[1], VALUES)
+
+
+def test_rows_labelled_with_percentages_are_samples(read):
+    labels = [*(f"s{k}" for k in range(27)), "25%", "50%", "75%"]
+    text = pd.DataFrame(VALUES, labels, ["a", "b", "c"]).to_csv() + "min,1,1,1\nmax,2,2,2\n"
+    np.testing.assert_array_equal(read(text)[1], VALUES)
+
+
 def test_a_row_of_units_sets_the_rate(read):
     rows = "".join(f"{k / 10},{a},{b}\n" for k, (a, b, _) in enumerate(VALUES))
     assert read("Time,a,b\n(ms),(V),(V)\n" + rows + "Mean,1,2\nSD,1,2\n")[0].rate == 10_000

@@ -35,6 +35,8 @@ SUMMARY = (
 )
 SUMMARY_OR_NAME = r"sd|sem|var|min|max|count"
 _FOOTER_LABEL = re.compile(rf"(?i)(?:{SUMMARY}|{SUMMARY_OR_NAME})[.:]?")
+# What else pandas' describe() writes between "count" or "min" and "max". Elsewhere, 25% is a dose.
+_DESCRIBE_LABEL = re.compile(r"[\d.]+%|unique|top|freq")
 _REMARK = re.compile(r"\D{3}")  # unlike a date, or a state such as 3+
 _MOST_FOOTNOTES = 20
 _ROWS_EXAMINED = 1000
@@ -102,7 +104,8 @@ class TableLayout:
     def __init__(
         self, rows: Iterable[Row], path: Path, header_row: int | None, separator: str
     ) -> None:
-        self.path, self.separator = path, separator
+        self.path = path
+        self.separator = separator
         self.notes: list[str] = []
         self._find_shape(rows, header_row or 0)
         at, self.start = self._guess_header() if header_row is None else self._given(header_row)
@@ -193,7 +196,8 @@ class TableLayout:
         if self._is_comment(cells) or (key and not self.labelled and is_word(cells[0])):
             return False
         measured = self._measured(cells)
-        numbers, words = sum(map(is_number, measured)), sum(map(is_word, measured))
+        numbers = sum(map(is_number, measured))
+        words = sum(map(is_word, measured))
         if not under_header and numbers >= max(words, 1):
             return 2 * numbers >= len(self.numeric) or not any(map(is_word, cells))
         if not under_header:
@@ -207,13 +211,15 @@ class TableLayout:
         return self._share_recurring(cells) >= 0.5
 
     def _could_name(self, cells: list[str]) -> bool:
-        named, count = sum(map(bool, self._measured(cells))), len(self.numeric)
+        named = sum(map(bool, self._measured(cells)))
+        count = len(self.numeric)
         wide = len(cells) >= (self.width - 1 if count else self.width)
         return wide and named >= max(count - 1, min(count, 2))
 
     def _first_data(self, after: int | None) -> tuple[int, bool]:
         """The first row of data below the header `after`, or in all; and if names came before."""
-        under_header, first = after is not None, None
+        under_header = after is not None
+        first = None
         for index in range(0 if after is None else after + 1, len(self.head)):
             cells = self.head[index][1]
             if self._could_be_data(cells, under_header):
@@ -242,7 +248,9 @@ class TableLayout:
         worded = any(map(is_word, self._measured(cells))) or not cells[0]
         if len(table) < 2 or len(set(table[0])) < max(len(columns), 2 - worded):
             return False
-        values, rest, steps = table[0], table[1:], np.diff(table)
+        values = table[0]
+        rest = table[1:]
+        steps = np.diff(table)
         ordered = np.abs(np.sign(steps).sum(axis=1)) == len(columns) - 1
         # By chance, eight values are in order once in 20,000 rows. Fewer must be evenly spaced.
         regular = ordered & (
@@ -326,9 +334,13 @@ class TableLayout:
     def _footer_length(self, rows: list[Row]) -> int:
         """How many of the last rows are totals and footnotes."""
         labels = [next(filter(None, cells)) for _, cells in rows[-_ROWS_EXAMINED:]][::-1]
-        count, summaries = 0, []
+        count = 0
+        summaries = []
         for label, (_, cells) in zip(labels[:_MOST_FOOTNOTES], rows[:0:-1], strict=False):
-            if self.numeric and labels.count(label) == 1 and _FOOTER_LABEL.fullmatch(label):
+            above = labels[count:_MOST_FOOTNOTES]
+            between = "max" in labels[:count] and ("count" in above or "min" in above)
+            summary = labels.count(label) == 1 and _FOOTER_LABEL.fullmatch(label)
+            if self.numeric and (summary or (between and _DESCRIBE_LABEL.fullmatch(label))):
                 summaries.append(count)
             elif CLOCK.match(label) or not self._is_footnote(cells):
                 break
@@ -362,9 +374,11 @@ class TableLayout:
     def body(self, rows: list[Row]) -> list[Row]:
         """Of all the file's rows, the data: without comments, repeated headers and the footer."""
         above = [cells for _, cells in self.head[: self.start] if any(map(is_word, cells))]
-        by_key, rows = {cells[0]: cells for cells in above if is_word(cells[0])}, rows[self.start :]
+        by_key = {cells[0]: cells for cells in above if is_word(cells[0])}
+        rows = rows[self.start :]
         stop = len(rows) - self._footer_length(rows)
-        body, skipped = [], rows[stop:]
+        body = []
+        skipped = rows[stop:]
         for row in rows[:stop]:
             line, cells = row
             if cells in above or self._is_remark(row, by_key):

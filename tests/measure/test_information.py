@@ -10,7 +10,7 @@ import headwater as hw
 from headwater import measure
 from headwater.measure import Mixture
 from headwater.measure import _information as information
-from headwater.measure._mixture.monte_carlo import draw_from
+from headwater.measure._mixture.monte_carlo import MonteCarlo
 from headwater.measure._mixture.priors import PriorDensity
 
 quiet = pytest.mark.filterwarnings("ignore::headwater.HeadwaterWarning")
@@ -43,7 +43,7 @@ def test_intervals_cover_a_gaussian_population(d, noise, width):
             information.measure_total_correlation: (np.log(var).sum() - log_det) / 2,
             by_dimension: (var + code.true_mean**2 - 1 - np.log(var)).sum() / 2,
         }
-        mc = draw_from(q, 1000, True, seed)  # the draws that each would make for itself
+        mc = MonteCarlo(q, 1000, True, seed)  # the draws that each would make for itself
         for k, (estimator, truth) in enumerate(truths.items()):
             low, high = estimator(mc).interval
             covered[k] += low <= truth <= high < low + width

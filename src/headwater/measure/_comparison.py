@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -187,7 +188,7 @@ def _meaning(agreement: Agreement, scores: dict[str, Array], threshold: float, a
 
 
 def _pairs(
-    whole: list[Array], live: list[Array], moments: CrossValidated, labels: Sequence[str] | None
+    whole: list[Array], live: list[Array], moments: CrossValidated, labels: Sequence[str]
 ) -> tuple[Pair, ...]:
     matched = linear_sum_assignment(-np.abs(moments.whole.correlation))
     signs = np.sign(moments.whole.correlation[matched])
@@ -196,8 +197,8 @@ def _pairs(
     for k in np.argsort(-weaker, kind="stable"):
         i = int(live[0][matched[0][k]])
         j = int(live[1][matched[1][k]])
-        top = tuple[str, ...]()
-        if labels is not None:
+        top: tuple[str, ...] = ()
+        if labels:
             both = standardise(np.array([whole[0][:, i], signs[k] * whole[1][:, j]]).T).T
             both *= np.sign((both * both * both).sum()) or 1
             top = highest(both.min(axis=0), labels, _LABELS_SHOWN)
@@ -206,7 +207,7 @@ def _pairs(
 
 
 def _compared(
-    whole: list[Array], half: Array, threshold: float, labels: Sequence[str] | None
+    whole: list[Array], half: Array, threshold: float, labels: Sequence[str]
 ) -> Comparison:
     notes = []
     live = [np.flatnonzero(np.ptp(table, axis=0)) for table in whole]
@@ -335,22 +336,20 @@ def compare(
         b = numbered_factors(b)[0]
     columns = column_names(a), column_names(b)
     names = labels_of(a, labels)
-    others = labels_of(b)
     shared, pairing = aligned(index_of(a), index_of(b))
     if shared is not None:
         a = a.iloc[shared[0]]
         b = b.iloc[shared[1]]
         names = names and [names[k] for k in shared[0]]
-        others = labels_of(b)
+    known = names or labels_of(b) or []
     a, b = paired(a, b)
-    known = np.array(names or others or (), dtype=object)
     if check_positive("threshold", threshold) > 1:
         raise InputError(f"threshold is {threshold}; it is a correlation, so at most 1.")
     half = halves(len(a), random_state)
 
     def of(rows: Array) -> Comparison:
         tables = [a, b] if rows.all() else [a[rows], b[rows]]
-        return _compared(tables, half[rows], threshold, list(known[rows]) if len(known) else None)
+        return _compared(tables, half[rows], threshold, list(compress(known, rows)))
 
     result, notes = without_outliers(of, outlying_rows(a, b), _figures)
     scores = {}

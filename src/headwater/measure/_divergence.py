@@ -33,7 +33,6 @@ from headwater.measure._mixture.mixture import Mixture, Posteriors, as_mixture
 from headwater.measure._mixture.monte_carlo import (
     DEFAULT_SAMPLES,
     Average,
-    Draws,
     MonteCarlo,
     heavy_tailed,
     overall_gaussian,
@@ -88,24 +87,48 @@ def tilted_mixture(q: Mixture, prior: Components, a: float) -> Mixture | None:
     return Mixture._of(tilted.reweighted((softmax(apart) + softmax(together)) / 2), q.backend)
 
 
-@dataclass(frozen=True)
 class ImportanceSample:
-    """log q and log p, less the proposal's log-density, as (parts, draws)."""
+    """As many draws from each part of the proposal as `mc` has, weighted against the whole blend.
 
-    parts: tuple[str, ...]
-    log_q: Array
-    log_p: Array
-    draws: Draws
+    `log_q` and `log_p` are less the proposal's log-density, and of shape (parts, draws).
+    """
+
+    def __init__(
+        self,
+        mc: MonteCarlo,
+        prior: PriorDensity,
+        log_prior: Array,
+        proposal: str,
+        tilted: Mixture | None,
+    ) -> None:
+        self.mc = mc
+        self.parts = PARTS[proposal]
+        self.log_q, self.log_p = np.empty((2, len(self.parts), len(mc)))
+        for k, name in enumerate(self.parts):
+            if name == "mixture":
+                points = mc.points
+                densities = {"mixture": mc.joint.high, "prior": log_prior}
+            else:
+                source = tilted if name == "tilted" and tilted else prior
+                points = source.sample(len(mc), random_state=mc.rng)
+                at_q = np.maximum(mc.q.log_prob(points), OUTSIDE)
+                densities = {"mixture": at_q, "prior": prior.log_prob(points)}
+            if proposal == "tilted" and tilted:
+                densities["tilted"] = tilted.log_prob(points)
+            logs = [densities[part] for part in self.parts]
+            blend = logsumexp(logs, axis=0) - math.log(len(logs))
+            self.log_q[k] = densities["mixture"] - blend
+            self.log_p[k] = densities["prior"] - blend
 
     def average(self, terms: Array, influence: Array) -> Average:
         """The mean term. `influence` is at the draws from the mixture, even if none is a term."""
         variance = 0.0
         for name, values in zip(self.parts, terms, strict=True):
-            paired = name == "mixture"
-            variance += (
-                self.draws.average(values).monte_carlo if paired else values.var() / len(values)
-            )
-        data = self.draws.average(influence)
+            if name == "mixture":  # whose draws come in pairs
+                variance += self.mc.average(values).monte_carlo
+            else:
+                variance += values.var() / len(values)
+        data = self.mc.average(influence)
         return replace(data, value=float(terms.mean()), monte_carlo=variance / len(terms) ** 2)
 
     def terms(self, f: Generator) -> Array:
@@ -119,32 +142,6 @@ class ImportanceSample:
         if math.isfinite(control):  # a control variate: q - p has mean 0
             terms += control * (np.exp(self.log_q) - np.exp(self.log_p))
         return terms
-
-
-def draw_weighted(
-    mc: MonteCarlo, prior: PriorDensity, log_prior: Array, proposal: str, tilted: Mixture | None
-) -> ImportanceSample:
-    """As many draws from each part as `mc` has, each weighted against the whole blend."""
-    parts = PARTS[proposal]
-    count = len(mc.draws)
-    log_q, log_p = np.empty((2, len(parts), count))
-    for k, name in enumerate(parts):
-        if name == "mixture":
-            points = mc.points
-            densities = {"mixture": mc.joint.high, "prior": log_prior}
-        else:
-            if name == "tilted" and tilted is not None:
-                points = tilted.sample(count, random_state=mc.rng)
-            else:
-                points = prior.sample(count, mc.rng)
-            at_q = np.maximum(mc.q.log_prob(points), OUTSIDE)
-            densities = {"mixture": at_q, "prior": prior.log_prob(points)}
-        if "tilted" in parts and tilted is not None:
-            densities["tilted"] = tilted.log_prob(points)
-        blend = logsumexp([densities[part] for part in parts], axis=0) - math.log(len(parts))
-        log_q[k] = densities["mixture"] - blend
-        log_p[k] = densities["prior"] - blend
-    return ImportanceSample(parts, log_q, log_p, mc.draws)
 
 
 _LOWEST_LOG_RATIO = -8.0  # a floor that keeps the variational bound's terms bounded
@@ -172,26 +169,25 @@ def _variational(mc: MonteCarlo, f: Generator, at_q: Array, at_r: Array, paired:
     """
     floor = np.array(_LOWEST_LOG_RATIO)
     top = USER_RANGE if f.at_infinity < math.inf else 20.0
-    top = math.inf if f is KL else top
     at_floor = f.conjugate(floor) * np.exp(floor)
     above = np.clip(at_r, floor, top)
     beyond = np.exp(np.minimum(above - at_r, 0.0))
     cost = at_floor + beyond * (f.conjugate(above) - at_floor * np.exp(-above))
     gain = f.slope(np.clip(at_q, floor, top))
     if paired:
-        return mc.draws.average(gain - cost, influence=gain).low
-    bound = mc.draws.average(gain - cost.mean())
+        return mc.average(gain - cost, influence=gain).low
+    bound = mc.average(gain - cost.mean())
     return replace(bound, monte_carlo=bound.monte_carlo + cost.var() / len(cost)).low
 
 
 def _lower_limit(mc: MonteCarlo, f: Generator, prior: PriorDensity, log_prior: Array) -> float:
     """The best lower limit for the population, from densities that have not seen the draw."""
     if f is KL:
-        return mc.draws.average(mc.joint_low - log_prior).low
+        return mc.average(mc.joint_low - log_prior).low
     left_out = mc.joint.left_out - log_prior
     if f.power == 2:  # as log(1 + χ²), which is at least KL; leaving one out is unbiased here
         top = float(left_out.max())
-        direct = mc.draws.average(np.exp(left_out - top), 2 * np.exp(left_out - top)).low
+        direct = mc.average(np.exp(left_out - top), 2 * np.exp(left_out - top)).low
         kl = _lower_limit(mc, KL, prior, log_prior)
         return max(kl, top + math.log(direct) if direct > 0 else 0.0)
     unseen = _variational(mc, f, left_out, mc.joint.high - log_prior, paired=True)
@@ -233,8 +229,8 @@ def _tail_warning(
     if not bounded_terms and heavy_tailed(terms.ravel()):
         return f"A few draws dominate the average, {_HEAVY}"
     if mc.population and f is not KL:
-        slopes = np.exp(ratio - ratio.max()) if f.power else f.slope(ratio)
-        if heavy_tailed(mc.draws.row_means(slopes / np.abs(slopes).mean())):
+        slopes = softmax(ratio) if f.power else f.slope(ratio)
+        if heavy_tailed(mc.row_means(slopes / np.abs(slopes).mean())):
             return f"A few rows dominate the divergence, {_HEAVY}"
     return None
 
@@ -242,11 +238,10 @@ def _tail_warning(
 def _integral(weighted: ImportanceSample, a: float, ratio: Array) -> tuple[float, Average, Array]:
     """log ∫ q^a p^(1-a), and its terms and their average as multiples of the integral."""
     log_terms = a * weighted.log_q + (1 - a) * weighted.log_p
-    terms = np.exp(log_terms - log_terms.max())
-    influence = np.exp((a - 1) * ratio - ((a - 1) * ratio).max())
-    log_integral = float(log_terms.max() + np.log(terms.mean()))
-    terms /= terms.mean()
-    return log_integral, weighted.average(terms, a * influence / influence.mean()), terms
+    terms = softmax(log_terms) * log_terms.size
+    influence = a * softmax((a - 1) * ratio) * len(ratio)
+    log_integral = float(logsumexp(log_terms) - math.log(log_terms.size))
+    return log_integral, weighted.average(terms, influence), terms
 
 
 def _scaled(f: Generator, log_integral: float, relative: Average) -> Average:
@@ -263,16 +258,18 @@ def _chi_squared(
 ) -> Estimate:
     """Add the logarithms. `log_low` is a lower limit for log(1 + χ²)."""
     if log_integral < 0.5:
-        logs = [math.log(x) if x > 0 else -math.inf for x in (estimate.value, *estimate.interval)]
-        return replace(estimate, log_value=logs[0], log_interval=(logs[1], logs[2]))
+        value, low, high = (
+            math.log(x) if x > 0 else -math.inf for x in (estimate.value, *estimate.interval)
+        )
+        return replace(estimate, log_value=value, log_interval=(low, high))
     low = log_expm1(min(log_low, log_integral + math.log(max(relative.low, 1e-300))))
     high = log_expm1(log_integral + relative.margin)
     with np.errstate(over="ignore", divide="ignore"):
-        interval = np.exp([low, high]).tolist()
+        interval = tuple(np.exp([low, high]).tolist())
         errors = np.exp(log_integral + np.log([relative.monte_carlo, relative.data]) / 2).tolist()
     return replace(
         estimate,
-        interval=(interval[0], interval[1]),
+        interval=interval,
         monte_carlo_stderr=errors[0],
         data_stderr=errors[1],
         log_value=log_expm1(log_integral),
@@ -297,7 +294,7 @@ def measure_divergence(
         tilted = tilted_mixture(mc.q, gaussian, f.power)
         if tilted is None:
             return _infinite(f, "a component's variance is at least twice the prior's")
-    weighted = draw_weighted(mc, prior, log_prior, proposal, tilted)
+    weighted = ImportanceSample(mc, prior, log_prior, proposal, tilted)
     ratio = mc.joint.high - log_prior
 
     log_integral = 0.0

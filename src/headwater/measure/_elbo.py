@@ -22,7 +22,13 @@ from headwater.core.validation import (
     generator,
 )
 from headwater.measure._estimate import estimate_sections
-from headwater.measure._ima import Contrast, differentiated, mean_of_rows, pointwise_contrast
+from headwater.measure._ima import (
+    Contrast,
+    differentiated,
+    mean_of_rows,
+    over_rows,
+    pointwise_contrast,
+)
 from headwater.measure._mixture.components import LOG_2PI
 from headwater.measure._tables import outlying_rows, robust_score
 
@@ -42,12 +48,12 @@ class Decoder(Protocol):
     log_scale: float  # turns a log-density of `x` into one in the user's units
     active: Array
 
+    def decode(self, z: Array, /) -> Array: ...
+
+    def jacobian(self, z: Array, /) -> Array: ...
+
     def encoded(self) -> tuple[Array, Array]:
         """Each row's posterior mean and standard deviation."""
-
-    def decode(self, z: Array) -> Array: ...
-
-    def jacobian(self, z: Array) -> Array: ...
 
     def log_prior(self, z: Array, rows: Array) -> Array:
         """For each coordinate of points that belong to these rows."""
@@ -91,9 +97,9 @@ def inverse(decoder: Decoder, rows: Array, z: Array, steps: int = 12) -> tuple[A
     sizes = np.array([0, 1, 0.3, 0.1, 0.01])[:, None]
     for _ in range(steps):
         slope, jacobian = _slope(decoder, x, z, rows)
-        information = decoder.precision * np.einsum("nfi,nfj->nij", jacobian, jacobian)
+        information = decoder.precision * (jacobian.mT @ jacobian)
         information += np.maximum(curvature(decoder, z, rows), 0.1)[:, None] * np.eye(z.shape[1])
-        tried = z[:, None] + sizes * np.linalg.solve(information, slope[..., None]).swapaxes(1, 2)
+        tried = z[:, None] + sizes * np.linalg.solve(information, slope[..., None]).mT
         values = np.nan_to_num(log_joint(decoder, x, tried, rows), nan=-np.inf)
         z = tried[np.arange(len(z)), values.argmax(axis=1)]
         if (values.max(axis=1) - values[:, 0]).max() < 1e-6:
@@ -115,8 +121,6 @@ class FunctionDecoder:
         start: ArrayLike | None,
         rng: np.random.Generator,
     ) -> None:
-        import jax
-
         from headwater.nets.densities import FIXED_PRIORS
 
         self.x = as_table("X", X, 1)
@@ -133,21 +137,8 @@ class FunctionDecoder:
                 f"The decoder makes data of shape {shape} from the sources, and X has shape "
                 f"{self.x.shape}. Pass sources= with a row for each row of X."
             )
-        self._values = jax.jit(jax.vmap(lambda s: jax.numpy.ravel(jax.numpy.asarray(f(s)))))
-        self._slopes = jax.jit(jax.vmap(jax.jacfwd(lambda s: self._values(s[None])[0])))
-
-    @staticmethod
-    def _precisely(function: Callable[[Array], ArrayLike], z: Array) -> Array:
-        import jax
-
-        with jax.enable_x64(True):
-            return np.asarray(function(z))
-
-    def decode(self, z: Array) -> Array:
-        return self._precisely(self._values, z)
-
-    def jacobian(self, z: Array) -> Array:
-        return self._precisely(self._slopes, z)
+        self.decode = over_rows(f)
+        self.jacobian = over_rows(f, jacobian=True)
 
     def log_prior(self, z: Array, rows: Array) -> Array:
         from headwater.nets.densities import log_prior
@@ -250,11 +241,11 @@ def _measured(
     x = decoder.x[rows]
     mode, jacobian = inverse(decoder, rows, mean)
     prior_curvature = curvature(decoder, mode, rows)
-    information = decoder.precision * np.einsum("nfi,nfj->nij", jacobian, jacobian)
+    information = decoder.precision * (jacobian.mT @ jacobian)
     # Inside a flat prior, a unit that the decoder ignores would have no width to draw from.
     floor = np.maximum(prior_curvature, np.minimum(0.3 / std**2, 0.3))
     root = np.linalg.cholesky(information + floor[:, None] * np.eye(d))
-    log_volume = -np.log(np.diagonal(root, axis1=1, axis2=2)).sum(axis=1)
+    log_volume = -np.log(np.linalg.diagonal(root)).sum(axis=1)
 
     quarter = max(draws // 8, 1) * 2
     from_encoder = mean[:, None] + std[:, None] * _antithetic(n, quarter, d, rng)
@@ -279,7 +270,7 @@ def _measured(
         total - np.log(z.shape[1]),
         pointwise_contrast(jacobian[..., decoder.active]),
         np.exp(2 * total - logsumexp(2 * weights, axis=1)),
-        1 / np.maximum(np.diagonal(information, axis1=1, axis2=2) + prior_curvature, 1e-300),
+        1 / np.maximum(np.linalg.diagonal(information) + prior_curvature, 1e-300),
         mean - mode,
     ]
 
@@ -350,7 +341,8 @@ def elbo_gap(
     elbo, likelihood, contrast, effective, predicted, offset = map(
         np.concatenate, zip(*parts, strict=True)
     )
-    if (usual := float(np.median(effective))) < min(_FEWEST_EFFECTIVE, draws / 4):
+    usual = float(np.median(effective))
+    if usual < min(_FEWEST_EFFECTIVE, draws / 4):
         warn(
             f"Only {usual:.1f} of {draws} importance samples count for a typical row, and "
             f"{_FEWEST_EFFECTIVE} are needed. So the likelihood is too low: raise n_draws."

@@ -251,40 +251,35 @@ class _Difference(NamedTuple):
     fake_rows: list[int]
 
 
-class _Categories(NamedTuple):
-    """A column of text in the real rows and in the samples."""
-
-    name: str
-    real: pd.Series
-    fake: pd.Series
-
-    def differences(self) -> list[_Difference]:
-        """By Fisher's exact test of each category, with Bonferroni's correction."""
-        counts = pd.concat([self.real.value_counts(), self.fake.value_counts()], axis=1).fillna(0)
-        in_real, in_fake = counts.to_numpy().T
-        m = len(self.real)
-        n = len(self.fake)
-        by_chance = stats.hypergeom(m + n, in_real + in_fake, m)
-        p_values = 2 * np.minimum(by_chance.cdf(in_real), by_chance.sf(in_real - 1))
-        return [
-            _Difference(
-                p_values[k],
-                f"{self.name!r} is {counts.index[k]!r} in {in_real[k] / m:.1%} of the real rows "
-                f"and {in_fake[k] / n:.1%} of the samples",
-                np.flatnonzero(self.real == counts.index[k]).tolist(),
-                np.flatnonzero(self.fake == counts.index[k]).tolist(),
-            )
-            for k in np.flatnonzero(p_values < _FALSE_ALARM / len(counts))
-        ]
+def _differences(column: pd.Series) -> list[_Difference]:
+    """By Fisher's exact test of each category of a column of text, with Bonferroni's correction."""
+    real = column["real"]
+    fake = column["fake"]
+    counts = pd.concat([real.value_counts(), fake.value_counts()], axis=1).fillna(0)
+    in_real, in_fake = counts.to_numpy().T
+    by_chance = stats.hypergeom(len(real) + len(fake), in_real + in_fake, len(real))
+    p_values = 2 * np.minimum(by_chance.cdf(in_real), by_chance.sf(in_real - 1))
+    return [
+        _Difference(
+            p_value,
+            f"{column.name!r} is {category!r} in {(real == category).mean():.1%} of the real rows "
+            f"and {(fake == category).mean():.1%} of the samples",
+            np.flatnonzero(real == category).tolist(),
+            np.flatnonzero(fake == category).tolist(),
+        )
+        for category, p_value in zip(counts.index, p_values, strict=True)
+        if p_value < _FALSE_ALARM / len(counts)
+    ]
 
 
 def _or_absent(share: Share, absent: list[list[int]], count: int) -> Share:
     """With the rows whose category the other sample lacks. Neighbours overlook a rare one."""
     if not absent:
         return share
-    rows = set().union(*absent, share.rows if share.flagged else ())
-    value = min(1 - len(rows) / count, share.value if share.flagged else 1.0)
-    return Share(value, share.expected if share.flagged else 1.0, True, tuple(sorted(rows)))
+    if not share.flagged:
+        share = Share(1.0, 1.0, True, ())
+    rows = sorted(set(share.rows).union(*absent))
+    return Share(min(1 - len(rows) / count, share.value), share.expected, True, tuple(rows))
 
 
 def _numbers_or_text(column: pd.Series) -> pd.Series:
@@ -304,8 +299,11 @@ def _numbers_or_text(column: pd.Series) -> pd.Series:
     return text.where(numbers.isna(), numbers.map("{:.15g}".format)).replace("", "missing")
 
 
-def _as_numbers(given: dict[str, Data]) -> tuple[list[Data], list[_Categories], list[str]]:
-    """The tables with their columns paired and an indicator for each category; and notes."""
+def _as_numbers(given: dict[str, Data]) -> tuple[list[Data], list[pd.Series], list[str]]:
+    """The tables with their columns paired and an indicator for each category.
+
+    With them come the columns of text, and notes.
+    """
     real = as_frame(given["real"])
     tables = [in_order_of(real, as_frame(t), ("real", role), True) for role, t in given.items()]
     if not any(isinstance(t, pd.DataFrame) for t in tables):
@@ -333,7 +331,7 @@ def _as_numbers(given: dict[str, Data]) -> tuple[list[Data], list[_Categories], 
                 )
             columns.append(column)
             continue
-        categories.append(_Categories(name, column["real"], column["fake"]))
+        categories.append(column.rename(name))
         counts = column[["real", "fake"]].value_counts()
         common = counts[counts >= _FEWEST_IN_CATEGORY].index[:_MOST_CATEGORIES]
         columns += [column == category for category in common]
@@ -403,15 +401,12 @@ def compare_samples(
             notes += [note for note in distance.notes if "max_rows" not in note]
         else:
             notes.append("The Wasserstein distance was left out. For it, run pip install pot.")
-    rows = [picked[order] for picked, order in zip(chosen, classified.orders, strict=True)]
-    recall = _or_unmatched(recall, classified.at_x, classified.at_y, rows[0])
-    precision = _or_unmatched(precision, -classified.at_y, -classified.at_x, rows[1])
+    recall = _or_unmatched(recall, classified.at_x, classified.at_y, chosen[0])
+    precision = _or_unmatched(precision, -classified.at_y, -classified.at_x, chosen[1])
     differs = test.p_value < _SIGNIFICANT or bounds["js"].interval[0] > 0
-    uneven = [difference for column in categories for difference in column.differences()]
-    recall = _or_absent(recall, [d.real_rows for d in uneven if not len(d.fake_rows)], len(real))
-    precision = _or_absent(
-        precision, [d.fake_rows for d in uneven if not len(d.real_rows)], len(fake)
-    )
+    uneven = [difference for column in categories for difference in _differences(column)]
+    recall = _or_absent(recall, [d.real_rows for d in uneven if not d.fake_rows], len(real))
+    precision = _or_absent(precision, [d.fake_rows for d in uneven if not d.real_rows], len(fake))
     said = _said(precision, recall, copied, differs)
     if uneven:
         examples = "; ".join(difference.text for difference in sorted(uneven)[:3])

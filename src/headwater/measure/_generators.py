@@ -188,21 +188,10 @@ def make_generator(f: Divergence, alpha: float | None, beta: float | None) -> Ge
     return NAMED[f]
 
 
-def _white(parts: Components, offsets: Array) -> Array:
-    if parts.full:
-        return (parts.whitener @ offsets[:, :, None])[:, :, 0]
-    return parts.whitener * offsets
-
-
-def _log_density(parts: Components, points: Array) -> Array:
-    """Of point k under component k, or under the only component."""
-    return parts.log_peak - (_white(parts, points - parts.mean) ** 2).sum(axis=1) / 2
-
-
 def _precision(parts: Components) -> Array:
     if parts.full:
-        return parts.whitener.transpose(0, 2, 1) @ parts.whitener
-    return parts.whitener[:, :, None] ** 2 * np.eye(parts.mean.shape[1])
+        return parts.whitener.mT @ parts.whitener
+    return parts.whitener[:, :, None] ** 2 * np.eye(parts.dim)
 
 
 def component_kl(parts: Components, prior: Components) -> Array:
@@ -211,7 +200,7 @@ def component_kl(parts: Components, prior: Components) -> Array:
         trace = ((prior.whitener @ parts.root) ** 2).sum(axis=(1, 2))
     else:
         trace = parts.std**2 @ np.diag(_precision(prior)[0])
-    return parts.log_peak - _log_density(prior, parts.mean) + (trace - parts.mean.shape[1]) / 2
+    return parts.log_peak - prior.own_log_prob(parts.mean) + (trace - parts.dim) / 2
 
 
 def tilt(parts: Components, prior: Components, a: float) -> tuple[Components, Array] | None:
@@ -224,7 +213,7 @@ def tilt(parts: Components, prior: Components, a: float) -> tuple[Components, Ar
         except np.linalg.LinAlgError:
             return None
         inverse = np.linalg.inv(precision_root)
-        cov = inverse.transpose(0, 2, 1) @ inverse
+        cov = inverse.mT @ inverse
         shift = (cov @ pull @ gap[:, :, None])[:, :, 0]
         root = np.linalg.cholesky(cov)
     else:
@@ -235,7 +224,7 @@ def tilt(parts: Components, prior: Components, a: float) -> tuple[Components, Ar
         shift = pull * gap / precision
         root = precision**-0.5
     tilted = Components(parts.mean + shift, root, parts.weights)
-    height = a * _log_density(parts, tilted.mean) + (1 - a) * _log_density(prior, tilted.mean)
+    height = a * parts.own_log_prob(tilted.mean) + (1 - a) * prior.own_log_prob(tilted.mean)
     return tilted, height - tilted.log_peak
 
 

@@ -1,5 +1,6 @@
 """How independent a mixing's mechanisms are: the IMA contrast and the IGCI criterion."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -33,7 +34,7 @@ class Contrast(Estimate):
 def _log_volume(jacobians: Array) -> Array:
     """½ log det(JᵀJ), which for a square J is log |det J|."""
     with np.errstate(divide="ignore"):
-        sides = np.diagonal(np.linalg.qr(jacobians, mode="r"), axis1=1, axis2=2)
+        sides = np.linalg.diagonal(np.linalg.qr(jacobians, mode="r"))
         return np.log(np.abs(sides)).sum(axis=1)
 
 
@@ -45,14 +46,29 @@ def pointwise_contrast(jacobians: Array) -> Array:
     return np.maximum(-_log_volume(jacobians / np.where(lengths > 0, lengths, 1.0)), 0.0)
 
 
+def over_rows(f: Callable[..., Any], jacobian: bool = False) -> Callable[[Array], Array]:
+    """A JAX function of one sample, or its Jacobian, compiled for many samples in float64."""
+    import jax
+
+    def flat(sample: jax.Array) -> jax.Array:
+        return jax.numpy.asarray(f(sample)).ravel()
+
+    compiled = jax.jit(jax.vmap(jax.jacfwd(flat) if jacobian else flat))
+
+    def evaluate(samples: Array) -> Array:
+        with jax.enable_x64(True):
+            return np.asarray(compiled(samples))
+
+    return evaluate
+
+
 def differentiated(f: Callable[..., Any], sources: Array) -> Array:
     import jax
 
-    with jax.enable_x64(True), evaluating(f):
+    blocks = np.split(sources, range(_BLOCK, len(sources), _BLOCK))
+    with evaluating(f):
         try:
-            each = jax.jit(jax.vmap(jax.jacfwd(lambda s: jax.numpy.ravel(jax.numpy.asarray(f(s))))))
-            blocks = np.split(sources, range(_BLOCK, len(sources), _BLOCK))
-            return np.concatenate([np.asarray(each(block)) for block in blocks])
+            return np.concatenate(list(map(over_rows(f, jacobian=True), blocks)))
         except (AttributeError, TypeError, jax.errors.TracerIntegerConversionError) as error:
             raise InputError(
                 f"f cannot be differentiated at a sample of shape ({sources.shape[1]},): "
@@ -94,19 +110,14 @@ def mean_of_rows(
 ) -> Contrast:
     values = pointwise[rows]
     mean = float(values.mean())
-    notes: tuple[str, ...] = ()
-    if np.isfinite(mean):
-        error = float(values.std(ddof=1) / np.sqrt(len(values))) if len(values) > 1 else np.inf
-        reach = 1.96 * float(np.hypot(error, extra_error))
-    else:
-        error = 0.0
-        extra_error = 0.0
-        reach = 0.0
-        notes = ("The Jacobian is singular at some points, so f is not invertible.",)
+    contrast = Contrast(quantity, mean, (mean, mean), n_samples=len(values), pointwise=pointwise)
+    if not np.isfinite(mean):
+        note = "The Jacobian is singular at some points, so f is not invertible."
+        return replace(contrast, notes=(note,))
+    error = float(values.std(ddof=1) / np.sqrt(len(values))) if len(values) > 1 else np.inf
+    reach = 1.96 * math.hypot(error, extra_error)
     interval = (mean - reach, mean + reach)
-    return Contrast(
-        quantity, mean, interval, extra_error, error, len(values), notes, pointwise=pointwise
-    )
+    return replace(contrast, interval=interval, monte_carlo_stderr=extra_error, data_stderr=error)
 
 
 def _robustly(estimate: Callable[[Array], Contrast], points: Array) -> Contrast:

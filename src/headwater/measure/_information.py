@@ -23,7 +23,6 @@ from headwater.measure._mixture.monte_carlo import (
     DEFAULT_SAMPLES,
     MonteCarlo,
     Z,
-    draw_from,
     effective_count,
     to_target_stderr,
     within,
@@ -41,16 +40,13 @@ _FEW_SAMPLES = 500  # the draws that it then tries
 
 
 def measure_entropy(mc: MonteCarlo) -> Estimate:
-    average = mc.draws.average
-    value = average(-mc.joint.high)
-    return mc.estimate("entropy", value, value.low, average(-mc.joint_low).high)
+    value = mc.average(-mc.joint.high)
+    return mc.estimate("entropy", value, value.low, mc.average(-mc.joint_low).high)
 
 
 def measure_mutual_information(mc: MonteCarlo) -> Estimate:
-    log_own = mc.draws.log_own
-    average = mc.draws.average
-    value = average(log_own - mc.joint.high)
-    high = average(log_own - mc.joint_low).high
+    value = mc.average(mc.log_own - mc.joint.high)
+    high = mc.average(mc.log_own - mc.joint_low).high
     estimate = within(mc.estimate("mutual information", value, value.low, high), 0.0)
     ceiling = float(special.entr(mc.q.weights).sum())
     if mc.population and value.value > max(ceiling - 1, 0.8 * ceiling):
@@ -62,15 +58,15 @@ def measure_mutual_information(mc: MonteCarlo) -> Estimate:
     return estimate
 
 
-def _control(mc: MonteCarlo, terms: Array) -> Array:
+def _control(mc: MonteCarlo, terms: Array) -> Array | float:
     """What to subtract from total correlation's terms: of mean 0, and most of their noise.
 
     Where components do not overlap, a term is nearly log q(z|x) - log N(z), whose mean is known.
     """
     if not isinstance(mc.parts, Components) or len(mc.q) == 1 or mc.own_share < 0.5:
-        return np.zeros(len(terms))
+        return 0.0
     normal = mc.parts.diagonal
-    control = mc.draws.log_own - normal.log_sum(mc.points, None, False, "numba")
+    control = mc.log_own - normal.log_sum(mc.points, None, False, "numba")
     centred = control - control.mean()
     slope = centred @ terms / max(centred @ centred, 1e-20)
     return slope * (control - mc.q.weights @ component_kl(mc.parts, normal))
@@ -81,21 +77,22 @@ def measure_total_correlation(mc: MonteCarlo, controlled: bool = False) -> Estim
         return Estimate("total correlation", 0.0, (0.0, 0.0))
     joint = mc.joint.high
     product = mc.marginals.high.sum(1)
-    control = _control(mc, joint - product) if controlled else np.zeros(len(joint))
-    value = mc.draws.average(joint - product - control, influence=joint - product)
-    low = mc.draws.average(mc.joint_low - product).low
+    terms = joint - product
+    control = _control(mc, terms) if controlled else 0.0
+    value = mc.average(terms - control, influence=terms)
+    low = mc.average(mc.joint_low - product).low
     upper = joint - mc.marginals_low.sum(axis=1)
-    high = mc.draws.average(upper - control, influence=upper).high
+    high = mc.average(upper - control, influence=upper).high
     return within(mc.estimate("total correlation", value, low, high), 0.0)
 
 
 def _from_few_draws(q: Mixture, population: bool, rng: np.random.Generator) -> Estimate | None:
     """Total correlation from few draws, if a control variate makes that as precise as all."""
     with serial_blas():
-        if draw_from(q, 16, population, rng).own_share < 0.9:
+        if MonteCarlo(q, 16, population, rng).own_share < 0.9:
             return None
-        mc = draw_from(q, _FEW_SAMPLES, population, rng)
-        plain = mc.draws.average(mc.joint.high - mc.marginals.high.sum(1))
+        mc = MonteCarlo(q, _FEW_SAMPLES, population, rng)
+        plain = mc.average(mc.joint.high - mc.marginals.high.sum(1))
         estimate = measure_total_correlation(mc, controlled=True)
     usual = plain.monte_carlo * _FEW_SAMPLES / DEFAULT_SAMPLES
     return estimate if estimate.monte_carlo_stderr**2 <= usual else None
@@ -113,7 +110,7 @@ def measure_dimension_wise_kl(mc: MonteCarlo, prior: PriorDensity) -> Estimate:
     low = mc.marginals_low - log_prior
 
     def summed(quantity: str, columns: slice) -> Estimate:
-        value, bound = (mc.draws.average(x[:, columns].sum(axis=1)) for x in (high, low))
+        value, bound = (mc.average(x[:, columns].sum(axis=1)) for x in (high, low))
         return within(mc.estimate(quantity, value, bound.low, value.high, joint=False), 0.0)
 
     each = (summed(f"KL of dimension {j}", slice(j, j + 1)) for j in range(mc.q.dim))
@@ -149,29 +146,26 @@ class KLSplit(Result):
 
 
 def _shifted(estimate: Estimate, shift: float) -> Estimate:
-    low, high = (limit + shift for limit in estimate.interval)
-    low = min(low, 0.0) if estimate.interval[0] == 0 else low
-    return within(replace(estimate, value=estimate.value + shift, interval=(low, high)), 0.0)
+    low, high = estimate.interval
+    interval = (low + shift if low else 0.0, high + shift)
+    return within(replace(estimate, value=estimate.value + shift, interval=interval), 0.0)
 
 
 def measure_split(mc: MonteCarlo, prior: PriorDensity) -> KLSplit:
     by_dimension = measure_dimension_wise_kl(mc, prior)
     parts = [measure_mutual_information(mc), measure_total_correlation(mc)]
-    log_own = mc.draws.log_own
-    joint = mc.joint.high
-    log_prior = prior.log_prob(mc.points)
-    total = mc.draws.average(log_own - log_prior)
+    whole = mc.log_own - prior.log_prob(mc.points)
+    total = mc.average(whole)
     if prior.gaussian is not None and mc.q._gaussian:
         # The total is known exactly, so each part is corrected by its regression on the draws'
         # error in it. The slopes sum to 1, which makes the parts add up.
         exact = np.concatenate(mc.parts.each_shard(partial(component_kl, prior=prior.gaussian)))
-        total = mc.draws.exact_average(exact, mc.q.weights)
-        whole = log_own - log_prior
+        total = mc.exact_average(exact)
         error = total.value - whole.mean()
-        whole = whole - whole.mean()
+        whole -= whole.mean()
         marginals = mc.marginals.high - prior.coordinate_log_probs(mc.points)
         product = mc.marginals.high.sum(axis=1)
-        terms = np.column_stack([log_own - joint, joint - product, marginals])
+        terms = np.column_stack([mc.log_own - mc.joint.high, mc.joint.high - product, marginals])
         shifts = (error * (whole @ terms) / max(whole @ whole, 1e-20)).tolist()
         if mc.q.dim == 1:
             shifts[1] = 0.0
@@ -338,7 +332,7 @@ def kl_split(
     """
     q = as_mixture(q)
     with serial_blas():
-        mc = draw_from(q, n_samples, population, random_state)
+        mc = MonteCarlo(q, n_samples, population, random_state)
         split = measure_split(mc, prior_of(q, prior))
     for note in dict.fromkeys(note for part in vars(split).values() for note in part.notes):
         warn(note)
@@ -399,8 +393,9 @@ def active_units(q: Posteriors, *, threshold: float = ACTIVE_VARIANCE) -> Estima
         Its interval runs from the number that surely exceed it to the number that may, and its
         `dimensions` hold the variances. One that only outliers make active does not count.
     """
-    q = as_mixture(q)
-    return with_warnings(measure_active_units(q, check_positive("threshold", threshold)))
+    return with_warnings(
+        measure_active_units(as_mixture(q), check_positive("threshold", threshold))
+    )
 
 
 @dataclass(frozen=True)

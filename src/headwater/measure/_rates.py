@@ -24,7 +24,7 @@ _RADII = 2.0 ** np.arange(4, 18)  # in units of the mixture's own scale
 
 def _along_axes(q: Mixture, prior: PriorDensity) -> tuple[Array, Array] | None:
     """log q and log p as (2, rays), at the two furthest radii before either underflows or ends."""
-    if q._space != "real":
+    if q._parts.space != "real":
         return None
     draws = q.sample(64, random_state=0)
     rays = np.diag(np.abs(draws - np.median(draws, axis=0)).mean(axis=0))

@@ -114,19 +114,16 @@ class CrossValidated:
         """
         wider_first = np.greater(*self.whole.correlation.shape)
 
-        def turned(part: Moments) -> Array:
-            return part.correlation.T if wider_first else part.correlation
-
-        scores = []
-        for fit, score in self.folds:
-            seen = turned(fit)
+        def matched(fit: Moments, score: Moments) -> Array:
+            seen, unseen = (m.correlation.T if wider_first else m.correlation for m in (fit, score))
             pairs = linear_sum_assignment(-np.abs(seen))
-            scores.append(turned(score)[pairs] * np.sign(seen[pairs]))
+            return unseen[pairs] * np.sign(seen[pairs])
+
+        held_out = np.mean([matched(*fold) for fold in self.folds], axis=0)
         # A column so sparse that it is constant in one half can only be matched on all the rows.
         narrow = self.whole.sides[int(wider_first)]
-        whole = np.abs(turned(self.whole))
         sparse = np.any([np.diag(fit.scatter)[narrow] == 0 for fit, _ in self.folds], axis=0)
-        return np.where(sparse, whole[linear_sum_assignment(-whole)], np.mean(scores, axis=0))
+        return np.where(sparse, matched(self.whole, self.whole), held_out)
 
     def canonical_correlations(self, floor: float = FINE) -> Array:
         a, b = self.whole.sides
@@ -488,11 +485,10 @@ def _forests(
         return forest.feature_importances_ * gain / max(1 - baseline, 1e-12)
 
     importance = np.column_stack(fan_out(importances, range(factors.shape[1]), "Scoring factors"))
-    informativeness = float(importance.sum(axis=0).mean())
     return DCI(
         _concentration(importance),
         _concentration(importance.T) * float(importance.any(axis=0).mean()),
-        informativeness,
+        float(importance.sum(axis=0).mean()),
         importance,
     )
 

@@ -34,7 +34,8 @@ _MOST_MMD_ROWS = 50_000  # its time grows as their square
 _MOST_PERMUTATION_CELLS = 200_000_000  # 1.6 GB of marks
 _MOST_TRANSPORTED_ROWS = 20_000  # 3.2 GB of costs
 _LEAST_MASS = 1e-12  # what a transport plan moves below this is rounding
-_FOLDS = 2
+_EVEN = np.s_[::2]  # with `_ODD`, the two halves of shuffled rows
+_ODD = np.s_[1::2]
 _FAR = 1e5  # squared bandwidths from the centre, beyond which an expanded square loses digits
 
 
@@ -142,19 +143,20 @@ def mmd(
     x, y = two_samples(x, y, fewest=4)
     m = len(x)
     n = len(y)
+    total = m + n
     rng = generator(random_state)
-    if m + n > _MOST_MMD_ROWS:
+    if total > _MOST_MMD_ROWS:
         raise InputError(
-            f"There are {m + n:,} rows and the limit is {_MOST_MMD_ROWS:,}. Subsample."
+            f"There are {total:,} rows and the limit is {_MOST_MMD_ROWS:,}. Subsample."
         )
-    most = _MOST_PERMUTATION_CELLS // (m + n)
+    most = _MOST_PERMUTATION_CELLS // total
     if check_count("n_permutations", n_permutations) > most:
         raise InputError(
             f"n_permutations is {n_permutations:,}; the limit for these rows is {most:,}."
         )
     pooled = np.vstack([x, y])
     if bandwidth is None:
-        distances = pdist(pooled[rng.permutation(m + n)[:2000]])
+        distances = pdist(pooled[rng.permutation(total)[:2000]])
         bandwidth = float(np.median(distances[distances > 0])) if distances.any() else 1.0
         spans = np.ptp(_clipper(pooled)(pooled), axis=0)
         unseen = np.flatnonzero((spans > 0) & (spans < bandwidth / 100))
@@ -166,14 +168,15 @@ def mmd(
     pooled = (pooled - np.median(pooled, axis=0)) / check_positive("bandwidth", bandwidth)
 
     # Column 0 marks the rows of x, and each other column a permutation of that.
-    marks = rng.permuted(np.tile(np.arange(m + n) < m, (n_permutations + 1, 1)), axis=1).T
-    marks[:, 0] = np.arange(m + n) < m
+    in_x = np.arange(total) < m
+    marks = rng.permuted(np.tile(in_x, (n_permutations + 1, 1)), axis=1).T
+    marks[:, 0] = in_x
     marks = marks.astype(np.float64)
     halves = (pooled**2).sum(axis=1) / 2
     inside = np.zeros(n_permutations + 1)
-    to_all = np.empty(m + n)
-    to_x = np.empty(m + n)
-    blocks = list(row_blocks(m + n, (m + n) // 8))
+    to_all = np.empty(total)
+    to_x = np.empty(total)
+    blocks = list(row_blocks(total, total // 8))
     with progress("Comparing", len(blocks)) as advance:
         for rows in blocks:
             exponent = pooled[rows] @ pooled.T - halves[rows, None] - halves
@@ -189,7 +192,6 @@ def mmd(
     across = to_all @ marks - inside
     outside = to_all.sum() - inside - 2 * across
     values = inside / (m * (m - 1)) + outside / (n * (n - 1)) - 2 * across / (m * n)
-    in_x = marks[:, 0]
     witness = to_x / (m - in_x) - (to_all - to_x) / (n - 1 + in_x)
     variance = 4 * (witness[:m].var() / m + witness[m:].var() / n)
     p_value = float(np.mean(values >= values[0] - 1e-9 * np.abs(values).max()))
@@ -252,18 +254,18 @@ class Classified:
 
     def __init__(self, x: Array, y: Array, rng: np.random.Generator) -> None:
         self.clipped = _clipper(np.vstack([x, y]))  # no map of both can raise their divergence
-        self.orders = rng.permutation(len(x)), rng.permutation(len(y))
-        x = self.clipped(x[self.orders[0]])
-        y = self.clipped(y[self.orders[1]])
+        x = self.clipped(x)
+        y = self.clipped(y)
+        x_order = rng.permutation(len(x))
+        y_order = rng.permutation(len(y))
         self.at_x = np.empty(len(x))
         self.at_y = np.empty(len(y))
         self.ratios = []
         self.like = x[:1]
-        for fold in range(_FOLDS):
-            mine = slice(fold, None, _FOLDS)
-            ratio = _fit_ratio(np.delete(x, mine, 0), np.delete(y, mine, 0), rng)
-            self.at_x[mine] = ratio(x[mine])
-            self.at_y[mine] = ratio(y[mine])
+        for held, seen in ((_EVEN, _ODD), (_ODD, _EVEN)):
+            ratio = _fit_ratio(x[x_order[seen]], y[y_order[seen]], rng)
+            self.at_x[x_order[held]] = ratio(x[x_order[held]])
+            self.at_y[y_order[held]] = ratio(y[y_order[held]])
             self.ratios.append(ratio)
 
     def log_ratio(self, points: Data) -> Array:
@@ -271,14 +273,12 @@ class Classified:
         return np.mean([ratio(points) for ratio in self.ratios], axis=0)
 
     def bound(self, f: Generator) -> ClassifierBound:
-        at_x = self.at_x
-        at_y = self.at_y
         m = len(self.at_x)
         n = len(self.at_y)
         low, high = _trusted_range(f, m, n)
-        capped = float((at_x > high).mean()) if f.ceiling == math.inf else 0.0
-        at_x = np.clip(at_x, low, high)
-        at_y = np.clip(at_y, low, high)
+        capped = float((self.at_x > high).mean()) if f.ceiling == math.inf else 0.0
+        at_x = np.clip(self.at_x, low, high)
+        at_y = np.clip(self.at_y, low, high)
         gain = f.slope(at_x)
         cost = f.conjugate(at_y) * np.exp(at_y)
         value = float(gain.mean() - cost.mean())
@@ -383,9 +383,10 @@ def _transport(
 def _thinned(sample: Array, far: Array, most: int, rng: np.random.Generator) -> tuple[Array, Array]:
     """At most `most` shuffled rows, and their masses. The `far` ones keep their exact share."""
     order = rng.permutation(len(sample))
-    place = np.where(far[order], far[order].cumsum(), (~far[order]).cumsum())
+    is_far = far[order]
+    place = np.where(is_far, is_far.cumsum(), (~is_far).cumsum())
     room = min(far.sum(), max(most // 2, most - (~far).sum()))
-    rows = order[place <= np.where(far[order], room, most - room)]
+    rows = order[place <= np.where(is_far, room, most - room)]
     kind = far[rows].astype(int)
     return sample[rows], np.bincount(far)[kind] / np.bincount(kind)[kind] / len(sample)
 
@@ -517,10 +518,10 @@ def wasserstein_bound(
     x = as_real("x", x)
     q = as_mixture(q)
     rng = generator(random_state)
-    if x.shape[:1] != (len(q),) or q._space != "real":
+    if x.shape[:1] != (len(q),) or q._parts.space != "real":
         raise InputError(
-            f"x has shape {x.shape}, and q has {len(q):,} {q._space} posteriors. There must be "
-            "one for each row, over the real numbers."
+            f"x has shape {x.shape}, and q has {len(q):,} {q._parts.space} posteriors. There "
+            "must be one for each row, over the real numbers."
         )
     x = x.reshape(len(x), -1)
     network = getattr(decoder, "__self__", decoder)  # the owner of a method such as `decode`

@@ -35,13 +35,12 @@ def _basis(x: Array, knots: int) -> Array:
 def _one_product(left: Array, right: Array, a: Array, b: Array) -> tuple[Array, Array]:
     """Each pair's log-odds (left a)(right b), fitted by damped Gauss-Newton, and their Jacobian."""
 
-    def odds(weights: Array) -> Array:
-        return (left @ weights[: len(a)]) * (right @ weights[len(a) :])
+    def loss(a: Array, b: Array) -> float:
+        return np.logaddexp(0, -(left @ a) * (right @ b)).sum()
 
-    weights = np.concatenate([a, b])
     for _ in range(_STEPS):
-        u = left @ weights[: len(a)]
-        v = right @ weights[len(a) :]
+        u = left @ a
+        v = right @ b
         jacobian = np.hstack([left * v[:, None], right * u[:, None]])
         miss = expit(-u * v)
         gradient = miss @ jacobian
@@ -49,10 +48,13 @@ def _one_product(left: Array, right: Array, a: Array, b: Array) -> tuple[Array, 
         step = np.linalg.lstsq(information, gradient, rcond=1e-12)[0]
         if gradient @ step < 0.1:
             break
-        loss = np.logaddexp(0, -u * v).sum()
-        while np.logaddexp(0, -odds(weights + step)).sum() > loss:
-            step /= 2
-        weights = weights + step
+        step_a, step_b = np.split(step, [len(a)])
+        before = loss(a, b)
+        while loss(a + step_a, b + step_b) > before:
+            step_a /= 2
+            step_b /= 2
+        a = a + step_a
+        b = b + step_b
     return u * v, jacobian
 
 

@@ -100,10 +100,11 @@ def data_set_correlation_terms(z: Tensor, mean: Tensor, logvar: Tensor, rows: in
     is_own = xp.as_tensor(is_own, device=z.device) if xp.__name__ == "torch" else is_own
     z = z - mean.mean(0)
     centred = mean - mean.mean(0)
-    variance = (centred * centred).sum(0) / (batch - 1) + xp.exp(logvar).mean(0)
+    within = xp.exp(logvar).mean(0)
+    variance = (centred * centred).sum(0) / (batch - 1) + within
     z = z / xp.sqrt(variance)
     centred = centred / xp.sqrt(variance)
-    cov = centred.T @ centred / (batch - 1) + xp.diag(xp.exp(logvar).mean(0) / variance + 1e-5)
+    cov = centred.T @ centred / (batch - 1) + xp.diag(within / variance + 1e-5)
     c = centred[source]
     precision = xp.linalg.inv(cov)
     constant = xp.log(variance) + LOG_2PI

@@ -14,6 +14,13 @@ _BAND = "#c9d8ea"
 _MARKED = "#c0392b"
 _COPIED = "#b36b00"
 _MOST_POINTS = 5000  # more would only cover each other
+_LEGEND_ABOVE = {
+    "fontsize": 8,
+    "frameon": False,
+    "ncols": 2,
+    "loc": "lower right",
+    "bbox_to_anchor": (1, 1),
+}
 
 
 def _limits(estimates: Sequence[Estimate]) -> tuple[Array, Array, Array]:
@@ -47,7 +54,7 @@ def _draw_curve(result: Curve, axes: Axes) -> None:
     axes.plot(result.sizes, value, "o-", color=INK, markersize=4, label="value for these rows")
     axes.set_xscale("log")
     tidy(axes, result.estimates[-1].quantity, "rows used")
-    axes.legend(fontsize=8, frameon=False, ncols=2, loc="lower right", bbox_to_anchor=(1, 1))
+    axes.legend(**_LEGEND_ABOVE)
 
 
 def dimensions(estimate: Estimate, *, figure: Figure | None = None) -> Figure:
@@ -130,33 +137,30 @@ def comparison(
     return figure
 
 
-def draw_samples(result: SampleComparison, real: Array, fake: Array, figure: Figure) -> Figure:
+def draw_samples(result: SampleComparison, real: Array, fake: Array, figure: Figure) -> None:
     """With those missed, invented or copied marked; wide rows along the real principal axes."""
     tables = [real, fake]
     names = ["first column", "second column"]
-    if tables[0].shape[1] > 2:
+    if real.shape[1] > 2:
         from sklearn.decomposition import PCA
 
         scale = np.vstack(tables).std(axis=0)
         tables = [table / np.where(scale > 0, scale, 1.0) for table in tables]
         tables = list(map(PCA(2, random_state=0).fit(tables[0]).transform, tables))
         names = ["first principal axis", "second principal axis"]
-    elif tables[0].shape[1] == 1:
+    elif real.shape[1] == 1:
         tables = [np.column_stack([t, np.linspace(0, 1, len(t))]) for t in tables]
         names[1] = "place in the file"
     marks = [
         [("missed", result.recall, _MARKED)],
         [("invented", result.precision, _MARKED), ("copied", result.copied, _COPIED)],
     ]
-    figure = blank(figure, 10, 4.6)
-    panels = figure.subplots(1, 2, sharex=True, sharey=True)
+    panels = blank(figure, 10, 4.6).subplots(1, 2, sharex=True, sharey=True)
     for axes, table, shares, title in zip(panels, tables, marks, ("Real", "Samples"), strict=True):
         axes.scatter(*thinned(table, _MOST_POINTS).T, 4, INK, alpha=0.3, linewidths=0)
         for name, share, colour in shares:
             if share.flagged:
                 marked = thinned(table[list(share.rows)], _MOST_POINTS)
                 axes.scatter(*marked.T, 6, colour, linewidths=0, label=name)
-                place = {"loc": "lower right", "bbox_to_anchor": (1, 1), "ncols": 2}
-                axes.legend(fontsize=8, frameon=False, markerscale=2, **place)
+                axes.legend(markerscale=2, **_LEGEND_ABOVE)
         tidy(axes, title, *names)
-    return figure

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from operator import attrgetter, itemgetter
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -27,10 +27,17 @@ _TRUSTED_TAIL = 1e-7  # of the summed peaks; what condensing cuts off is 1e-11 o
 _STEP_OPERATIONS = 2e10  # between chances to show progress or be interrupted
 
 
+def _times(matrices: Array, vectors: Array) -> Array:
+    """Each matrix times its vector. Matrices of shape (n, d) are diagonal."""
+    return (matrices @ vectors[..., None])[..., 0] if matrices.ndim == 3 else matrices * vectors
+
+
 class Weighted:
     """What every kind of components has."""
 
     weights: Array
+    space = "real"  # or "discrete", or "surface" for a simplex or a sphere
+    has_marginals = True
 
     @cached_property
     def log_weights(self) -> Array:
@@ -72,17 +79,16 @@ class Components(Weighted):
     def log_peak(self) -> Array:
         """Each component's log-density at its mean, before weighting."""
         diagonal = np.einsum("kii->ki", self.root) if self.full else self.root
-        return -np.log(diagonal).sum(axis=1) - self.mean.shape[1] * LOG_2PI / 2
+        return -np.log(diagonal).sum(axis=1) - self.dim * LOG_2PI / 2
 
     def covariances(self) -> Array:
         """(n, d, d), whichever way they are held."""
         if self.full:
-            return self.root @ self.root.transpose(0, 2, 1)
-        return self.root[:, :, None] ** 2 * np.eye(self.mean.shape[1])
+            return self.root @ self.root.mT
+        return self.root[:, :, None] ** 2 * np.eye(self.dim)
 
     def take(self, rows: Array) -> "Components":
-        weights = self.weights[rows]
-        return Components(self.mean[rows], self.root[rows], weights / weights.sum())
+        return _rows_of(self, rows, self.weights[rows].sum())
 
     subset = take
 
@@ -95,7 +101,7 @@ class Components(Weighted):
     def log_sum(self, points: Array, without: Array | None, marginal: bool, backend: str) -> Array:
         """The log-density at each point, less its component `without`, if that is not -1."""
         if backend == "numba" or not len(points):
-            return (marginal_log_sums if marginal else joint_log_sum)(self, points, without)
+            return (_marginal_log_sums if marginal else _joint_log_sum)(self, points, without)
         from headwater.measure._mixture.jax_densities import evaluate
 
         centred = points - self.centre
@@ -105,14 +111,15 @@ class Components(Weighted):
 
     def draw(self, rows: Array, rng: np.random.Generator) -> tuple[Array, Array]:
         """A point from each of these components, and its log-density under that one alone."""
-        noise = rng.standard_normal((len(rows), self.mean.shape[1]))
+        noise = rng.standard_normal((len(rows), self.dim))
         points = self.mean[rows]
         for block in row_blocks(len(rows), self.root[0].size):
-            root = self.root[rows[block]]
-            points[block] += (
-                (root @ noise[block, :, None])[..., 0] if self.full else root * noise[block]
-            )
-        return points, self.log_peak[rows] - np.einsum("ij,ij->i", noise, noise) / 2
+            points[block] += _times(self.root[rows[block]], noise[block])
+        return points, self.log_peak[rows] - np.vecdot(noise, noise) / 2
+
+    def own_log_prob(self, points: Array) -> Array:
+        """Of point k under component k alone, or under the only component."""
+        return self.log_peak - (_times(self.whitener, points - self.mean) ** 2).sum(axis=1) / 2
 
     def own_marginals(self, points: Array, rows: Array) -> Array:
         """Each coordinate's log-density under its row's component alone."""
@@ -142,19 +149,17 @@ class Components(Weighted):
         is multiplied by the whitened distance. That distance is bounded where absolute error
         matters, because further out the log-density is so low that relative error does.
         """
-        d = self.mean.shape[1]
-        size = np.abs(self.whitener) if self.full else self.whitener
         if not 1e-30 < self.std.min() <= self.std.max() < 1e30:
             return np.float64
         extent = self.mean - self.centre
         np.abs(extent, out=extent)
         if self.full:
-            reach = np.einsum("kij,kj->ki", size, extent + 3 * self.std)
+            reach = _times(np.abs(self.whitener), extent + 3 * self.std)
         else:
-            reach = np.multiply(size, extent, out=extent)
-        squared = 2 * max(float(self.log_peak.max()), 0.0) + d + 200
+            reach = np.multiply(self.whitener, extent, out=extent)
+        squared = 2 * max(float(self.log_peak.max()), 0.0) + self.dim + 200
         largest = np.sqrt(np.einsum("ij,ij->i", reach, reach).max())
-        error = 2.0**-24 * (largest * np.sqrt(squared) + squared * np.sqrt(d) / 4)
+        error = 2.0**-24 * (largest * np.sqrt(squared) + squared * np.sqrt(self.dim) / 4)
         return np.float32 if error < _FLOAT32_ERROR else np.float64
 
     def packed(self, dtype: DTypeLike) -> Array:
@@ -193,17 +198,16 @@ def _log_sum(parts: Components, points: Array, without: Array | None = None) -> 
     return out
 
 
-def joint_log_sum(parts: Components, points: Array, without: Array | None) -> Array:
+def _joint_log_sum(parts: Components, points: Array, without: Array | None) -> Array:
     """log Σ_k w_k q_k(point), over all k but `without[point]`."""
-    tiles = parts.tiles
     out = np.empty(len(points))
 
     def work(start: int, stop: int) -> None:
-        for block in row_blocks(stop - start, points.shape[1]):
+        for block in row_blocks(stop - start, parts.dim):
             rows = slice(start + block.start, start + block.stop)
             out[rows] = _log_sum(parts, points[rows], None if without is None else without[rows])
 
-    _in_steps(work, len(points), tiles.size + 20 * len(parts.mean))
+    _in_steps(work, len(points), parts.tiles.size + 20 * len(parts.mean))
     return out
 
 
@@ -228,8 +232,8 @@ def _one_marginal(parts: Components, points: Array, without: Array | None) -> Ar
     return out
 
 
-def marginal_log_sums(parts: Components, points: Array, without: Array | None) -> Array:
-    """As `joint_log_sum`, for each dimension alone: (points, d)."""
+def _marginal_log_sums(parts: Components, points: Array, without: Array | None) -> Array:
+    """As `_joint_log_sum`, for each dimension alone: (points, d)."""
     out = np.empty(points.shape[::-1])
     columns = np.ascontiguousarray(points.T)
 
@@ -246,13 +250,18 @@ def _rows_of(parts: Components, rows: Array, total: float = 1.0) -> Components:
 
 
 def _partial_sum(
-    parts: Components, start: int, points: Array, without: Array | None, **options: Any
+    points: Array,
+    without: Array | None,
+    marginal: bool,
+    backend: str,
+    parts: Components,
+    start: int,
 ) -> Array:
+    """A shard's `log_sum`, where `without` counts the whole mixture's components."""
     if without is not None:
-        without = np.where(
-            (start <= without) & (without < start + len(parts.mean)), without - start, -1
-        )
-    return parts.log_sum(points, without, **options)
+        within = without - start
+        without = np.where((within >= 0) & (within < len(parts.mean)), within, -1)
+    return parts.log_sum(points, without, marginal, backend)
 
 
 @dataclass(frozen=True, eq=False)
@@ -313,14 +322,12 @@ class ShardedComponents(Weighted):
         live = np.flatnonzero(np.add.reduceat(self.weights, edges[:-1])).tolist()
         shards = self.shards.only(live)
         starts = edges[live].tolist()
-        work = partial(_partial_sum, marginal=marginal, backend=backend)
         out = np.empty(points.shape if marginal else len(points))
         blocks = list(row_blocks(len(points), self.dim + 1))
         with progress("Measuring", len(blocks)) as advance:
             for rows in blocks:
-                asked = partial(
-                    work, points=points[rows], without=None if without is None else without[rows]
-                )
+                left_out = None if without is None else without[rows]
+                asked = partial(_partial_sum, points[rows], left_out, marginal, backend)
                 out[rows] = shards.map(asked, starts).reduce(np.logaddexp)
                 advance()
         return out

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.special import gammaln
 
@@ -290,9 +291,7 @@ class TorchDensity:
 
     def sample_rows(self, rows: Array, _: np.random.Generator) -> Array:
         """As `Encoder.sample`. All rows are drawn at once, as often as the commonest is wanted."""
-        order = np.argsort(rows, kind="stable")
-        turn = np.empty(len(rows), int)
-        turn[order] = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
+        turn = pd.Series(rows).groupby(rows).cumcount().to_numpy()
         points = np.empty((len(rows), self.example[0].numel()))
         for block in row_blocks(turn.max() + 1, self.example.numel()):
             drawn = unwrapped(self.distribution.sample((block.stop - block.start,)))

@@ -1,7 +1,6 @@
 """The mixture's log-densities in JAX: differentiable, and on whatever device JAX has."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import jax
@@ -14,8 +13,8 @@ from numpy.typing import DTypeLike
 
 from headwater.core.arrays import Array
 from headwater.core.parallel import device_for
+from headwater.measure._mixture.components import LOG_2PI
 
-_LOG_ROOT_2PI = math.log(2 * math.pi) / 2
 _CELLS_A_BATCH = 1 << 22  # 16 MB of float32
 
 
@@ -39,10 +38,10 @@ def log_sum(
         whitener = solve_triangular(
             root, jnp.broadcast_to(jnp.eye(d, dtype=root.dtype), root.shape), lower=True
         )
-        peak = -jnp.log(jnp.diagonal(root, axis1=1, axis2=2)) - _LOG_ROOT_2PI
+        peak = -jnp.log(jnp.linalg.diagonal(root)) - LOG_2PI / 2
     else:
         whitener = 1 / root
-        peak = -jnp.log(root) - _LOG_ROOT_2PI
+        peak = -jnp.log(root) - LOG_2PI / 2
 
     @jax.checkpoint
     def at_point(item: tuple[JaxArray, JaxArray]) -> JaxArray:
@@ -75,18 +74,18 @@ def traced_components(
 ) -> tuple[JaxArray, ...]:
     """Mean, root and log-weights of a mixture whose values are not known yet."""
     mean = jnp.asarray(mean) * 1.0
-    spread = jnp.asarray(spread) * 1.0
-    to_root: dict[str, Callable[..., JaxArray]] = {
-        "logvar": lambda logvar: jnp.exp(logvar / 2),
-        "std": lambda std: std,
-        "var": jnp.sqrt,
-        "cov": jnp.linalg.cholesky,
-    }
+    root = jnp.asarray(spread) * 1.0
+    if kind == "logvar":
+        root = jnp.exp(root / 2)
+    elif kind == "var":
+        root = jnp.sqrt(root)
+    elif kind == "cov":
+        root = jnp.linalg.cholesky(root)
     shape = (*mean.shape, mean.shape[1]) if kind == "cov" else mean.shape
     weights = jnp.ones(len(mean), mean.dtype) if weights is None else jnp.asarray(weights)
     # The inner `where` keeps the gradient at a weight of 0 from being NaN.
     logs = jnp.where(weights > 0, jnp.log(jnp.where(weights > 0, weights, 1.0)), -jnp.inf)
-    return mean, jnp.broadcast_to(to_root[kind](spread), shape), logs - jnp.log(weights.sum())
+    return mean, jnp.broadcast_to(root, shape), logs - jnp.log(weights.sum())
 
 
 def traced_log_prob(

@@ -68,7 +68,7 @@ def _first(name: str, values: Array, wrong: Array) -> str:
 def _cholesky(cov: Array) -> Array:
     stack = cov.reshape(-1, *cov.shape[-2:])
     scale = np.sqrt(np.abs(np.einsum("kii->ki", stack)))
-    skew = np.abs(stack - stack.transpose(0, 2, 1)) > 1e-4 * scale[:, :, None] * scale[:, None]
+    skew = np.abs(stack - stack.mT) > 1e-4 * scale[:, :, None] * scale[:, None]
     if skew.any():
         raise InputError(
             f"cov of component {np.argwhere(skew)[0, 0]} is not symmetric. "
@@ -132,7 +132,7 @@ def _shard(mean: Array, spread: Array, kind: str, count: int) -> Components:
 def _sharded(mean: Array, spread: Array, kind: str, weights: Array | None) -> AnyComponents:
     """Check the components where they lie. A spread that they all share goes to every shard."""
     count = len(mean)
-    build = partial(_shard, kind=kind, count=len(mean))
+    build = partial(_shard, kind=kind, count=count)
     if spread.ndim == (3 if kind == "cov" else 2) and len(spread) == count:
         shards = Shards.of(build, mean, spread)
     else:
@@ -293,11 +293,6 @@ class Mixture:
     @property
     def _gaussian(self) -> bool:
         return self._traced is not None or not isinstance(self._known, EncodedComponents)
-
-    @property
-    def _space(self) -> str:
-        """Where the posteriors lie: "real", "discrete", or "surface" for a simplex or sphere."""
-        return "real" if self._gaussian else self._parts.space
 
     @property
     def _parts(self) -> Any:

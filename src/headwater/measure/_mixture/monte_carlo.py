@@ -20,12 +20,7 @@ from headwater.core.errors import InputError, counted
 from headwater.core.parallel import serial_blas
 from headwater.core.validation import RandomState, check_count, check_positive, generator
 from headwater.measure._estimate import Estimate
-from headwater.measure._mixture.components import (
-    AnyComponents,
-    Components,
-    joint_log_sum,
-    marginal_log_sums,
-)
+from headwater.measure._mixture.components import AnyComponents, Components
 from headwater.measure._mixture.mixture import Mixture, Posteriors, as_mixture
 from headwater.measure._tables import outlying_rows
 
@@ -84,26 +79,37 @@ class Draws:
     """
 
     def __init__(
-        self, parts: AnyComponents, n_samples: int, population: bool, rng: np.random.Generator
+        self, q: Mixture, n_samples: int, population: bool, random_state: RandomState
     ) -> None:
-        count = len(parts.weights)
+        limit = _sample_limit(q)
+        if check_count("n_samples", n_samples, _FEWEST_SAMPLES) > limit:
+            raise InputError(
+                f"n_samples is {n_samples:,}, and the limit in {q.dim} dimensions is {limit:,}. "
+                "Ask for fewer, or average several runs."
+            )
+        self.q = q
+        self.parts = q._parts
+        self.rng = generator(random_state)
+        self.population = bool(population and np.count_nonzero(q.weights) > 1)
+
+        count = len(q)
         pairs = -(-n_samples // 2)
         if pairs > count:
             pairs = -(-pairs // count) * count
-        order = rng.permutation(count)
-        edges = np.cumsum(parts.weights[order])
-        ticks = (np.arange(pairs) + rng.uniform(1e-6, 1 - 1e-6)) / pairs * edges[-1]
+        order = self.rng.permutation(count)
+        edges = np.cumsum(q.weights[order])
+        ticks = (np.arange(pairs) + self.rng.uniform(1e-6, 1 - 1e-6)) / pairs * edges[-1]
         chosen = order[np.searchsorted(edges, ticks)]
         self.rows = np.tile(chosen, 2)
-        self.points, self.log_own = parts.draw(self.rows, rng)
+        self.points, self.log_own = self.parts.draw(self.rows, self.rng)
 
         self._starts = np.flatnonzero(np.diff(chosen, prepend=-1))
         self._counts = np.diff(self._starts, append=pairs)
-        leftover = pairs * parts.weights % 1
+        leftover = pairs * q.weights % 1
         self._rounding = float(leftover @ (1 - leftover)) / pairs**2
-        rows = max(effective_count(parts.weights), 2.0)
+        rows = max(effective_count(q.weights), 2.0)
         # A row moves a weighted mean by its weight times its distance from that mean.
-        self._leverage = parts.weights * rows / (rows - 1) * population
+        self._leverage = q.weights * rows / (rows - 1) * self.population
         self._quantile = float(stats.t.ppf(0.975, rows - 1))
 
     def __len__(self) -> int:
@@ -132,10 +138,10 @@ class Draws:
         data = max(float(across @ self._leverage[self.rows[self._starts]]), 0.0)
         return Average(float(values.mean()), monte_carlo, data, self._quantile)
 
-    def exact_average(self, values: Array, weights: Array) -> Average:
+    def exact_average(self, values: Array) -> Average:
         """The weighted mean of one exactly known value a component."""
-        value = float(weights @ values)
-        variance = float((weights * self._leverage) @ (values - value) ** 2)
+        value = float(self.q.weights @ values)
+        variance = float((self.q.weights * self._leverage) @ (values - value) ** 2)
         return Average(value, 0.0, variance, self._quantile)
 
 
@@ -174,12 +180,13 @@ def _moments(parts: Components, shares: Array) -> Components:
             scaled *= np.sqrt(mass[members[block], k, None])
             cov[k] += scaled.T @ scaled
     trust = (rows * weights / (rows * weights + d))[:, None, None]
-    cov = trust * cov + (1 - trust) * np.tensordot(weights / weights.sum(), cov, 1)
+    weights /= weights.sum()
+    cov = trust * cov + (1 - trust) * np.tensordot(weights, cov, 1)
     cov *= 1 + 1e-10 * np.eye(d)
-    return Components(means, np.linalg.cholesky(cov), weights / weights.sum())
+    return Components(means, np.linalg.cholesky(cov), weights)
 
 
-def single_gaussian(parts: Components) -> Components:
+def _single_gaussian(parts: Components) -> Components:
     return _moments(parts, np.ones((len(parts.mean), 1)))
 
 
@@ -188,20 +195,20 @@ def _pooled(shard: Components) -> Components | None:
     weight = shard.weights.sum()
     if not weight:
         return None
-    return single_gaussian(shard.reweighted(shard.weights / weight)).reweighted(weight[None])
+    return _single_gaussian(shard.reweighted(shard.weights / weight)).reweighted(weight[None])
 
 
 def overall_gaussian(parts: AnyComponents) -> Components:
-    """`single_gaussian`, from that of each shard."""
+    """`_single_gaussian`, from that of each shard."""
     pooled = [(p.mean, p.root, p.weights) for p in parts.each_shard(_pooled) if p is not None]
-    return single_gaussian(Components(*map(np.concatenate, zip(*pooled, strict=True))))
+    return _single_gaussian(Components(*map(np.concatenate, zip(*pooled, strict=True))))
 
 
 def _clustered(parts: Components, count: int, rng: np.random.Generator) -> Components:
     """Expectation-maximisation. scikit-learn's would ignore each component's own covariance."""
     rows, d = parts.mean.shape
     if count == 1:
-        return single_gaussian(parts)
+        return _single_gaussian(parts)
     scale = parts.diagonal.std[0]
     x = ((parts.mean - parts.centre) / scale).astype(np.float32)
     seeds = kmeans_plusplus(x[:_MOST_SEEDING_ROWS], count, random_state=int(rng.integers(2**31)))[0]
@@ -226,19 +233,19 @@ class CrossFit:
     bound stays useful where components barely overlap and leaving one out leaves nothing nearby.
     """
 
-    densities: tuple[Components, Components]
+    densities: list[Components]
     scorer: Array  # for each point, 0 or 1
 
     def log_prob(self, points: Array, marginal: bool = False) -> Array:
-        evaluate = marginal_log_sums if marginal else joint_log_sum
         out = np.empty(points.shape if marginal else len(points))
         for half, density in enumerate(self.densities):
-            out[self.scorer == half] = evaluate(density, points[self.scorer == half], None)
+            mine = self.scorer == half
+            out[mine] = density.log_sum(points[mine], None, marginal, "numba")
         return out
 
     def sample(self, rng: np.random.Generator) -> Array:
         """For each point, a draw from the density that scores it."""
-        out = np.empty((len(self.scorer), self.densities[0].mean.shape[1]))
+        out = np.empty((len(self.scorer), self.densities[0].dim))
         for half, density in enumerate(self.densities):
             mine = self.scorer == half
             rows = rng.choice(len(density.mean), mine.sum(), p=density.weights)
@@ -246,24 +253,22 @@ class CrossFit:
         return out
 
 
-def cross_fit(
-    parts: AnyComponents, rows: Array, points: Array, rng: np.random.Generator
-) -> tuple[CrossFit, Array]:
-    """The best of ever richer fits, and its log-density at `points`, drawn from `rows`."""
-    order = rng.permutation(np.flatnonzero(parts.weights))
-    halves = [parts.take(order[k::2][:_MOST_ROWS]) for k in range(2)]
-    scorer = np.isin(rows, order[::2]).astype(int)
+def cross_fit(draws: Draws) -> tuple[CrossFit, Array]:
+    """The best of ever richer fits, and its log-density at the draws."""
+    order = draws.rng.permutation(np.flatnonzero(draws.q.weights))
+    halves = [draws.parts.take(order[k::2][:_MOST_ROWS]) for k in range(2)]
+    scorer = np.isin(draws.rows, order[::2]).astype(int)
 
-    def scored(first: Components, second: Components) -> tuple[CrossFit, Array]:
-        fit = CrossFit((first, second), scorer)
-        return fit, fit.log_prob(points)
+    def scored(densities: list[Components]) -> tuple[CrossFit, Array]:
+        fit = CrossFit(densities, scorer)
+        return fit, fit.log_prob(draws.points)
 
-    best = scored(*(half.diagonal for half in halves))
+    best = scored([half.diagonal for half in halves])
     size = len(halves[1].mean)
     for count in (1, *_CLUSTERS):
-        if count * _ROWS_A_CLUSTER > size or points.shape[1] > _MOST_FULL_DIMENSIONS:
+        if count * _ROWS_A_CLUSTER > size or draws.q.dim > _MOST_FULL_DIMENSIONS:
             break
-        richer = scored(*map(_clustered, halves, (count, count), rng.spawn(2)))
+        richer = scored([_clustered(half, count, draws.rng.spawn(1)[0]) for half in halves])
         if richer[1].mean() > best[1].mean():
             best = richer
         elif count > 1:
@@ -288,23 +293,18 @@ def _best_blend(first: Array, second: Array, rows: int) -> Array:
     return max(options, key=np.mean)
 
 
-class MonteCarlo:
-    def __init__(
-        self, q: Mixture, n_samples: int, population: bool, rng: np.random.Generator
-    ) -> None:
-        self.q = q
-        self.parts = q._parts
-        self.rng = rng
-        self.population = bool(population and np.count_nonzero(q.weights) > 1)
-        self.draws = Draws(self.parts, n_samples, self.population, rng)
-        self.points = self.draws.points
-        self.can_fit = q._space == "real"  # elsewhere a Gaussian is no density, and so no bound
+class MonteCarlo(Draws):
+    """The draws, and the log-densities at them, each computed when it is first needed."""
+
+    @property
+    def can_fit(self) -> bool:
+        """Outside real space a Gaussian is no density, and so gives no bound."""
+        return self.parts.space == "real"
 
     def _bracket(self, log_own: Array, marginal: bool) -> Bracket:
-        rows = self.draws.rows
-        others = self.parts.log_sum(self.points, rows, marginal, self.q.backend)
-        log_weight = self.parts.log_weights[rows]
-        log_rest = self.q._log_rest(rows)
+        others = self.parts.log_sum(self.points, self.rows, marginal, self.q.backend)
+        log_weight = self.parts.log_weights[self.rows]
+        log_rest = self.q._log_rest(self.rows)
         if marginal:
             log_weight = log_weight[:, None]
             log_rest = log_rest[:, None]
@@ -313,22 +313,22 @@ class MonteCarlo:
 
     @cached_property
     def joint(self) -> Bracket:
-        return self._bracket(self.draws.log_own, marginal=False)
+        return self._bracket(self.log_own, marginal=False)
 
     @cached_property
     def marginals(self) -> Bracket:
-        return self._bracket(self.parts.own_marginals(self.points, self.draws.rows), marginal=True)
+        return self._bracket(self.parts.own_marginals(self.points, self.rows), marginal=True)
 
     @cached_property
     def fitted(self) -> tuple[CrossFit, Array]:
-        return cross_fit(self.parts, self.draws.rows, self.points, self.rng)
+        return cross_fit(self)
 
     @cached_property
     def joint_low(self) -> Array:
         """The best of leaving one out, a fitted density, the product of marginals, and blends."""
         low = self.joint.left_out
         others = [lambda: self.fitted[1]] if self.can_fit else []
-        if self.q._gaussian or self.parts.has_marginals:
+        if self.parts.has_marginals:
             others.append(lambda: self.marginals_low.sum(axis=1))
         for other in others:
             if self.joint.high.mean() - low.mean() > _TIGHT:
@@ -348,7 +348,7 @@ class MonteCarlo:
     @cached_property
     def own_share(self) -> float:
         """How much of the mixture's density at a typical draw is its own component's."""
-        log_own = self.parts.log_weights[self.draws.rows] + self.draws.log_own
+        log_own = self.parts.log_weights[self.rows] + self.log_own
         return float(np.exp(log_own - self.joint.high).mean())
 
     @cached_property
@@ -356,10 +356,10 @@ class MonteCarlo:
         """How many of the rows that were drawn from lie far beyond the others."""
         if not self.q._gaussian:  # a far draw may only be a heavy tail
             return 0
-        first = np.unique(self.draws.rows, return_index=True)[1]
+        first = np.unique(self.rows, return_index=True)[1]
         return int(outlying_rows(self.points[first], ratio=_OUTLIER_RATIO).sum())
 
-    def notes(self, value: Average, low: float, high: float, joint: bool = True) -> list[str]:
+    def notes(self, value: Average, low: float, high: float, joint: bool) -> list[str]:
         """What a reader must know before trusting the value."""
         if not self.population:
             return []
@@ -370,7 +370,7 @@ class MonteCarlo:
                 f"The posteriors of {counted(self.outliers, 'row')} lie far beyond all the others, "
                 "and may decide the value. Check for codes of missing values, such as -9999."
             )
-        if rows >= _FEW_ROWS and rows < np.count_nonzero(self.q.weights) / 2:
+        if _FEW_ROWS <= rows < np.count_nonzero(self.q.weights) / 2:
             notes.append(
                 f"The weights are so uneven that {len(self.q):,} rows count as {rows:.0f}. The "
                 "heaviest rows are then rare, and the interval may be too narrow."
@@ -405,7 +405,7 @@ class MonteCarlo:
             (low, high if high < 1e80 else math.inf),  # a draw that no other row could give
             math.sqrt(value.monte_carlo),
             math.sqrt(value.data),
-            len(self.draws),
+            len(self),
             tuple(self.notes(value, low, high, joint)),
         )
 
@@ -418,18 +418,6 @@ def within(estimate: Estimate, floor: float, ceiling: float = math.inf) -> Estim
 
 def _sample_limit(q: Mixture) -> int:
     return max(min(_MOST_SAMPLES, _MOST_CELLS // q.dim), DEFAULT_SAMPLES)
-
-
-def draw_from(
-    q: Mixture, n_samples: int, population: bool, random_state: RandomState
-) -> MonteCarlo:
-    limit = _sample_limit(q)
-    if check_count("n_samples", n_samples, _FEWEST_SAMPLES) > limit:
-        raise InputError(
-            f"n_samples is {n_samples:,}, and the limit in {q.dim} dimensions is {limit:,}. "
-            "Ask for fewer, or average several runs."
-        )
-    return MonteCarlo(q, n_samples, population, generator(random_state))
 
 
 def to_target_stderr(
@@ -446,7 +434,7 @@ def to_target_stderr(
     rng = generator(random_state)
     while True:
         with serial_blas():
-            estimate = measure(draw_from(q, n_samples, population, rng))
+            estimate = measure(MonteCarlo(q, n_samples, population, rng))
         if target is None or estimate.stderr <= target or not math.isfinite(estimate.value):
             return estimate
         # Once the data's own error is most of it, more draws change next to nothing.

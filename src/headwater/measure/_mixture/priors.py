@@ -38,19 +38,18 @@ class PriorDensity:
             )
         if is_distribution(getattr(prior, "__self__", None)):  # its `log_prob`
             prior = prior.__self__
-        if is_distribution(prior):
-            prior = plain(prior)
         self._prior = prior
         self._dim = dim
         names = (name for name in ("log_prob", "logpdf", "logpmf") if hasattr(prior, name))
         self._density: Any = getattr(prior, next(names, ""), prior)
+        if is_distribution(prior):
+            self._prior = plain(prior)
+            self._density = TorchDensity(self._prior)
         if not callable(self._density):
             raise InputError(
                 f"The prior is a {type(prior).__name__}. It must be a Mixture, an object with "
                 "log_prob or logpdf, or a function from points to their log-density."
             )
-        if is_distribution(prior):
-            self._density = TorchDensity(prior)
         self.gaussian: Components | None = None
         if isinstance(prior, Mixture) and len(prior) == 1 and prior._gaussian:
             self.gaussian = prior._parts.take(np.arange(1))
@@ -102,20 +101,20 @@ class PriorDensity:
             "log-density that gives one number a coordinate."
         )
 
-    def sample(self, count: int, rng: np.random.Generator) -> Array:
+    def sample(self, count: int, random_state: np.random.Generator) -> Array:
         prior = self._prior
         shape = (count, self._dim)
         if isinstance(prior, Mixture):
-            return prior.sample(count, random_state=rng)
-        with evaluating(prior), seeded(rng):
+            return prior.sample(count, random_state=random_state)
+        with evaluating(prior), seeded(random_state):
             if is_distribution(prior):
                 whole = prior.batch_shape.numel() * prior.event_shape.numel() == self._dim
                 drawn = prior.sample((count,) if whole else shape)
             elif hasattr(prior, "rvs"):
                 by_coordinate = self._evaluate(np.zeros((self._dim + 1, self._dim))).ndim == 2
-                drawn = prior.rvs(size=shape if by_coordinate else count, random_state=rng)
+                drawn = prior.rvs(size=shape if by_coordinate else count, random_state=random_state)
             elif type(prior).__module__.startswith("scipy."):
-                drawn = prior.sample(shape, rng=rng)
+                drawn = prior.sample(shape, rng=random_state)
             else:
                 drawn = prior.sample(count)
         points = as_real("the prior's sample", drawn)
@@ -130,15 +129,16 @@ def prior_of(q: Mixture, prior: Prior) -> PriorDensity:
     """The prior, or the default for q. Densities over different spaces have no ratio."""
     if prior is None and not q._gaussian and q._parts.encoder.categories:
         prior = stats.randint(0, q._parts.encoder.categories)
-    if prior is None and q._space != "real":
+    space = q._parts.space
+    if prior is None and space != "real":
         raise InputError(
-            f"The posteriors lie on a {q._space.replace('discrete', 'discrete set')}, so N(0, I) "
+            f"The posteriors lie on a {space.replace('discrete', 'discrete set')}, so N(0, I) "
             "cannot be their prior. Pass prior=, over the same values."
         )
     density = PriorDensity(prior, q.dim)
     if density.can_sample and not (q._gaussian and isinstance(density._prior, Mixture)):
         discrete = bool((density.sample(16, np.random.default_rng(0)) % 1 == 0).all())
-        if discrete != (q._space == "discrete"):
+        if discrete != (space == "discrete"):
             kinds = ("discrete", "continuous")[:: 1 if discrete else -1]
             raise InputError(
                 f"The prior is {kinds[0]} and the posteriors are {kinds[1]}. They must be alike."

@@ -271,8 +271,11 @@ def test_a_worker_that_is_killed_changes_nothing(client, mixed, code, monkeypatc
     known, step = hw.ICA(random_state=0).fit(mixed.observed), _quasi_newton._DensityDescent.step
     first = set(client.run(os.getpid).values())
 
+    steps = []
+
     def killing(search, *args):
-        if search.passes > 2 and not (tmp_path / "killed").exists():
+        steps.append(search)
+        if len(steps) > 2 and not (tmp_path / "killed").exists():
             (tmp_path / "killed").touch()
             held = {worker: len(keys) for worker, keys in client.has_what().items()}
             os.kill(client.run(os.getpid)[max(held, key=held.get)], signal.SIGKILL)

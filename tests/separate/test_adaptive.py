@@ -66,7 +66,7 @@ def test_the_gradient_is_that_of_the_loss(seed, d, rows):
     rng = np.random.default_rng(seed)
     z = rng.laplace(size=(d, rows)).astype(np.float32)
     unmixing, step = np.eye(d) + 0.1 * rng.normal(size=(d, d)), 2e-3 * rng.normal(size=(d, d))
-    likelihood, densities = CompositeLikelihood(z), Densities.of(z, 5)
+    likelihood, densities = CompositeLikelihood(z), Densities(z, 5)
     less, at, more = (likelihood(densities, unmixing + k * step @ unmixing) for k in (-1, 0, 1))
     assert (more.loss - less.loss) / 2 == pytest.approx(np.vdot(at.gradient, step), abs=5e-6)
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
 from functools import cache, partial
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import joblib
@@ -20,7 +21,7 @@ from joblib.parallel import get_active_backend
 from threadpoolctl import ThreadpoolController
 
 from headwater.core.errors import InputError
-from headwater.core.progress import current_deadline, deadline, progress, stopping_on
+from headwater.core.progress import current_deadline, deadline, progress
 
 if TYPE_CHECKING:
     import jax
@@ -153,15 +154,26 @@ def run_ranges(work: Callable[[int, int], object], count: int) -> None:
     """Call `work(start, stop)` on disjoint ranges that cover `range(count)`, one a thread."""
     with _sharing_cores():
         threads = max(min(thread_count(), count), 1)
-        edges = [count * k // threads for k in range(threads + 1)]
-        pool = _process(os.getpid()).pool
-        others = [pool.submit(work, edges[k], edges[k + 1]) for k in range(1, threads)]
+        first, *rest = pairwise(count * k // threads for k in range(threads + 1))
+        others = [_process(os.getpid()).pool.submit(work, *span) for span in rest]
         try:
-            work(edges[0], edges[1])
+            work(*first)
         finally:
             wait(others)
     for future in others:
         future.result()
+
+
+def map_on_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """`function` of each item, in order, with the items spread as by `run_ranges`."""
+    results = {}
+
+    def work(start: int, stop: int) -> None:
+        for k in range(start, stop):
+            results[k] = function(items[k])
+
+    run_ranges(work, len(items))
+    return [results[k] for k in sorted(results)]
 
 
 def serially(task: Callable[..., R], *args: object) -> R:
@@ -191,17 +203,14 @@ class _Turns:
                 self.changed.wait(0.1)  # the share also grows when another caller leaves
             self.running += 1
         try:
-            with stopping_on(self.over), deadline(self.end):
+            with deadline(self.end, self.over):
                 return serially(task, item)
         finally:
             with self.changed:
                 self.running -= 1
                 self.changed.notify_all()
 
-    def __enter__(self) -> "_Turns":
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         """After Ctrl-C or an error, the tasks still running stop at their next step."""
         self.over.set()
         with self.changed:
@@ -307,7 +316,7 @@ def _results(
     elif client is not None:
         yield from _on_cluster(client, task, items, load)
     elif getattr(backend, "uses_threads", False):
-        with _Turns() as turns:
+        with closing(_Turns()) as turns:
             yield from run(_limit())(joblib.delayed(turns.take)(call, item) for item in items)
     else:
         if type(backend) is JOBLIB_BACKENDS["multiprocessing"]:

@@ -24,8 +24,8 @@ LOG = logging.getLogger("headwater")
 _outermost = threading.Lock()
 _shown: list[Callable[[int], None]] = []  # at most one: what is told of the outermost's steps
 _bars: list["Progress"] = []  # at most one
-_stop: ContextVar[threading.Event | None] = ContextVar("stop", default=None)
-_end: ContextVar[float] = ContextVar("end", default=math.inf)
+# When the time is up, and the event that says that nobody is waiting.
+_limits = ContextVar[tuple[float, threading.Event | None]]("limits", default=(math.inf, None))
 
 
 class OutOfTimeError(Exception):
@@ -33,37 +33,29 @@ class OutOfTimeError(Exception):
 
 
 def current_deadline() -> float:
-    return _end.get()
+    return _limits.get()[0]
 
 
 @contextmanager
-def deadline(end: float) -> Iterator[None]:
-    """Once `time.monotonic()` passes `end`, this thread's next step raises OutOfTimeError."""
-    token = _end.set(end)
+def deadline(end: float, stop: threading.Event | None = None) -> Iterator[None]:
+    """Once `time.monotonic()` passes `end`, this thread's next step raises OutOfTimeError.
+
+    Once `stop` is set, or that of an enclosing block, it raises CancelledError.
+    """
+    token = _limits.set((end, stop or _limits.get()[1]))
     try:
         _check_stop()
         yield
     finally:
-        _end.reset(token)
+        _limits.reset(token)
 
 
 def _check_stop() -> None:
-    if time.monotonic() >= _end.get():
+    end, stop = _limits.get()
+    if time.monotonic() >= end:
         raise OutOfTimeError
-    stop = _stop.get()
     if stop is not None and stop.is_set():
         raise CancelledError
-
-
-@contextmanager
-def stopping_on(stop: threading.Event) -> Iterator[None]:
-    """Once `stop` is set, this thread's next step raises CancelledError."""
-    token = _stop.set(stop)
-    try:
-        _check_stop()
-        yield
-    finally:
-        _stop.reset(token)
 
 
 def erase_bar() -> None:

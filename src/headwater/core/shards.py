@@ -73,10 +73,6 @@ def _task(function: Callable[..., object], *args: object) -> "Delayed":
     return dask.delayed(partial(serially, function), pure=False)(*args, dask_key_name=key)
 
 
-def _combined(combine: Callable[[R, R], R], *results: R) -> R:
-    return reduce(combine, results)
-
-
 @dataclass(frozen=True, eq=False)
 class Shards:
     """One object for each block of rows. `each` below holds one more argument for each shard."""
@@ -129,7 +125,7 @@ class Shards:
         level = list(self.pieces)
         while len(level) > 1:
             groups = (level[at : at + _FAN_IN] for at in range(0, len(level), _FAN_IN))
-            level = [_task(partial(_combined, combine), *group) for group in groups]
+            level = [_task(partial(reduce, combine), group) for group in groups]
         return level[0].compute()
 
     def select(self, take: Callable[..., object], rows: Array) -> "Shards":

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy.spatial.distance import cdist
 from scipy.special import logsumexp
 
 from headwater.core.arrays import Array
@@ -110,7 +111,7 @@ def clustered_encoder(
     mean = draw(check_count("n", n), spread)
     scale = float(np.hypot(noise, spread))
     z = draw(100_000, scale)
-    distance = np.stack([((z - centre) ** 2).sum(axis=1) for centre in centres])
+    distance = cdist(centres, z, "sqeuclidean")
     log_q = logsumexp(-distance / (2 * scale**2), axis=0) - np.log(clusters) - d * np.log(scale)
     cov = np.atleast_2d(np.cov(centres.T, bias=True)) + scale**2 * np.eye(d)
     kl = float((log_q + (z**2).sum(axis=1) / 2).mean())

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.linalg import solve_triangular
 from scipy.special import ndtr
 
 from headwater.core.arrays import Array
@@ -47,11 +46,11 @@ def _gaussian_darmois(x: Array, cov: ArrayLike) -> tuple[Array, RowMap, RowMap]:
         raise InputError(f"cov must be a symmetric positive definite matrix of shape {(d, d)}.")
     root = np.linalg.cholesky(matrix)
     mean = x.mean(axis=0)
-    sources = ndtr(solve_triangular(root, (x - mean).T, lower=True).T)
+    whitener = np.linalg.inv(root)
     return (
-        sources,
+        ndtr((x - mean) @ whitener.T),
         lambda s: root @ jax.scipy.special.ndtri(s) + mean,
-        lambda v: jax.scipy.special.ndtr(np.linalg.inv(root) @ (v - mean)),
+        lambda v: jax.scipy.special.ndtr(whitener @ (v - mean)),
     )
 
 

@@ -67,15 +67,16 @@ def loaded(value: Held) -> Array:
 
 
 def _read_dataset(dataset: h5py.Dataset, path: Path, flipped: bool) -> Array:
-    fix, width = "Save a shorter stretch of it.", dataset.dtype.itemsize
+    fix = "Save a shorter stretch of it."
     streamed = dataset.ndim == 2 and goes_to_disk(dataset.shape, dataset.dtype)
-    check_unpacked(path, math.prod(dataset.shape) * width, fix, streamed)
+    check_unpacked(path, dataset.nbytes, fix, streamed)
     if not streamed:
-        return np.asarray(dataset[()]).T if flipped else np.asarray(dataset[()])
+        return dataset[...].T if flipped else dataset[...]
     # Along the longer side, in whole chunks, so that each is unpacked once.
     wide = dataset.shape[1] >= dataset.shape[0]
-    shape, chunk = (max(dataset.shape), min(dataset.shape)), (dataset.chunks or (1, 1))[wide]
-    check_unpacked(path, chunk * shape[1] * width, fix)
+    shape = (max(dataset.shape), min(dataset.shape))
+    chunk = (dataset.chunks or (1, 1))[wide]
+    check_unpacked(path, chunk * shape[1] * dataset.dtype.itemsize, fix)
     table = Spool(shape, dataset.dtype).fill(
         dataset[:, rows].T if wide else dataset[rows] for rows in row_blocks(*shape, chunk)
     )
@@ -84,12 +85,14 @@ def _read_dataset(dataset: h5py.Dataset, path: Path, flipped: bool) -> Array:
 
 def _datasets(path: Path) -> Iterator[tuple[str, Held | None]]:
     """An HDF5 file's datasets, as `group.dataset`; None for what is not numbers."""
-    file, places = h5py.File(path, "r"), list[str]()  # it is closed when nothing refers to it
+    file = h5py.File(path, "r")  # it is closed when nothing refers to it
+    places: list[str] = []
     file.visit(places.append)  # which follows no link, and so meets no loop or other file
     for place in places:
         if place.startswith("#") or not isinstance(file[place], h5py.Dataset):
             continue
-        dataset, name = file[place], place.replace("/", ".")
+        dataset = file[place]
+        name = place.replace("/", ".")
         kind = dataset.attrs.get("MATLAB_class")
         skip = kind in (b"char", b"cell") or _PLACEHOLDERS.intersection(dataset.attrs)
         if skip or dataset.dtype.kind not in "biuf" or dataset.shape is None:
@@ -111,7 +114,7 @@ def _fields(struct: Mapping[str, object], prefix: str = "") -> Iterator[tuple[st
             yield prefix + key, np.asarray(value) if numbers else None
 
 
-def tensors_in(path: Path) -> dict[str, Held]:
+def _tensors_in(path: Path) -> dict[str, Held]:
     """The tensors of a safetensors file, which may be a whole model, by name."""
     import ml_dtypes  # noqa: F401  (it gives NumPy the type bfloat16)
     import safetensors
@@ -135,7 +138,8 @@ def mapped_npy(path: Path) -> Array:
     """A .npy file as a read-only memory map."""
     with path.open("rb") as handle:
         shape, dtype = npy_header(handle)
-        needed, held = math.prod(shape) * dtype.itemsize, path.stat().st_size - handle.tell()
+        needed = math.prod(shape) * dtype.itemsize
+        held = path.stat().st_size - handle.tell()
     if needed > held and not dtype.hasobject:
         raise InputError(
             f"{path} claims the shape {shape}, which needs {in_bytes(needed)}, and it holds "
@@ -144,7 +148,7 @@ def mapped_npy(path: Path) -> Array:
     return np.lib.format.open_memmap(path, mode="r")
 
 
-def npz_arrays(path: Path) -> dict[str, Array | None]:
+def _npz_arrays(path: Path) -> dict[str, Array | None]:
     """The arrays of a .npz file; None for those of Python objects."""
     with zipfile.ZipFile(path) as archive:
         try:
@@ -159,9 +163,9 @@ def variables_in(path: Path) -> Mapping[str, Held | None]:
     if suffix == ".npy":
         return {path.stem: mapped_npy(path)}
     if suffix == ".npz":
-        return npz_arrays(path)
+        return _npz_arrays(path)
     if suffix == ".safetensors":
-        return tensors_in(path)
+        return _tensors_in(path)
     if suffix != ".mat" or h5py.is_hdf5(path):
         return dict(_datasets(path))
     check_mat(path)
@@ -272,7 +276,8 @@ def read_array(path: Path, options: ReadOptions) -> Recording:
 def _replace_in_npz(source: Path, target: Path, new: Mapping[str, Array]) -> None:
     with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w") as archive:
         for entry in old.infolist():
-            archive.compression, name = entry.compress_type, entry.filename.removesuffix(".npy")
+            archive.compression = entry.compress_type
+            name = entry.filename.removesuffix(".npy")
             with archive.open(entry.filename, "w", force_zip64=True) as member:
                 if name in new:
                     np.save(member, new[name])
@@ -376,13 +381,15 @@ def _copier(source: Path) -> Callable[[Path, Path, Mapping[str, Array]], None] |
 
 def write_array(path: Path, recording: Recording) -> bool:
     """Write the columns, and say whether the input's other variables are in the file too."""
-    suffix, data = _format(path), recording.data
+    suffix = _format(path)
+    data = recording.data
     # The input is of use if it has this format, and the same columns.
     origin = recording.origins[0] if len(recording.origins) == len(recording.runs) else None
     if not isinstance(origin, _SourceVariables) or _format(origin.path) != suffix:
         origin = None
     if origin and len(recording.runs) == 1:
-        copy, changed = _copier(origin.path), _as_stored(path, recording, origin)
+        copy = _copier(origin.path)
+        changed = _as_stored(path, recording, origin)
         if copy:
             copy(origin.path, path, changed)
             return True

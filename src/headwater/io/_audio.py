@@ -54,7 +54,8 @@ def _private_map(path: Path) -> mmap.mmap:
 
 def _chunks(content: mmap.mmap) -> Iterator[tuple[bytes, _Chunk]]:
     """The chunks of a WAV (RIFF, RIFX or RF64), as far as they have names."""
-    order, at = ">" if content[:4] == b"RIFX" else "<", 12
+    order = ">" if content[:4] == b"RIFX" else "<"
+    at = 12
     for _ in range(_MOST_CHUNKS if content[8:12] == b"WAVE" else 0):
         if at + 8 > len(content) or not _NAME.match(content[at : at + 4]):
             return
@@ -190,7 +191,8 @@ def _rounded(block: Array, bits: int) -> Array:
 
 def _copy_chunks(source: Path, target: Path) -> None:
     """Add the source's markers, broadcast fields and tags to a new WAV, and its speaker layout."""
-    old, written = _private_map(source), dict(_chunks(_private_map(target)))
+    old = _private_map(source)
+    written = dict(_chunks(_private_map(target)))
     with target.open("rb+") as new:
         for name, (start, end) in _chunks(old) if old[:4] != b"RIFX" else ():
             repeated = name in written and old[start : start + 4] == b"INFO"
@@ -200,7 +202,8 @@ def _copy_chunks(source: Path, target: Path) -> None:
             elif name not in _OF_THE_SAMPLES and end <= len(old) and not repeated:
                 padding = bytes(new.seek(0, os.SEEK_END) % 2)
                 new.write(padding + old[start - 8 : end] + bytes((end - start) % 2))
-        size, long = new.seek(0, os.SEEK_END) - 8, b"ds64" in written
+        size = new.seek(0, os.SEEK_END) - 8
+        long = b"ds64" in written
         new.seek(20 if long else 4)
         new.write(struct.pack("<Q" if long else "<I", size))
 
@@ -219,11 +222,13 @@ def write_audio(
     if rate is None or rate != round(rate):
         raise InputError(f"Audio needs a whole sampling rate, and it is {rate}. Give --rate.")
     peak = float(peaks(sound).max()) or 1.0  # silence stays silent at any volume
-    container, clips = path.suffix[1:].upper(), peak > 1 + 1e-12 and not loud
+    container = path.suffix[1:].upper()
+    clips = peak > 1 + 1e-12 and not loud
     subtype = _subtype(path, origins, clips)
     if clips and container == "FLAC":
         warn(f"{path.name} would clip (peak {peak:.3g}), so it was scaled down to {_PEAK}.")
-        loud, subtype = True, "PCM_24"
+        loud = True
+        subtype = "PCM_24"
     origin = origins[0] if len(origins) == 1 else None
     if container == "WAV" and sound.size * _BITS[subtype] / 8 > _MOST_IN_A_WAV:
         container = "RF64"

@@ -58,7 +58,8 @@ def stated_rate(line: str) -> float | None:
     def number(text: str) -> float:  # 1,000 is a thousand, and 2,5 is two and a half
         return float(re.sub(r"^([1-9]\d*),(\d00)$", r"\1\2", text).replace(",", "."))
 
-    rate, step = _STATED_RATE.search(line.casefold()), _STATED_STEP.match(line.casefold())
+    rate = _STATED_RATE.search(line.casefold())
+    step = _STATED_STEP.match(line.casefold())
     if rate:
         return number(rate[2] or rate[4]) * (1000 if "khz" in rate.groups() else 1) or None
     seconds = step and number(step[1]) * (seconds_in(step[2]) or 0)
@@ -109,7 +110,8 @@ def _even_step(values: Array) -> float | None:
     rows = _sound_rows(values)
     if len(rows) < max(9, 0.8 * len(values)):
         return None
-    known, apart = values[rows], np.diff(rows)
+    known = values[rows]
+    apart = np.diff(rows)
     sign = 1.0 if (np.diff(known) > 0).sum() >= (np.diff(known) < 0).sum() else -1.0
     steps = sign * np.diff(known) / apart
     usual, large = np.quantile(steps, [0.5, 0.9])
@@ -151,7 +153,9 @@ def is_steady(values: Array) -> bool:
 
 def _timed_by(recording: Recording, k: int) -> Recording:
     """With the rate and the pauses of this time column, if it counts evenly."""
-    clock, name, file = clock_values(recording, k), recording.names[k], recording.paths[0].name
+    clock = clock_values(recording, k)
+    name = recording.names[k]
+    file = recording.paths[0].name
     step = _even_step(clock[:_ROWS_EXAMINED])
     if step is None:
         return recording

@@ -69,7 +69,8 @@ def _check_contents(matrix: memoryview, order: str, path: Path, depth: int = 1) 
 def check_mat(path: Path) -> None:
     """Refuse a v5 to v7 file that is too large or too deep. Damage is left for SciPy to name."""
     with path.open("rb") as handle, suppress(struct.error, zlib.error):
-        order, total = _BYTE_ORDERS.get(handle.read(128)[124:]), 0
+        order = _BYTE_ORDERS.get(handle.read(128)[124:])
+        total = 0
         while order:
             kind, size = struct.unpack(f"{order}2I", tag := handle.read(8))
             check_unpacked(path, total + size, _SAVE_ALONE)

@@ -29,7 +29,8 @@ _WITH_UNIT = re.compile(
 
 
 def _pattern(point: str, group: str) -> re.Pattern[str]:
-    point, group = re.escape(point), re.escape(group)
+    point = re.escape(point)
+    group = re.escape(group)
     whole = rf"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:{group}[0-9]{{2,3}})*{group}[0-9]{{3}})"
     return re.compile(rf"[+-]?(?:{whole}(?:{point}[0-9]*)?|{point}[0-9]+)(?:[eEdD][+-]?[0-9]+)?")
 
@@ -117,7 +118,8 @@ def _evidence(cells: Sequence[str]) -> tuple[dict[str, int], int | None]:
 
 
 def _parse(cells: Sequence[str], mark: str) -> Array:
-    pattern, joined = _PATTERNS[mark], "\0".join(cells)
+    pattern = _PATTERNS[mark]
+    joined = "\0".join(cells)
     if "_" not in joined and (mark == "." or "." not in joined):
         with suppress(ValueError):  # the quick way, if all are spelled as Python spells floats
             return np.array(joined.replace(mark, ".").split("\0"), dtype=np.float64)
@@ -140,7 +142,8 @@ def _refuse_if_ambiguous(cells: Sequence[str], example: str, settled: bool, comm
         raise InputError(
             f"{example} could have a decimal comma or a thousands separator. {_SAY_WHICH}"
         )
-    sizes, dotted = np.abs(_parse(cells, ".")), np.array(["." in cell for cell in cells])
+    sizes = np.abs(_parse(cells, "."))
+    dotted = np.array(["." in cell for cell in cells])
     whole = np.where(dotted | np.isnan(sizes), 0, sizes)
     # Numbers with a decimal point would be of the same size as the whole ones among them.
     unlike = dotted.any() and np.nanmin(sizes[dotted]) < whole.max() < 1000
@@ -165,7 +168,9 @@ def parse_columns(
     """
     evidence = list(map(_evidence, columns))
     proven = {mark for proof, _ in evidence for mark in proof}
-    parsed, chosen, unsure = [], [], ""
+    parsed = []
+    chosen = []
+    unsure = ""
     for cells, (proof, doubtful) in zip(columns, evidence, strict=True):
         marks = {decimal} if decimal else set(proof) or proven
         if len(marks) != 1 and proof:  # the cells of the rarer spelling are reported as bad

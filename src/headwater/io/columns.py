@@ -77,7 +77,8 @@ def _text_role(name: str | None, values: Array, cells: Array) -> Role | None:
         return None if len(numbers) else "empty"
     if is_identifier(name):
         return "text"
-    levels, counts = len(np.unique(numbers)), Counter(words[:5000])
+    levels = len(np.unique(numbers))
+    counts = Counter(words[:5000])
     if len(numbers) >= len(words):
         # A state such as "5more" recurs among few numbers, which a typing error does not.
         states = levels <= _FEW_CODES and min(counts.values()) >= 3
@@ -107,7 +108,9 @@ def _number_role(name: str | None, values: Array, beside_continuous: bool) -> tu
     if not len(known):
         return "empty", ""
     plain = "?" if name is None else plain_name(name)
-    whole, distinct, steps = (known % 1 == 0).all(), len(np.unique(known)), np.diff(known)
+    whole = (known % 1 == 0).all()
+    distinct = len(np.unique(known))
+    steps = np.diff(known)
     against, along = sorted([np.sum(steps > 0), np.sum(steps < 0)])
     ordered = 1 - against / len(steps) if along > 2 * against else 0
     long = ordered >= 0.95 and len(steps) >= 9
@@ -225,13 +228,15 @@ def from_columns(
 
 def without_missing_codes(recording: Recording) -> Recording:
     """A newly read table, with NaN wherever a measurement holds a code such as -999."""
-    codes, notes = {}, []
+    codes = {}
+    notes = []
     for k in recording.having("signal"):
         values = recording.data[:, k]
         code = missing_code(values)
         if code is not None:
             gaps = values == code
-            codes[k], values[gaps] = code, np.nan
+            codes[k] = code
+            values[gaps] = np.nan
             if k in recording.text:
                 recording.text[k][gaps] = ""
             notes.append(

@@ -124,7 +124,8 @@ def read_stack(paths: Sequence[Path], options: ReadOptions, colours: int = 1) ->
     Pictures get as few colours as their content needs, but at least `colours`.
     """
     if all(map(_holds_pictures, paths)):
-        stack, unused = _pictures(paths, colours), vars(options)
+        stack = _pictures(paths, colours)
+        unused = vars(options)
     elif all(ending(path) in (".npy", ".npz") for path in paths):
         parts = []
         for path in paths:

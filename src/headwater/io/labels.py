@@ -26,7 +26,8 @@ def _spelled(token: str, decoder: str) -> str:
     """As WordPiece would: a word's start bare, and any other piece after ##."""
     if "ByteLevel" in decoder and max(token.translate(_BYTES), default="") <= "\xff":
         raw = token.translate(_BYTES).encode("latin-1")
-        token, space = raw.decode(errors="backslashreplace"), " "
+        token = raw.decode(errors="backslashreplace")
+        space = " "
     elif "Metaspace" in decoder or "▁" in decoder:
         space = "▁"
     else:

@@ -15,7 +15,7 @@ from headwater.core.errors import InputError, listing, suggestion
 from headwater.core.labels import aligned, is_counter
 from headwater.core.text import plain_name
 from headwater.core.validation import as_table
-from headwater.io._arrays import Held, loaded, npz_arrays, tensors_in
+from headwater.io._arrays import Held, loaded, variables_in
 from headwater.io.columns import (
     choose_columns,
     column_labels,
@@ -91,7 +91,7 @@ def _is_spread(name: str) -> bool:
 def _named_arrays(path: Path) -> dict[str, Held]:
     check_readable(path)
     with unreadable(path):
-        arrays: dict[str, Any] = npz_arrays(path) if ending(path) == ".npz" else tensors_in(path)
+        arrays = variables_in(path)
     numeric = {n: a for n, a in sorted(arrays.items()) if a is not None and a.dtype.kind in "biuf"}
     if not numeric:
         raise InputError(f"{path} holds no array of numbers (Python objects are never opened).")
@@ -229,9 +229,9 @@ def _table_codes(
     path: Path, pick: str | None, reading: ReadOptions, factors: bool, labels: str | None
 ) -> Codes:
     table, picked = _picked_table(path, pick, reading)
-    means = [k for k, name in enumerate(table.names) if _meaning(re.sub(r"\d", "", name)) == "mean"]
-    spreads = any(_is_spread(re.sub(r"\d", "", name)) for name in table.names)
-    of_posterior = bool(means) and spreads and pick is None
+    stems = [re.sub(r"\d", "", name) for name in table.names]
+    means = [k for k, stem in enumerate(stems) if _meaning(stem) == "mean"]
+    of_posterior = bool(means) and any(map(_is_spread, stems)) and pick is None
     if picked is not None:
         columns = picked
     elif of_posterior:

@@ -31,9 +31,13 @@ EEG_ENDINGS = (
 )
 # Endings whose format is told by a file beside them. MNE reads Curry, Nicolet, NIRx and FIL's OPM.
 _BESIDE = {
-    **dict.fromkeys((".dat .dap", ".data .head", ".hdr .wl1", ".bin .json"), ".fif"),
-    **dict.fromkeys((".eeg .vhdr", ".dat .vhdr"), ".vmrk"),
-    ".dat .hea": ".hea",
+    (".dat", ".dap"): ".fif",
+    (".data", ".head"): ".fif",
+    (".hdr", ".wl1"): ".fif",
+    (".bin", ".json"): ".fif",
+    (".eeg", ".vhdr"): ".vmrk",
+    (".dat", ".vhdr"): ".vmrk",
+    (".dat", ".hea"): ".hea",
 }
 WITH_VARIABLES = (".npz", ".safetensors", ".mat", ".h5", ".hdf5")
 # Imported on use, since each brings a library of its own. Any other ending is read as text.
@@ -131,8 +135,8 @@ def unreadable(path: Path) -> Iterator[None]:
 def _read_file(path: Path, options: ReadOptions) -> Recording:
     check_readable(path)
     suffix = ending(path)
-    for pair, like in _BESIDE.items():
-        if pair.split()[0] == suffix and path.with_suffix(pair.split()[1]).exists():
+    for (named, beside), like in _BESIDE.items():
+        if named == suffix and path.with_suffix(beside).exists():
             suffix = like
     for endings, advice in _UNREAD.items():
         if suffix in endings.split():
@@ -200,8 +204,16 @@ def read_recording(paths: Sequence[Path], options: ReadOptions, guessing: bool =
 def read_views(
     paths: Sequence[Path], options: ReadOptions, guessing: bool = True
 ) -> list[Recording]:
-    """Read each file as one view of the same rows, as `read_recording` would."""
-    return _as_views([read_recording([path], options, guessing) for path in paths])
+    """Read each file as one view of the same rows, as `read_recording` would.
+
+    The views get one rate, and their gaps are marked.
+    """
+    parts = [read_recording([path], options, guessing) for path in paths]
+    if len(parts) < 2:
+        raise InputError("--as views needs two or more files, one for each view.")
+    _check_aligned(parts, "Views")
+    clock = _timekeeper(parts)
+    return [replace(with_gaps(p), rate=clock.rate, rate_source=clock.rate_source) for p in parts]
 
 
 def _as_runs(parts: Sequence[Recording]) -> Recording:
@@ -321,15 +333,6 @@ def with_gaps(part: Recording) -> Recording:
     if not (signals and blank.any()):
         return part
     return replace(part, usable=~blank if part.usable is None else part.usable & ~blank)
-
-
-def _as_views(parts: Sequence[Recording]) -> list[Recording]:
-    """The recordings with one rate and their gaps marked, if their rows are simultaneous."""
-    if len(parts) < 2:
-        raise InputError("--as views needs two or more files, one for each view.")
-    _check_aligned(parts, "Views")
-    clock = _timekeeper(parts)
-    return [replace(with_gaps(p), rate=clock.rate, rate_source=clock.rate_source) for p in parts]
 
 
 def _join(parts: Sequence[Recording], how: str | None) -> Recording:

@@ -125,7 +125,8 @@ def write_recording(path: Path, recording: Recording) -> None:
     recording : Recording
         As `with_values` or `sources_recording` gives it.
     """
-    suffix, source = ending(path), _source_table(recording)
+    suffix = ending(path)
+    source = _source_table(recording)
     complete = bool(source.events)
     if suffix in SEPARATORS:
         with path.open("w", encoding="utf-8", newline="") as text:
@@ -191,11 +192,13 @@ def sources_recording(recording: Recording, sources: Array, labelled: bool = Fal
     """
     lead = (recording.having("time") or recording.having("index"))[: recording.kind == "table"]
     names = [recording.names[k].replace(f"column {k}", recording.roles[k]) for k in lead]
-    kept, numbers = recording.as_written(lead), recording.data[:, lead]
+    kept = recording.as_written(lead)
+    numbers = recording.data[:, lead]
     labels = row_labels(recording) if labelled else None
     if labels:
         cells = np.array([label.replace("\0", r"\x00") for label in labels[1]], dtype=object)
-        names, kept = [labels[0], *names], [cells, *kept]
+        names = [labels[0], *names]
+        kept = [cells, *kept]
         numbers = np.insert(numbers.astype(float), 0, np.nan, axis=1)
     source_names = tuple(f"source_{k}" for k in range(sources.shape[1]))
     native = None

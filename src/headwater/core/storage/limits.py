@@ -27,7 +27,8 @@ _STRING_OR_COMMENT = re.compile(
 @cache
 def memory(root: Path = Path("/")) -> int:
     """The machine's physical memory or its container's limit, whichever is less, in bytes."""
-    sizes, groups = [], ""
+    sizes = []
+    groups = ""
     with suppress(AttributeError, ValueError, OSError):  # each of these is lacking on some system
         sizes.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
         groups = (root / "proc/self/cgroup").read_text()
@@ -53,10 +54,12 @@ def check_unpacked(path: Path, size: int, fix: str, streamed: bool = False) -> N
 
     `streamed` data go to disk in blocks, so they may outgrow memory if the file is large too.
     """
-    limit, why = memory(), "the memory of this machine or container"
+    limit = memory()
+    why = "the memory of this machine or container"
     allowed = MAX_STREAMED_RATIO * path.stat().st_size if streamed else 0
     if allowed > limit:
-        limit, why = allowed, f"{MAX_STREAMED_RATIO} times the file"
+        limit = allowed
+        why = f"{MAX_STREAMED_RATIO} times the file"
     if size > limit:
         raise InputError(
             f"{path} unpacks to {in_bytes(size)} or more, and the limit is {in_bytes(limit)}, "

@@ -60,7 +60,8 @@ def _count_rows(head: Array, rows: int) -> Array:
     """
     mask = np.zeros(rows, bool)
     if head.shape[1] > 1 and rows > 20:
-        top, below = head[:3], np.nan_to_num(head[3:])
+        top = head[:3]
+        below = np.nan_to_num(head[3:])
         far = (np.abs(top[0] - below[0]) > 4 * np.ptp(below, axis=0)).all()
         setting = far & (np.ptp(top, axis=1) == 0) & (top[:, 0] > 0)
         counts = (np.abs(top - rows + 1) <= (rows / 2 if far else 2)).all(axis=1)
@@ -94,17 +95,23 @@ def _summing_rows(table: pd.DataFrame, candidates: Array, labelled: bool) -> Arr
     more rounding than one that nothing but its values marks.
     """
     near = 0.03 * table.diff().abs().median().to_numpy() if labelled else 0
-    mask, values = np.zeros(len(table), bool), np.nan_to_num(table, posinf=0, neginf=0)
-    sums, counts, start = np.zeros((2, table.shape[1])), np.zeros((2, 1)), 0
+    mask = np.zeros(len(table), bool)
+    values = np.nan_to_num(table, posinf=0, neginf=0)
+    sums = np.zeros((2, table.shape[1]))
+    counts = np.zeros((2, 1))
+    start = 0
     for row in np.flatnonzero(candidates).tolist():
-        sums, counts = sums + values[start:row].sum(axis=0), counts + row - start
+        sums = sums + values[start:row].sum(axis=0)
+        counts = counts + row - start
         is_sum = np.isclose(sums, values[row], rtol=0.01 if labelled else 0.002, atol=0)
         is_mean = np.isclose(sums / np.maximum(counts, 1), values[row], rtol=1e-7, atol=near)
         agreeing = ((is_sum | is_mean) & (sums != 0) & (counts > 1)).sum(axis=1).max()
         mask[row] = 2 * agreeing + (labelled and is_sum.any()) > np.count_nonzero(values[row]) > 0
         start = row
         if mask[row] or labelled:
-            sums[1], counts[1], start = 0, 0, row + 1
+            sums[1] = 0
+            counts[1] = 0
+            start = row + 1
     return mask
 
 
@@ -165,7 +172,8 @@ def completed(recording: Recording, layout: TableLayout, origin: SourceTable) ->
     notes = (*layout.notes, *recording.notes)
     recording = replace(recording, notes=notes, heading=layout.heading, origins=(origin,))
     if layout.rate:
-        timed, ratio = recording, (recording.rate or layout.rate) / layout.rate
+        timed = recording
+        ratio = (recording.rate or layout.rate) / layout.rate
         recording = replace(recording, rate=layout.rate, rate_source="the file's header")
         if abs(ratio - 1) > _RATES_AGREE:
             sound = len(timed.starts) <= 3 and 1 / 50 < ratio < 50
@@ -244,7 +252,8 @@ def from_rows(
     else:
         _note_blank_rows(filled, layout)
     recording = parse_rows(body, layout, options.decimal, restore)
-    keep, events = np.ones(len(body), bool), []
+    keep = np.ones(len(body), bool)
+    events = []
     masks = other_rows(recording)
     for reason, mask in masks.items():
         layout.note_skipped(list(compress(body, mask)), reason)

@@ -68,7 +68,8 @@ def _opened(path: Path, values: bool) -> Iterator[openpyxl.Workbook]:
 
 def _grid(sheet: ReadOnlyWorksheet, path: Path) -> Grid:
     sheet.reset_dimensions()  # some writers state a size that would cut the data short
-    rows, blank = Grid(), 0
+    rows = Grid()
+    blank = 0
     for line, row in enumerate(sheet.iter_rows(values_only=True), 1):
         if row.count(None) < len(row):
             rows[line] = [getattr(value, "text", value) for value in row]  # of an array formula

@@ -48,7 +48,8 @@ def _table(path: Path) -> pa.Table:
 
 def _entries(column: pa.Array) -> tuple[Array, pa.Array]:
     """How many values each cell holds, within lists or tensors of any depth; and all the values."""
-    rows, count = np.arange(len(column)), len(column)
+    rows = np.arange(len(column))
+    count = len(column)
     while isinstance(column.type, (pa.BaseExtensionType, *_LISTS)):
         if isinstance(column.type, _LISTS):
             rows = np.repeat(rows, pc.list_value_length(column).fill_null(0).to_numpy())
@@ -72,7 +73,8 @@ def _columns(table: pa.Table, path: Path, chosen: list[str]) -> Iterator[tuple[s
     for name, column, (counts, values) in zip(
         table.column_names, table.columns, entries, strict=True
     ):
-        width, floats = int(np.median(counts)), pa.types.is_floating(values.type)
+        width = int(np.median(counts))
+        floats = pa.types.is_floating(values.type)
         odd = np.flatnonzero(counts != width)
         tokens = _OF_TOKENS.search(plain_name(name)) or (embedded and not floats)
         if not re.match(_NUMBERS, str(values.type)):
@@ -97,7 +99,8 @@ def read_parquet(path: Path, options: ReadOptions) -> Recording:
         raise InputError(f"{path} holds no samples.")
     index = (table.schema.pandas_metadata or {}).get("index_columns", [])
     columns: dict[str, Array] = {}
-    wide, notes = set[str](), []
+    wide = set[str]()
+    notes = []
     for name, values in _columns(table, path, re.findall("[^,]+", options.columns or "")):
         if values is None:
             notes.append(f"{name!r} was not read, as its lists are tokens or differ in length.")

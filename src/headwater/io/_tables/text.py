@@ -49,7 +49,8 @@ def _word_vectors(raw: bytes, path: Path, encoding: str) -> Recording | None:
     worded = width >= _SHORTEST_VECTOR and mode(not re.match(r"[\d\s+-]", s) for s in head)
     if not (width == int(sizes[2]) if sizes else worded) or "." not in head[bool(sizes)]:
         return None
-    tokens, rows = [], []
+    tokens = []
+    rows = []
     for line in raw.decode(encoding, "backslashreplace").split("\n")[bool(sizes) :]:
         line = line.rstrip(" \t\r")
         if line:
@@ -87,7 +88,8 @@ def _rows(lines: Iterable[str], separator: str) -> Iterator[Row]:
     if separator == _SPACES:
         yield from filled_rows(enumerate(map(_split_at_spaces, lines), 1))
         return
-    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    line = 1
     for cells in map(tidy, reader):
         if reader.line_num - line > 20:
             raise csv.Error(f"the quotation mark on line {line} is never closed")
@@ -148,7 +150,8 @@ def _plain_table(text: str, layout: TableLayout) -> Recording | None:
 
     NumPy parses it seven times faster than `from_rows`, and makes no Python string of each cell.
     """
-    first, head = layout.head[layout.start][0], layout.head[layout.start :][:200]
+    first = layout.head[layout.start][0]
+    head = layout.head[layout.start :][:200]
     separator = None if layout.separator == _SPACES else layout.separator
 
     def load(kind: type, columns: Sequence[int] | None = None) -> Array:

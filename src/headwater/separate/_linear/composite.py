@@ -16,7 +16,7 @@ import numpy as np
 from scipy import fft, signal, stats
 
 from headwater.core.arrays import Array
-from headwater.core.parallel import run_ranges
+from headwater.core.parallel import map_on_threads
 from headwater.core.stats.whitening import whitener
 from headwater.kernels.ica import BLOCK, KNOTS, ROUNDING, scores
 from headwater.separate._linear.descent import Descent, Point
@@ -115,16 +115,10 @@ def innovations(z: Array) -> tuple[Array, Array]:
     return tamed(z)[:2]
 
 
-@dataclass(frozen=True)
 class Densities:
     """-log p(y) = linear y + square y² / 2 + the hyperbolas of `kernels.ica.scores`."""
 
-    linear: Array
-    square: Array
-    hyperbolas: Array  # (sources, knots)
-
-    @classmethod
-    def of(cls, y: Array, knots: int) -> "Densities":
+    def __init__(self, y: Array, knots: int) -> None:
         """By score matching (Hyvärinen, 2005), which for these is least squares."""
         y = y[:, :: -(-y.shape[1] // _MOST_ROWS_FOR_DENSITY)]
         fitted = []
@@ -144,7 +138,9 @@ class Densities:
                 weights[free] = np.linalg.solve(gram[free][:, free], wanted[free])
             fitted.append(weights)
         table = np.array(fitted)
-        return cls(table[:, 0], table[:, 1], table[:, 2:])
+        self.linear = table[:, 0]
+        self.square = table[:, 1]
+        self.hyperbolas = table[:, 2:]  # (sources, knots)
 
 
 class CompositeLikelihood:
@@ -178,15 +174,8 @@ class CompositeLikelihood:
         return sums.sum() + BLOCK * (loud + square) / 2, score @ y.T, slope @ squares.T
 
     def __call__(self, densities: Densities, unmixing: Array) -> Point:
-        single = unmixing.astype(np.float32)
-        sums_by_part: dict[int, tuple[float, Array, Array]] = {}
-
-        def work(first: int, last: int) -> None:
-            for k in range(first, last):
-                sums_by_part[k] = self._part(self.parts[k], single, densities)
-
-        run_ranges(work, len(self.parts))
-        in_order = zip(*(sums_by_part[k] for k in sorted(sums_by_part)), strict=True)
+        sums = partial(self._part, unmixing=unmixing.astype(np.float32), densities=densities)
+        in_order = zip(*map_on_threads(sums, self.parts), strict=True)
         loss, gradient, hessian = (
             np.sum(terms, axis=0, dtype=float) / self.rows for terms in in_order
         )
@@ -250,7 +239,7 @@ class Stages:
     ) -> Point:
         """Learn the densities, and then the unmixing."""
         unmixing = _unit_rows(unmixing)
-        at = partial(likelihood, Densities.of(unmixing.astype(np.float32) @ likelihood.z, knots))
+        at = partial(likelihood, Densities(unmixing.astype(np.float32) @ likelihood.z, knots))
         descent = Descent(at(unmixing))
         while self.steps < self.max_iter and descent.point.short_of(max(goal, self.tol)):
             self.steps += 1

@@ -6,6 +6,7 @@ were independent, which splits into 2 x 2 blocks, stands in for L-BFGS's initial
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Generic, TypeVar
 
@@ -41,15 +42,18 @@ def solve_pairs(hessian: Array, matrix: Array, damping: float, xp: ModuleType = 
     return xp.where(xp.eye(len(h), dtype=bool), diagonal, solved)
 
 
+@dataclass(eq=False)
 class Point:
     """The loss and its relative derivatives at one unmixing matrix."""
 
-    def __init__(self, unmixing: Array, loss: float, gradient: Array, hessian: Array) -> None:
-        self.unmixing = unmixing
-        self.loss = loss
-        self.gradient = gradient
-        self.hessian = hessian
-        self.size = float(np.abs(gradient).max())
+    unmixing: Array
+    loss: float
+    gradient: Array
+    hessian: Array
+
+    @property
+    def size(self) -> float:
+        return float(np.abs(self.gradient).max())
 
     def short_of(self, tol: float) -> bool:
         """The gradient is small half-way between two sources too, but that is a saddle."""

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from headwater.core.arrays import Array, cross_correlation, mapping_of, project, row_blocks, take
-from headwater.core.parallel import device_for, run_ranges
+from headwater.core.parallel import device_for, map_on_threads
 from headwater.core.progress import progress
 from headwater.core.stats.whitening import Whitening
 from headwater.kernels.ica import TILE, Sums, fill_tiles, ica_sums, make_tiles
@@ -39,8 +39,7 @@ class Solution:
     unmixing: Array  # of the whitened data
     gradient: float  # the largest entry of the relative gradient, from a float64 pass
     iterations: int
-    passes: int
-    settled: bool = False  # whether it stopped because the gradient was lost in sampling error
+    settled: bool  # whether it stopped because the gradient was lost in sampling error
 
 
 class _Point(Point):
@@ -69,13 +68,11 @@ class _DensityDescent(Descent[_Point]):
         self.evaluate = evaluate
         self.rows = rows
         self.precise = False
-        self.passes = 1
         self.switches = np.zeros(len(start))
         density = np.broadcast_to(density, (len(start), 2))
         super().__init__(_Point(start, evaluate(start, False), density))
 
     def at(self, unmixing: Array) -> _Point:
-        self.passes += 1
         return _Point(unmixing, self.evaluate(unmixing, self.precise), self.point.density)
 
     def use_float64(self) -> None:
@@ -106,7 +103,7 @@ def solve(
     rows: int,
     tol: float,
     max_iter: int,
-    advance: Callable[[], None] = lambda: None,
+    advance: Callable[[], None],
     density: ArrayLike = HEAVY,
     settle: bool = False,
 ) -> Solution:
@@ -134,7 +131,7 @@ def solve(
         search.use_float64()
     if not search.precise:
         search.use_float64()
-    return Solution(search.point.unmixing, search.point.size, iterations, search.passes, settled)
+    return Solution(search.point.unmixing, search.point.size, iterations, settled)
 
 
 WIDE = 100  # components
@@ -154,11 +151,10 @@ def _product(a: Array, b: Array) -> Array:
     out = np.empty((len(a), b.shape[1]), a.dtype)
     step = -(-len(a) // _PIECES)
 
-    def work(start: int, stop: int) -> None:
-        for at in range(start * step, stop * step, step):
-            np.matmul(a[at : at + step], b, out=out[at : at + step])
+    def fill(at: int) -> None:
+        np.matmul(a[at : at + step], b, out=out[at : at + step])
 
-    run_ranges(work, _PIECES)
+    map_on_threads(fill, range(0, len(a), step))
     return out
 
 
@@ -283,11 +279,10 @@ class Passes:
         tiles = make_tiles(len(stretch), len(self.forward), dtype)
         blocks = list(row_blocks(len(stretch), stretch.shape[1], multiple=TILE))
 
-        def fill(first: int, last: int) -> None:
-            for block in blocks[first:last]:
-                fill_tiles(tiles, block.start, project(stretch[block], self.mean, self.forward))
+        def fill(block: slice) -> None:
+            fill_tiles(tiles, block.start, project(stretch[block], self.mean, self.forward))
 
-        run_ranges(fill, len(blocks))
+        map_on_threads(fill, blocks)
         if (start + len(stretch)) * len(self.forward) * tiles.itemsize <= self.room:
             self.kept[start] = tiles
         return tiles

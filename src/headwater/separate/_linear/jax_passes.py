@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -19,15 +20,15 @@ _sums = jax.jit(lambda rows, unmixing: dense_sums(jnp, _product, rows.T, unmixin
 jax_step = jax.jit(partial(minibatch_step, jnp, operator.matmul))
 
 
+@dataclass(eq=False)
 class JaxPasses:
     """As `Passes`, with all the rows held in one precision at a time."""
 
-    def __init__(self, data: Array, mean: Array, forward: Array, device: jax.Device | None) -> None:
-        self.data = data
-        self.mean = mean
-        self.forward = forward
-        self.device = device
-        self.held: dict[bool, list[jax.Array]] = {}
+    data: Array
+    mean: Array
+    forward: Array
+    device: jax.Device | None
+    held: dict[bool, list[jax.Array]] = field(default_factory=dict)
 
     def __call__(self, unmixing: Array, precise: bool) -> Sums:
         def place(array: Array) -> jax.Array:

@@ -49,7 +49,7 @@ def lagged_covariances(data: Observed, white: Whitening, lags: list[int]) -> Arr
                 sums[k] += z[: len(later)].T @ later
                 pairs[k] += len(later)
             release(run)
-    return (sums + sums.swapaxes(1, 2)) / (2 * pairs[:, None, None])
+    return (sums + sums.mT) / (2 * pairs[:, None, None])
 
 
 def joint_diagonaliser(matrices: Array, tol: float, sweeps: int) -> tuple[Array, int, float]:

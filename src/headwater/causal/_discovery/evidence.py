@@ -206,7 +206,7 @@ class GraphEvidence:
         changes = self.acted_on | self.fitted.shifted | self.changed
         expected = np.maximum(self.study.targets.sum(axis=1), 1)
         beyond_targets = changes.sum(axis=1) > expected
-        most_conditions = 2 * beyond_targets.sum() >= max(len(expected) - 1, 1)
+        most_conditions = 2 * beyond_targets.sum() >= max(len(self.search.members) - 1, 1)
         return bool(most_conditions and changes.any(axis=0).mean() > 0.5)
 
     def _explained_by_error(self, effect: int, cause: int) -> bool:

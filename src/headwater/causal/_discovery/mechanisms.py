@@ -107,7 +107,7 @@ class Regressors:
         self.offsets = {k: log_offset(values[:, k::count].ravel()) or 0.0 for k in model.logged}
         # The response has its ties spread, so that a density fitted to it bounds its probability.
         response, rng = values[:, :count].copy("F"), np.random.default_rng(seed)
-        for k in np.flatnonzero(study.numeric):
+        for k in np.flatnonzero(study.numeric).tolist():
             column = values[:, k]
             if len(np.unique(column)) < 0.9 * len(column):
                 response[:, k] = untied(column, rng)

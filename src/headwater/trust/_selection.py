@@ -181,11 +181,11 @@ class _Search:
         Where the audit has blamed delays already, they need only do no worse.
         """
         rate, d, needed = self.rate, self.linear.model.n_components_, best.usable
+        left: dict[float, float] = {}  # the held-out dependence, by the rate assumed
         said = f"{title} was fitted for the delays"
         if not self.linear.mostly("delays") or rate is None:
             picks = stretches(len(self.data.values), _MOST_ROWS, 1)
             seen, unseen = (self.data.take(rows) for rows in np.split(picks, [len(picks) * 3 // 4]))
-            left = {}
             for option in [rate] if rate else _LIKELY_RATES:
                 with suppress(InputError):  # too many channels, or too short at this rate
                     trial = method.estimator(d, rate=option).fit(seen)
@@ -204,7 +204,14 @@ class _Search:
         # Talkers are counted by where they stand, which body signals do not show.
         is_sound = rate is None or rate >= _LOWEST_SOUND_RATE
         model = method.estimator(self.asked if is_sound else d, rate=rate).fit(self.X)
-        return self._audited(best, method, model, needed, said)
+        new, slow = self._audited(best, method, model, needed, said), _LIKELY_RATES[1]
+        nearly_as_good = left.get(slow, np.inf) < min(left.values(), default=0) + _LEAST_COHERENCE
+        failed = not new.usable or (not new.settled and model.n_components_ < d)
+        if is_sound and nearly_as_good and failed:  # so it was probably no sound after all
+            new = self._audited(
+                best, method, method.estimator(d, rate=slow).fit(self.X), needed, said
+            )
+        return new
 
     def attempt(
         self, best: Choice, method: Method, candidate: Candidate, count: int | None

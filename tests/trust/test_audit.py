@@ -159,10 +159,10 @@ def test_refusals(mixed):
 
 def test_what_only_one_group_has_does_not_recur(rng):
     subject = rng.integers(6, size=12_000)
-    sources = rng.normal(size=(12_000, 3))
+    sources = rng.normal(size=(12_000, 6))
     sources[:, 0] = rng.laplace(size=12_000)
     sources[subject == 0, 1] *= 5
-    x = np.column_stack([sources, rng.uniform(size=12_000)]) @ rng.normal(size=(4, 4))
+    x = mix(sources, rng)
     estimates, by_blocks = audited(x)
     peculiar = np.abs(estimates.T @ sources[:, 1]).argmax()
     assert by_blocks.findings[peculiar].usable

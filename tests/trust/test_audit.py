@@ -161,7 +161,8 @@ def test_what_only_one_group_has_does_not_recur(rng):
     subject = rng.integers(6, size=12_000)
     sources = rng.normal(size=(12_000, 6))
     sources[:, 0] = rng.laplace(size=12_000)
-    sources[subject == 0, 1] *= 5
+    sparse = sources[:, 1] * (rng.random(12_000) < 0.1) * 10**0.5  # of the same variance
+    sources[:, 1] = np.where(subject == 0, sparse, sources[:, 1])
     x = mix(sources, rng)
     estimates, by_blocks = audited(x)
     peculiar = np.abs(estimates.T @ sources[:, 1]).argmax()

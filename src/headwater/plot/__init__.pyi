@@ -1,15 +1,15 @@
 from .audit import dependence as dependence
 from .audit import stability as stability
+from .causal import alignment as alignment
 from .causal import graph as graph
 from .causal import interventions as interventions
+from .causal import macro_variables as macro_variables
 from .components import cleaning as cleaning
 from .components import component as component
 from .components import sources as sources
 from .latent import comparison as comparison
 from .latent import curve as curve
 from .latent import dimensions as dimensions
-from .causal import macro_variables as macro_variables
-from .causal import alignment as alignment
 from .nonlinear import reconstructions as reconstructions
 from .nonlinear import sensors as sensors
 from .nonlinear import traversals as traversals

@@ -114,6 +114,12 @@ def test_check_and_discover():
     assert "* a" in Path("d.toml").read_text(encoding="utf-8").replace("*a", "* a")
 
 
+def test_effect():
+    pd.DataFrame({"a": TRUTH[:, 1], "b": TRUTH[:, 1] + TRUTH[:, 0]}).to_csv("d.csv", index=False)
+    result = run("effect", "d.csv", "--cause", "a", "--on", "b", "--randomised", "--json")
+    assert result["value"] == pytest.approx(1, abs=0.1)
+
+
 def test_a_jax_fit():
     fitted = hw.PostNonlinearICA(n_init=1, max_iter=100, random_state=0).fit(X)
     assert hw.measure.mcc(fitted.transform(X), TRUTH) > 0.9

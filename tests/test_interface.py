@@ -22,7 +22,7 @@ from headwater.separate.base import BaseModel
 
 PINNED = Path(__file__).with_name("interface.txt")
 PAGES = "\n".join(page.read_text("utf-8") for page in (PINNED.parents[1] / "docs").rglob("*.md"))
-SHOWN = {*re.findall(r"[.`](\w+)", PAGES)}
+SHOWN = {*re.findall(r"[.`](\w+)", PAGES + PINNED.read_text())}  # now, or in an earlier release
 # The separators' contract, which is not public yet. mkdocs.yml leaves the same names out.
 CONTRACT = {*["assumptions", "by_view", "centre_on", "contribution", "describe", "mixed", "read"]}
 CONTRACT |= {*["refit", "restore", "sample_shape", "state", "unmixed", "view"]}
@@ -59,7 +59,12 @@ def classes_in(annotation, module):
         words = re.findall(r"\w+", str(annotation))
         return [kind for word in words for kind in classes_in(vars(module).get(word), module)]
     if inspect.isclass(annotation) and annotation.__module__.startswith("headwater"):
-        return [annotation]
+        items = [
+            item
+            for base in getattr(annotation, "__orig_bases__", ())
+            for item in typing.get_args(base)
+        ]
+        return [annotation, *(kind for item in items for kind in classes_in(item, module))]
     parts = () if typing.get_origin(annotation) is typing.Literal else typing.get_args(annotation)
     return [kind for part in parts for kind in classes_in(part, module)]
 

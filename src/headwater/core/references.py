@@ -45,7 +45,7 @@ def _reference(source: Any) -> str:
 
 
 def spatial_filters(source: Any) -> list[str]:
-    """An MNE object's kind of reference, followed by the names of the projectors that have been applied."""
+    """An MNE object's kind of reference, and then the names of its applied projectors."""
     applied = [projector["desc"] for projector in source.info["projs"] if projector["active"]]
     return [_reference(source), *applied]
 

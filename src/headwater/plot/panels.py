@@ -106,7 +106,7 @@ class Pattern:
         if self.scalp:
             self.map = self.scalp.draw(axes, np.zeros(len(names)))
             place = axes.inset_axes((1.12, 0.05, 0.06, 0.9))
-            axes.figure.colorbar(self.map[0], cax=place, ticks=[-1, 0, 1])
+            axes.figure.colorbar(axes.images[0], cax=place, ticks=[-1, 0, 1])
             place.tick_params(labelsize=8, length=2)
             axes.set_title("Scalp map, over its largest weight", fontsize=9, y=1)
             return
@@ -123,7 +123,7 @@ class Pattern:
     def show(self, weights: Array, colour: str) -> list[Artist]:
         """The artists that change from one source to the next."""
         if self.scalp:
-            self.map[0].set_data(self.scalp.pixels(weights))
+            self.axes.images[0].set_data(self.scalp.pixels(weights))
             return self.map
         for bar, weight in zip(self.bars, weights, strict=True):
             bar.set_height(weight)

@@ -233,7 +233,7 @@ class GraphEvidence:
     def approximate(self) -> bool:
         """Whether the model misfits so widely that its faint edges mostly patch up the misfit."""
         unfit = self.dependent.any(axis=1) | self.changed.any(axis=0)
-        return bool(unfit.sum() >= max(len(unfit) / 4, 3))
+        return bool(unfit.sum() >= max(self.count / 4, 3))
 
     # Whether a hidden cause could stand behind an edge
 

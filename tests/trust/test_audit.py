@@ -157,17 +157,30 @@ def test_refusals(mixed):
             hw.audit(model, mixed.observed, groups=groups)
 
 
-def test_what_only_one_group_has_does_not_recur(rng):
+@pytest.mark.parametrize("louder", [True, False])
+def test_what_only_one_group_has_does_not_recur(rng, louder):
     subject = rng.integers(6, size=12_000)
     sources = rng.normal(size=(12_000, 6))
     sources[:, 0] = rng.laplace(size=12_000)
     sparse = sources[:, 1] * (rng.random(12_000) < 0.1) * 10**0.5  # of the same variance
-    sources[:, 1] = np.where(subject == 0, sparse, sources[:, 1])
+    sources[:, 1] = np.where(subject == 0, 5 * sources[:, 1] if louder else sparse, sources[:, 1])
     x = mix(sources, rng)
     estimates, by_blocks = audited(x)
     peculiar = np.abs(estimates.T @ sources[:, 1]).argmax()
     assert by_blocks.findings[peculiar].usable
-    assert audited(x, groups=subject.astype(str))[1].findings[peculiar].cause == "unstable"
+    by_groups = audited(x, groups=subject.astype(str))[1]
+    assert by_groups.findings[peculiar].cause == "unstable"
+    assert by_groups.usable == [np.abs(estimates.T @ sources[:, 0]).argmax()]
+
+
+def test_an_axis_that_is_loud_in_one_group_does_not_recur(rng):
+    document, sources = rng.integers(6, size=12_000), rng.normal(size=(12_000, 6))
+    sources[:, 0] = rng.laplace(size=12_000)
+    sources[document == 0, 1] *= 20
+    result = hw.find_axes(x := mix(sources, rng), groups=document)
+    common, peculiar = np.abs(result.model.transform(x).T @ sources[:, :2]).argmax(axis=0)
+    assert result.audit.usable == [common]
+    assert result.axes[peculiar].recurrence < 0.9 < result.axes[common].recurrence
 
 
 def test_conditions_in_blocks_are_no_change_of_the_mixing(rng):

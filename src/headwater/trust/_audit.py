@@ -118,8 +118,10 @@ def judge(evidence: Evidence, refits: Refits) -> Audit:
     criteria, assumed = evidence.criteria, evidence.case.assumed
     evidence.sign("instability", 1 - refits.stability**2)
     evidence.sign("constant", np.ones(evidence.count))
+    # The calibration knows nothing of groups, so their confirmation can only fail a component.
+    stability = np.minimum(refits.stability, refits.confirmation)
     if assumed.refits_decide:
-        evidence.at_least("stability", refits.stability, criteria.stability)
+        evidence.at_least("stability", stability, criteria.stability)
         evidence.at_most("leakage", refits.leakage.max(axis=1), criteria.leakage)
     if refits.sharing is not None:
         evidence.at_least("sharing", refits.sharing, evidence.least_sharing)
@@ -141,8 +143,8 @@ def judge(evidence: Evidence, refits: Refits) -> Audit:
         "other_sources": others,
         "noise": noise,
         "estimation_error": 1 - noise - others - purity**2,
-        "stability": refits.stability,
-        "recurrence": refits.agreements.min(axis=0).mean(axis=0).clip(0, 1),
+        "stability": stability,
+        "recurrence": refits.agreements.min(axis=0).mean(axis=0).clip(0, refits.confirmation),
         "leakage": refits.leakage.max(axis=1),
         "dependence": evidence.dependence.pairs.value.max(axis=1),
         "predictability": evidence.dependence.predictable.value,

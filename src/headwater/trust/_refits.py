@@ -3,6 +3,10 @@
 Refits that share rows share their noise, and then agree even on Gaussian sources. So each split
 deals the rows into two halves with no row in common. It deals whole groups, or else long blocks,
 so that rows which resemble each other stay together.
+
+Refits are compared on all the rows. But there a direction that is loud in one group dominates any
+component that holds some of it, even in a refit that never saw that group. So with groups, each
+refit must also agree with the model on the rows of its own half.
 """
 
 from collections.abc import Iterator
@@ -16,7 +20,7 @@ import numpy as np
 import pandas as pd
 from scipy.optimize import linear_sum_assignment
 
-from headwater.core.arrays import Array, autocorrelation
+from headwater.core.arrays import Array, autocorrelation, cross_correlation
 from headwater.core.errors import InputError, silenced
 from headwater.core.parallel import fan_out
 from headwater.core.stats.whitening import whitener
@@ -39,6 +43,8 @@ class Refits:
 
     joint: Array  # (splits, 3 d, 3 d)
     sharing: Array | None  # between views, on rows that a refit did not see
+    # With groups, how well the worse half agrees with the model on its own rows. Otherwise 1.
+    confirmation: Array | float
 
     @property
     def count(self) -> int:
@@ -153,6 +159,17 @@ def _tasks(case: AuditCase, splits: int, rng: np.random.Generator) -> Iterator[_
         )
 
 
+def _agreement_within(case: AuditCase, task: _Task, sources: Array, matched: Array) -> Array:
+    """Each source's correlation with its match in a refit, in the groups of that refit's half."""
+    assert case.groups is not None
+    inside = np.isin(case.groups[case.picks], case.groups[task.rows])
+    if case.views is not None:
+        inside = inside.repeat(case.views.present.sum(axis=0))
+    if not inside.any():
+        return np.zeros(sources.shape[1])
+    return np.abs(cross_correlation(sources[inside], matched[inside]).diagonal())
+
+
 def refit(case: AuditCase, splits: Splits, rng: np.random.Generator) -> Refits:
     """Refit the model on both halves of each split, and match the refits' sources to its own."""
     model, compared, picks, by_rank = case.model, case.compared, case.picks, case.nonlinear
@@ -185,4 +202,8 @@ def refit(case: AuditCase, splits: Splits, rng: np.random.Generator) -> Refits:
     halves, sharings = zip(*fan_out(fit, tasks, "Auditing", load), strict=True)
     triples = (np.hstack([sources, *halves[k : k + 2]]) for k in range(0, len(halves), 2))
     joint = np.array([triple.T @ triple for triple in triples]) / len(sources)
-    return Refits(joint, np.mean(sharings, axis=0) if of_views else None)
+    confirmation = 1.0
+    if case.groups is not None:
+        each = [_agreement_within(case, task, sources, halves[k]) for k, task in enumerate(tasks)]
+        confirmation = np.minimum(each[::2], each[1::2]).mean(axis=0)
+    return Refits(joint, np.mean(sharings, axis=0) if of_views else None, confirmation)

@@ -324,8 +324,8 @@ class _Learner:
         errors = guesses[among] - y[among, None]
         weights = optimize.nnls(
             np.vstack([errors / errors.std(), np.ones(3)]), np.r_[0 * y[among], 1]
-        )
-        return guesses @ weights[0] / weights[0].sum()
+        )[0]
+        return guesses @ weights / weights.sum()
 
 
 class _Scores(NamedTuple):
@@ -553,10 +553,10 @@ def effect(
     """
     frame = as_frame(pd.DataFrame(data) if isinstance(data, Mapping) else data)
     level, seed = check_probability("level", level), int(generator(random_state).integers(2**31))
-    tier = read_tiers(tiers, list(frame.columns))
+    tier = read_tiers(tiers, frame.columns)
     group = None if groups is None else take_labels(frame, groups, "groups")[0]
-    cause = column_name(cause, list(frame.columns), "cause")
-    outcome = column_name(outcome, list(frame.columns), "outcome")
+    cause = column_name(cause, frame.columns, "cause")
+    outcome = column_name(outcome, frame.columns, "outcome")
     if cause == outcome or tier.get(outcome, np.nan) < tier.get(cause, np.nan):
         raise InputError(
             f"The outcome {outcome!r} must be another column than the cause {cause!r}, and in no "

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from headwater.causal._scm import syntax
-from headwater.core.arrays import Array
-from headwater.core.errors import InputError, listing
+from headwater.core.arrays import Array, standardise
+from headwater.core.errors import InputError, listing, suggestion
 
 # A column that the others predict this closely, as a share of its deviation, has no noise.
 _LEAST_NOISE = 1e-6
@@ -61,6 +61,24 @@ def unit_scale(values: Array) -> tuple[Array, Array]:
     centred /= np.where(reach > 0, reach, 1.0)
     scale = centred.std(axis=0)
     return centred / np.where(scale > 0, scale, 1.0), scale * reach
+
+
+def z_scores(column: Array) -> Array:
+    """`standardise` for one column."""
+    return standardise(column[:, None])[:, 0]
+
+
+def less_fit(values: Array, design: Array) -> Array:
+    """What least squares on the columns of `design` leaves."""
+    return values - design @ np.linalg.lstsq(design, values)[0]
+
+
+def check_method(method: str, methods: Sequence[str]) -> None:
+    if method not in methods:
+        raise InputError(
+            f"method is {method!r}; it must be one of {quoted(methods)}."
+            + suggestion(str(method), methods)
+        )
 
 
 def check_independent(standard: Array, names: Sequence[str]) -> None:

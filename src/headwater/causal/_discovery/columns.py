@@ -1,6 +1,5 @@
 """A user's table as typed columns. The values decide each column's type, and its name does not."""
 
-from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -62,8 +61,8 @@ def as_frame(data: Data) -> pd.DataFrame:
             data = pd.DataFrame(observed.usable_values(), columns=observed.names)
     unnamed = list(data.columns) == list(range(data.shape[1]))
     frame = data.rename(columns=lambda name: f"X{name}" if unnamed else str(name))
-    repeated = [name for name, times in Counter(frame.columns).items() if times > 1]
-    if repeated:
+    repeated = frame.columns[frame.columns.duplicated(keep=False)].unique()
+    if len(repeated):
         raise InputError(f"Several columns are called {quoted(repeated)}. Rename them.")
     if isinstance(frame.index, pd.DatetimeIndex | pd.PeriodIndex):
         frame = frame.assign(**{str(frame.index.name or "(index)"): frame.index})
@@ -92,7 +91,7 @@ def column_name(key: Hashable, names: Sequence[str], option: str) -> str:
 def take_labels(frame: pd.DataFrame, given: Data, option: str) -> tuple[Array, tuple[str, ...]]:
     """Each row's label as a number, and the labels. A column that holds them leaves the frame."""
     if np.ndim(given) == 0:
-        labels = frame.pop(column_name(given, list(frame.columns), option))
+        labels = frame.pop(column_name(given, frame.columns, option))
     elif np.shape(given) == (len(frame),):
         labels = pd.Series(np.asarray(given))
     else:

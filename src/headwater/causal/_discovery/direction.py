@@ -15,20 +15,22 @@ from headwater.causal._discovery.noise_models import (
     Smoother,
     additive,
     dithered,
+    independence_p_value,
     location_scale,
     post_nonlinear,
     untied,
 )
 from headwater.causal.measurements import (
     MOST_AT_ONE_VALUE,
+    check_method,
     is_coarse,
     largest_point_mass,
-    quoted,
     unit_scale,
     varies,
+    z_scores,
 )
 from headwater.core.arrays import Array, standardise
-from headwater.core.errors import InputError, suggestion
+from headwater.core.errors import InputError
 from headwater.core.missing import missing_code
 from headwater.core.parallel import serial_blas
 from headwater.core.result import Result, Section
@@ -119,10 +121,10 @@ class _Variable(NamedTuple):
     values: Array  # standardised
     untied: Array  # the same, with its ties spread
 
-    @classmethod
-    def of(cls, values: Array, rng: np.random.Generator) -> "_Variable":
-        spread = untied(values, rng)
-        return cls((values - spread.mean()) / spread.std(), standardise(spread[:, None])[:, 0])
+
+def _variable(values: Array, rng: np.random.Generator) -> _Variable:
+    spread = untied(values, rng)
+    return _Variable((values - spread.mean()) / spread.std(), z_scores(spread))
 
 
 class OneWay(NamedTuple):
@@ -149,14 +151,14 @@ def _one_way(cause: _Variable, effect: _Variable, seed: int) -> OneWay:
     scaled = noises[1]
     ranked = location_scale(Smoother(normal_scores(x, 0.5)), normal_scores(y, 0.5))
     costs["local error"] = np.log(np.abs(scaled.values).mean() + 1e-3) + scaled.log_stretch
-    costs["noise shape"] = -negentropy(standardise(scaled.values[:, None])[:, 0])
+    costs["noise shape"] = -negentropy(z_scores(scaled.values))
     costs["rank likelihood"] = entropy(ranked.values) + ranked.log_stretch
     p_values = dict(zip(MODELS, test.p_value[0].tolist(), strict=True))
     return OneWay({name: float(cost) for name, cost in costs.items()}, p_values, float(error.std()))
 
 
 def both_ways(pair: Array, rng: np.random.Generator) -> tuple[OneWay, OneWay]:
-    first, second = (_Variable.of(column, rng) for column in pair.T)
+    first, second = (_variable(column, rng) for column in pair.T)
     seed = int(rng.integers(2**31))
     return _one_way(first, second, seed), _one_way(second, first, seed)
 
@@ -221,7 +223,7 @@ def _drifting(pair: Array) -> str | None:
     if step < 2:
         return None
     apart = places[::step][:MOST_PAIRED_ROWS]
-    if len(apart) >= FEWEST_PAIRED_ROWS and hsic(apart[:, :1], apart[:, 1:]).p_value[0, 0] < _LEVEL:
+    if len(apart) >= FEWEST_PAIRED_ROWS and independence_p_value(*apart.T) < _LEVEL:
         return None
     return (
         f"Neighbouring rows are alike, as in a time series: they are worth {len(apart):,} "
@@ -246,7 +248,7 @@ def _obstacle(pair: Array, method: str, rng: np.random.Generator) -> str | None:
     values = min(len(np.unique(column)) for column in pair.T)
     if values < _FEWEST_VALUES:
         return f"One variable has only {values} values, and the methods are for continuous ones."
-    p_value = hsic(pair[:, :1], pair[:, 1:]).p_value[0, 0]
+    p_value = independence_p_value(*pair.T)
     if p_value > _LEVEL:
         return f"The two show no dependence (p = {p_value:.2g})."
     if abs(np.corrcoef(pair.T)[0, 1]) > 1 - 1e-12:
@@ -323,11 +325,7 @@ def direction(
     >>> hw.causal.direction(data.y, data.x).verdict
     'y causes x'
     """
-    if method not in METHODS:
-        raise InputError(
-            f"method is {method!r}; it must be one of {quoted(METHODS)}."
-            + suggestion(str(method), METHODS)
-        )
+    check_method(method, METHODS)
     rng = generator(random_state)
     given = _read_pair(x, y)
     pair, sign = _arranged(given, rng)

@@ -24,9 +24,9 @@ from headwater.causal._discovery.study import (
     read_study,
 )
 from headwater.causal._discovery.verdicts import EdgeEvidence, Link, links_of
-from headwater.causal.measurements import quoted, unit_scale
+from headwater.causal.measurements import check_method, unit_scale
 from headwater.core.arrays import Array
-from headwater.core.errors import InputError, suggestion
+from headwater.core.errors import InputError
 from headwater.core.parallel import fan_out, serial_blas
 from headwater.core.validation import Data, RandomState, check_count, generator
 
@@ -43,7 +43,7 @@ _TAIL = -1
 _ARROW = 1
 
 
-def _check_method(method: str, study: CausalStudy, has_options: bool) -> None:
+def _check_applicable(method: str, study: CausalStudy, has_options: bool) -> None:
     """`has_options` is whether there is knowledge or a bootstrap."""
     if method != "auto" and study.lags:
         raise InputError(f"The method {method} fits no lags. Use the method auto.")
@@ -140,7 +140,7 @@ def _discover(
 
     is_told = knowledge.required.any() or knowledge.ruled_out.any()
     is_observed = len(study.conditions) == 1
-    _check_method(method, study, bool(is_told or resamples))
+    _check_applicable(method, study, bool(is_told or resamples))
     if method == "cyclic" and is_observed:
         graph = feedback.from_observations(study, knowledge.alpha, rng)
         return reporting.discovery(study, knowledge, graph, None, None)
@@ -248,11 +248,7 @@ def discover(
     >>> edge.cause, edge.effect, edge.verdict
     ('dose', 'pain', 'supported')
     """
-    if method not in METHODS:
-        raise InputError(
-            f"method is {method!r}; it must be one of {quoted(METHODS)}."
-            + suggestion(str(method), METHODS)
-        )
+    check_method(method, METHODS)
     if lags is not None or method != "auto":
         lags = check_count("lags", lags or 0, least=0)
     resamples, rng = check_count("n_bootstrap", n_bootstrap, least=0), generator(random_state)

@@ -12,8 +12,15 @@ from headwater.causal._discovery.fitted import FittedGraph
 from headwater.causal._discovery.hidden_causes import Suspicion, suspicion
 from headwater.causal._discovery.mechanisms import Kind, NumericFit
 from headwater.causal._discovery.noise_models import dependent_noise, reverse_fits
-from headwater.causal._discovery.search import MARGIN, Graph, GraphSearch
-from headwater.causal._discovery.verdicts import EdgeEvidence, Link, certainty, links_of, reversible
+from headwater.causal._discovery.search import MARGIN, Graph, GraphSearch, all_but
+from headwater.causal._discovery.verdicts import (
+    EdgeEvidence,
+    Link,
+    certainty,
+    holding,
+    links_of,
+    reversible,
+)
 from headwater.core.arrays import Array
 from headwater.measure.independence import joint_autocorrelation_time
 
@@ -39,7 +46,7 @@ class GraphEvidence:
     """
 
     def __init__(
-        self, fitted: FittedGraph, optima: Sequence[Graph], wider: FittedGraph | None
+        self, fitted: FittedGraph, optima: Sequence[Graph], wider: FittedGraph | None = None
     ) -> None:
         self.fitted, self.optima, self.wider = fitted, optima, wider
         self.search = search = fitted.search
@@ -110,7 +117,7 @@ class GraphEvidence:
         """(conditions, variables): the mechanisms that each condition is found to change."""
         acted_on = self.fitted.shifted & (not self.search.model.batches)
         for child, regimes in enumerate(self.fitted.regimes):
-            acted_on[list(regimes.hard + regimes.soft), child] = True
+            acted_on[list(regimes.apart), child] = True
         return acted_on
 
     def _reversible(self, fixed: Array) -> Array:
@@ -239,17 +246,16 @@ class GraphEvidence:
 
     @cached_property
     def suspicions(self) -> dict[Link, Suspicion]:
-        fitted, coarse = self.fitted, self.study.coarse
         return {
             (effect, cause): suspicion(
-                fitted,
+                self.fitted,
                 cause,
                 effect,
-                bool(self.shaped[[cause, effect]].any()) or fitted.nonlinear(effect),
+                bool(self.shaped[[cause, effect]].any()) or self.fitted.nonlinear(effect),
             )
             for effect, cause in self.links
             if cause < self.count
-            and not coarse[[cause, effect]].any()
+            and not self.study.coarse[[cause, effect]].any()
             and not self.search.required[effect, cause]
         }
 
@@ -302,7 +308,7 @@ class GraphEvidence:
         instruments = self.acted_on[:, cause % search.count] & ~side_effects
         if not instruments.any() or (len(instruments) == 2 and side_effects.any()):
             return False
-        others = tuple(k for k in self.parents[effect] if k != cause)
+        others = all_but(self.parents[effect], cause)
         responds = search.misfits(effect, others, apart) > search.shift_cost
         fit = search.mechanisms.fit(effect, others, search.rows(apart))
         if isinstance(fit, NumericFit) and not search.model.batches:
@@ -315,7 +321,7 @@ class GraphEvidence:
         search, parents = self.search, self.parents[effect]
         unknown, known = (
             search.cost(effect, given) - search.cost(effect, tuple(sorted({*given, witness})))
-            for given in (tuple(k for k in parents if k != cause), parents)
+            for given in (all_but(parents, cause), parents)
         )
         # Falling short of an edge's price is not enough: the rest must look like chance.
         return bool(unknown > 0 and known + search.edge_cost < _PRESENT * search.temper)
@@ -399,7 +405,7 @@ class GraphEvidence:
         return EdgeEvidence(
             confidence=1.0 if required else certainty(presence) * certainty(margin),
             directed=margin >= _DIRECTED,
-            doubts=() if required else tuple(key for key, holds in doubts.items() if holds),
+            doubts=() if required else holding(doubts),
             required=required,
         )
 

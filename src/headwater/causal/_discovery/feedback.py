@@ -23,11 +23,12 @@ from headwater.causal._discovery.columns import numeric_frame
 from headwater.causal._discovery.noise_models import dependent_noise
 from headwater.causal._discovery.result import AssumptionCheck, Proposal
 from headwater.causal._discovery.study import CausalStudy, check_probability
-from headwater.causal._discovery.verdicts import EdgeEvidence, certainty, links_of
+from headwater.causal._discovery.verdicts import EdgeEvidence, certainty, holding, links_of
 from headwater.causal._scm.sem import SEM
 from headwater.causal.equations import linear_model
 from headwater.causal.measurements import (
     is_coarse,
+    less_fit,
     picked,
     quoted,
     rounded,
@@ -273,16 +274,14 @@ def from_observations(study: CausalStudy, alpha: float, rng: np.random.Generator
     models, dependent = _models(pd.DataFrame(study.values, columns=study.names), alpha, rng)
     best, edges, slopes = models[0], {}, {}
     rivals = [model for model in models[1:] if model.stable or not best.stable]
-    for effect, cause in links_of(best.adjacency):
-        link = effect, cause
+    for link in links_of(best.adjacency):
         doubts = {
-            "noise": dependent[effect],
-            "coarse": study.coarse[[effect, cause]].any(),
+            "noise": dependent[link[0]],
+            "coarse": study.coarse[list(link)].any(),
             "models": any(not model.adjacency[link] for model in rivals),
         }
-        slopes[link] = best.adjacency[link], best.stderr[link]
-        confidence = certainty((best.adjacency[link] / best.stderr[link]) ** 2 / 2)
-        edges[link] = EdgeEvidence(confidence, True, tuple(key for key in doubts if doubts[key]))
+        weight, error = slopes[link] = best.adjacency[link], best.stderr[link]
+        edges[link] = EdgeEvidence(certainty((weight / error) ** 2 / 2), True, holding(doubts))
     order = list(nx.dfs_postorder_nodes(nx.DiGraph(best.adjacency)))
     name = "linear with feedback" if len(models) > 1 else "linear, without a cycle"
     to_sem = partial(_only_stable, models)
@@ -302,8 +301,9 @@ class _Equation(NamedTuple):
 def _moves(study: CausalStudy, data: Array, level: float) -> Array:
     """[i, j]: whether setting j alone moves i's mean, against the rows without intervention."""
     moves = np.zeros((study.count,) * 2, bool)
-    untouched = data[(study.targets.sum(axis=1) == 0)[study.condition]]
-    for k in np.flatnonzero(study.targets.sum(axis=1) == 1) if len(untouched) else ():
+    aimed_at = study.targets.sum(axis=1)
+    untouched = data[aimed_at[study.condition] == 0]
+    for k in np.flatnonzero(aimed_at == 1) if len(untouched) else ():
         test = stats.ttest_ind(data[study.condition == k], untouched, equal_var=False)
         moves[:, study.targets[k].argmax()] |= test.pvalue < level
     return moves & ~np.eye(study.count, dtype=bool)
@@ -337,15 +337,16 @@ def _equation(
     moved = np.linalg.svd(whitened, compute_uv=False) ** 2 * len(x) > 10 + 2 * len(seen)
     complete = bool(moved.sum() == len(causes) == study.count - 1)
     while True:
-        inverse = np.linalg.inv(seen[:, causes].T @ seen[:, causes] + 1e-6 * np.eye(len(causes)))
-        weights = inverse @ seen[:, causes].T @ seen[:, child]
+        design = seen[:, causes]
+        inverse = np.linalg.inv(design.T @ design + 1e-6 * np.eye(len(causes)))
+        weights = inverse @ design.T @ seen[:, child]
         left = x[:, child] - x[:, causes] @ weights
         errors = np.sqrt(inverse.diagonal() * left.var())
         gains = (weights / errors) ** 2 / 2
         if not causes or gains.min() > price:
             break
         del causes[gains.argmin()]
-    misfit = ((seen[:, child] - seen[:, causes] @ weights) ** 2).sum() / left.var()
+    misfit = ((seen[:, child] - design @ weights) ** 2).sum() / left.var()
     groups = [left[study.condition[rows] == k] for k in np.unique(study.condition[rows])]
     steady = len(groups) < 2 or stats.levene(*groups).pvalue > _LEVEL / study.count
     fits = steady and stats.chi2.sf(misfit, max(len(seen) - len(causes), 1)) > _LEVEL / study.count
@@ -384,8 +385,7 @@ def _is_direct(study: CausalStudy, data: Array, child: int, causes: list[int], c
     rows, known = standardise(data[study.targets[study.condition, cause]]), [child, *causes]
 
     def linked(end: int, between: int) -> bool:
-        held = rows[:, [k for k in known if k != end]]
-        left = rows - held @ np.linalg.lstsq(held, rows)[0]
+        left = less_fit(rows, rows[:, [k for k in known if k != end]])
         # A cause that was set to one value shows nothing of the ways that its effect takes.
         return not rows[:, end].any() or stats.pearsonr(*left.T[[end, between]])[1] < _LEVEL
 
@@ -429,14 +429,15 @@ def from_interventions(
                 len(equations) < study.count
                 and _is_direct(study, data, child, equation.causes, cause)
             )
-            holds = {
+            doubts = {
                 "changed": not equation.fits,
                 "weak": margin < 2,
                 "unset": not direct,
                 "untested": not equation.tested,
             }
-            doubts = tuple(key for key in holds if holds[key])
-            edges[child, cause] = EdgeEvidence(certainty(margin), True, doubts, "intervention")
+            edges[child, cause] = EdgeEvidence(
+                certainty(margin), True, holding(doubts), "intervention"
+            )
             units = scale[child] / scale[cause]
             slopes[child, cause] = weight * units, error * units
     adjacency = np.zeros(mask.shape)

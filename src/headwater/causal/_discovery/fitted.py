@@ -1,27 +1,26 @@
 """A graph with its mechanisms fitted: the noise that they leave, and their equations as an SEM."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 from scipy import special
 
 from headwater.causal._discovery.columns import State
-from headwater.causal._discovery.mechanisms import CategoricalFit, Kind, NumericFit
+from headwater.causal._discovery.mechanisms import CategoricalFit, Kind, NumericFit, Rows
 from headwater.causal._discovery.search import Graph, GraphSearch, Regimes
 from headwater.causal._scm import syntax
 from headwater.causal._scm.distributions import Table
 from headwater.causal._scm.sem import SEM
 from headwater.causal.equations import noise_like, variable_names
-from headwater.causal.measurements import fresh, is_coarse
-from headwater.core.arrays import Array, standardise
+from headwater.causal.measurements import fresh, is_coarse, z_scores
+from headwater.core.arrays import Array
 
 
 def _noise(fit: NumericFit | CategoricalFit, states: Array, rng: np.random.Generator) -> Array:
     """A category's noise is a random point within its share of probability, as a normal score."""
     if isinstance(fit, NumericFit):
-        return standardise(fit.noise[:, None])[:, 0]
+        return z_scores(fit.noise)
     if fit.probabilities is None:
         return rng.normal(size=len(states))
     at = np.arange(len(states)), states
@@ -29,10 +28,10 @@ def _noise(fit: NumericFit | CategoricalFit, states: Array, rng: np.random.Gener
     return special.ndtri(np.clip(share, 1e-9, 1 - 1e-9))
 
 
-@dataclass(frozen=True, eq=False)
 class FittedGraph:
-    search: GraphSearch
-    graph: Graph
+    def __init__(self, search: GraphSearch, graph: Graph) -> None:
+        self.search, self.graph = search, graph
+        self.study, self.terms = search.study, search.terms
 
     @cached_property
     def regimes(self) -> list[Regimes]:
@@ -40,14 +39,17 @@ class FittedGraph:
 
     def apart(self, child: int) -> tuple[int, ...]:
         """The conditions in which the variable's usual mechanism does not hold."""
-        return self.search.unless_all(self.regimes[child].hard + self.regimes[child].soft)
+        return self.search.unless_all(self.regimes[child].apart)
+
+    def rows(self, child: int) -> Rows:
+        """Those in which it does."""
+        return self.search.rows(self.apart(child))
 
     @cached_property
     def fits(self) -> list[NumericFit | CategoricalFit]:
         """Each variable's usual mechanism."""
-        search = self.search
         return [
-            search.mechanisms.fit(child, parents, search.rows(self.apart(child)))
+            self.search.mechanisms.fit(child, parents, self.rows(child))
             for child, parents in enumerate(self.graph.parents)
         ]
 
@@ -57,20 +59,20 @@ class FittedGraph:
 
     def residual(self, child: int) -> Array:
         """What a numeric variable's usual mean leaves, on every row; NaN where it was set."""
-        residual = np.full(len(self.search.study.values), np.nan)
-        residual[self.search.rows(self.apart(child))] = self.numeric[child].residual
+        residual = np.full(len(self.study.values), np.nan)
+        residual[self.rows(child)] = self.numeric[child].residual
         return residual
 
     @cached_property
     def noise(self) -> Array:
         """(rows, variables), standardised within each regime."""
         search, rng = self.search, np.random.default_rng([self.search.seed, 1])
-        noise = np.zeros((search.count, len(search.study.values)))
+        noise = np.zeros((search.count, len(self.study.values)))
         for child, parents in enumerate(self.graph.parents):
-            states, rows = search.terms.codes[child], search.rows(self.apart(child))
+            states, rows = search.terms.codes[child], self.rows(child)
             noise[child, rows] = _noise(self.fits[child], states[rows], rng)
             for k in self.apart(child):
-                rows, kept = search.members[k], k in self.regimes[child].soft
+                rows, kept = search.members[k], k not in self.regimes[child].hard
                 if len(rows) > 3:
                     fit = search.mechanisms.fit(child, parents if kept else (), rows)
                     noise[child, rows] = _noise(fit, states[rows], rng)
@@ -92,9 +94,9 @@ class FittedGraph:
     @cached_property
     def shifted(self) -> Array:
         """(conditions, variables): where a condition moves a mechanism's level or scale."""
-        shifted = np.zeros_like(self.search.study.targets)
+        shifted = np.zeros_like(self.study.targets)
         for child, fit in self.numeric.items():
-            shifted[:, child] = self.search.terms.shifts(fit)
+            shifted[:, child] = self.terms.shifts(fit)
         return shifted
 
     @cached_property
@@ -102,15 +104,15 @@ class FittedGraph:
         """The first of the conditions that act on fewest variables."""
         changes = self.shifted.sum(axis=1) * (not self.search.model.batches)
         for regimes in self.regimes:
-            changes[list(regimes.hard + regimes.soft)] += 1
+            changes[list(regimes.apart)] += 1
         return int(changes.argmin())
 
     def nonlinear(self, child: int) -> bool:
         fit = self.numeric.get(child)
-        return fit is not None and bool((self.search.terms.kinds[fit.terms] >= Kind.POWER).any())
+        return fit is not None and bool((self.terms.kinds[fit.terms] >= Kind.POWER).any())
 
     def heteroscedastic(self, child: int) -> bool:
-        fit, kinds = self.numeric.get(child), self.search.terms.kinds
+        fit, kinds = self.numeric.get(child), self.terms.kinds
         return fit is not None and any(t < 0 or kinds[t] != Kind.SHIFT for t, _ in fit.features)
 
 
@@ -130,7 +132,7 @@ class _Writer:
     """Collects the equations, noises and definitions of an SEM, as text."""
 
     def __init__(self, fitted: FittedGraph) -> None:
-        self.fitted, self.study, self.terms = fitted, fitted.search.study, fitted.search.terms
+        self.fitted, self.study, self.terms = fitted, fitted.study, fitted.terms
         self.names = variable_names(self.study.names)
         self.taken, count = set(self.names), self.study.count
         for node in range(count, self.terms.nodes):
@@ -206,8 +208,7 @@ class _Writer:
         parts = []
         for term, form in fit.features:
             if term < 0:
-                rows = self.fitted.search.rows(self.fitted.apart(child))
-                mean = fit.weights @ self.terms.columns[fit.terms][:, rows]
+                mean = fit.weights @ self.terms.columns[fit.terms][:, self.fitted.rows(child)]
                 index = self.combination(
                     fit.terms, fit.weights / mean.std(), -mean.mean() / mean.std()
                 )
@@ -220,7 +221,7 @@ class _Writer:
 
     def shock(self, child: int, fit: NumericFit, partners: Sequence[int]) -> str:
         """Its noise, of which a hidden cause shares a part with each earlier partner."""
-        rows = self.fitted.search.rows(self.fitted.apart(child))
+        rows = self.fitted.rows(child)
         whole, parts = np.zeros(len(self.study.values)), []
         whole[rows] = left = fit.noise * self.terms.scale[child]
         known = [self.shocks[k] for k in partners if k in self.shocks]

@@ -11,6 +11,8 @@ import numpy as np
 
 from headwater.causal._discovery.fitted import FittedGraph
 from headwater.causal._discovery.mechanisms import Kind, covariance, selected
+from headwater.causal._discovery.search import all_but
+from headwater.causal.measurements import z_scores
 from headwater.core.arrays import Array, standardise
 
 # The pair's histogram, in standard deviations: its cells, a finer grid for the noises, and the
@@ -83,11 +85,10 @@ class Suspicion(NamedTuple):
 
 def suspicion(fitted: FittedGraph, cause: int, effect: int, shape_can_tell: bool) -> Suspicion:
     """For an instantaneous edge between numeric variables."""
-    search, terms = fitted.search, fitted.search.terms
-    rows, parents = search.rows(fitted.apart(effect)), fitted.graph.parents[effect]
+    search, terms = fitted.search, fitted.terms
+    rows, others = fitted.rows(effect), all_but(fitted.graph.parents[effect], cause)
     noise = np.nan_to_num(fitted.residual(cause))  # setting a cause cuts it off from a hidden one
     y, noise = terms.response[effect, rows], noise[rows]
-    others = [k for k in parents if k != cause]
     # The cause's own parents could be real parents of the effect too, at their price.
     upstream = [k for k in fitted.graph.parents[cause] if search.allowed[effect, k]]
     at = terms.owned([*others, *upstream])
@@ -120,7 +121,7 @@ def suspicion(fitted: FittedGraph, cause: int, effect: int, shape_can_tell: bool
     if fitted.nonlinear(effect) or fitted.heteroscedastic(effect):
         # The same measure, once the mechanism has taken out what it can. That thins the tails,
         # which flatters it, so only half of its gain counts.
-        straightened = standardise((r * u + np.sqrt(1 - r**2) * effect_noise)[:, None])[:, 0]
+        straightened = z_scores(r * u + np.sqrt(1 - r**2) * effect_noise)
         richer = (direct + shared_cause_likelihoods(u, straightened, np.zeros(1))[0]) / 2
     edge = max(direct, richer - _RICHER)
     accounts_for_misfit = shared - direct > (-direct - _CHANCE_MISFIT) / 3

@@ -17,7 +17,8 @@ from headwater.causal._discovery.mechanisms import (
 from headwater.causal._discovery.search import MARGIN, Graph, GraphSearch
 from headwater.causal._discovery.study import CausalStudy, Knowledge
 from headwater.causal._discovery.verdicts import links_of
-from headwater.core.arrays import Array, cross_correlation, standardise
+from headwater.causal.measurements import z_scores
+from headwater.core.arrays import Array, cross_correlation
 from headwater.core.progress import progress
 from headwater.measure.independence import GAUSSIAN_ENTROPY, entropy
 
@@ -35,26 +36,19 @@ _LOG_GAIN = 0.01
 _SCALE_ALONE = 0.15
 
 T = TypeVar("T")
-Searched = tuple[FittedGraph, list[Graph]]  # the best graph, and the other local optima
 
 
-def _searched(
-    study: CausalStudy,
-    model: Model,
-    knowledge: Knowledge,
-    seed: int,
-    earlier: Searched | None = None,
-) -> Searched:
+def _searched(search: GraphSearch, earlier: GraphEvidence | None = None) -> GraphEvidence:
     """Search from several orders, among them those of an earlier search's optima."""
-    search, rng = GraphSearch(study, model, knowledge, seed), np.random.default_rng(seed)
-    tried = 4 if study.count <= _SMALL else 2 if study.count <= _MEDIUM else 1
+    rng = np.random.default_rng(search.seed)
+    tried = 4 if search.count <= _SMALL else 2 if search.count <= _MEDIUM else 1
     orders = [search.gaussian_order(rng) for _ in range(tried)]
     if earlier is not None:
-        orders[:0] = [graph.order for graph in (earlier[0].graph, *earlier[1])]
-    elif model.equal_variance:  # an effect then tends to vary more than its causes
+        orders[:0] = [graph.order for graph in (earlier.fitted.graph, *earlier.optima)]
+    elif search.model.equal_variance:  # an effect then tends to vary more than its causes
         orders.insert(0, search.obeying(np.argsort(search.terms.scale).tolist()))
     if search.terms.levels.mean() > 1:  # the Gaussian score is a poor guide to categories
-        extra = 8 if study.count <= _SMALL else 2
+        extra = 8 if search.count <= _SMALL else 2
         orders += [search.obeying(search.shuffled(rng)) for _ in range(extra)]
         tried += extra
 
@@ -69,7 +63,7 @@ def _searched(
         ranked = sorted(starts.values(), key=cost)[:tried]
         optima = [search.optimise(graph, advance) for graph in affordable(ranked)]
     best, *others = sorted(optima, key=cost)
-    return FittedGraph(search, best), others
+    return GraphEvidence(FittedGraph(search, best), others)
 
 
 def resampled(study: CausalStudy, model: Model, knowledge: Knowledge, seed: int) -> Array:
@@ -77,14 +71,14 @@ def resampled(study: CausalStudy, model: Model, knowledge: Knowledge, seed: int)
     rng = np.random.default_rng(seed)
     groups = (np.flatnonzero(study.condition == k) for k in range(len(study.conditions)))
     rows = np.concatenate([rng.choice(group, len(group)) for group in groups])
-    return _searched(study.taking(rows), model, knowledge, seed)[0].mask
+    return _searched(GraphSearch(study.taking(rows), model, knowledge, seed)).fitted.mask
 
 
 def _description_length(fitted: FittedGraph) -> float:
     """In the columns' own units, so that models of logarithms and of values can be compared."""
-    total = fitted.graph.cost + len(fitted.noise) * fitted.search.terms.log_stretch
+    total = fitted.graph.cost + len(fitted.noise) * fitted.terms.log_stretch
     for fit in fitted.numeric.values():  # a blurred histogram is unfair to very skewed noise
-        noise = standardise(fit.noise[:, None])[:, 0]
+        noise = z_scores(fit.noise)
         if noise.any():
             total += fit.shape_gain + len(noise) * (entropy(noise) - GAUSSIAN_ENTROPY)
     return total
@@ -96,7 +90,7 @@ def _z_limit(tests: int) -> float:
 
 def _products(fitted: FittedGraph) -> list[tuple[int, int]]:
     """The pairs of parents whose product would explain some of an effect's noise."""
-    terms, near, count = fitted.search.terms, fitted.mask.copy(), fitted.search.count
+    terms, near, count = fitted.terms, fitted.mask.copy(), fitted.search.count
     if count <= _SMALL:  # a product that was missed may have turned edges round
         near[:, :count] |= fitted.instantaneous.T
     near[:, terms.levels > 2] = False
@@ -118,7 +112,7 @@ def _products(fitted: FittedGraph) -> list[tuple[int, int]]:
 
 def _scale_links(fitted: FittedGraph) -> list[tuple[int, int]]:
     """The unlinked pairs in which the size of one's noise clearly follows the other."""
-    terms, possible = fitted.search.terms, fitted.search.allowed & ~fitted.mask
+    terms, possible = fitted.terms, fitted.search.allowed & ~fitted.mask
     for child in range(len(possible)):
         possible[child, list(fitted.graph.descendants(child))] = False
     sizes = np.minimum(np.abs(fitted.noise), 4)
@@ -133,15 +127,14 @@ def _scale_links(fitted: FittedGraph) -> list[tuple[int, int]]:
 
 def _has_batches(fitted: FittedGraph) -> bool:
     """Whether conditions shift more variables than interventions would account for."""
-    study, shifts = fitted.search.study, int(fitted.shifted.sum())
+    study, shifts = fitted.study, int(fitted.shifted.sum())
     others = len(study.conditions) - 1
     return shifts > (1 if study.declared else max(0.4 * others * len(fitted.numeric), others, 3))
 
 
 def _gains(fitted: FittedGraph, model: Model) -> bool:
     """Whether a wider model beats chance, once each variable has chosen its parents again."""
-    narrow, graph = fitted.search, fitted.graph
-    search = GraphSearch(narrow.study, model, narrow.knowledge, narrow.seed)
+    search, graph = fitted.search.under(model), fitted.graph
     # Each edge offers a few more terms, and each fitted shape is uncertain by a nat or so.
     shapes = sum(fit.shape_gain > 0 for fit in fitted.numeric.values())
     chance = MARGIN / 2 + fitted.mask.sum() / 4 + shapes
@@ -167,57 +160,55 @@ def _widened(fitted: FittedGraph) -> Model:
     )
 
 
-def _against_widest(best: Searched, may_widen: bool) -> GraphEvidence:
+def _against_widest(narrow: GraphEvidence, may_widen: bool) -> GraphEvidence:
     """With its edges reversed, a nonlinear or heteroscedastic model can pass the tests as a linear
     one whose noise is not Gaussian. So where shape may have decided, the widest model has its say.
     """
-    (fitted, others), search = best, best[0].search
+    fitted, search = narrow.fitted, narrow.search
     widest = replace(search.model, nonlinear=True, heteroscedastic=True)
-    narrow = GraphEvidence(fitted, others, None)
     if widest == search.model or not narrow.shaped.any():
         return narrow
-    wide, rivals = _searched(search.study, widest, search.knowledge, search.seed, best)
+    wide = _searched(search.under(widest), narrow)
     # The search's blurred histograms undervalue sharp noise, so a sharper measure must agree.
     gains = (
-        fitted.graph.cost - wide.graph.cost,
-        _description_length(fitted) - _description_length(wide),
+        fitted.graph.cost - wide.fitted.graph.cost,
+        _description_length(fitted) - _description_length(wide.fitted),
     )
     if may_widen and min(gains) > MARGIN + search.count / 2:
-        return GraphEvidence(wide, [*rivals, fitted.graph], None)
-    return GraphEvidence(fitted, others, wide)
+        return GraphEvidence(wide.fitted, [*wide.optima, fitted.graph])
+    return GraphEvidence(fitted, narrow.optima, wide.fitted)
 
 
 def linear_graph(
     study: CausalStudy, knowledge: Knowledge, seed: int, equal_variance: bool
 ) -> GraphEvidence:
     """The best graph under one linear model. Wider models are only its rivals."""
-    best = _searched(study, Model(equal_variance=equal_variance), knowledge, seed)
-    return _against_widest(best, may_widen=False)
+    search = GraphSearch(study, Model(equal_variance=equal_variance), knowledge, seed)
+    return _against_widest(_searched(search), may_widen=False)
 
 
 def best_graph(study: CausalStudy, knowledge: Knowledge, seed: int) -> GraphEvidence:
     """The best graph under the simplest model that the tests leave."""
-    best = _searched(study, Model(), knowledge, seed)
+    best = _searched(GraphSearch(study, Model(), knowledge, seed))
+    numeric = best.fitted.numeric
     skewed = tuple(
-        k
-        for k in best[0].numeric
-        if log_offset(study.values[:, k :: study.count].ravel()) is not None
+        k for k in numeric if log_offset(study.values[:, k :: study.count].ravel()) is not None
     )
     if skewed:
-        logged = _searched(study, Model(logged=skewed), knowledge, seed)
-        gain = _description_length(best[0]) - _description_length(logged[0])
+        logged = _searched(best.search.under(Model(logged=skewed)))
+        gain = _description_length(best.fitted) - _description_length(logged.fitted)
         if gain > _LOG_GAIN * len(skewed) * len(study.values):
             best = logged
-    for _ in range(2 if best[0].numeric else 0):  # a wider model can bring other products to light
-        wider = _widened(best[0])
-        if wider == best[0].search.model:
+    for _ in range(2 if numeric else 0):  # a wider model can bring other products to light
+        wider = _widened(best.fitted)
+        if wider == best.search.model:
             break
-        best = _searched(study, wider, knowledge, seed, best)
-        if best[0].search.is_spent:
+        best = _searched(best.search.under(wider), best)
+        if best.search.is_spent:
             break
-    evidence = _against_widest(best, may_widen=True)
-    if _LEAST_GAIN * len(study.values) > 2 * evidence.search.edge_cost and evidence.approximate:
-        strict = replace(evidence.search.model, least_gain=_LEAST_GAIN)
-        best = evidence.fitted, list(evidence.optima)
-        return GraphEvidence(*_searched(study, strict, knowledge, seed, best), evidence.wider)
-    return evidence
+    best = _against_widest(best, may_widen=True)
+    if _LEAST_GAIN * len(study.values) > 2 * best.search.edge_cost and best.approximate:
+        model = replace(best.search.model, least_gain=_LEAST_GAIN)
+        strict = _searched(best.search.under(model), best)
+        return GraphEvidence(strict.fitted, strict.optima, best.wider)
+    return best

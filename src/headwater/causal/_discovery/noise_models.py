@@ -47,6 +47,11 @@ def dithered(residuals: Array, rng: np.random.Generator, level: float | Array) -
     return standardise(residuals) + level * rng.normal(size=residuals.shape)
 
 
+def independence_p_value(x: Array, y: Array) -> float:
+    """Of `hsic`, for two single columns."""
+    return hsic(x[:, None], y[:, None]).p_value.item()
+
+
 def dependent_noise(data: Array, residuals: Array, mask: Array, rng: np.random.Generator) -> Array:
     """[i, j]: whether i's residual depends on j's, or on j itself where the mask has that edge."""
     if len(data) > _MOST_ROWS_TESTED:
@@ -180,4 +185,4 @@ def reverse_fits(pair: Array, rng: np.random.Generator) -> bool:
         return True
     y, x = normal_scores(pair.T, 0.5).T
     noise = dithered(post_nonlinear(Smoother(x), y).values[:, None], rng, 0.05)
-    return bool(hsic(x[:, None], noise).p_value[0, 0] > _REVERSE_LEVEL)
+    return independence_p_value(x, noise.ravel()) > _REVERSE_LEVEL

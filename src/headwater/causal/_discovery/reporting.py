@@ -35,7 +35,7 @@ _KINDS = {
 
 def _slopes(fitted: FittedGraph) -> dict[Link, tuple[float, float]]:
     """Least squares, with the larger of the usual standard error and White's."""
-    study, terms, slopes = fitted.search.study, fitted.search.terms, {}
+    study, terms, slopes = fitted.study, fitted.terms, {}
     numbers = [study.column(node).as_numbers() for node in range(terms.nodes)]
     for child, parents in enumerate(fitted.graph.parents):
         causes = [k for k in parents if numbers[k] is not None]
@@ -47,7 +47,7 @@ def _slopes(fitted: FittedGraph) -> dict[Link, tuple[float, float]]:
             if terms.terms[t].node >= 0 or fitted.shifted[terms.terms[t].detail, child]
         ]
         table = np.array([*(numbers[k] for k in (child, *causes)), *held])
-        data, scale = unit_scale(table[:, fitted.search.rows(fitted.apart(child))].T)
+        data, scale = unit_scale(table[:, fitted.rows(child)].T)
         y, x = data[:, 0], data[:, 1:]
         influence = np.linalg.pinv(x.T @ x, hermitian=True) @ x.T
         weights = influence @ y
@@ -66,7 +66,7 @@ def _targets(evidence: GraphEvidence) -> dict[str, dict[str, str]]:
         condition: {
             study.names[child]: "hard" if k in regimes[child].hard else "soft"
             for child in np.flatnonzero(evidence.acted_on[k])
-            if not study.declared or k in regimes[child].hard + regimes[child].soft
+            if not study.declared or k in regimes[child].apart
         }
         for k, condition in enumerate(study.conditions)
         if condition
@@ -128,7 +128,7 @@ def _checks(evidence: GraphEvidence) -> Iterator[AssumptionCheck]:
 
 
 def _model_name(checks: Sequence[AssumptionCheck], fitted: FittedGraph) -> str:
-    study, kinds = fitted.search.study, [_KINDS.get(c.name) for c in checks if c.found]
+    study, kinds = fitted.study, [_KINDS.get(c.name) for c in checks if c.found]
     if fitted.search.model.equal_variance:
         kinds.append("of equal variance")
     parts = [listing(filter(None, kinds)) or "linear and Gaussian"]
@@ -247,9 +247,13 @@ def discovery(
     node, tested = _next_intervention(study, knowledge, edges)
     notes = [*study.notes, *graph.notes]
     # A time column that was read is no hidden cause.
-    unused = {name: why for name, why in study.left_out.items() if why != "time" or not study.timed}
+    unused = [
+        f"{name!r} ({why})"
+        for name, why in study.left_out.items()
+        if why != "time" or not study.timed
+    ]
     if unused:
-        named = listing((f"{name!r} ({why})" for name, why in unused.items()), len(unused))
+        named = listing(unused, len(unused))
         notes.insert(0, f"Left out: {named}. A column that is left out may be a hidden cause.")
     for note in notes:
         warn(note)

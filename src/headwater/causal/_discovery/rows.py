@@ -6,7 +6,6 @@ listed by group. The tests here tell those apart, and fit what groups, trends an
 
 import re
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,6 +13,7 @@ from numpy.polynomial.legendre import legvander
 from scipy import ndimage, optimize, stats
 
 from headwater.causal._discovery.columns import FEWEST_ROWS
+from headwater.causal.measurements import less_fit
 from headwater.core.arrays import Array, autocorrelation, standardise
 from headwater.core.errors import InputError
 from headwater.core.stats.marginals import normal_scores, ranks
@@ -141,10 +141,6 @@ def ordering_columns(values: Array) -> Array:
     return is_sorted | repeats
 
 
-def _less_fit(values: Array, design: Array) -> Array:
-    return values - design @ np.linalg.lstsq(design, values)[0]
-
-
 def unordered_scores(values: Array) -> Array:
     """The normal scores of the columns that do not set the order, less curves in those that do."""
     keys, scores = ordering_columns(values), normal_scores(values)
@@ -152,7 +148,7 @@ def unordered_scores(values: Array) -> Array:
         return scores
     curves = legvander(2 * ranks(values[:, keys]) / len(values) - 1, 5).reshape(len(values), -1)
     design = np.hstack([curves, scores[:, keys], standardise(values[:, keys])])
-    rest = _less_fit(scores[:, ~keys], design)
+    rest = less_fit(scores[:, ~keys], design)
     return rest[:, rest.std(axis=0) > 1e-6]
 
 
@@ -232,7 +228,7 @@ def _wave(ticks: Array, frequency: float) -> Array:
 
 def _has_trend(values: Array, trend: Array) -> bool:
     """Whether a column follows the trend, by a test that allows for its autocorrelation time."""
-    rest = _less_fit(values, trend)
+    rest = less_fit(values, trend)
     times = [joint_autocorrelation_time(column) for column in rest.T]
     statistic = len(rest) * (values - rest).var(axis=0) / (rest.var(axis=0) + 1e-12) / times
     return bool(stats.chi2.sf(statistic.max(), trend.shape[1]) < _LEVEL / len(times))
@@ -258,25 +254,18 @@ def _strongest_season(values: Array, ticks: Array) -> float | None:
         return None
 
     def unexplained(frequency: float) -> float:
-        return float(_less_fit(white[:, column], _wave(later, frequency)).var())
+        return float(less_fit(white[:, column], _wave(later, frequency)).var())
 
     bounds = np.pi * (place - 1) / length, np.pi * (place + 1) / length
     options = {"xatol": 1e-3 / length}
     return float(optimize.minimize_scalar(unexplained, bounds=bounds, options=options).x)
 
 
-class Background(NamedTuple):
-    """What time alone adds to the columns."""
-
-    values: Array
-    has_trend: bool
-    periods: list[float]  # in steps
-
-
-def fit_background(values: Array, ticks: Array, series: Array) -> Background:
+def fit_background(values: Array, ticks: Array, series: Array) -> tuple[Array, bool, list[float]]:
     """A cubic trend and sine waves, each taken from every column if any column has it.
 
     The same terms leave every column, so linear relations among the columns stay as they were.
+    Returns what they add to the columns, whether there is a trend, and the periods in steps.
     """
     ticks = ticks - ticks.min()
     centred = less_means(values, series)
@@ -284,12 +273,12 @@ def fit_background(values: Array, ticks: Array, series: Array) -> Background:
     trend = less_means(legvander(2 * ticks / max(ticks.max(), 1) - 1, 3)[:, 1:], series)
     design, periods = trend, []
     for _ in range(_MOST_WAVES):
-        frequency = _strongest_season(_less_fit(standard, design), ticks)
+        frequency = _strongest_season(less_fit(standard, design), ticks)
         if frequency is None:
             break
         design = np.hstack([design, less_means(_wave(ticks, frequency), series)])
         periods.append(2 * np.pi / frequency)
     waves = design[:, 3:]
-    has_trend = _has_trend(_less_fit(standard, waves), _less_fit(trend, waves))
-    rest = _less_fit(centred, design if has_trend else waves)
-    return Background(centred - rest, has_trend, periods)
+    has_trend = _has_trend(less_fit(standard, waves), less_fit(trend, waves))
+    rest = less_fit(centred, design if has_trend else waves)
+    return centred - rest, has_trend, periods

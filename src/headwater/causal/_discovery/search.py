@@ -5,7 +5,7 @@ Edges are reversed by the "tuck" of Lam, Andrews and Ramsey (2022). Parents numb
 on are earlier rows, which come before every order.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import networkx as nx
@@ -47,6 +47,10 @@ _MOST_LOGIT_STATES = 12
 Parents = tuple[int, ...]
 
 
+def all_but(nodes: Iterable[int], dropped: int) -> Parents:
+    return tuple(k for k in nodes if k != dropped)
+
+
 class Graph(NamedTuple):
     cost: float
     order: list[int]
@@ -79,8 +83,8 @@ class Regimes(NamedTuple):
     """The cost of a variable and its edges, and the conditions in which it has been set."""
 
     cost: float
-    hard: tuple[int, ...]  # it ignores its parents
-    soft: tuple[int, ...]
+    apart: tuple[int, ...]
+    hard: tuple[int, ...]  # those of them in which it ignores its parents
 
 
 class GraphSearch:
@@ -117,6 +121,10 @@ class GraphSearch:
         self._regimes: dict[tuple[int, Parents], Regimes] = {}
         self._alone: dict[tuple[int, int], float] = {}
         self._chosen: dict[tuple[int, bytes, Parents], Parents] = {}
+
+    def under(self, model: Model) -> "GraphSearch":
+        """A fresh search of the same study, under another model."""
+        return GraphSearch(self.study, model, self.knowledge, self.seed)
 
     # The cost of one variable, under interventions
 
@@ -182,8 +190,7 @@ class GraphSearch:
         cost += (self.shift_cost + MARGIN / 2) * (len(apart) - len(self.set_in[child]))
         if self.size(apart) >= FEWEST_ROWS:
             cost += self.mechanisms.fit(child, parents, self.rows(apart)).cost
-        soft = tuple(k for k in apart if targeted[k][1])
-        return Regimes(cost, tuple(k for k in apart if k not in soft), soft)
+        return Regimes(cost, apart, tuple(k for k in apart if not targeted[k][1]))
 
     def misfits(self, child: int, parents: Parents, apart: tuple[int, ...]) -> Array:
         """For each condition, roughly what a mechanism of its own would gain."""
@@ -256,7 +263,7 @@ class GraphSearch:
         below = graph.descendants(child)
         state = self._state(child, [k for k in range(self.count) if k not in below])
         state[parent] = BARRED
-        fewer = tuple(k for k in graph.parents[child] if k != parent)
+        fewer = all_but(graph.parents[child], parent)
         return self._cheapest(child, [fewer, self._choose(child, state, fewer)])
 
     def _choose(self, child: int, state: Array, start: Sequence[int]) -> Parents:
@@ -289,8 +296,7 @@ class GraphSearch:
         sure = self.edge_cost * (1 if self.is_spent else 5)
         for gain, parent in sorted(zip(gains.tolist(), parents, strict=True)):
             if parent not in fixed and not (can_be_sure and gain > sure):
-                fewer = tuple(k for k in parents if k != parent)
-                parents = self._cheapest(child, [fewer, parents])
+                parents = self._cheapest(child, [all_but(parents, parent), parents])
         return parents
 
     def _grown(self, child: int, state: Array, fixed: set[int], start: Parents) -> Parents:

@@ -343,16 +343,16 @@ def _without_background(study: CausalStudy) -> CausalStudy:
     study = study.without(calendar, "a function of time")
     standard, scale = unit_scale(study.values)
     standard *= study.numeric
-    background = row_tests.fit_background(standard, study.ticks, study.series)
-    parts = ["a trend"] if background.has_trend else []
-    if background.periods:
-        periods = listing((f"{period:.4g}" for period in sorted(background.periods)[::-1]), 5)
-        parts.append(f"seasons with periods of {periods} steps")
+    background, has_trend, periods = row_tests.fit_background(standard, study.ticks, study.series)
+    parts = ["a trend"] if has_trend else []
+    if periods:
+        lengths = listing((f"{period:.4g}" for period in sorted(periods)[::-1]), 5)
+        parts.append(f"seasons with periods of {lengths} steps")
     if not parts:
         return study
     text = f"Taken out of each numeric column: {' and '.join(parts)}."
     checks = (*study.checks, AssumptionCheck("trend and seasons", True, text))
-    study = replace(study, values=study.values - background.values * scale, checks=checks)
+    study = replace(study, values=study.values - background * scale, checks=checks)
     return study.without(unit_scale(study.values)[1] < 1e-3 * scale, "a function of time")
 
 

@@ -1,5 +1,6 @@
 """The one rule that turns an edge's evidence into its verdict, whichever method found the edge."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -72,6 +73,11 @@ def judge(evidence: EdgeEvidence, caveat: str) -> tuple[EdgeVerdict, str]:
     if caveat or not evidence.grounds:
         return "plausible", CAVEATS[caveat]
     return "supported", ""
+
+
+def holding(doubts: Mapping[str, object]) -> tuple[str, ...]:
+    """The keys of the doubts that hold, in order."""
+    return tuple(filter(doubts.get, doubts))
 
 
 def certainty(margin: float) -> float:

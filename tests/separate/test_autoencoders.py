@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -148,7 +149,7 @@ def test_the_mmd_penalty_is_unbiased(rng):
 def test_the_best_critic_attains_the_divergence(f, known, monkeypatch, rng):
     def best(self, scale, z):
         log_ratio = z[0] - 0.5
-        return scale * (
+        return scale * jnp.asarray(
             1e3 * log_ratio if f == "tv" else 5 * np.arctanh(log_ratio.clip(-4.9, 4.9) / 5)
         )
 

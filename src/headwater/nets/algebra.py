@@ -21,6 +21,11 @@ class Objective(Hashable, Protocol):
         """For each sample: the loss, and its penalty, which is weighted and then added to it."""
 
 
+def identity_for(x: Tensor) -> Tensor:
+    """The identity matrix with the length and the type of `x`."""
+    return jnp.eye(len(x), dtype=x.dtype)
+
+
 @jax.custom_vjp
 def _product(first: Tensor, second: Tensor) -> Tensor:
     def add(k: int, total: Tensor) -> Tensor:
@@ -47,7 +52,7 @@ def product(first: Tensor, second: Tensor) -> Tensor:
 
 def _sweep(matrices: Tensor) -> tuple[Tensor, Tensor]:
     """Gauss-Jordan elimination, which needs no pivoting for positive definite matrices."""
-    identity = jnp.eye(len(matrices), dtype=matrices.dtype)[..., None]
+    identity = identity_for(matrices)[..., None]
 
     def step(k: int, state: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         # The pivot's row is carried apart, so that the matrices can be updated in place.
@@ -96,7 +101,7 @@ def ima_contrast(unmixing: Tensor) -> Tensor:
 def _contrast_forward(unmixing: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
     reciprocal = jax.lax.rsqrt((unmixing**2).sum(axis=1, keepdims=True))
     rows = unmixing * reciprocal
-    identity = jnp.eye(len(rows), dtype=rows.dtype)[..., None]
+    identity = identity_for(rows)[..., None]
     cosines = _product(rows, rows.swapaxes(0, 1)) + 8 * jnp.finfo(rows.dtype).eps * identity
     inverse, logdet = _sweep(cosines)
     squares = (inverse * identity).sum(axis=1)  # of the lengths of the mixing's columns

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from headwater.core.arrays import Array
-from headwater.nets.algebra import Params, Tensor
+from headwater.nets.algebra import Batch, Params, Tensor
 
 
 def _layer(outputs: int, inputs: int, rng: np.random.Generator, gain: float = 1.0) -> Params:
@@ -176,6 +176,11 @@ def posterior(coder: Coder, params: Params, x: Tensor) -> tuple[Tensor, Tensor]:
     """Mean and log-variance. The second stays within what float32 can train."""
     both = coder.encode(params, x)
     return both[: coder.latent], 26 * jax.nn.sigmoid(both[coder.latent :] / 2 + 1.5) - 24
+
+
+def drawn(mean: Tensor, logvar: Tensor, batch: Batch) -> Tensor:
+    """A draw from the posterior, by the batch's standard normal "noise"."""
+    return mean + jnp.exp(logvar / 2) * batch["noise"]
 
 
 @dataclass(frozen=True)

@@ -30,12 +30,16 @@ class Density(Hashable, Protocol):
     def log_prob(self, params: Params, y: Tensor, given: Batch) -> Tensor: ...
 
 
-@dataclass(frozen=True)
-class Normal:
-    """The standard normal."""
+class _FixedDensity:
+    """One with no parameters to learn."""
 
     def init(self, d: int, rng: np.random.Generator) -> Params:
         return {}
+
+
+@dataclass(frozen=True)
+class Normal(_FixedDensity):
+    """The standard normal."""
 
     def log_prob(self, params: Params, y: Tensor, given: Batch) -> Tensor:
         return -(y**2 + np.log(2 * np.pi).item()) / 2
@@ -87,13 +91,23 @@ def scale_of(log_scale: Tensor) -> Tensor:
     return jnp.exp(log_scale) + _NARROWEST_SCALE
 
 
-def _shifted(base: Density, params: Params, y: Tensor, shift: Tensor, log_scale: Tensor) -> Tensor:
-    scale = scale_of(log_scale)
-    return base.log_prob(params, (y - shift) / scale, {}) - jnp.log(scale)
+class _Modulated:
+    """A base density that is shifted and scaled by what it is given."""
+
+    base: Density
+
+    def modulation(self, params: Params, given: Batch) -> Tensor:
+        """Every location, then every log-scale."""
+        raise NotImplementedError
+
+    def log_prob(self, params: Params, y: Tensor, given: Batch) -> Tensor:
+        both = self.modulation(params, given)
+        shift, scale = both[: len(y)], scale_of(both[len(y) :])
+        return self.base.log_prob(params["base"], (y - shift) / scale, {}) - jnp.log(scale)
 
 
 @dataclass(frozen=True)
-class Conditioned:
+class Conditioned(_Modulated):
     """A base density whose location and scale follow "label" and the real "covariates"."""
 
     base: Density
@@ -113,7 +127,6 @@ class Conditioned:
         return params
 
     def modulation(self, params: Params, given: Batch) -> Tensor:
-        """Every location, then every log-scale."""
         chosen = jax.nn.one_hot(given["label"], self.labels, axis=0, dtype=params["table"].dtype)
         both = params["table"] @ chosen
         if self.covariates:
@@ -124,13 +137,9 @@ class Conditioned:
             both += params["outer"] @ jnp.concatenate([hidden, u]) / 4
         return both
 
-    def log_prob(self, params: Params, y: Tensor, given: Batch) -> Tensor:
-        both = self.modulation(params, given)
-        return _shifted(self.base, params["base"], y, both[: len(y)], both[len(y) :])
-
 
 @dataclass(frozen=True)
-class GivenPast:
+class GivenPast(_Modulated):
     """A base density whose location and scale follow the same component's "past" (d, lags, n)."""
 
     base: Density
@@ -148,7 +157,6 @@ class GivenPast:
         }
 
     def modulation(self, params: Params, given: Batch) -> Tensor:
-        """Every location, then every log-scale."""
         past = given["past"]
         total = sum(params["inner"][k] * past[:, k, None] for k in range(self.lags))
         hidden = jnp.tanh(total + params["bias"])
@@ -157,16 +165,9 @@ class GivenPast:
         )
         return jnp.concatenate([shift + (params["slope"] * past).sum(axis=1), log_scale])
 
-    def log_prob(self, params: Params, y: Tensor, given: Batch) -> Tensor:
-        both = self.modulation(params, given)
-        return _shifted(self.base, params["base"], y, both[: len(y)], both[len(y) :])
-
 
 @dataclass(frozen=True)
-class Laplace:
-    def init(self, d: int, rng: np.random.Generator) -> Params:
-        return {}
-
+class Laplace(_FixedDensity):
     def log_prob(self, params: Params, y: Tensor, given: Batch) -> Tensor:
         return -jnp.abs(y) / _LAPLACE_SCALE - np.log(2 * _LAPLACE_SCALE).item()
 
@@ -175,11 +176,8 @@ class Laplace:
 
 
 @dataclass(frozen=True)
-class Box:
+class Box(_FixedDensity):
     """Uniform, plus a little logistic noise so that a Gaussian's KL to it is finite."""
-
-    def init(self, d: int, rng: np.random.Generator) -> Params:
-        return {}
 
     def log_prob(self, params: Params, y: Tensor, given: Batch) -> Tensor:
         walls = (jax.nn.log_sigmoid((_HALF_WIDTH + side) / _BLUR) for side in (y, -y))

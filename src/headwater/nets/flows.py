@@ -32,13 +32,10 @@ NONLINEAR_PARTS = ("gain",)
 
 def scrambled(params: Params, rng: np.random.Generator) -> Params:
     """A free-form flow that bends at random."""
-
-    def bent(layer: Params) -> Params:
-        if "gain" not in layer:
-            return layer
-        return {**layer, "gain": 0.1 * rng.normal(size=layer["gain"].shape)}
-
-    return [bent(layer) for layer in params]
+    return [
+        layer | {"gain": 0.1 * rng.normal(size=layer["gain"].shape)} if "gain" in layer else layer
+        for layer in params
+    ]
 
 
 @partial(jax.jit, static_argnums=(0, 1), compiler_options=QUICK_COMPILE)
@@ -104,7 +101,7 @@ def losses(objective: Objective, params: Params, batch: Batch) -> Array:
 
 
 def _name(path: jax.tree_util.KeyPath) -> str:
-    return ".".join(str(getattr(key, "key", getattr(key, "idx", ""))) for key in path)
+    return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
 def named(params: Params) -> dict[str, Array]:

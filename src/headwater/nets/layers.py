@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import stop_gradient
 
-from headwater.nets.algebra import Params, Tensor, invert, product
+from headwater.nets.algebra import Params, Tensor, identity_for, invert, product
 
 
 class Mapped(NamedTuple):
@@ -27,10 +27,6 @@ class Layer(Protocol):
     def apply(self, params: Params, x: Tensor) -> Mapped: ...
 
     def inverse(self, params: Params, y: Tensor) -> Tensor: ...
-
-
-def _identity(x: Tensor) -> Tensor:
-    return jnp.eye(len(x), dtype=x.dtype)
 
 
 @dataclass(frozen=True)
@@ -60,7 +56,7 @@ class Linear:
         return {"factors": np.zeros((d, d)), "shift": np.zeros(d)}
 
     def _matrix(self, params: Params) -> Tensor:
-        factors, identity = params["factors"], _identity(params["shift"])
+        factors, identity = params["factors"], identity_for(params["shift"])
         unit = (jnp.tril(factors, -1) + identity) @ (jnp.triu(factors, 1) + identity)
         return jnp.exp((factors * identity).sum(axis=1, keepdims=True)) * unit
 
@@ -97,9 +93,8 @@ class Monotone:
         """Each piece's start, width, first slope and change in slope, as (d, pieces, 1)."""
         # Bends add up from the middle outwards, so that thinly covered tails follow the bulk.
         place, middle = np.arange(self.knots), self.knots // 2
-        outwards = (np.minimum(place, middle) <= place[:, None]) & (
-            place[:, None] <= np.maximum(place, middle)
-        )
+        bend = place[:, None]
+        outwards = (np.minimum(place, middle) <= bend) & (bend <= np.maximum(place, middle))
         slopes = jnp.exp(params["bends"] @ outwards.astype(params["bends"].dtype))[..., None]
         knots = stop_gradient(params["knots"])[..., None]
         return knots[:, :-1], jnp.diff(knots, axis=1), slopes[:, :-1], jnp.diff(slopes, axis=1)
@@ -107,13 +102,13 @@ class Monotone:
     def apply(self, params: Params, x: Tensor) -> Mapped:
         start, width, first, change = self._pieces(params)
         part = jnp.clip((x[:, None] - start) / width, 0, 1)
-        left = (np.arange(self.knots - 1) < self.knots // 2)[:, None].astype(x.dtype)
-        value = (width * (first * (part - left) + change * (part**2 - left) / 2)).sum(axis=1)
         middle = self.knots // 2
+        left = (np.arange(self.knots - 1) < middle)[:, None].astype(x.dtype)
+        value = (width * (first * (part - left) + change * (part**2 - left) / 2)).sum(axis=1)
         slope = first[:, middle] + (change * (part - left)).sum(axis=1)
         beyond = x - jnp.clip(x, start[:, 0], (start + width)[:, -1])
         value += start[:, middle] + slope * beyond
-        return Mapped(value, jnp.log(slope).sum(axis=0), _identity(x)[..., None] * slope)
+        return Mapped(value, jnp.log(slope).sum(axis=0), identity_for(x)[..., None] * slope)
 
     def inverse(self, params: Params, y: Tensor) -> Tensor:
         start, width, first, change = self._pieces(params)
@@ -139,7 +134,7 @@ class Conformal:
         divisor = 1 - 2 * (c * x).sum(axis=0) + (c**2).sum() * square
         value = (x - c * square) / divisor
         growth = 2 * ((c**2).sum() * x - c)
-        jacobian = _identity(x)[..., None] - 2 * c[:, None] * x - value[:, None] * growth
+        jacobian = identity_for(x)[..., None] - 2 * c[:, None] * x - value[:, None] * growth
         return Mapped(value, -len(x) * jnp.log(divisor), jacobian / divisor)
 
     def inverse(self, params: Params, y: Tensor) -> Tensor:
@@ -175,7 +170,7 @@ class Ridges:
         reciprocal = jax.lax.rsqrt(along**2 + softness)
         bent = (along**2 + softness) * reciprocal - jnp.sqrt(offset**2 + softness)
         shape = (len(x), len(x), -1)
-        mean = _identity(x)[..., None] + (outer.T @ jnp.sqrt(gain**2 + 1e-6)).reshape(shape)
+        mean = identity_for(x)[..., None] + (outer.T @ jnp.sqrt(gain**2 + 1e-6)).reshape(shape)
         hessian = mean + ((gain * outer).T @ (along * reciprocal)).reshape(shape)
         return (gain * w).T @ bent, mean, hessian
 

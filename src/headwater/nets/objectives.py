@@ -10,7 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from headwater.nets.algebra import Batch, Params, Tensor, ima_contrast, invert, product
+from headwater.nets.algebra import (
+    Batch,
+    Params,
+    Tensor,
+    identity_for,
+    ima_contrast,
+    invert,
+    product,
+)
 from headwater.nets.densities import Density, Plateaus
 from headwater.nets.layers import Chain, Layer, Mapped
 
@@ -29,7 +37,7 @@ def unmix(flow: Layer, params: Params, batch: Batch) -> tuple[Mapped, Batch]:
 def surface_contrast(unmixing: Tensor, metric: Tensor) -> Tensor:
     """The IMA contrast on a surface, from the inverse of its tangents' Gram matrices."""
     rows = product(product(unmixing, metric), unmixing.swapaxes(0, 1))
-    identity = jnp.eye(len(rows), dtype=rows.dtype)[..., None]
+    identity = identity_for(rows)[..., None]
     columns, logdet = invert(rows * (1 + 1e-5 * identity))
     return (jnp.log((columns * identity).sum(axis=1)).sum(axis=0) + logdet) / 2
 
@@ -40,7 +48,7 @@ def nonlinear_distortion(x: Tensor, y: Tensor) -> Tensor:
     Its mean is the share of the batch's variance that the map misses, times the number of sources.
     """
     x, y = (part - part.mean(axis=1, keepdims=True) for part in (x, y))
-    gram = y @ y.T + 1e-6 * jnp.eye(len(y), dtype=y.dtype)
+    gram = y @ y.T + 1e-6 * identity_for(y)
     # The error is least at this map, so holding it fixed changes no gradient.
     mixing = jax.lax.stop_gradient(x @ y.T @ invert(gram[..., None])[0][..., 0])
     return len(y) * ((x - mixing @ y) ** 2).sum(axis=0) / (x**2).sum(axis=0).mean()

@@ -8,12 +8,10 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.lax import stop_gradient
 
-from headwater.nets.algebra import Batch, Params, Tensor, invert
-from headwater.nets.coders import Coder, Dense, posterior
-from headwater.nets.layers import Layer
+from headwater.nets.algebra import Batch, Params, Tensor, identity_for, invert
+from headwater.nets.coders import Coder, Dense, drawn, posterior
 from headwater.nets.objectives import Contrastive, Likelihood
 
 # What to freeze to keep a coder linear, once these weights are 0.
@@ -47,7 +45,7 @@ def tangents(coder: Coder, params: Params, batch: Batch) -> Tensor:
     """The decoder's Jacobian, (units, features, samples)."""
     z = batch["z"]
     along = jax.linearize(lambda z: coder.decode(params, z), z)[1]
-    return jax.lax.map(lambda unit: along(unit[:, None] + 0 * z), jnp.eye(len(z), dtype=z.dtype))
+    return jax.lax.map(lambda unit: along(unit[:, None] + 0 * z), identity_for(z))
 
 
 @dataclass(frozen=True)
@@ -62,18 +60,10 @@ class Reduced:
     coder: Coder
     inner: Likelihood | Contrastive
 
-    @property
-    def flow(self) -> Layer:
-        return self.inner.flow
-
-    def init(self, d: int, rng: np.random.Generator) -> Params:
-        """All but the coder's parameters."""
-        return self.inner.init(d, rng)
-
     def __call__(self, params: Params, batch: Batch) -> tuple[Tensor, Tensor]:
         x, inner = batch["x"], self.inner
         mean, logvar = posterior(self.coder, params, x)
-        z = mean + jnp.exp(logvar / 2) * batch["noise"]
+        z = drawn(mean, logvar, batch)
         given = {**batch, "x": z}
         if "past" in batch:
             past = encoded(self.coder, params, {"x": batch["past"].reshape(len(x), -1)})
@@ -86,7 +76,7 @@ class Reduced:
         elif inner.penalised:
             columns = stop_gradient(params["units"] * tangents(self.coder, params, {"z": z}))
             gram = (columns[:, None] * columns).sum(axis=2)
-            given["metric"] = invert(gram + 1e-6 * jnp.eye(len(z), dtype=z.dtype)[..., None])[0]
+            given["metric"] = invert(gram + 1e-6 * identity_for(z)[..., None])[0]
         prior_loss, penalty = inner(params, given)
         return loss + prior_loss, penalty
 
@@ -100,7 +90,7 @@ class Completed:
     def __call__(self, params: Params, batch: Batch) -> tuple[Tensor, Tensor]:
         known = batch["known"]
         mean, logvar = (part[len(known) :] for part in posterior(self.coder, params, batch["x"]))
-        z = jnp.concatenate([known, mean + jnp.exp(logvar / 2) * batch["noise"]])
+        z = jnp.concatenate([known, drawn(mean, logvar, batch)])
         kl = (mean**2 + jnp.exp(logvar) - logvar - 1).sum(axis=0) / 2
         return _misfit(self.coder.decode(params, z), batch["x"]) + kl, 0 * kl
 

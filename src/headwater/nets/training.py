@@ -5,7 +5,8 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from math import ceil
+from math import ceil, prod
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +36,8 @@ _State = tuple[Tensor, optax.OptState, Tensor]
 # The tree of the parameters and the shape of each, which turn that vector back into them.
 _Shapes = tuple[jax.tree_util.PyTreeDef, tuple[tuple[int, ...], ...]]
 Take = Callable[[Array], Batch]
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 def initial_state(vector: Tensor) -> _State:
@@ -44,7 +47,7 @@ def initial_state(vector: Tensor) -> _State:
 
 def unflatten(vector: Tensor, layout: _Shapes) -> Params:
     tree, shapes = layout
-    ends = np.cumsum([int(np.prod(shape)) for shape in shapes])
+    ends = np.cumsum([prod(shape) for shape in shapes])
     parts = (np if isinstance(vector, np.ndarray) else jnp).split(vector, ends[:-1])
     return tree.unflatten([part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)])
 
@@ -255,16 +258,25 @@ def train(
                 elif position.done > moving:
                     position.stalled += 1
                     if position.stalled == _PATIENCE and position.done < _COOL_DOWN * plan.steps:
-                        position.state, position.done = (
-                            initial_state(position.best),
-                            int(_COOL_DOWN * plan.steps),
-                        )
+                        position.state = initial_state(position.best)
+                        position.done = int(_COOL_DOWN * plan.steps)
             if checkpoint.due(last=position.done == plan.steps):
                 position.save(checkpoint, rng)
             advance()
     return replace(
         best, params=unflatten(best.params.astype(np.float64), layout), steps=position.taken
     )
+
+
+def side_by_side(
+    task: Callable[[T, np.random.Generator], R],
+    items: Sequence[T],
+    rng: np.random.Generator,
+    label: str,
+) -> list[R]:
+    """The task for each item, with a generator of its own."""
+    entries = list(zip(items, rng.spawn(len(items)), strict=True))
+    return fan_out(lambda entry: task(*entry), entries, label)
 
 
 def train_each(
@@ -275,9 +287,8 @@ def train_each(
     rng: np.random.Generator,
 ) -> list[Trained]:
     """Train the starts side by side. The best held-out objective comes first."""
-    entries = list(zip(starts, rng.spawn(len(starts)), strict=True))
-    results = fan_out(
-        lambda entry: train(objective, entry[0], rows, plan, entry[1]), entries, "Training"
+    results = side_by_side(
+        lambda start, draws: train(objective, start, rows, plan, draws), starts, rng, "Training"
     )
     return sorted(results, key=lambda result: result.objective)
 

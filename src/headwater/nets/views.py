@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from headwater.nets import NOISE_FLOOR
-from headwater.nets.algebra import Batch, Params, Tensor
+from headwater.nets.algebra import Batch, Params, Tensor, identity_for
 from headwater.nets.coders import Coder, Dense
 from headwater.nets.layers import Layer
 
@@ -148,7 +148,7 @@ class Agreement:
         features *= present[:, None]
         closeness = jnp.exp(2 * params["closeness"])
         weight, others = closeness * present[:, None], present.sum(axis=0) - present
-        apart = 1 - jnp.eye(views, dtype=y.dtype)
+        apart = 1 - identity_for(y)
         rest = jnp.tensordot(apart, weight, 1) + 1e-12
         mean, precision = (
             jnp.tensordot(apart, weight * y, 1) / rest,

@@ -30,6 +30,12 @@ _WHOLE = 512  # rows of a signal that is drawn whole
 _WHOLE_IF_SMOOTH = 5000
 
 
+def _values_and_names(model: Separator, X: Data) -> tuple[Array, list[str]]:
+    observed = model.read(X)
+    names = observed.names or [f"channel {k}" for k in range(observed.values.shape[1])]
+    return observed.usable_values(), names
+
+
 def draw_sensors(model: Any, values: Array, names: Sequence[str], figure: Figure | None) -> Figure:
     values = values[:: ceil(len(values) / 20_000)]
     arrived = standardise(model.straighten(Observed(values, None)))
@@ -66,9 +72,7 @@ def sensors(model: Any, X: Data, *, figure: Figure | None = None) -> Figure:
         raise InputError(
             f"Only a PostNonlinearICA has sensor curves, not a {type(model).__name__}."
         )
-    observed = model.read(X)
-    names = observed.names or [f"channel {k}" for k in range(model.n_features_in_)]
-    return draw_sensors(model, observed.usable_values(), names, figure)
+    return draw_sensors(model, *_values_and_names(model, X), figure)
 
 
 def _sheet(
@@ -134,8 +138,9 @@ def draw_traversals(
     paths -= paths[:, [_STEPS // 2]]
     shown = np.sort(np.argsort(-np.abs(paths).max(axis=(0, 1)), kind="stable")[:_CHANNELS])
     columns = min(count, 4)
-    figure = blank(figure, 10, 2.4 * ceil(count / columns) + 0.4)
-    grid = figure.subplots(ceil(count / columns), columns, sharey=True, squeeze=False).ravel()
+    rows = ceil(count / columns)
+    figure = blank(figure, 10, 2.4 * rows + 0.4)
+    grid = figure.subplots(rows, columns, sharey=True, squeeze=False).ravel()
     for k, axes in enumerate(grid):
         axes.set_visible(k < count)
         if k < count:
@@ -146,12 +151,10 @@ def draw_traversals(
     return figure
 
 
-def _read(model: Separator, X: Data) -> tuple[Decoding, Array, list[str]]:
+def _decoding(model: Separator) -> Decoding:
     if not isinstance(model, Decoding):
         raise InputError(f"This figure is of a VAE or a WAE, not a {type(model).__name__}.")
-    observed = model.read(X)
-    names = observed.names or [f"channel {k}" for k in range(observed.values.shape[1])]
-    return model, observed.usable_values(), names
+    return model
 
 
 def reconstructions(model: Separator, X: Data, *, figure: Figure | None = None) -> Figure:
@@ -168,7 +171,7 @@ def reconstructions(model: Separator, X: Data, *, figure: Figure | None = None) 
     -------
     Figure
     """
-    return draw_reconstructions(*_read(model, X), figure)
+    return draw_reconstructions(_decoding(model), *_values_and_names(model, X), figure)
 
 
 def traversals(model: Separator, X: Data, *, figure: Figure | None = None) -> Figure:
@@ -185,7 +188,7 @@ def traversals(model: Separator, X: Data, *, figure: Figure | None = None) -> Fi
     -------
     Figure
     """
-    return draw_traversals(*_read(model, X), figure)
+    return draw_traversals(_decoding(model), *_values_and_names(model, X), figure)
 
 
 def _shown(sources: Array) -> int:
@@ -199,7 +202,8 @@ def _shown(sources: Array) -> int:
 def draw_views(
     scene: Scene, each: Sequence[Array], titles: Sequence[str], figure: Figure | None
 ) -> Figure:
-    d, views = min(scene.sources.shape[1], _MOST_COMPONENTS), min(len(each), _MOST_VIEWS)
+    count = scene.sources.shape[1]
+    d, views = min(count, _MOST_COMPONENTS), min(len(each), _MOST_VIEWS)
     figure = blank(figure, 10, 0.7 + 1.1 * d)
     grid = figure.subplots(d, 1 + views, sharey="row", squeeze=False)
     for k, row in enumerate(grid):
@@ -214,8 +218,8 @@ def draw_views(
             across = panels.time_label(scene.rate) if k == d - 1 else ""
             tidy(axes, "" if k else title, across, "" if place else f"component {k}")
             axes.locator_params(nbins=3)
-    if (views, d) != (len(each), scene.sources.shape[1]):
-        shown = f"{views} of {len(each)} views, {d} of {scene.sources.shape[1]} components"
+    if (views, d) != (len(each), count):
+        shown = f"{views} of {len(each)} views, {d} of {count} components"
         figure.suptitle(f"The first {shown}", fontsize=9)
     return figure
 
@@ -225,14 +229,16 @@ def draw_noise(noise: Array, titles: Sequence[str], figure: Figure | None) -> Fi
     figure = blank(figure, 10, 1.0 + min(0.28 * views, 8))
     axes = figure.subplots()
     top = float(np.nanquantile(noise, 0.95)) * 1.6
-    axes.imshow(noise, cmap="Blues", vmin=0, vmax=top, aspect="auto", interpolation="nearest")
+    image = axes.imshow(
+        noise, cmap="Blues", vmin=0, vmax=top, aspect="auto", interpolation="nearest"
+    )
     if views <= 28 and d <= 20:
         for (v, k), value in np.ndenumerate(noise):
             colour = "white" if value > 0.7 * top else "black"
             text = "not seen" if np.isnan(value) else f"{value:.2f}"
             axes.text(k, v, text, ha="center", va="center", fontsize=7, color=colour)
     else:
-        figure.colorbar(axes.images[0], ax=axes, extend="max")
+        figure.colorbar(image, ax=axes, extend="max")
     step = ceil(views / 28)
     axes.set_yticks(range(0, views, step), [label(title) for title in titles[::step]])
     axes.set_xticks(range(0, d, ceil(d / 32)))
@@ -284,9 +290,7 @@ def views(
         raise InputError(f"Only a MultiViewICA has views, not a {type(model).__name__}.")
     verdicts = None if audit is None else audit.verdicts
     rows = model.read(views).values
-    stack, scene = (
-        model.by_view(rows),
-        Scene(model.unmixed(rows), np.empty(0), (), rate, None, verdicts),
-    )
+    stack = model.by_view(rows)
+    scene = Scene(model.unmixed(rows), np.empty(0), (), rate, None, verdicts)
     each = list(np.where(stack.present[:, None], stack.values, np.nan).swapaxes(1, 2))
     return draw_views(scene, each, [f"view {k}" for k in range(len(each))], figure)

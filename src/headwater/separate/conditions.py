@@ -10,7 +10,7 @@ from headwater.core.arrays import Array
 from headwater.core.errors import InputError, counted, listing
 from headwater.core.result import LimitCheck
 from headwater.core.validation import Data, Observed, unwrapped
-from headwater.separate.contract import Premise
+from headwater.separate.contract import Premise, State
 
 MAX_LABELS = 1000
 MAX_COLUMNS = 64
@@ -152,7 +152,8 @@ class Coding:
         return Conditions(label, np.clip(standard, -_FARTHEST, _FARTHEST))
 
 
-def check_saved_coding(labelled: list[bool], labels: list[str]) -> None:
+def check_saved_coding(state: State) -> None:
+    labelled, labels = state.value("_labelled", list), state.value("_labels", list)
     if len(labels) > MAX_LABELS or len(labelled) > MAX_COLUMNS:
         raise InputError("it claims too many labels")
 

@@ -153,6 +153,11 @@ class ViewStack:
     def seen(self) -> Array:
         return np.ones(self.values.shape[:2], bool) if self.sees is None else self.sees
 
+    @property
+    def overlap(self) -> Array:
+        """(views, views): in how many rows both are present."""
+        return self.present.astype(np.float64) @ self.present.T
+
     def correlations(self) -> Array:
         """(d, views, views): each component's, over the rows in which both views are present."""
         present = self.present.astype(np.float64)
@@ -168,8 +173,12 @@ class ViewStack:
 
     def pairs(self, sees: Array) -> Array:
         """(d, views, views): whether two different views overlap, and both have the component."""
-        overlap = self.present.astype(np.float64) @ self.present.T > 2
-        return overlap & ~np.eye(len(sees), dtype=bool) & sees.T[:, :, None] & sees.T[:, None]
+        return (
+            (self.overlap > 2)
+            & ~np.eye(len(sees), dtype=bool)
+            & sees.T[:, :, None]
+            & sees.T[:, None]
+        )
 
     def shared_by(self) -> Array:
         """(views, d): whether each view's component agrees with another's, beyond chance."""

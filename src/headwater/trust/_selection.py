@@ -181,9 +181,10 @@ class _Search:
         Where the audit has blamed delays already, they need only do no worse.
         """
         rate, d, needed = self.rate, self.linear.model.n_components_, best.usable
+        blamed = self.linear.mostly("delays")
         left: dict[float, float] = {}  # the held-out dependence, by the rate assumed
         said = f"{title} was fitted for the delays"
-        if not self.linear.mostly("delays") or rate is None:
+        if not blamed or rate is None:
             picks = stretches(len(self.data.values), _MOST_ROWS, 1)
             seen, unseen = (self.data.take(rows) for rows in np.split(picks, [len(picks) * 3 // 4]))
             for option in [rate] if rate else _LIKELY_RATES:
@@ -191,7 +192,7 @@ class _Search:
                     trial = method.estimator(d, rate=option).fit(seen)
                     left[option] = _coherence(sources_of(trial, unseen))
             rate = min(left, key=left.__getitem__, default=rate)
-            if not self.linear.mostly("delays"):
+            if not blamed:
                 before = _coherence(sources_of(self.linear.model, unseen))
                 after = min(left.values(), default=before)
                 said = (
@@ -408,8 +409,7 @@ class AutoICA(BaseSeparator):
     def _take(self, model: Any, method: str, explanation: str) -> None:
         self.best_estimator_, self.method_, self.explanation_ = model, method, explanation
         self.audit_ = None
-        if hasattr(self, "feature_names_in_"):
-            del self.feature_names_in_
+        self.__dict__.pop("feature_names_in_", None)
         for name in ("n_features_in_", "feature_names_in_", "n_components_", "patterns_"):
             if hasattr(model, name):
                 setattr(self, name, getattr(model, name))

@@ -152,9 +152,8 @@ class VAE(Autoencoder):
     _labels: list[str]
     _covariates: Array
     _inherited: Coding | None = None  # for a refit; with all the labels, it needs no compiling
-    _edged_skews: list[
-        tuple[int, float]
-    ]  # each unit with hard edges, and its highest contrast with another
+    # Each unit with hard edges, and its highest contrast with another.
+    _edged_skews: list[tuple[int, float]]
 
     def __init__(
         self,
@@ -258,7 +257,8 @@ class VAE(Autoencoder):
         jacobians = self._mixing_jacobian(sources[::step])[..., :count]
         self.contrast_ = float(pointwise_contrast(jacobians).mean())
         skews = pair_contrasts(jacobians).max(axis=1, initial=0)
-        edges = edged(sources[:, : max(count, 1)], self._mix_active)
+        active = sources[:, : max(count, 1)]
+        edges = edged(active, self._mix_active)
         self._skew, self._blurred = float(skews.max(initial=0)), int((~edges).sum())
         self._edged_skews = [(k, float(skews[k])) for k in range(count) if edges[k]]
         self._variation, self._modulations = count, np.empty((0, self.n_components_))
@@ -266,7 +266,7 @@ class VAE(Autoencoder):
             covariates = given.get("covariates", np.empty((0, len(x)))).T
             conditions = Conditions(given["label"], covariates)
             # Shifts alone leave Gaussian sources free to rotate, so only scales are counted.
-            self._variation = variation_rank(sources[:, : max(count, 1)], conditions, True)
+            self._variation = variation_rank(active, conditions, True)
             some = conditions.batch(np.linspace(0, len(x) - 1, _PRIOR_COMPONENTS).astype(int))
             self._modulations = network.modulations(some)[:, self._order]
 
@@ -286,8 +286,11 @@ class VAE(Autoencoder):
     def _conditions(self, observed: Observed, u: Data) -> Given:
         if self._prior_kind != "conditional":
             return no_conditions
-        coding = Coding(self._labelled, self._labels, *self._covariates)
-        return coding.read(auxiliary_table(u, observed)).batch
+        return (
+            Coding(self._labelled, self._labels, *self._covariates)
+            .read(auxiliary_table(u, observed))
+            .batch
+        )
 
     def score(self, X: Data, y: Data = None, *, u: Data = None) -> float:
         """The mean ELBO of a row, a lower bound on its log-likelihood, without β or any penalty.
@@ -360,7 +363,7 @@ class VAE(Autoencoder):
         return super()._parameters() | arrays
 
     def restore(self, state: State) -> None:
-        check_saved_coding(state.value("_labelled", list), state.value("_labels", list))
+        check_saved_coding(state)
         super().restore(state)
         for k, skew in self._edged_skews:
             if k not in range(self.n_active_) or type(k) is not int or type(skew) is not float:

@@ -13,11 +13,10 @@ from scipy.linalg import expm
 from sklearn.utils.extmath import randomized_svd
 
 from headwater.core.arrays import Array, standardise
-from headwater.core.parallel import fan_out
 from headwater.nets.algebra import Batch, Params
 from headwater.nets.coders import Dense
 from headwater.nets.densities import FIXED_PRIORS
-from headwater.nets.training import Plan, Rows, Trained, train, train_each
+from headwater.nets.training import Plan, Rows, Trained, side_by_side, train, train_each
 from headwater.separate._autoencoders.objectives import (
     Network,
     Variational,
@@ -86,8 +85,7 @@ def fit(task: Task, effort: Effort, rng: np.random.Generator) -> tuple[Trained, 
             params = train(objective, params, led, plan("guide"), rng).params
         return train(objective, params, rows, plan("screen"), rng)
 
-    def screen(entry: tuple[Array | None, np.random.Generator]) -> Trained:
-        y, rng = entry
+    def screen(y: Array | None, rng: np.random.Generator) -> Trained:
         params: Params = objective.init(rng)
         if y is None:
             params = train(objective, params, rows, plan("pilot"), rng).params
@@ -99,7 +97,7 @@ def fit(task: Task, effort: Effort, rng: np.random.Generator) -> tuple[Trained, 
     starts: list[Array | None] = [None] * effort.starts
     if isinstance(coder, Dense):
         starts += simple_guides(x, d, rng)
-    results = fan_out(screen, list(zip(starts, rng.spawn(len(starts)), strict=True)), "Starting")
+    results = side_by_side(screen, starts, rng, "Starting")
     results.sort(key=lambda result: result.objective)
     best = [result.params for result in results[: 1 if effort.refitting else _FINALISTS]]
     winner = train_each(objective, best, rows, plan("main"), rng)[0]

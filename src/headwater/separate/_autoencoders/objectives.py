@@ -20,18 +20,18 @@ from headwater.measure.terms import (
     Generator,
     checked_generator,
     correlation_terms,
+    critic_terms,
     divergence_terms,
     log_aggregate,
 )
 from headwater.nets.algebra import Batch, Params, Tensor
-from headwater.nets.coders import Coder, Critic, posterior
+from headwater.nets.coders import Coder, Critic, drawn, posterior
 from headwater.nets.densities import Conditioned, Density, scale_of
 from headwater.nets.flows import evaluate
 from headwater.nets.reduction import decoded, tangents
 
 _LOG_2PI = float(LOG_2PI)
 _KERNEL_WIDTHS = (0.1, 0.5, 2.0)  # in mean squared distances between draws from the prior
-_CRITIC_RANGE = 5.0  # the most that a critic's log-ratio can be, which keeps its gradient finite
 _ACTIVE_SHARE = 0.01  # a unit has collapsed if its mean holds less of its variance
 
 
@@ -85,8 +85,7 @@ class Variational:
         loss = misfit + batch["beta"] * kl.sum(axis=0) + 100 * pull
         if not self.penalised:
             return loss, 0 * loss
-        z = mean + jnp.exp(logvar / 2) * batch["noise"]
-        return loss, correlation_terms(z.T, mean.T, logvar.T)
+        return loss, correlation_terms(drawn(mean, logvar, batch).T, mean.T, logvar.T)
 
 
 def mmd_terms(z: Tensor, reference: Tensor) -> Tensor:
@@ -130,24 +129,17 @@ class WassersteinLoss:
         return self.coder.init(rng) | {"prior": {}, "critic": critic}
 
     def bound_terms(self, critic: Params, z: Tensor, reference: Tensor) -> Tensor:
-        """f-GAN: for any critic T, the mean of T(z) - f*(T(reference)) is below the divergence.
-
-        The critic guesses the density ratio x, and T = f'(x), so that f*(T) = x f'(x) - f(x).
-        """
+        """f-GAN: for any critic T, the mean of T(z) - f*(T(reference)) is below the divergence."""
         raw, raw_reference = (Critic().score(critic, points) for points in (z, reference))
         if self.generator.term is TV.term:  # whose f' is a step
             return (jnp.tanh(raw) - jnp.tanh(raw_reference)) / 2
-
-        def f(x: Tensor) -> Tensor:
-            return self.f(x) if callable(self.f) else self.generator.term(jnp.log(x), 0 * x)
-
-        x, y = (jnp.exp(_CRITIC_RANGE * jnp.tanh(r / _CRITIC_RANGE)) for r in (raw, raw_reference))
-        slope = jax.grad(lambda ratio: f(ratio).sum())
-        return slope(x) - y * slope(y) + f(y)
+        return critic_terms(
+            self.generator, raw, raw_reference, self.f if callable(self.f) else None
+        )
 
     def __call__(self, params: Params, batch: Batch) -> tuple[Tensor, Tensor]:
         mean, logvar, pull = _guided(self.coder, params, batch)
-        z = mean + jnp.exp(logvar / 2) * batch["noise"]
+        z = drawn(mean, logvar, batch)
         loss = ((self.coder.decode(params, z) - batch["x"]) ** 2).mean(axis=0) + pull
         if self.penalty == "mmd":
             return loss, mmd_terms(z, batch["reference"])

@@ -10,7 +10,7 @@ import numpy as np
 from headwater.core.arrays import Array, column_means, column_variances, extremes
 from headwater.core.errors import InputError, counted, warn
 from headwater.core.stats.whitening import Whitening, whiten
-from headwater.core.validation import MAX_CHANNELS, Data, Observed
+from headwater.core.validation import MAX_CHANNELS, Observed
 from headwater.separate._flows.counts import CountEncoder
 from headwater.separate._flows.frames import Frame, standard_form
 from headwater.separate._flows.reduction import Reduction, is_flat
@@ -173,9 +173,9 @@ class FlowSeparator(BaseSeparator):
         inner = np.linalg.solve(self._through(flows.jacobian, x), self._exit.backward)
         return self._entry.jacobian(x) @ inner
 
-    def _plain_score(self, X: Data) -> float:
-        values = self.read(X).usable_values()
-        return self._log_likelihood(values, {"x": self._entry.apply(values).T})
+    def _score_rows(self, observed: Observed, **given: Array) -> float:
+        values = observed.usable_values()
+        return self._log_likelihood(values, {"x": self._entry.apply(values).T, **given})
 
     def _log_likelihood(self, values: Array, batch: dict[str, Array]) -> float:
         """Of the rows `values`, whose codes are the batch's "x"."""

@@ -23,7 +23,7 @@ from headwater.core.validation import (
     generator,
 )
 from headwater.separate._flows import counts
-from headwater.separate._flows.base import OBJECTIVES, FlowSeparator, check_flow_size
+from headwater.separate._flows.base import OBJECTIVES, Entry, FlowSeparator, check_flow_size
 from headwater.separate._flows.counts import CountEncoder
 from headwater.separate._flows.frames import independent_frame, linear_unmixing
 from headwater.separate.base import DEFAULT_CRITERIA, Saved
@@ -104,23 +104,21 @@ class _Conditional(FlowSeparator):
         effort = Effort.of(self)
         data, white, count, blank = self._reduction(observed, flat=linear)
         check_flow_size(len(rows), count)
+        entry: Entry
         if blank is None:
-            frame = independent_frame(data, white, count, rng)
-            batches = partial(take, frame.apply(data))
+            entry = independent_frame(data, white, count, rng)
+            batches = partial(take, entry.apply(data))
             which, fit = fitting.fit_conditional(objectives, batches, rows, linear, effort, rng)
-            self._keep(data, white.rank, count, frame, fit)
         else:
             which = len(objectives) - 1
-            reduction, fit = fitting.fit_reduced(
-                objectives[-1], blank, data, take, rows, effort, rng
-            )
-            self._keep(data, white.rank, count, reduction, fit)
+            entry, fit = fitting.fit_reduced(objectives[-1], blank, data, take, rows, effort, rng)
+        self._keep(data, white.rank, count, entry, fit)
         self.window_, self.lag_, self.control_gain_ = 0, 0, 0.0
         return which
 
-    def _score_counts(self, X: Data) -> float:
+    def _score_counts(self, data: Observed) -> float:
         assert isinstance(self._entry, CountEncoder)
-        runs = self.read(X).compact().runs()
+        runs = data.compact().runs()
         gains = [self._entry.gains(self._entry.standard(run), run) for run in runs]
         return float(np.concatenate(gains).mean())
 
@@ -313,10 +311,9 @@ class AuxiliaryICA(_Conditional):
         """
         observed = self.read(X)
         if self.window_:
-            return self._score_counts(X)
+            return self._score_counts(observed)
         given = self._coding().read(auxiliary_table(y if u is None else u, observed))
-        values = observed.usable_values()
-        return self._log_likelihood(values, {"x": self._entry.apply(values).T, **given.batch()})
+        return self._score_rows(observed, **given.batch())
 
     def _objective(self) -> "FlowObjective":
         from headwater.separate._flows.fitting import ROTATION, auxiliary_objective
@@ -327,11 +324,13 @@ class AuxiliaryICA(_Conditional):
         return auxiliary_objective(self._loss, self._law, *sizes)
 
     def _parameters(self) -> dict[str, Array]:
-        names = ("_covariate_mean", "_covariate_scale")
-        return super()._parameters() | {name: getattr(self, name) for name in names}
+        return super()._parameters() | {
+            "_covariate_mean": self._covariate_mean,
+            "_covariate_scale": self._covariate_scale,
+        }
 
     def restore(self, state: State) -> None:
-        check_saved_coding(state.value("_labelled", list), state.value("_labels", list))
+        check_saved_coding(state)
         super().restore(state)
         shape = (self._labelled.count(False),)
         self._covariate_mean = state.array("_covariate_mean", shape)
@@ -484,7 +483,7 @@ class TemporalICA(_Conditional):
         """
         data = self.read(X).compact()
         if self.window_:
-            return self._score_counts(X)
+            return self._score_counts(data)
         rows = _rows_with_a_past(data, self._lags, 1)
         batch = _with_past(self._lags, self._entry.apply(data.values), rows)
         return self._log_likelihood(data.values[rows], batch)

@@ -6,6 +6,7 @@ the cells are smoothed over time, and encoded by `nets.reduction.SplitCells`.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,7 +15,6 @@ from scipy.spatial import KDTree
 
 from headwater.core.arrays import Array, every
 from headwater.core.errors import InputError
-from headwater.core.parallel import fan_out
 from headwater.core.validation import Observed
 from headwater.separate.conditions import Conditions
 from headwater.separate.contract import State
@@ -149,9 +149,7 @@ class FittedCounts:
 def _later_rows(data: Observed, rng: np.random.Generator) -> Pairing:
     """Partners that come about a lag later, in the same run."""
     rows = np.arange(len(data.values))
-    last = (
-        np.append(data.starts[1:], len(rows))[np.searchsorted(data.starts, rows, "right") - 1] - 1
-    )
+    last = np.append(data.starts, len(rows))[np.searchsorted(data.starts, rows, "right")] - 1
     jitter = rng.uniform(0.5, 1.5, (len(rows), _PARTNERS))
     return lambda _, lag: np.minimum(
         rows[:, None] + (lag * jitter).round().astype(int), last[:, None]
@@ -180,7 +178,7 @@ def fit_counts(
     A row's partner has a similar auxiliary variable if that is `given`, and otherwise comes later.
     """
     from headwater.nets.reduction import SplitCells
-    from headwater.nets.training import Plan, Rows, train
+    from headwater.nets.training import Plan, Rows, side_by_side, train
 
     picks = stretches(len(data.values), _MOST_VALUES // data.values.shape[1])
     data, given = data.take(picks), given and given.take(picks)
@@ -191,7 +189,7 @@ def fit_counts(
     held = rows * 20 // len(rows) % 5 == 2
 
     def fit(
-        scales: tuple[int, int], pairing: Pairing, draws: np.random.Generator, final: bool = False
+        pairing: Pairing, scales: tuple[int, int], draws: np.random.Generator, final: bool = False
     ) -> FittedCounts:
         (window, lag), training = scales, rows if final else rows[~held]
         x = np.vstack([_features(run, window) for run in data.runs()])
@@ -221,16 +219,15 @@ def fit_counts(
         return FittedCounts(encoder, 0 if given else lag, Gain.of(np.zeros_like(losses), losses))
 
     if known:
-        return fit(known, pairing, rng, final=True)
+        return fit(pairing, known, rng, final=True)
     options = list({window: 0 for window, _ in _TIME_SCALES}.items()) if given else _TIME_SCALES
-    entries = list(zip(options, rng.spawn(len(options)), strict=True))
-    trials = fan_out(lambda entry: fit(entry[0], pairing, entry[1]), entries, "Choosing a window")
+    trials = side_by_side(partial(fit, pairing), options, rng, "Choosing a window")
     gains = np.array([trial.gain.value for trial in trials])
     tolerance = 0 if given else _TOLERANCE * rates.sum()
     best = np.flatnonzero(gains >= gains.max() - tolerance)[-1]
     control = 0.0
     if given:
         shifted = _similar_rows(given.take(np.roll(rows, int(0.38 * len(rows)))), rng)
-        control = fit(options[best], shifted, rng).gain.value
-    final = fit(options[best], pairing, rng, final=True)
+        control = fit(shifted, options[best], rng).gain.value
+    final = fit(pairing, options[best], rng, final=True)
     return replace(final, gain=trials[best].gain, control=control)

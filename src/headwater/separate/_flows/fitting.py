@@ -63,12 +63,13 @@ def _from_a_blend(
     drawn to the same linear solution, and then agree whether or not the data compel them to.
     `codes` are the flow's inputs in the held-out rows, if those are not the rows themselves.
     """
+    inner = objective.inner if isinstance(objective, Reduced) else objective
     flow = trained.params["flow"]
     codes = rows.take(rows.held_out)["x"].T if codes is None else codes
-    sources = flows.forward(objective.flow, flow, codes)
+    sources = flows.forward(inner.flow, flow, codes)
     d = sources.shape[1]
     mixed = Fixed.of(blend(d, rng) / (sources.std(axis=0) + 1e-9), sources.mean(axis=0))
-    params = {**trained.params, **objective.init(d, rng), "flow": [*flow[:-1], mixed]}
+    params = {**trained.params, **inner.init(d, rng), "flow": [*flow[:-1], mixed]}
     only_density = replace(plan.shortened(1 / 16), rate=0.03, frozen=("flow", "coder"))
     params = train(objective, params, rows, only_density, rng).params
     rival = train(objective, params, rows, plan.shortened(1 / 2), rng)
@@ -103,7 +104,8 @@ def _linear_and_flow(
 
     def start(rotated: bool) -> Params:
         params = objective.init(d, rng)
-        params["flow"][0] = Fixed.of(rotation(d, rng) if rotated else np.eye(d), np.zeros(d))
+        if rotated:
+            params["flow"][0] = Fixed.of(rotation(d, rng), np.zeros(d))
         return params
 
     starts = [start(rotated=True) for _ in range(effort.starts)]
@@ -176,11 +178,11 @@ def fit_conditional(
         fits.append(_linear_and_flow(objectives[1], rows, linear_only, effort, rng))
     values = np.array([[trained.objective for trained in pair] for pair in fits])
     values[1:] += _LEARNED_HANDICAP * d
-    for_linear, for_flow = values.argmin(axis=0)
+    for_linear, for_flow = values.argmin(axis=0).tolist()
     linear, flow = fits[for_linear][0], fits[for_flow][1]
-    which, kind, best = int(for_linear), "linear", linear
+    which, kind, best = for_linear, "linear", linear
     if effort.kind == "flow" or Gain.of(linear.losses, flow.losses).beats():
-        which, kind, best = int(for_flow), "flow", flow
+        which, kind, best = for_flow, "flow", flow
     objective, gain = objectives[which], NO_GAIN
     if not effort.refitting:
         only_density = Plan(effort.share(1 / 12), 0.03, frozen=("flow",))
@@ -357,7 +359,7 @@ def fit_reduced(
         codes = replace(blank, params=coder).apply(some)
         unmixing, fresh = linear_unmixing(codes, rng), []
         for k in range(count):
-            params = coder | units | objective.init(d, rng)
+            params = coder | units | inner.init(d, rng)
             matrix = rotation(d, rng) @ unmixing if k or effort.refitting else unmixing
             params["flow"][inner.flow.layers.index(Fixed())] = Fixed.of(matrix, codes.mean(axis=0))
             fresh.append(params)

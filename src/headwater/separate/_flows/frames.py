@@ -22,10 +22,6 @@ class Frame:
     forward: Array
     backward: Array
 
-    @classmethod
-    def square(cls, centre: Array, forward: Array) -> "Frame":
-        return cls(centre, forward, np.linalg.inv(forward))
-
     def apply(self, x: Array) -> Array:
         return project(x, self.centre, self.forward)
 
@@ -109,6 +105,11 @@ def blend(d: int, rng: np.random.Generator) -> Array:
     return min((rotation(d, rng) for _ in range(8)), key=lambda matrix: np.abs(matrix).max())
 
 
+def peak_signs(patterns: Array) -> Array:
+    """For each column, the sign that makes its largest entry positive."""
+    return np.where(patterns[np.abs(patterns).argmax(axis=0)].diagonal() < 0, -1.0, 1.0)
+
+
 def standard_form(data: Array, mean: Array, outputs: Array, count: int) -> tuple[Frame, Array]:
     """The frame that gives the first `count` of `outputs` linear ICA's scale, order and sign.
 
@@ -116,7 +117,7 @@ def standard_form(data: Array, mean: Array, outputs: Array, count: int) -> tuple
     """
     centre, scale = outputs.mean(axis=0), np.maximum(outputs.std(axis=0), 1e-12)
     patterns = (covariances(data, mean, outputs) / scale)[:, :count]
-    sign = np.where(patterns[np.abs(patterns).argmax(axis=0), np.arange(count)] < 0, -1.0, 1.0)
+    sign = peak_signs(patterns)
     order = np.argsort(-np.linalg.norm(patterns, axis=0), kind="stable")
     signed = (np.eye(count, len(scale)) * sign[:, None])[order]
     return Frame(centre, signed / scale, (signed * scale).T), (patterns * sign)[:, order]

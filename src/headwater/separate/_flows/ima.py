@@ -210,7 +210,7 @@ class IMA(FlowSeparator):
         -------
         float
         """
-        return self._plain_score(X)
+        return self._score_rows(self.read(X))
 
     def _objective(self) -> "FlowObjective":
         from headwater.separate._flows import fitting

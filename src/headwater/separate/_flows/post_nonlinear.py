@@ -128,7 +128,7 @@ class PostNonlinearICA(FlowSeparator):
         -------
         float
         """
-        return self._plain_score(X)
+        return self._score_rows(self.read(X))
 
     def _width(self) -> int:
         return self.rank_

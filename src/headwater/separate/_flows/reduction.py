@@ -61,9 +61,8 @@ class Reduction:
     centre: Array
     scale: Array  # 0 for a dead channel
     params: "Params" = None
-    noise: Array = field(
-        default_factory=lambda: np.ones(0)
-    )  # each standardised channel's variance about the decoder's surface
+    # Each standardised channel's variance about the decoder's surface.
+    noise: Array = field(default_factory=lambda: np.ones(0))
 
     @property
     def coder(self) -> "Coder":
@@ -143,10 +142,12 @@ class Reduction:
         check_features(size)
         template = {name: coder_for(shape, latent).init(np.random.default_rng(0))}
         params = restored(template, state.array)[name]
-        parts = [state.array(f"{name}.{part}", (size,)) for part in ("centre", "scale", "noise")]
-        if (parts[2] <= 0).any():
+        centre, scale, noise = (
+            state.array(f"{name}.{part}", (size,)) for part in ("centre", "scale", "noise")
+        )
+        if (noise <= 0).any():
             raise InputError(f"{name}.noise is not positive")
-        return cls(shape, latent, parts[0], parts[1], params, parts[2])
+        return cls(shape, latent, centre, scale, params, noise)
 
 
 def sample_of(data: Array) -> Array:

@@ -6,7 +6,7 @@ much they differ between views with the same channels.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from math import ceil
 from typing import NamedTuple
@@ -77,8 +77,7 @@ class Directions:
         return len(self.strength)
 
     def leading(self, count: int) -> "Directions":
-        axes, strength = self.axes[:, :count], self.strength[:count]
-        return Directions(self.centre, self.units, axes, strength, self.white)
+        return replace(self, axes=self.axes[:, :count], strength=self.strength[:count])
 
     def frame(self, weights: Array) -> Frame:
         """To the components that have these `weights`, (components, rank), on the white data."""

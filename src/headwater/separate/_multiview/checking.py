@@ -93,8 +93,7 @@ def check_overlap(name: str, overlap: int, count: int) -> None:
         )
 
 
-def check_linked(views: Sequence[View], count: int) -> None:
-    present = np.array([view.present for view in views], np.float64)
+def _check_linked(present: Array, count: int) -> None:
     groups, group = connected_components(present @ present.T >= 2 * count + 8)
     if groups > 1:
         raise InputError(
@@ -104,7 +103,8 @@ def check_linked(views: Sequence[View], count: int) -> None:
 
 
 def warn_if_unshared(significance: Array, names: Sequence[str]) -> None:
-    """From each view's best held-out correlation with the others, in standard errors."""
+    """From each view's held-out correlations with the others, (views, d), in standard errors."""
+    significance = significance.max(axis=1)
     apart = [name for name, errors in zip(names, significance, strict=True) if errors < CHANCE]
     if apart:
         who = (
@@ -119,11 +119,12 @@ def warn_if_unshared(significance: Array, names: Sequence[str]) -> None:
         )
 
 
-def check_together(views: Sequence[View], names: Sequence[str], count: int) -> int:
+def check_together(views: Sequence[View], count: int) -> int:
     """The number of rows in which two or more are present."""
     check_width(len(views), count)
-    together = np.sum([view.present for view in views], axis=0) > 1
-    for view, name in zip(views, names, strict=True):
-        check_overlap(name, int((view.present & together).sum()), count)
-    check_linked(views, count)
+    present = np.array([view.present for view in views], np.float64)
+    together = present.sum(axis=0) > 1
+    for k, overlap in enumerate(present @ together):
+        check_overlap(f"view {k}", int(overlap), count)
+    _check_linked(present, count)
     return int(together.sum())

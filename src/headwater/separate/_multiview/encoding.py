@@ -70,11 +70,10 @@ def distinct_components(stack: ViewStack, rng: np.random.Generator) -> list[int]
         standardise(normal_scores(values.T[rows]))
         for values, rows in zip(stack.values, stack.present, strict=True)
     ]
-    present = stack.present.astype(np.float64)
-    overlap, apart = np.maximum(present @ present.T, 1), 1 - np.eye(len(present))
+    overlap, apart = np.maximum(stack.overlap, 1), 1 - np.eye(len(scores))
     least = stack.least_sharing()
     while len(chosen) < d:
-        left = np.zeros((d, *present.shape))
+        left = np.zeros((d, *stack.present.shape))
         for view, values in enumerate(scores):
             left[:, view, stack.present[view]] = _unexplained(values, chosen, rng).T
         common = (left @ left.swapaxes(1, 2) / overlap * apart).max(axis=(1, 2))
@@ -89,7 +88,7 @@ def local_rank(stack: ViewStack, rng: np.random.Generator) -> int:
 
     Views that share sources with little noise fold them into all the components on offer.
     """
-    overlap = np.triu(stack.present.astype(np.float64) @ stack.present.T, 1)
+    overlap = np.triu(stack.overlap, 1)
     pair = list(np.unravel_index(overlap.argmax(), overlap.shape))
     a, b = (standardise(values.T[stack.present[pair].all(axis=0)]) for values in stack.values[pair])
     if len(a) < 10 * _NEIGHBOURS:
@@ -132,7 +131,10 @@ class EncoderTraining:
         self.present = np.stack([view.present for view in each])
         rows = Rows.split(self._take, np.flatnonzero(self.present.sum(axis=0) > 1), rng)
         self.of_images = any(view.image for view in views)
-        self.rows = replace(rows, batch=_IMAGE_BATCH if self.of_images else 256)
+        self.rows = replace(rows, batch=_IMAGE_BATCH) if self.of_images else rows
+        # The rows on which encoders are summarised, and those on which they are judged.
+        self.some = rows.training[:: ceil(len(rows.training) / _MOST_ROWS)]
+        self.unseen = np.sort(rows.held_out)
 
     def _take(self, rows: Array) -> dict[str, Array]:
         batch = {"present": self.present[:, rows].astype(np.float32)}
@@ -207,10 +209,6 @@ class EncoderTraining:
             each.append(codes.T * view.present[rows])
         return ViewStack(np.stack(each), np.stack([view.present[rows] for view in self.views]))
 
-    @property
-    def some(self) -> Array:
-        return self.rows.training[:: ceil(len(self.rows.training) / _MOST_ROWS)]
-
     def rotated(self, params: Params, at_random: bool = False) -> Params:
         """A new start, turned to the independent components of the views' mean."""
         encoders = self.encoders(params)
@@ -233,7 +231,7 @@ def count_shared(training: EncoderTraining, limit: int, effort: Effort) -> tuple
         start = training.start(training.fresh(most))
         trained = training.run([start], effort.steps / 5, strength=strength)
         encoders = training.encoders(trained.params)
-        sees = training.outputs(encoders, np.sort(training.rows.held_out)).shared_by()
+        sees = training.outputs(encoders, training.unseen).shared_by()
         stack, real = training.outputs(encoders, training.some), np.flatnonzero(sees.any(axis=0))
         if len(real):
             real = real[distinct_components(stack.of_components(real), training.rng)]
@@ -300,16 +298,16 @@ def calibrated(training: EncoderTraining, encoders: Encoders) -> tuple[list[Enco
             np.vstack([stack.values, known]), np.vstack([stack.present, anchor.present[rows]])
         )
 
-    stack, sees = outputs(training.some), outputs(np.sort(training.rows.held_out)).shared_by()
+    stack, sees = outputs(training.some), outputs(training.unseen).shared_by()
+    mean, deviation = stack.moments()
     if anchor is None:
         sees |= ~sees.any(axis=0)  # the audit is left to say that nothing shares these
-    (mean, deviation), loading = stack.moments(), loadings(stack, sees)
-    if anchor is not None:  # which is on the sources' scale already
-        loading = (stack.correlations()[..., -1].T * np.maximum(deviation[-1], 1)).clip(
-            0.05, 0.9995
-        )
+        loading = loadings(stack, sees)
+    else:  # the anchor is on the sources' scale already
+        correlation = stack.correlations()[..., -1].T
+        loading = (correlation * np.maximum(deviation[-1], 1)).clip(0.05, 0.9995)
+        mean -= mean[-1] * deviation * loading
     scale = sees / (deviation * loading)
-    mean -= mean[-1] * (anchor is not None) * deviation * loading
     entries = [
         EncodedView(blank, encoder, np.stack([mean[k], scale[k]]))
         for k, (blank, encoder) in enumerate(zip(training.blanks, encoders, strict=True))

@@ -24,7 +24,7 @@ from headwater.core.validation import (
     generator,
 )
 from headwater.separate._flows.base import MAX_COMPONENTS, OBJECTIVES, describe_mixing
-from headwater.separate._flows.frames import Frame
+from headwater.separate._flows.frames import Frame, peak_signs
 from headwater.separate._multiview import linear
 from headwater.separate._multiview.canonical import Penalties
 from headwater.separate._multiview.fitting import ViewOptions, fit_views, with_view
@@ -109,6 +109,7 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         "gain_": float,
         "gain_stderr_": float,
         "_noiseless": bool,
+        "_canonical": bool,
     }
     _maps: ViewMaps
     _fixed_kind: str | None = None
@@ -182,28 +183,27 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         with serial_blas():
             rng = generator(self.random_state)
             fit = fit_views(read, self.n_components, options, effort, rng, trials, self._inherited)
-            maps, gain, steps = fit.maps, fit.gain, fit.steps
+            maps, steps = fit.maps, fit.steps
             stack = maps.stack(read)
             response = PooledViews.of(stack, maps.noise).mean
             sharing = stack.sharing()
             first = read[0].values
             pattern = covariances(first, first.mean(axis=0), stack.values[0].T[read[0].present])
-        count = len(sharing)
-        sign = np.where(pattern[np.abs(pattern).argmax(axis=0), np.arange(count)] < 0, -1.0, 1.0)
         # A regularised fit's components are its canonical axes, and are ranked on held-out data.
         held_out = fit.sharing if fit.penalties else None
         order = np.argsort(-(sharing if held_out is None else held_out), kind="stable")
-        turn = np.diag(sign / np.nanstd(response, axis=1))[order]
+        turn = np.diag(peak_signs(pattern) / np.nanstd(response, axis=1))[order]
         self.sharing_ = fit.sharing if held_out is None else held_out[order]
         self._penalties, self._shared, self._canonical = fit.penalties, fit.shared, fit.canonical
-        self._maps, self._exit = maps, Frame.square(np.nanmean(response, axis=1), turn)
+        self._maps = maps
+        self._exit = Frame(np.nanmean(response, axis=1), turn, np.linalg.inv(turn))
         self._layout = ViewLayout()
         self.patterns_: list[Array] = []
         for view in read:
             self._remember(view)
-        self.mixing_kind_, self.n_components_, self.n_iter_ = fit.kind, count, steps
+        self.mixing_kind_, self.n_components_, self.n_iter_ = fit.kind, len(sharing), steps
         self._note_sharing(stack)
-        self.gain_, self.gain_stderr_ = gain.value, gain.stderr
+        self.gain_, self.gain_stderr_ = fit.gain.value, fit.gain.stderr
         self._noiseless = fit.kind != "linear" and bool(
             (sharing > _NOISELESS[maps.encoded]).sum() > 1
         )
@@ -264,10 +264,6 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         check_is_fitted(self)
         return self._layout.every(views)
 
-    def _each(self, views: Data) -> list[Data]:
-        check_is_fitted(self)
-        return self._layout.entries(views)
-
     def view(self, index: int) -> OneView:
         k = self._index(index)
         scale = np.linalg.norm(self.patterns_[k], axis=1)
@@ -306,10 +302,9 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         k = self._index(view)
         return self._sources(self._layout.one(X, k), k)
 
-    def _channels(self, y: Array, k: int) -> Array:
-        """Undo the unmixing of rows, which may be NaN throughout."""
-        view = read_view(y, f"the sources of view {k}")
-        return self._layout.shaped(view.spread(self._maps.mix(k, view.values), np.nan), k)
+    def _channels(self, view: View, values: Array, k: int) -> Array:
+        """Values for the rows that `view` has, in view k's shape, with NaN in the other rows."""
+        return self._layout.shaped(view.spread(values, np.nan), k)
 
     def inverse_transform(self, sources: Data) -> list[Array]:
         """Each view's channels, from each view's shared sources, with private ones at their means.
@@ -322,7 +317,8 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         -------
         list of (samples, channels) arrays
         """
-        given = self._each(sources)
+        check_is_fitted(self)
+        given = self._layout.entries(sources)
         absent = np.full((len(next(s for s in given if s is not None)), self.n_components_), np.nan)
         each = [
             read_view(absent if s is None else s, f"the sources of view {k}")
@@ -334,8 +330,7 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
                 f"Some sources have {counted(wrong[0], 'column')} and the model has "
                 f"{counted(self.n_components_, 'component')}. Pass what `transform` returns."
             )
-        rows = [s.spread(self.view(k).mixed(s.values), np.nan) for k, s in enumerate(each)]
-        return [self._layout.shaped(values, k) for k, values in enumerate(rows)]
+        return [self._channels(s, self.view(k).mixed(s.values), k) for k, s in enumerate(each)]
 
     def remove(self, views: Data, components: int | Iterable[int]) -> list[Array]:
         """Hold some shared sources at their mean. Private ones, and noise, stay in.
@@ -351,9 +346,10 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         list of (samples, channels) arrays
         """
         read, picks = self._read(views), check_components(components, self.n_components_)
-        rows = [v.values - self.view(k).contribution(v.values, picks) for k, v in enumerate(read)]
-        pairs = enumerate(zip(read, rows, strict=True))
-        return [self._layout.shaped(view.spread(values, np.nan), k) for k, (view, values) in pairs]
+        return [
+            self._channels(view, view.values - self.view(k).contribution(view.values, picks), k)
+            for k, view in enumerate(read)
+        ]
 
     def _pooled(self, views: Data) -> PooledViews:
         read = self._read(views)
@@ -391,9 +387,10 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         (samples, channels) array
         """
         k = self._index(view)
-        others = [None if j == k else data for j, data in enumerate(self._each(views))]
+        others = [None if j == k else data for j, data in enumerate(self._layout.entries(views))]
         expected = linear.expected_sources(self._maps.density["law"], self._pooled(others))
-        return self._channels(expected.T, k)
+        sources = read_view(expected.T, f"the sources of view {k}")
+        return self._channels(sources, self._maps.mix(k, sources.values), k)
 
     def score(self, views: Data, y: Data = None) -> float:
         """The mean log-likelihood of a row, as shared sources plus Gaussian noise.
@@ -430,9 +427,8 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         return self.shared_response(self._layout.parts(run))
 
     def contribution(self, run: Array, components: list[int]) -> Array:
-        parts = enumerate(self._layout.parts(run))
-        flat = [(self.view(k), part.reshape(len(run), -1)) for k, part in parts]
-        return np.hstack([view.contribution(part, components) for view, part in flat])
+        parts = (part.reshape(len(run), -1) for part in self._layout.parts(run))
+        return np.hstack([self.view(k).contribution(x, components) for k, x in enumerate(parts)])
 
     def centre_on(self, means: list[Array]) -> None:
         """Take the offsets of the views before they were filtered for the fit."""
@@ -486,7 +482,7 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
 
     def state(self) -> State:
         state = super().state()
-        names = ("n_private_", "shared_by_", "sharing_", "_penalties", "_canonical", "_shared")
+        names = ("n_private_", "shared_by_", "sharing_", "_penalties", "_shared")
         values = {name: getattr(self, name) for name in names}
         return replace(state, values={**state.values, **self._layout.values(), **values})
 
@@ -508,7 +504,6 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         sharing, penalties = state.values["sharing_"], state.values["_penalties"]
         self.sharing_ = sharing and np.array(sharing, np.float64).reshape(d)
         self._shared = None if state.values["_shared"] is None else state.value("_shared", int)
-        self._canonical = state.value("_canonical", bool)
         self._penalties = penalties and Penalties(*map(float, penalties))
         self.patterns_ = [
             state.array(f"patterns.{k}", (width, d)) for k, width in enumerate(widths)

@@ -60,9 +60,10 @@ def _rank(view: View, name: str) -> int:
     """Images are not whitened, so their pixels that change are counted."""
     if not view.image:
         return checking.surveyed(view, name).rank
-    if not len(view.values) or not np.subtract(*extremes(view.values)).any():
+    changing = len(view.values) and np.count_nonzero(np.subtract(*extremes(view.values)))
+    if not changing:
         raise InputError(f"Every image of {name} is the same. Leave that view out.")
-    return int(np.count_nonzero(np.subtract(*extremes(view.values))))
+    return int(changing)
 
 
 def _rows_needed(count: int) -> int:
@@ -100,7 +101,7 @@ def _regularised(
         )
     else:
         significance = best * np.sqrt((len(views) - 1) * canonical.fitted.effective_rows().max())
-        checking.warn_if_unshared(np.full(len(views), significance), _names(views))
+        checking.warn_if_unshared(np.full((len(views), 1), significance), _names(views))
     turned = _can_be_turned(canonical)
     turn = _independent_turn(canonical, rng) if turned else np.eye(len(canonical.sharing))
     sharing = turn**2 @ canonical.sharing
@@ -117,7 +118,7 @@ def _linear(
     misleading = not _can_be_turned(canonical) or canonical.overfit > OVERFIT
     if canonical.needed_penalties and misleading and not effort.refitting:
         return _regularised(views, canonical, rng)
-    checking.warn_if_unshared(canonical.held_out.significance().max(axis=1), _names(views))
+    checking.warn_if_unshared(canonical.held_out.significance(), _names(views))
     entries = canonical.entries(_independent_turn(canonical, rng))
     stack = _stack(views, entries)
     correlation = (stack.correlations().sum(axis=2).T - 1) / (len(views) - 1)
@@ -145,7 +146,7 @@ def _encoded(
     if asked is None and shared == max(ranks) and len(views) == 2:
         return None
     count = asked or shared or 1
-    check_flow_size(len(training.rows.training) + len(training.rows.held_out), count)
+    check_flow_size(len(training.rows.training) + len(training.unseen), count)
     canonical = weights = None
     if directions and not effort.refitting:
         canonical = fit_canonical(views, directions, count)
@@ -156,8 +157,8 @@ def _encoded(
     # where even linear weights overfit, they must do clearly better.
     if canonical and not (gain.beats() if canonical.needed_penalties else gain.value > 0):
         return _linear(views, canonical, effort, rng)
-    unseen = training.outputs(encoders, np.sort(training.rows.held_out))
-    checking.warn_if_unshared(unseen.significance().max(axis=1), _names(views))
+    unseen = training.outputs(encoders, training.unseen)
+    checking.warn_if_unshared(unseen.significance(), _names(views))
     entries, noise = encoding.calibrated(training, encoders)
     if not effort.refitting:
         each = zip(entries, views, ranks, strict=True)
@@ -169,10 +170,9 @@ def _encoded(
 def _of_images(
     views: Sequence[View], asked: int | None, effort: Effort, rng: np.random.Generator
 ) -> FittedViews:
-    names = _names(views)
-    ranks = {name: _rank(view, name) for view, name in zip(views, names, strict=True)}
+    ranks = {name: _rank(view, name) for view, name in zip(views, _names(views), strict=True)}
     count = checking.checked_count(1 if asked is None else asked, ranks, 0)
-    rows, needed = checking.check_together(views, names, count), _rows_needed(count)
+    rows, needed = checking.check_together(views, count), _rows_needed(count)
     if rows < needed and not effort.refitting:
         raise InputError(
             f"The views have {counted(rows, 'row')} in common, and encoders of images need at "
@@ -222,7 +222,7 @@ def fit_views(
     if wide and asked is None:
         asked = min(_USUAL_IF_WIDE, *ranks.values())
     count = checking.checked_count(asked, ranks, min(len(view.axes) for view in directions))
-    rows = checking.check_together(views, names, count)
+    rows = checking.check_together(views, count)
     checking.check_distinct(views, names)
     if not is_linear and not effort.refitting and (wide or rows < _rows_needed(count)):
         is_linear = True
@@ -237,12 +237,7 @@ def fit_views(
             return _regularised(views, canonical, rng)
         if not canonical.needed_penalties:
             warn_if_short(rows, count)
-        return _linear(
-            views,
-            canonical,
-            effort,
-            rng,
-        )
+        return _linear(views, canonical, effort, rng)
 
     choosing = not effort.refitting and options.unmix == "both"
     if effort.kind == "encoded" or (choosing and _needs_encoders(views, directions, asked, count)):
@@ -260,7 +255,7 @@ def fit_views(
     fit = fit_nonlinear_views(_stack(views, entries), options.objective, options.unmix, effort, rng)
     if fit is None:
         return _linear(views, fit_canonical(views, directions, count, trials), effort, rng)
-    checking.warn_if_unshared(canonical.held_out.significance().max(axis=1), names)
+    checking.warn_if_unshared(canonical.held_out.significance(), names)
     maps = ViewMaps([*entries], fit.params["flow"], fit.params["density"])
     return FittedViews(maps, "nonlinear", fit.gain, fit.steps)
 
@@ -298,7 +293,8 @@ def with_view(
     checking.checked_count(count, {_NEW: rank}, count)
     checking.check_width(len(known) + 1, count)
     heard = anchor.precision[0] > 0
-    checking.check_overlap(_NEW, int((heard & new.present).sum()), count)
+    together = heard & new.present
+    checking.check_overlap(_NEW, int(together.sum()), count)
     # Named apart, so that none of its columns is taken for one of the new view's channels.
     response = View(Observed(anchor.mean.T[heard], [f"\0{k}" for k in range(count)]), heard)
     if directions is None:
@@ -307,12 +303,10 @@ def with_view(
     checking.check_distinct([*known, new], [*_names(known), _NEW])
     directions = directions if maps.flows is None else directions.leading(count)
     canonical = fit_canonical([response, new], [Directions.of(response.values), directions], count)
-    checking.warn_if_unshared(
-        canonical.held_out.significance().max(axis=1), ["the known views", _NEW]
-    )
-    anchor, values = anchor.take(heard & new.present), new.values[heard[new.present]]
+    checking.warn_if_unshared(canonical.held_out.significance(), ["the known views", _NEW])
+    anchor, values = anchor.take(together), new.values[heard[new.present]]
     centred = anchor.mean - anchor.mean.mean(axis=1, keepdims=True)
-    turn = np.linalg.lstsq(canonical.fitted.values[1].T[heard & new.present], centred.T)[0].T
+    turn = np.linalg.lstsq(canonical.fitted.values[1].T[together], centred.T)[0].T
     entry = canonical.entries(turn)[1]
     x = entry.apply(values).T
     if maps.flows is not None:

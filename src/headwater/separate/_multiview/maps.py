@@ -97,6 +97,8 @@ class ViewMaps:
         return np.array([entry.weights[1] != 0 for entry in self.entries]) if self.encoded else None
 
     def _through(self, step: str, view: int, values: Array) -> Array:
+        if self.flows is None or not len(values):
+            return values
         from headwater.nets import flows
         from headwater.separate._multiview.nonlinear import FLOW
 
@@ -104,24 +106,23 @@ class ViewMaps:
         return run(FLOW, flows.unstacked(self.flows, view), values)
 
     def unmix(self, view: int, values: Array) -> Array:
-        x = self.entries[view].apply(values)
-        return x if self.flows is None or not len(x) else self._through("forward", view, x)
+        return self._through("forward", view, self.entries[view].apply(values))
 
     def mix(self, view: int, y: Array, values: Array | None = None) -> Array:
         """Any private sources are those of the rows `values`, or else at their means."""
+        entry = self.entries[view]
         if self.encoded and values is not None:
-            return self.entries[view].undo(y, self.entries[view].private_sources(values))
-        x = y if self.flows is None or not len(y) else self._through("inverse", view, y)
-        return self.entries[view].undo(x)
+            return entry.undo(y, entry.private_sources(values))
+        return entry.undo(self._through("inverse", view, y))
 
     def logdet(self, view: int, values: Array) -> float:
         """Summed over the rows."""
         entry = self.entries[view]
-        if self.encoded and len(values):
-            unseen = (entry.weights[1] == 0) * np.log(2 * np.pi * self.noise[view] ** 2) / 2
-            return float((entry.log_volume(values, entry.apply(values)) + unseen.sum()).sum())
         if not len(values):
             return 0.0
+        if self.encoded:
+            unseen = (entry.weights[1] == 0) * np.log(2 * np.pi * self.noise[view] ** 2) / 2
+            return float((entry.log_volume(values, entry.apply(values)) + unseen.sum()).sum())
         if self.flows is None:
             return entry.logdet * len(values)
         jacobians = self._through("jacobian", view, entry.apply(values))

@@ -1,5 +1,6 @@
 import itertools
 import json
+from dataclasses import replace
 
 import networkx as nx
 import numpy as np
@@ -183,3 +184,41 @@ def test_bad_input_is_named(ends, options, message):
     table = sample(99, x=NOISE, y=NOISE).assign(word=list("abc") * 33, rare=rows < 3)
     with pytest.raises(hw.InputError, match=message):
         effect(table.assign(name=[f"p{k}" for k in rows]), *ends, **options)
+
+
+@pytest.mark.slow
+def test_an_effect_inherits_the_doubts_of_the_discovered_graph():
+    noise = "uniform(-1, 1)"
+    table = sample(z=noise, x=f"z + {noise}", y=f"x + z + {noise}")
+    sound = discover(table)
+    assert effect(table, "x", "y", graph=sound).verdict == "plausible"
+
+    misfit = replace(sound, checks=[replace(c, found=c.name == "fit") for c in sound.checks])
+    result = effect(table, "x", "y", graph=misfit)
+    assert result.verdict == "ambiguous"
+    assert "does not fit" in result.reason
+    assert "Give tiers" in result.reason
+
+    doubted = {"z", "y"}
+    edges = [
+        replace(e, verdict="ambiguous") if {e.cause, e.effect} == doubted else e
+        for e in sound.edges
+    ]
+    unsure = replace(sound, edges=edges)
+    assert "unsure of y - z" in effect(table, "x", "y", graph=unsure).reason
+    assert effect(table, "x", "y", graph=unsure, tiers=["z", "x", "y"]).verdict == "plausible"
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::headwater.HeadwaterWarning")
+def test_a_real_cohort_without_tiers_is_ambiguous():
+    result = effect(pd.read_csv(data_file("tables/nhefs.csv")), "qsmk", "wt82_71")
+    assert result.verdict == "ambiguous"
+
+
+def test_the_words_claim_no_more_than_was_found():
+    result = discover(sample(200, x=NOISE, y=f"x + {NOISE}"))
+    text = " ".join(s.text for s in replace(result, confounded=[("x", "y")]).sections())
+    assert "may share an unmeasured cause, or one may act on the other" in text
+    assert "± is one standard error" in text
+    assert "`" not in text

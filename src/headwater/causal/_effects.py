@@ -414,6 +414,16 @@ def _compared_states(
     return compared
 
 
+def _doubt(discovery: Discovery, graph: nx.DiGraph, ends: set[str]) -> str:
+    """Why the discovered graph cannot be relied on to choose an adjustment, or nothing."""
+    if any(check.found for check in discovery.checks if check.name == "fit"):
+        return "the model behind the discovered graph does not fit the data"
+    unsure = [
+        f"{a} - {b}" for a, b in graph.edges if a < b and graph.has_edge(b, a) and ends & {a, b}
+    ]
+    return f"the discovered graph is unsure of {listing(unsure, 4)}" if unsure else ""
+
+
 def _identify(
     frame: pd.DataFrame,
     cause: str,
@@ -421,26 +431,28 @@ def _identify(
     tier: Mapping[str, int],
     graph: Discovery | nx.DiGraph | Pairs | None,
     search: Callable[[], Discovery] | None,
-) -> tuple[list[Adjustment], str]:
-    """Every adjustment that could be right, and what those rest on.
+) -> tuple[list[Adjustment], str, str]:
+    """Every adjustment that could be right, what those rest on, and any doubt of that.
 
     `search` discovers a graph if the tiers leave columns open. It is None for a randomised cause.
     """
     later = pd.Series(tier, frame.columns.drop(cause), float) - tier.get(cause, np.nan)
     earlier = tuple(later.index[later < 0])
     if search is None:
-        return [earlier], ""
+        return [earlier], "", ""
     basis = "the graph is right"
     if graph is None:
         unplaced = (frame[name] for name in later.index[later.fillna(0) == 0])
         if all(row_tests.is_counter(x) or isinstance(read_column(x, []), str) for x in unplaced):
-            return [earlier], "the earlier tiers hold every common cause"
+            return [earlier], "the earlier tiers hold every common cause", ""
         basis = "the graph that was discovered is right and no common cause is hidden"
         with silenced():
             graph = search()
     causal_graph = _causal_graph(graph, tier)
     causal_graph.add_edges_from((name, cause) for name in earlier)
-    return list(dict.fromkeys(_adjustments(causal_graph, cause, outcome, frame.columns))), basis
+    adjustments = list(dict.fromkeys(_adjustments(causal_graph, cause, outcome, frame.columns)))
+    doubt = _doubt(graph, causal_graph, {cause, outcome}) if isinstance(graph, Discovery) else ""
+    return adjustments, basis, doubt
 
 
 def _usable_column(cells: pd.Series, notes: list[str]) -> Column:
@@ -470,7 +482,7 @@ def _covariates(columns: Sequence[Column], group: Array | None) -> Array:
 
 
 def _judge(
-    cause: str, middle: AdjustedEstimate, others: Sequence[AdjustedEstimate], basis: str
+    cause: str, middle: AdjustedEstimate, others: Sequence[AdjustedEstimate], basis: str, doubt: str
 ) -> tuple[Verdict, str]:
     """`basis` is what the identification rests on, and is empty if the cause was randomised."""
     if not basis:
@@ -479,6 +491,11 @@ def _judge(
         return "ambiguous", (
             f"the graphs that are left open disagree. Tiers that say which columns come before "
             f"{cause} would settle it, and so would randomising {cause}."
+        )
+    if doubt:
+        return "ambiguous", (
+            f"{doubt}, so the adjustment may be wrong. Give tiers that put every other column "
+            f"before or after {cause}."
         )
     if not _overlap_check(middle.overlap, middle.contrast).passed:
         return "ambiguous", (
@@ -569,7 +586,7 @@ def effect(
     ]
     search = partial(discover, frame, lags=0, tiers=known_tiers, groups=group, random_state=seed)
     try:
-        adjustments, basis = _identify(
+        adjustments, basis, doubt = _identify(
             frame, cause, outcome, tier, graph, None if randomised else search
         )
     except _NotIdentifiedError as error:
@@ -617,7 +634,7 @@ def effect(
         warn(note)
     states = columns[outcome].states
     return result(
-        *_judge(cause, middle, main, basis),
+        *_judge(cause, middle, main, basis, doubt),
         value=middle.value,
         stderr=middle.stderr,
         interval=(min(e.interval[0] for e in main), max(e.interval[1] for e in main)),

@@ -74,7 +74,7 @@ class Discovery(Result):
     edges : tuple of CausalEdge
         Most confident first. A link whose direction is open appears once, and is ambiguous.
     confounded : tuple of (str, str)
-        The pairs that share a hidden cause, and have no edge.
+        The pairs that seem to share a hidden cause, and have no edge.
     autoregressive : tuple of CausalEdge
         The effects of a variable's past on itself, which are not in `edges`.
     model : str
@@ -175,7 +175,9 @@ class Discovery(Result):
                 f"The graph has {counted(counts.total(), 'edge')} {among}: {tally}.",
             ]
         if self.confounded:
-            sentences.append(f"A hidden cause links {counted(len(self.confounded), 'other pair')}.")
+            sentences.append(
+                f"A hidden cause may link {counted(len(self.confounded), 'other pair')}."
+            )
         if counts["dependent"]:
             sentences.append("The model does not fit where edges are dependent.")
         if self.notes:
@@ -195,15 +197,19 @@ class Discovery(Result):
         if self.edges or self.confounded:
             text = (
                 "A weight is the change in the effect for one unit of the cause, along the best "
-                "straight line. Without an arrow, either end could be the cause. A missing edge "
-                "is not a zero effect; the function and command `effect` measure its size."
+                "straight line, and ± is one standard error. Without an arrow, either end could be "
+                "the cause. A missing edge is not a zero effect; "
+                "'headwater effect' measures its size."
             )
             if self.autoregressive:
                 names = dict.fromkeys(edge.cause for edge in self.autoregressive)
                 text += f" These also depend on their own past: {listing(names)}."
             yield Section("The graph", text, self._edge_table(), partial(_draw_graph, self))
         if self.confounded:
-            text = "These pairs share an unmeasured cause, and neither seems to act on the other."
+            text = (
+                "Each pair may share an unmeasured cause, or one may act on the other in a way "
+                "that the model does not fit."
+            )
             yield Section("Hidden causes", text, [("one", "other"), *self.confounded])
         if self.direction is not None:
             x, y = self.variables
@@ -227,7 +233,7 @@ class Discovery(Result):
                 table.append((condition, acts or "no target was found"))
             text = (
                 "A hard intervention cuts a variable off from its causes; a soft one does not. "
-                "Only large changes show here, so use `effect` to measure a condition's effect."
+                "Only large changes show here; 'headwater effect' measures a condition's effect."
             )
             yield Section("The conditions", text, table)
         text = f"It is {self.model}, from {self.rows:,} of {self.rows_given:,} rows."

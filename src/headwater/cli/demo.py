@@ -18,63 +18,48 @@ from headwater.core.result import Findings, Section
 if TYPE_CHECKING:
     from headwater.cli.separate.pipeline import Separation
     from headwater.core.arrays import Array
-    from headwater.io.recording import Recording
 
 
 @dataclass(frozen=True)
 class Example:
     name: str  # its key in the JSON, and its subfolder unless it is the first
+    title: str  # in place of a file's name
     story: str
-    recording: "Recording"
-    truth: "Array"
+    problem: "hw.datasets.Mixed"
     source_names: Sequence[str]
+    rate: float | None = None
+    audio: bool = False
     method: str = "auto"
 
 
-def _recording(title: str, observed: "Array", rate: float | None, audio: bool) -> "Recording":
-    from headwater.io.recording import Recording
-
-    channels = range(observed.shape[1])
-    return Recording(
-        "audio" if audio else "table",
-        (Path(title),),
-        observed,
-        tuple(f"sensor {k}" for k in channels),
-        tuple("signal" for _ in channels),
-        named=not audio,
-        rate=rate,
-        rate_source="the simulation" if rate else "",
-    )
-
-
 def examples(seed: int) -> Iterator[Example]:
-    truth, observed, _ = hw.datasets.signals(random_state=seed)
     yield Example(
         "linear",
+        "the demo mixture",
         "Six sensors hear a pulse, a hum, a sawtooth, bursts and two Gaussian noises. No method "
         "can tell the two noises apart, and the audit should say so.",
-        _recording("the demo mixture", observed, 250.0, audio=False),
-        truth,
+        hw.datasets.signals(random_state=seed),
         ("pulse", "hum", "sawtooth", "bursts", "Gaussian noise", "Gaussian noise"),
+        rate=250.0,
         method="linear",
     )
-    truth, observed, _ = hw.datasets.moebius(3, near_pole=True, random_state=seed)
     yield Example(
         "curved",
+        "the nonlinear mixture",
         "Three sensors see sources A, B and C through a nonlinear map. Linear ICA should fail, "
         "the audit should catch that, and IMA should find them.",
-        _recording("the nonlinear mixture", observed, None, audio=False),
-        truth,
+        hw.datasets.moebius(3, near_pole=True, random_state=seed),
         ("A", "B", "C"),
     )
-    truth, observed, _ = hw.datasets.room(random_state=seed)
     yield Example(
         "room",
+        "the simulated room",
         "Two microphones hear two synthetic voices in a room. Linear ICA should fail on the "
         "echoes, and convolutive ICA should part the voices. Listen to them in the report.",
-        _recording("the simulated room", observed, 16_000.0, audio=True),
-        truth,
+        hw.datasets.room(random_state=seed),
         ("the low voice", "the high voice"),
+        rate=16_000.0,
+        audio=True,
     )
 
 
@@ -84,7 +69,7 @@ def _scores(example: Example, sources: "Array", verdicts: Sequence[str]) -> list
 
     from headwater.core.arrays import cross_correlation
 
-    match = abs(cross_correlation(sources, example.truth))
+    match = abs(cross_correlation(sources, example.problem.sources))
     return [
         {"verdict": verdicts[k], "source": example.source_names[j], "correlation": match[k, j]}
         for k, j in zip(*linear_sum_assignment(-match), strict=True)
@@ -95,10 +80,22 @@ def _run(example: Example, folder: Path, seed: int) -> "Separation":
     """Separate as the command does, and add how the models compare with the truth."""
     from headwater.cli.separate.pipeline import separate
     from headwater.cli.separate.recordings import RecordingInput
+    from headwater.io.recording import Recording
 
     warnings_so_far.clear()
-    options, observed = FitOptions(example.method, seed=seed), example.recording.data
-    given = RecordingInput(example.recording, options)
+    options, observed = FitOptions(example.method, seed=seed), example.problem.observed
+    names = tuple(f"sensor {k}" for k in range(observed.shape[1]))
+    recording = Recording(
+        "audio" if example.audio else "table",
+        (Path(example.title),),
+        observed,
+        names,
+        tuple("signal" for _ in names),
+        named=not example.audio,
+        rate=example.rate,
+        rate_source="the simulation" if example.rate else "",
+    )
+    given = RecordingInput(recording, options)
     done = separate(given, options.first_method(as_views=False), folder, options)
     audited = {"linear ICA": (done.model, done.audit)}
     if example.method == "auto":

@@ -127,11 +127,13 @@ def _check_rank(model: Any, centred: Array, given_up: int) -> None:
         )
     live = model.scale_ > 0
     if model.n_components_ == model.rank_ < len(live) and not given_up:
-        outside = (centred - sources @ model.mixing_.T)[:, live] / model.scale_[live]
-        total = ((centred[:, live] / model.scale_[live]) ** 2).sum()
-        if (outside**2).sum() > _MOST_OUTSIDE * total:
+        outside, total = (
+            np.square(part[:, live] / model.scale_[live]).sum()
+            for part in (centred - sources @ model.mixing_.T, centred)
+        )
+        if outside > _MOST_OUTSIDE * total:
             raise InputError(
-                f"{(outside**2).sum() / total:.1%} of these data's variance lies outside the "
+                f"{outside / total:.1%} of these data's variance lies outside the "
                 f"{model.rank_} dimensions of those fitted, which must have had {causes}. The "
                 f"limit is {_MOST_OUTSIDE:.1%}. {_REMEDY}"
             )
@@ -147,11 +149,11 @@ def adapted(model: Any, data: Observed, source: Data, needed: Sequence[int] | No
         return model
     centred = rows - rows.mean(axis=0)
     changes = _changes(model, data, source, centred)
-    linear = hasattr(model, "components_")
     fewest_rows = max(_FEWEST_ROWS_FOR_RANK, 5 * model.n_components_)
+    can_carry = hasattr(model, "components_") and len(rows) >= fewest_rows
     differ = f"These data differ from those fitted in {listing(changes)}"
     directions = [direction for change in changes.values() for direction in change]
-    if changes and not (linear and len(rows) >= fewest_rows):
+    if changes and not can_carry:
         raise InputError(
             f"{differ}. Only a linear model carries over, and it needs {fewest_rows:,} rows of "
             f"them; there are {len(rows):,}. {_REMEDY}"
@@ -180,6 +182,6 @@ def adapted(model: Any, data: Observed, source: Data, needed: Sequence[int] | No
             f"{differ}, and the model was adapted to that. The sources that are used correlate "
             f"{np.floor(1000 * least) / 1000:.3f} or more with those it would have found before."
         )
-    if linear and len(rows) >= fewest_rows:
+    if can_carry:
         _check_rank(model, centred, np.linalg.matrix_rank(directions) if directions else 0)
     return model

@@ -18,7 +18,7 @@ from headwater.core.arrays import Array, peaks
 from headwater.core.errors import InputError, counted, listing, suggestion, warn
 from headwater.core.storage.atomic import staged_file
 from headwater.core.storage.scratch import by_rows, scratch_near
-from headwater.core.validation import check_components
+from headwater.core.validation import Observed, check_components
 from headwater.eeg import SURE, Labels, checked_kinds
 from headwater.io import load
 from headwater.io.columns import TRANSPOSE_HINT, warn_of_doubts, with_signals
@@ -50,17 +50,6 @@ class Applied(NamedTuple):
     removed: list[int] | None
 
 
-class _Channels(NamedTuple):
-    """What a model was fitted on."""
-
-    names: list[str]
-    size: int
-
-    @classmethod
-    def of(cls, model: Model) -> "_Channels":
-        return cls(list(getattr(model, "feature_names_in_", ())), model.n_features_in_)
-
-
 def _as_spelled(names: list[str], available: Sequence[str]) -> list[str]:
     """The input's spelling of each name, where only its case or its form of accents differs."""
 
@@ -73,16 +62,17 @@ def _as_spelled(names: list[str], available: Sequence[str]) -> list[str]:
     return [known.get(folded(name), name) for name in names]
 
 
-def _model_columns(
-    model: _Channels, recording: Recording, chosen: bool
-) -> tuple[list[int], str | None]:
-    """The recording's columns in the model's order, and a note if they were matched by position."""
-    signals = recording.having("signal")
+def _matched(
+    model: Model, recording: Recording, reading: ReadOptions
+) -> tuple[Recording, list[int]]:
+    """The recording with the model's channels as its signals, and those in the model's order."""
+    signals, chosen = recording.having("signal"), reading.columns is not None
     available = [recording.names[k] for k in signals] if chosen else recording.names
-    names = _as_spelled(model.names, available)
+    names = _as_spelled(list(getattr(model, "feature_names_in_", ())), available)
     missing = [name for name in names if name not in available]
     if names and recording.named and not missing:
-        return [recording.names.index(name) for name in names], None
+        columns = [recording.names.index(name) for name in names]
+        return with_signals(recording, columns), columns
     by_name = names and recording.named and recording.kind != "audio"  # file names may differ
     if by_name and (not chosen or len(missing) < len(names)):
         raise InputError(
@@ -90,46 +80,40 @@ def _model_columns(
             f"{suggestion(missing[0], recording.names)} Give the columns the model's names."
             + "".join(f" {note}" for note in recording.notes if "--encoding" in note)
         )
-    if len(signals) != model.size:
-        flipped = len(recording.data) == model.size
+    if len(signals) != model.n_features_in_:
+        flipped = len(recording.data) == model.n_features_in_
         raise InputError(
-            f"The model needs {counted(model.size, 'channel')} and the input has "
+            f"The model needs {counted(model.n_features_in_, 'channel')} and the input has "
             f"{len(signals)}. "
             + (f"It looks transposed: {TRANSPOSE_HINT}." if flipped else "Choose with --columns.")
         )
     if not chosen:
         warn_of_doubts(recording)
-    return signals, "Channels were matched to the model's by position, not by name."
+    return recording.noting(
+        "Channels were matched to the model's by position, not by name."
+    ), signals
 
 
-def _warn_of_mismatch(
-    scale: Array, recording: Recording, columns: list[int], values: Array
+def _check_against_fit(
+    model: Model, recording: Recording, columns: list[int], data: Observed
 ) -> None:
-    bad = [recording.names[k] for k in columns if recording.roles[k] == "bad"]
-    if bad:
-        warn(f"The model uses {listing(bad)}, marked bad here. Interpolate, or fit a new model.")
-    live, head = scale > 0, values[: min(100_000, _CELLS_FOR_SCALE // len(scale))]
-    ratio = float(np.median(np.nanstd(head[:, live], axis=0) / scale[live]))
-    if len(values) > 20 and not 1 / _SCALE_RATIO < ratio < _SCALE_RATIO:
-        warn(f"The input varies {ratio:.2g} times as much as the fitted data. Check its units.")
-
-
-def _check_rate(model: Model, rate: float | None) -> None:
-    """Filters are in samples, so they hold at one rate only."""
-    fitted = getattr(model, "rate_", None)
+    """Refuse another rate, since filters are in samples, and warn of whatever else has changed."""
+    rate, fitted = recording.rate, getattr(model, "rate_", None)
     if rate and fitted and not np.isclose(fitted, rate, rtol=1e-3):
         raise InputError(
             f"The model was fitted at {fitted:g} Hz, and the input's rate is {rate:g}. Resample "
             "the input, or fit a model at its rate."
         )
-
-
-def _matched(
-    channels: _Channels, recording: Recording, chosen: bool
-) -> tuple[Recording, list[int]]:
-    columns, note = _model_columns(channels, recording, chosen)
-    recording = with_signals(recording, columns)
-    return replace(recording, notes=(*recording.notes, *filter(None, [note]))), columns
+    flat = [] if data.kinds or hasattr(model, "mixing_") else flat_channels(model, data)
+    if flat:
+        warn(f"{listing(flat)} varied in the fitted data and is flat here. Is it dead?")
+    bad = [recording.names[k] for k in columns if recording.roles[k] == "bad"]
+    if bad:
+        warn(f"The model uses {listing(bad)}, marked bad here. Interpolate, or fit a new model.")
+    live, head = model.scale_ > 0, data.values[: min(100_000, _CELLS_FOR_SCALE // len(columns))]
+    ratio = float(np.median(np.nanstd(head[:, live], axis=0) / model.scale_[live]))
+    if len(data.values) > 20 and not 1 / _SCALE_RATIO < ratio < _SCALE_RATIO:
+        warn(f"The input varies {ratio:.2g} times as much as the fitted data. Check its units.")
 
 
 def _shared(
@@ -141,7 +125,7 @@ def _shared(
             "Pass one for each, in the fitted order, or a single one with --view N."
         )
     matched = [
-        _matched(_Channels.of(model.view(k)), part, reading.columns is not None)
+        _matched(model.view(k), part, reading)
         for k, part in enumerate(read_views(paths, reading, guessing=False))
     ]
     return [part for part, _ in matched], model.shared_response([view_values(*m) for m in matched])
@@ -193,15 +177,7 @@ def _write_sources(out: Path, recording: Recording, sources: Array) -> None:
     _write(out, labelled_sources(out, recording, sources))
 
 
-def _apply(
-    model_path: Path,
-    paths: Sequence[Path],
-    out: Path,
-    remove: Sequence[int | str] | None,
-    view: int | None,
-    reading: ReadOptions,
-    labels: str | None,
-) -> Applied:
+def _load(model_path: Path) -> Model:
     check_readable(model_path)
     model = load(model_path)
     model = getattr(model, "best_estimator_", model)
@@ -210,51 +186,7 @@ def _apply(
             f"{model_path} holds a generator, which finds no sources. Draw from it in Python, "
             "with hw.load(path).sample(n)."
         )
-    _check_fit(model, view, reading.join == "views", remove is not None)
-    if isinstance(model, ViewSeparator):
-        chosen = None if remove is None else check_components(remove, model.n_components_)
-        settings = apply_to_image_views(model, paths, reading, out, view, chosen)
-        if settings:
-            return Applied(settings, chosen)
-    if reading.join == "views":
-        parts, response = _shared(model, paths, reading)
-        check_writable(out, parts[0])
-        _write_sources(out, parts[0], response)
-        return Applied(describe_views(parts), None)
-
-    if view is not None and len(paths) > 1:
-        raise InputError(f"--view is for one file, and there are {len(paths)}. Apply it to each.")
-    kinds = checked_kinds(word for word in remove or () if isinstance(word, str))
-    if kinds and not hasattr(model, "mixing_"):
-        raise InputError("Labels are for linear models of one recording. Give numbers instead.")
-    numbers = [word for word in remove or () if isinstance(word, int)]
-    picks = None if remove is None else check_components(numbers, model.n_components_)
-    shape = model.sample_shape if isinstance(model, Decoding) else ()
-    if len(shape) > 1 and (stack := read_stack(paths, reading, image_layout(shape)[0][2])):
-        apply_to_images(model, stack, out, picks)
-        return Applied(describe_stack(stack), picks)
-    reading = reading if view is None else replace(reading, join="views")
-    recording = read_recording(paths, reading, guessing=False)
-    if picks is None:
-        recording = _labelled(recording, labels, getattr(model, "_row_labels", ""), out)
-    check_writable(out, recording)
-    if view is not None:
-        model, recording = model.view(view), with_gaps(recording)
-    recording, columns = _matched(_Channels.of(model), recording, reading.columns is not None)
-    _check_rate(model, recording.rate)
-    data = observed_in(recording, columns)
-    flat = [] if data.kinds or hasattr(model, "mixing_") else flat_channels(model, data)
-    if flat:
-        warn(f"{listing(flat)} varied in the fitted data and is flat here. Is it dead?")
-    _warn_of_mismatch(model.scale_, recording, columns, data.values)
-    if kinds:
-        picks = sorted({*numbers, *_having(labels_in(model, recording, columns), kinds)})
-    if picks is None:
-        _write_sources(out, recording, sources_of(adapted(model, data, recording.native), data))
-    else:
-        rows = preparation.without(model, data, picks, recording.native) if picks else data.values
-        _write(out, with_values(recording, columns, rows))
-    return Applied(describe_input(recording), picks)
+    return model
 
 
 def apply_model(
@@ -273,5 +205,47 @@ def apply_model(
         raise InputError("--labels names the rows of one table's sources. Leave it out here.")
     if labels is not None and out.suffix.lower() not in _HOLDS_TEXT:
         raise InputError(f"{out.name} cannot hold the labels. End it in .csv or .xlsx.")
+    model = _load(model_path)
+    _check_fit(model, view, reading.join == "views", remove is not None)
+    if view is not None and len(paths) > 1:
+        raise InputError(f"--view is for one file, and there are {len(paths)}. Apply it to each.")
+    kinds = checked_kinds(word for word in remove or () if isinstance(word, str))
+    if kinds and not hasattr(model, "mixing_"):
+        raise InputError("Labels are for linear models of one recording. Give numbers instead.")
+    numbers = [word for word in remove or () if isinstance(word, int)]
+    picks = None if remove is None else check_components(numbers, model.n_components_)
+
     with scratch_near(out):
-        return _apply(model_path, paths, out, remove, view, reading, labels)
+        if isinstance(model, ViewSeparator):
+            settings = apply_to_image_views(model, paths, reading, out, view, picks)
+            if settings:
+                return Applied(settings, picks)
+        if reading.join == "views":
+            parts, response = _shared(model, paths, reading)
+            check_writable(out, parts[0])
+            _write_sources(out, parts[0], response)
+            return Applied(describe_views(parts), None)
+        shape = model.sample_shape if isinstance(model, Decoding) else ()
+        if len(shape) > 1 and (stack := read_stack(paths, reading, image_layout(shape)[0][2])):
+            apply_to_images(model, stack, out, picks)
+            return Applied(describe_stack(stack), picks)
+        reading = reading if view is None else replace(reading, join="views")
+        recording = read_recording(paths, reading, guessing=False)
+        if picks is None:
+            recording = _labelled(recording, labels, getattr(model, "_row_labels", ""), out)
+        check_writable(out, recording)
+        if view is not None:
+            model, recording = model.view(view), with_gaps(recording)
+        recording, columns = _matched(model, recording, reading)
+        data = observed_in(recording, columns)
+        _check_against_fit(model, recording, columns, data)
+        if kinds:
+            picks = sorted({*numbers, *_having(labels_in(model, recording, columns), kinds)})
+        if picks is None:
+            _write_sources(out, recording, sources_of(adapted(model, data, recording.native), data))
+        else:
+            rows = (
+                preparation.without(model, data, picks, recording.native) if picks else data.values
+            )
+            _write(out, with_values(recording, columns, rows))
+        return Applied(describe_input(recording), picks)

@@ -1,6 +1,6 @@
 """Put into words what was read, and what stands out in the sources."""
 
-from dataclasses import dataclass, field
+from collections import defaultdict
 
 import numpy as np
 
@@ -11,6 +11,10 @@ from headwater.io.recording import Recording
 from headwater.trust.rhythm import beats
 
 
+def signal_names(recording: Recording) -> list[str]:
+    return [recording.names[k] for k in recording.having("signal")]
+
+
 def left_out(recording: Recording) -> dict[str, str]:
     """The columns that are not fitted, each with the reason."""
     pairs = zip(recording.names, recording.roles, strict=True)
@@ -18,8 +22,7 @@ def left_out(recording: Recording) -> dict[str, str]:
 
 
 def describe_input(recording: Recording) -> dict[str, str]:
-    rows, rate = len(recording.data), recording.rate
-    names = [recording.names[k] for k in recording.having("signal")]
+    rows, rate, names = len(recording.data), recording.rate, signal_names(recording)
     lines = {
         "Input": listing(path.name for path in recording.paths),
         "Rows": f"{rows:,}" + (f" ({rows / rate:,.1f} s)" if rate else ""),
@@ -36,16 +39,14 @@ def describe_input(recording: Recording) -> dict[str, str]:
     return lines
 
 
-@dataclass
 class Remarks:
     """Sentences for each component, and those few that belong in the summary."""
 
-    strongest: list[str]  # for each component, the channel that it makes up most of
-    each: list[list[str]] = field(init=False)
-    highlights: list[str] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
+    def __init__(self, channels: list[str], patterns: Array) -> None:
+        """`patterns` is (channels, components), in each channel's standard deviations."""
+        self.strongest = [channels[k] for k in np.abs(patterns).argmax(axis=0)]
         self.each = [[f"It shows most in {name}."] for name in self.strongest]
+        self.highlights: list[str] = []
 
     def add_labels(self, labels: Labels) -> None:
         for item in labels:
@@ -57,7 +58,7 @@ class Remarks:
                 )
 
     def add_rhythms(self, sources: Array, rate: float | None) -> None:
-        alike: dict[str, list[int]] = {}
+        alike = defaultdict(list)
         for k, source in enumerate(sources.T):
             peaks = beats(source)
             if peaks is not None:
@@ -65,7 +66,7 @@ class Remarks:
                 if rate:
                     text += f", about {60 * rate / np.diff(peaks).mean():.0f} a minute"
                 self.each[k].append(f"It has {text}.")
-                alike.setdefault(text, []).append(k)
+                alike[text].append(k)
         for text, members in alike.items():
             subject = "Components {} have" if len(members) > 1 else "Component {} has"
             self.highlights.append(f"{subject.format(listing(members))} {text}.")

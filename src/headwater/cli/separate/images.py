@@ -36,6 +36,10 @@ def write_result(path: Path, stack: Stack, result: Array) -> None:
     table.to_csv(path, index=False, errors="replace")
 
 
+def write_image_sources(folder: Path, stack: Stack, sources: Array, stem: str = "sources") -> None:
+    write_result(folder / f"{stem}.{'csv' if stack.names else 'npy'}", stack, sources)
+
+
 class ImagesInput(Input):
     def __init__(self, stack: Stack, paths: Sequence[Path], options: FitOptions) -> None:
         if options.auxiliary or options.segments:
@@ -44,7 +48,7 @@ class ImagesInput(Input):
             raise InputError("--labels is for tables and arrays of rows. Leave it out for images.")
         self.stack, self.settings, self.names = stack, describe_stack(stack), []
         self.facts = {
-            "files": list(map(str, paths)),
+            "files": paths,
             "rows": len(stack.images),
             "image_shape": stack.images.shape[1:],
             "notes": stack.notes,
@@ -54,8 +58,7 @@ class ImagesInput(Input):
         return self.stack.images
 
     def write(self, model: Model, folder: Path) -> None:
-        name = "sources.csv" if self.stack.names else "sources.npy"
-        write_result(folder / name, self.stack, model.transform(self.stack.images))
+        write_image_sources(folder, self.stack, model.transform(self.stack.images))
 
 
 def check_ending(out: Path, cleaning: bool) -> None:

@@ -50,7 +50,7 @@ class Separation:
 
 
 def earlier_output(out: Path) -> list[Path]:
-    return sorted(p for p in out.iterdir() if _OUTPUT.fullmatch(p.name)) if out.is_dir() else []
+    return sorted(path for path in out.glob("*") if _OUTPUT.fullmatch(path.name))
 
 
 def _read(
@@ -86,7 +86,7 @@ def _first_fit(given: Input, data: Data, method: Method, options: FitOptions) ->
     except InputError as error:
         if method.takes != "views":
             raise
-        key = listing(f"view {k} is {Path(f).name}" for k, f in enumerate(given.facts["files"]))
+        key = listing(f"view {k} is {path.name}" for k, path in enumerate(given.facts["files"]))
         raise InputError(f"{error} Here {key}.") from None
 
 

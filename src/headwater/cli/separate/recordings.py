@@ -1,7 +1,7 @@
 """One table or recording as the input of `headwater separate`, in order of time or in none."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from headwater.cli.separate.command import FitOptions
-from headwater.cli.separate.describing import Remarks, describe_input, left_out
+from headwater.cli.separate.describing import Remarks, describe_input, left_out, signal_names
 from headwater.cli.separate.inputs import Display, Input, Model
 from headwater.core import eeg
 from headwater.core.arrays import Array, blocks_of, column_means, cross_correlation, standardise
@@ -49,6 +49,10 @@ _SMOOTH_WITH_LABELS = 0.8
 _SMOOTH_WITHOUT = 0.3
 
 
+def usable_mask(recording: Recording) -> Array:
+    return np.ones(len(recording.data), bool) if recording.usable is None else recording.usable
+
+
 def check_size(recording: Recording, fewest: int, audited: bool, may_be_wide: bool = False) -> None:
     count = len(recording.having("signal"))
     if count < fewest:
@@ -58,7 +62,7 @@ def check_size(recording: Recording, fewest: int, audited: bool, may_be_wide: bo
             f"needs at least {fewest} that were recorded together. "
             + (f"Left out were {aside}; --columns overrides that." if aside else "Pass them all.")
         )
-    rows = sum(piece.stop - piece.start for piece in recording.pieces())
+    rows = int(usable_mask(recording).sum())
     if not rows:
         raise InputError("The whole recording is marked BAD. Remove or shorten those annotations.")
     if may_be_wide and rows >= FEWEST_ROWS_IF_WIDE:
@@ -69,7 +73,7 @@ def check_size(recording: Recording, fewest: int, audited: bool, may_be_wide: bo
 
 
 def channel_names(recording: Recording) -> list[str]:
-    names = [recording.names[k] for k in recording.having("signal")]
+    names = signal_names(recording)
     return names if recording.named else [name.removeprefix("column ") for name in names]
 
 
@@ -112,14 +116,22 @@ def prepared(recording: Recording, data: Observed, cutoff: float | None) -> Obse
     if len(recording.runs) == 1:
         return compact
     # A step between runs would take a component.
-    firsts = recording.runs[1:]
-    cuts = firsts if data.usable is None else [data.usable[:first].sum() for first in firsts]
+    cuts = [usable_mask(recording)[:first].sum() for first in recording.runs[1:]]
     runs = [run for run in np.split(compact.values, cuts) if len(run)]
     pairs, shape = zip(runs, map(column_means, runs), strict=True), compact.values.shape
     centred = (block - mean for run, mean in pairs for block in blocks_of(run))
     return replace(
         compact, values=Spool(shape, working_type(shape, data.values.dtype)).fill(centred)
     )
+
+
+def at_all_rows(recording: Recording, values: Array) -> Array:
+    """Values of the usable rows, with NaN in the others, which keeps the time axis true."""
+    if recording.usable is None:
+        return values
+    whole = np.full_like(values, np.nan, float, shape=(len(recording.usable), values.shape[1]))
+    whole[recording.usable] = values
+    return whole
 
 
 def _warn_of_drift(recording: Recording, values: Array) -> None:
@@ -138,23 +150,23 @@ def _warn_of_drift(recording: Recording, values: Array) -> None:
 class RecordingInput(Input):
     def __init__(self, recording: Recording, options: FitOptions, fewest: int = 2) -> None:
         recording, self.groups = with_groups(recording, options.groups)
-        recording, auxiliary = with_auxiliary(recording, options)
+        recording, self.u, origin = with_auxiliary(recording, options)
         self.recording, self.options, signals = recording, options, recording.having("signal")
         if fewest > 1 or not signals:  # an autoencoder may have more channels than rows
             check_size(recording, fewest, options.audit != "none")
         self.observed, self.names = observed_in(recording, signals), channel_names(recording)
         warn_of_projectors(recording.native, self.observed)
-        self.u, self.settings = auxiliary and auxiliary.values, describe_input(recording)
-        if auxiliary:
-            self.settings["Auxiliary"] = auxiliary.origin
+        self.settings = describe_input(recording)
+        if origin:
+            self.settings["Auxiliary"] = origin
         self.facts = {
-            "files": [str(path) for path in recording.paths],
+            "files": recording.paths,
             "rows": len(recording.data if fewest > 1 else self.observed.usable_values()),
             "rate": recording.rate,
             "rate_source": recording.rate_source or None,
-            "channels": [recording.names[k] for k in signals] if fewest > 1 else self.names,
+            "channels": signal_names(recording) if fewest > 1 else self.names,
             "left_out": left_out(recording),
-            "auxiliary": auxiliary and auxiliary.origin,
+            "auxiliary": origin,
             "notes": recording.notes,
         }
 
@@ -174,8 +186,7 @@ class RecordingInput(Input):
         return whiten(self.observed.usable_values())
 
     def components(self, asked: int | None) -> int:
-        labels = [repr(self.recording.names[k]) for k in self.recording.having("signal")]
-        return component_count(asked, self._white, labels)
+        return component_count(asked, self._white, list(map(repr, signal_names(self.recording))))
 
     def display(self, model: Model, data: Observed, verdicts: list[str] | None) -> Display | None:
         if isinstance(model, Decoding):
@@ -187,8 +198,8 @@ class RecordingInput(Input):
             channel = prepared(recording, lead, self.options.highpass).values
             each = [cross_correlation(channel, source[:, None]).item() for source in seen.T]
             references[recording.names[k]] = np.array(each)
-        shares = np.abs(model.patterns_) / np.where(model.scale_ > 0, model.scale_, np.inf)[:, None]
-        remarks = Remarks([self.facts["channels"][k] for k in shares.argmax(axis=0)])
+        scale = np.where(model.scale_ > 0, model.scale_, np.inf)
+        remarks = Remarks(self.facts["channels"], model.patterns_ / scale[:, None])
         labels = None
         if recording.kind == "eeg" and hasattr(model, "mixing_"):
             with suppress(InputError):  # too short or too slow to be EEG
@@ -197,12 +208,10 @@ class RecordingInput(Input):
                 self.settings["Labels"] = labels.method
         if recording.kind != "audio":
             remarks.add_rhythms(seen, recording.rate)
-        if recording.usable is not None:  # gaps keep the time axis true
-            whole = np.full((len(recording.usable), seen.shape[1]), np.nan, order="F")
-            whole[recording.usable], seen = seen, whole
-        info = head_info(recording) if not self.options.no_report else None
+        seen = at_all_rows(recording, seen)
+        info = None if self.options.no_report else head_info(recording)
         scene = Scene(seen, model.patterns_, self.names, recording.rate, info, verdicts)
-        first = int(np.argmax(model.scale_ > _AUDIBLE * model.scale_.max()))
+        first = np.argmax(model.scale_ > _AUDIBLE * model.scale_.max())
         audible, shares = recording.kind == "audio", model.explained_variance_ratio_
         mixture = self.observed.values[:, first] if audible else None
         return Display(scene, shares, remarks, references, audible, mixture, labels)
@@ -214,17 +223,13 @@ class RecordingInput(Input):
             self.settings["Runs"] = "each was centred on its own mean for the fit"
 
     def write(self, model: Model, folder: Path) -> None:
-        order = "F" if self.recording.kind == "audio" else "C"
-        write_sources(folder, self.recording, sources_of(model, self.observed, order=order))
+        sources = sources_of(
+            model, self.observed, order="F" if self.recording.kind == "audio" else "C"
+        )
+        write_sources(folder, self.recording, sources)
 
 
-@dataclass(frozen=True)
-class Auxiliary:
-    values: pd.DataFrame  # of the usable rows
-    origin: str
-
-
-def _column(recording: Recording, k: int, option: str = "--auxiliary") -> Array:
+def _column(recording: Recording, k: int, option: str) -> Array:
     if recording.roles[k] != "text":
         if k in recording.text and np.isnan(recording.data[:, k]).all():
             raise InputError(
@@ -234,13 +239,20 @@ def _column(recording: Recording, k: int, option: str = "--auxiliary") -> Array:
         return recording.values([k])[:, 0]
     cells = recording.text[k]
     blank = np.array([not cell.strip() or cell.casefold() == "nan" for cell in cells])
-    if recording.usable is not None:
-        blank &= recording.usable
+    blank &= usable_mask(recording)
     if blank.any():
-        row = int(blank.argmax())
-        where = f"row {row}" if recording.lines is None else f"line {recording.lines[row]}"
+        where = recording.place(int(blank.argmax()))
         raise InputError(f"{recording.names[k]!r} has no label at {where}. Give every row one.")
     return cells
+
+
+def _set_aside(recording: Recording, wanted: str, option: str) -> tuple[Recording, pd.DataFrame]:
+    """The recording without an option's columns among its signals, and those columns."""
+    chosen = column_positions(recording, wanted, option)
+    table = pd.DataFrame({recording.names[k]: _column(recording, k, option) for k in chosen})
+    return with_signals(
+        recording, [k for k in recording.having("signal") if k not in chosen]
+    ), table
 
 
 def with_groups(recording: Recording, name: str | None) -> tuple[Recording, Array | None]:
@@ -250,24 +262,20 @@ def with_groups(recording: Recording, name: str | None) -> tuple[Recording, Arra
     if name not in recording.names and Path(name).is_file():
         groups = np.array(read_labels(name, len(recording.data), option="--groups"))
     else:
-        chosen = column_positions(recording, name, "--groups")
-        columns = {k: _column(recording, k, "--groups") for k in chosen}
-        groups = pd.DataFrame(columns).groupby(chosen).ngroup().to_numpy()
-        recording = with_signals(
-            recording, [k for k in recording.having("signal") if k not in chosen]
-        )
-    return recording, groups if recording.usable is None else groups[recording.usable]
+        recording, table = _set_aside(recording, name, "--groups")
+        groups = table.groupby(list(table)).ngroup().to_numpy()
+    return recording, groups[usable_mask(recording)]
 
 
-def with_auxiliary(recording: Recording, options: FitOptions) -> tuple[Recording, Auxiliary | None]:
-    """The recording without the auxiliary columns among its signals, and the variable."""
-    usable = np.ones(len(recording.data), bool) if recording.usable is None else recording.usable
+def with_auxiliary(
+    recording: Recording, options: FitOptions
+) -> tuple[Recording, pd.DataFrame | None, str | None]:
+    """The recording without the auxiliary columns, the usable rows' variable, and its origin."""
+    usable = usable_mask(recording)
     rows, runs = int(usable.sum()), len(recording.runs)
     if options.auxiliary is not None:
-        chosen = column_positions(recording, options.auxiliary, "--auxiliary")
-        table = pd.DataFrame({recording.names[k]: _column(recording, k)[usable] for k in chosen})
-        signals = [k for k in recording.having("signal") if k not in chosen]
-        return with_signals(recording, signals), Auxiliary(table, listing(table.columns))
+        recording, table = _set_aside(recording, options.auxiliary, "--auxiliary")
+        return recording, table[usable].reset_index(drop=True), listing(table)
     count = options.segments
     if count is not None:
         if count * _ROWS_A_SEGMENT > rows:
@@ -276,19 +284,19 @@ def with_auxiliary(recording: Recording, options: FitOptions) -> tuple[Recording
                 f"{rows // _ROWS_A_SEGMENT:,} of {_ROWS_A_SEGMENT} rows each. Ask for fewer."
             )
         labels = pd.DataFrame({"segment": np.arange(rows) * count // rows}, dtype="category")
-        return recording, Auxiliary(labels, f"{count} equal segments")
+        return recording, labels, f"{count} equal segments"
     # Fewer runs than this cannot identify nonlinear mixing, so they are not worth trying unasked.
     enough = runs > (options.components or len(recording.having("signal")))
     if runs > 1 and (options.method == "auxiliary" or (options.method == "auto" and enough)):
         run = np.searchsorted(recording.runs, np.flatnonzero(usable), "right")
         labels = pd.DataFrame({"run": run - 1}, dtype="category")
-        return recording, Auxiliary(labels, f"which of the {runs} files a row came from")
+        return recording, labels, f"which of the {runs} files a row came from"
     if options.method == "auxiliary":
         raise InputError(
             "--method auxiliary needs an auxiliary variable: --auxiliary COLUMN, --segments N, or "
             "several files with --as runs."
         )
-    return recording, None
+    return recording, None, None
 
 
 def _smoothness(recording: Recording) -> float:
@@ -307,9 +315,9 @@ def why_unordered(recording: Recording, options: FitOptions) -> str | None:
     timed = recording.rate or in_time_order(recording) or options.highpass or options.segments
     if timed or options.method not in ("auto", "linear"):
         return None
-    if options.labels is not None:
-        return "since the rows have labels"
-    if row_labels(recording) and _smoothness(recording) < _SMOOTH_WITH_LABELS:
+    if options.labels is not None or (
+        row_labels(recording) and _smoothness(recording) < _SMOOTH_WITH_LABELS
+    ):
         return "since the rows have labels"
     wide = len(recording.having("signal")) >= _WIDE or ending(recording.paths[0]) == ".safetensors"
     return (
@@ -358,9 +366,6 @@ class RowsInput(RecordingInput):
     def data(self, linear: bool) -> Observed:
         data = prepared(self.recording, self.observed, None) if linear else self.observed
         return data if self._order is None else Observed(data.values[self._order], data.names)
-
-    def display(self, model: Model, data: Observed, verdicts: list[str] | None) -> None:
-        return None
 
     def axes(self, model: Model, audit: Audit | None) -> Axes:
         return audit_axes(

@@ -90,7 +90,7 @@ def _elbo_details(model: "hw.VAE", values: Array, given: Input, seed: int) -> De
         "reconstruction": parts["reconstruction"],
         "kl": kl,
         "precision": model.precision_,
-        "elbo_gap": gap.gap.to_dict(),
+        "elbo_gap": gap.gap,
     }
 
 
@@ -136,8 +136,8 @@ def _autoencoder_details(model: Model, values: Array, given: Input, seed: int) -
         "n_active": model.n_active_,
         "error": model.error_,
         "kl_by_unit": model.kl_,
-        "aggregate_kl": aggregate_kl.to_dict(),
-        "total_correlation": total_correlation.to_dict(),
+        "aggregate_kl": aggregate_kl,
+        "total_correlation": total_correlation,
     }
 
 
@@ -268,12 +268,12 @@ def findings_of(fit: FitOutcome, given: Input, seed: int, illustrated: bool) -> 
     """Everything that the command prints, and if `illustrated`, the report's figures too."""
     model, audit = fit.model, fit.audit
     axes = given.axes(model, audit)
-    display = given.display(model, fit.data, audit.verdicts if audit else None)
+    display = None if axes else given.display(model, fit.data, audit.verdicts if audit else None)
     columns = _ranking_columns(display) if display else {}
     if axes:
-        summary, sections = axes.summary, list(axes.sections())
+        summary, sections = axes.summary, axes.sections()
     elif audit:
-        summary, sections = audit.summary, list(audit.sections(columns))
+        summary, sections = audit.summary, audit.sections(columns)
     else:
         count = counted(model.n_components_, "component")
         summary = f"The model has {count}. With no audit, nothing says that they are sources."

@@ -1,6 +1,6 @@
 """Several files as the views of `headwater separate --as views`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,10 +8,22 @@ import numpy as np
 import pandas as pd
 
 from headwater.cli.separate.command import FitOptions
-from headwater.cli.separate.describing import Remarks, describe_input, left_out
-from headwater.cli.separate.images import check_ending, describe_stack, write_result
+from headwater.cli.separate.describing import Remarks, describe_input, left_out, signal_names
+from headwater.cli.separate.images import (
+    check_ending,
+    describe_stack,
+    write_image_sources,
+    write_result,
+)
 from headwater.cli.separate.inputs import Display, Input, Model
-from headwater.cli.separate.recordings import channel_names, check_size, observed_in, prepared
+from headwater.cli.separate.recordings import (
+    at_all_rows,
+    channel_names,
+    check_size,
+    observed_in,
+    prepared,
+    usable_mask,
+)
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, counted, listing
 from headwater.core.labels import check_same_rows
@@ -28,17 +40,20 @@ from headwater.plot.scene import Scene
 def view_values(recording: Recording, columns: list[int], cutoff: float | None = None) -> Array:
     """These columns, filtered if asked, and NaN in the rows that the view is missing from."""
     present = prepared(recording, observed_in(recording, columns), cutoff).values
-    if recording.usable is None:
-        return present
-    whole = np.full((len(recording.usable), len(columns)), np.nan)
-    whole[recording.usable] = present
-    return whole
+    return at_all_rows(recording, present)
+
+
+def named_sources(model: Model, views: Data) -> Iterator[tuple[Array, str]]:
+    """The shared response and then each view's sources, with the stems of their files."""
+    yield model.shared_response(views), "sources.shared"
+    for k, sources in enumerate(model.transform(views)):
+        yield sources, f"sources.view{k}"
 
 
 def describe_views(parts: Sequence[Recording]) -> dict[str, str]:
     first = describe_input(replace(parts[0], usable=None))
-    lines = {"Input": listing(part.paths[0].name for part in parts)}
-    lines |= {"Rows": first["Rows"], "Rate": first["Rate"]}
+    files = listing(part.paths[0].name for part in parts)
+    lines = {"Input": files, "Rows": first["Rows"], "Rate": first["Rate"]}
     for k, part in enumerate(parts):
         described = describe_input(part)
         text = f"{described['Input']}, with channels {described['Channels']}"
@@ -56,19 +71,23 @@ class ViewsInput(Input):
         self.parts, self.cutoff = parts, options.highpass
         self.settings, self.names = describe_views(parts), [part.paths[0].stem for part in parts]
         self.facts = {
-            "files": [str(part.paths[0]) for part in parts],
+            "files": [part.paths[0] for part in parts],
             "rows": len(parts[0].data),
             "rate": parts[0].rate,
-            "channels": [[part.names[k] for k in part.having("signal")] for part in parts],
+            "channels": list(map(signal_names, parts)),
             "left_out": [left_out(part) for part in parts],
             "notes": [note for part in parts for note in part.notes],
         }
 
     def data(self, linear: bool) -> list[Data]:
         tables = []
-        for part, names in zip(self.parts, self.facts["channels"], strict=True):
+        for part in self.parts:
             values = view_values(part, part.having("signal"), self.cutoff if linear else None)
-            tables.append(pd.DataFrame(values, columns=names, copy=False) if part.named else values)
+            tables.append(
+                pd.DataFrame(values, columns=signal_names(part), copy=False)
+                if part.named
+                else values
+            )
         return tables
 
     def display(self, model: Model, data: list[Data], verdicts: list[str] | None) -> Display:
@@ -83,7 +102,7 @@ class ViewsInput(Input):
             (patterns**2 / np.repeat(variances, list(map(len, model.patterns_)), axis=0)).mean(
                 axis=0
             ),
-            Remarks([channels[k] for k in np.abs(patterns).argmax(axis=0)]),
+            Remarks(channels, patterns),
             audible=first.kind == "audio",
         )
 
@@ -93,15 +112,14 @@ class ViewsInput(Input):
             model.centre_on([np.nanmean(np.asarray(table), axis=0) for table in self.data(False)])
 
     def write(self, model: Model, folder: Path) -> None:
-        tables = self.data(linear=False)
-        fullest = max(self.parts, key=lambda part: sum(p.stop - p.start for p in part.pieces()))
-        write_sources(folder, fullest, model.shared_response(tables), "sources.shared")
-        for k, (part, sources) in enumerate(zip(self.parts, model.transform(tables), strict=True)):
-            write_sources(folder, part, sources, f"sources.view{k}")
+        fullest = max(self.parts, key=lambda part: usable_mask(part).sum())
+        results = named_sources(model, self.data(linear=False))
+        for part, result in zip([fullest, *self.parts], results, strict=True):
+            write_sources(folder, part, *result)
 
 
-def _stacks(paths: Sequence[Path], reading: ReadOptions) -> list[Stack] | None:
-    """Each file or folder as one view's images; None if they hold tables."""
+def _stacks(paths: Sequence[Path], reading: ReadOptions) -> list[Stack]:
+    """Each file or folder as one view's images; none if they hold tables."""
     read = [read_stack([path], replace(reading, join=None)) for path in paths]
     stacks = [stack for stack in read if stack is not None]
     if stacks and len(stacks) < len(paths):
@@ -110,7 +128,7 @@ def _stacks(paths: Sequence[Path], reading: ReadOptions) -> list[Stack] | None:
             "command takes views of one kind; hw.MultiViewICA takes both together."
         )
     check_same_rows([(stack.origin, stack.names) for stack in stacks])
-    return stacks or None
+    return stacks
 
 
 def _describe_stacks(stacks: Sequence[Stack]) -> dict[str, str]:
@@ -129,7 +147,7 @@ class ImageViewsInput(Input):
         self.stacks, self.settings = stacks, _describe_stacks(stacks)
         self.names = [path.stem for path in paths]
         self.facts = {
-            "files": list(map(str, paths)),
+            "files": paths,
             "rows": len(stacks[0].images),
             "image_shape": [stack.images.shape[1:] for stack in stacks],
             "notes": [note for stack in stacks for note in stack.notes],
@@ -139,13 +157,9 @@ class ImageViewsInput(Input):
         return [stack.images for stack in self.stacks]
 
     def write(self, model: Model, folder: Path) -> None:
-        results = {"shared": (self.stacks[0], model.shared_response(self.data(False)))}
-        for k, pair in enumerate(zip(self.stacks, model.transform(self.data(False)), strict=True)):
-            results[f"view{k}"] = pair
-        for name, (stack, sources) in results.items():
-            write_result(
-                folder / f"sources.{name}.{'csv' if stack.names else 'npy'}", stack, sources
-            )
+        results = named_sources(model, self.data(linear=False))
+        for stack, result in zip([self.stacks[0], *self.stacks], results, strict=True):
+            write_image_sources(folder, stack, *result)
 
 
 def views_input(paths: Sequence[Path], reading: ReadOptions, options: FitOptions) -> Input:
@@ -165,13 +179,11 @@ def apply_to_image_views(
 ) -> dict[str, str] | None:
     """Write the shared response, or one view's sources or cleaned images. None if given tables."""
     stacks = _stacks(paths, reading)
-    if stacks is None:
+    if not stacks:
         return None
     check_ending(out, cleaning=picks is not None)
     if view is None:
         result = model.shared_response([stack.images for stack in stacks])
-    elif len(stacks) > 1:
-        raise InputError(f"--view is for one file, and there are {len(paths)}. Apply it to each.")
     elif picks is None:
         result = model.transform_view(stacks[0].images, view)
     else:

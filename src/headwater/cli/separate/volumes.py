@@ -8,6 +8,7 @@ import pandas as pd
 
 from headwater.cli.separate.command import FitOptions
 from headwater.cli.separate.inputs import Input, Model
+from headwater.cli.separate.views import named_sources
 from headwater.core.arrays import Array, cross_correlation
 from headwater.core.errors import InputError, counted, listing
 from headwater.core.result import Section
@@ -37,7 +38,7 @@ class VolumesInput(Input):
         self.names = [path.name.partition(".nii")[0] for path in paths]
         voxels = [run.values.shape[1] for run in self.runs]
         rows = len(self.runs[0].values)
-        self.facts = {"files": list(map(str, paths)), "rows": rows, "voxels": voxels, "notes": []}
+        self.facts = {"files": paths, "rows": rows, "voxels": voxels, "notes": []}
         self.settings = {
             "Input": listing(path.name for path in paths),
             "Rows": counted(rows, "scan"),
@@ -67,10 +68,7 @@ class VolumesInput(Input):
         return [Section("Maps", text, draw=partial(draw_maps, volumes, self.names), html_only=True)]
 
     def write(self, model: Model, folder: Path) -> None:
-        data = self.data(linear=True)
-        tables = {f"view{k}": sources for k, sources in enumerate(model.transform(data))}
-        for name, sources in (tables | {"shared": model.shared_response(data)}).items():
-            table = pd.DataFrame(sources).add_prefix("source_")
-            table.to_csv(folder / f"sources.{name}.csv", index=False)
+        for sources, stem in named_sources(model, self.data(linear=True)):
+            pd.DataFrame(sources).add_prefix("source_").to_csv(folder / f"{stem}.csv", index=False)
         for k, (run, maps) in enumerate(zip(self.runs, self._maps(model), strict=True)):
             run.write(folder / f"maps.view{k}.nii.gz", maps)

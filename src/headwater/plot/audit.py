@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from headwater.core.arrays import Array
@@ -37,8 +36,7 @@ def draw_ranked(
             axes.vlines(places, low[places], high[places], color=colour, linewidth=1)
             axes.plot(places, high[places], "o", color=colour, markersize=4, label=verdict)
     axes.axhline(limit, color=FAINT, linestyle="--", label=f"limit, {limit:g}")
-    ticks, names = _ticks(order)
-    axes.set_xticks(ticks, names)
+    axes.set_xticks(*_ticks(order))
     tidy(axes, title, "component, most trustworthy first")
     axes.legend(fontsize=8, frameon=False, ncols=5, loc="lower right", bbox_to_anchor=(1, 1))
     fixed_layout(figure, left=0.06, right=0.99, bottom=0.17, top=0.87)
@@ -87,8 +85,8 @@ def dependence(audit: Audit, *, figure: Figure | None = None) -> Figure:
     fixed_layout(figure, left=0.06, right=0.96, bottom=0.12, top=0.92, wspace=0.25)
     for axes, (matrix, title, colours, limit) in zip(grid, panels, strict=True):
         shown = np.ma.masked_array(matrix[np.ix_(order, order)], np.eye(count, dtype=bool))
-        palette = colormaps[colours].with_extremes(bad="#d9dde2")
-        image = axes.imshow(shown, cmap=palette, vmin=0, vmax=5 * limit, interpolation="nearest")
+        axes.set_facecolor("#d9dde2")  # shows through on the diagonal
+        image = axes.imshow(shown, cmap=colours, vmin=0, vmax=5 * limit, interpolation="nearest")
         bar = figure.colorbar(image, ax=axes, shrink=0.8, extend="max")
         bar.set_ticks(
             [0, limit, 5 * limit], labels=["0", f"{limit} limit", f"{5 * limit:g}"], size=8

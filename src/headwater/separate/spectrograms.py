@@ -80,7 +80,7 @@ def togetherness(powers: Array) -> Array:
     sizes = np.sqrt(bands[: max(len(bands) // 2, 1)])
     weights = np.exp(np.log(sizes.mean(axis=2)).mean(axis=1))
     envelopes = centred_unit(sizes)
-    lagged = (envelopes @ np.roll(envelopes, lag, axis=2).swapaxes(1, 2) for lag in _ECHO_LAGS)
+    lagged = (envelopes @ np.roll(envelopes, lag, axis=2).mT for lag in _ECHO_LAGS)
     most = np.max([np.average(pairs, axis=0, weights=weights) for pairs in lagged], axis=0)
     return np.maximum(most, most.T).clip(0) * (1 - np.eye(len(most)))
 

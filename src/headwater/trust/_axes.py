@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -27,8 +27,9 @@ from headwater.separate import ICA
 from headwater.separate.contract import Assumptions, sources_of
 from headwater.trust._audit import Examination
 from headwater.trust._case import AuditCase, check_auditable, group_numbers, sampled
+from headwater.trust._dependence import by_label
 from headwater.trust._evidence import gather
-from headwater.trust._result import Audit, purity_text
+from headwater.trust._result import Audit
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 RECURS = 0.9  # the recurrence from which the summary says that an axis recurs
 _LABELS = 10  # at each end of an axis
 _MOST_ROWS_LABELLED = 1000  # that are searched for so many different labels
+_FROM_THE_AUDIT = ("recurrence", "verdict", "purity", "purity_lower")
 _AXES_PRINTED = 20
 _GROUPS_PRINTED = 8
 _MOST_ROWS = 100_000  # of which the audit and the search for related axes take a sample
@@ -135,10 +137,10 @@ class Axes(Result):
         rows = []
         for axis in (self.axes[k] for k in components):
             cells = {"axis": str(axis.component)}
-            if axis.verdict:
-                cells["verdict"] = axis.verdict
-                cells["purity"] = purity_text(axis.purity or 0, axis.purity_lower or 0)
-                cells["recurrence"] = f"{axis.recurrence:.2f}"
+            if self.audit:
+                finding = self.audit.findings[axis.component]
+                cells["verdict"], cells["purity"] = finding.verdict, finding.purity_text
+                cells["recurrence"] = f"{finding.recurrence:.2f}"
             cells["top rows"] = _with_counts(axis.top, axis.top_counts, width)
             if both_ends:
                 cells["bottom rows"] = _with_counts(axis.bottom, axis.bottom_counts, width // 2)
@@ -262,17 +264,15 @@ def related(sources: Array, rng: np.random.Generator) -> list[list[int]]:
     least = max(chance / count, _LEAST_LIFT * _LOUD_SHARE) - _LOUD_SHARE
     tree = linkage(squareform(1 - overlap, checks=False), "average")
     label = fcluster(tree, 1 - least, "distance")
-    groups = (np.flatnonzero(label == k).tolist() for k in np.unique(label))
-    return [group for group in groups if len(group) > 1]
+    return [group.tolist() for group in by_label(label) if len(group) > 1]
 
 
 def _highest(
     values: Array, labels: Sequence[str] | None
 ) -> tuple[tuple[str, ...], tuple[int, ...]]:
     """The first different labels from the highest row down, and how many rows had each."""
-    highest = np.argpartition(-values, min(_MOST_ROWS_LABELLED, len(values) - 1))
-    highest, counts = highest[:_MOST_ROWS_LABELLED], Counter[str]()
-    for row in highest[np.argsort(-values[highest], kind="stable")]:
+    counts = Counter[str]()
+    for row in pd.Series(values).nlargest(_MOST_ROWS_LABELLED).index:
         label = labels[row] if labels else f"row {row}"
         if len(counts) == _LABELS and label not in counts:
             break
@@ -308,16 +308,11 @@ def audit_axes(
 
     axes = []
     for k, third in enumerate(skews.tolist()):
-        values = column(sources, k)
-        axes.append(Axis(k, third, *_highest(values, labels), *_highest(-values, labels)))
-    scores = np.abs(skews)
-    if audit:
-        scores = np.array([finding.recurrence for finding in audit.findings])
-        copied = ("recurrence", "verdict", "purity", "purity_lower")
-        axes = [
-            replace(axis, **{name: getattr(finding, name) for name in copied})
-            for axis, finding in zip(axes, audit.findings, strict=True)
-        ]
+        values, judged = column(sources, k), {}
+        if audit:
+            judged = {name: getattr(audit.findings[k], name) for name in _FROM_THE_AUDIT}
+        axes.append(Axis(k, third, *_highest(values, labels), *_highest(-values, labels), **judged))
+    scores = np.array([axis.recurrence for axis in axes]) if audit else np.abs(skews)
     ranking = np.argsort(-scores, kind="stable").tolist()
     families = [tuple(sorted(group, key=ranking.index)) for group in related(sources, rng)]
     families.sort(key=lambda group: ranking.index(group[1]))

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 from scipy.spatial.distance import cdist, squareform
 from scipy.special import stdtrit
 from scipy.stats import iqr
@@ -215,15 +216,15 @@ def _residual(values: Array, basis: Array) -> Array:
     return standardise(left)
 
 
-def _by_label(label: Array) -> list[Array]:
-    order = np.argsort(label, kind="stable")
-    return np.split(order, np.flatnonzero(np.diff(label[order])) + 1)
+def by_label(label: Array) -> list[Array]:
+    """The positions of each label, from the lowest label up."""
+    return list(pd.Series(label).groupby(label).indices.values())
 
 
 def less_location(values: Array, given: Conditions, rng: np.random.Generator) -> Array:
     """Without the part of their mean that the auxiliary variable sets."""
     left = values.copy()
-    for rows in _by_label(given.label):
+    for rows in by_label(given.label):
         left[rows] -= values[rows].mean(axis=0)
     if given.covariates.shape[1]:
         basis = _smooth_basis(given.covariates, 64, rng)
@@ -235,7 +236,7 @@ def given_conditions(
     sources: Array, given: Conditions, strict: bool, alpha: float, rng: np.random.Generator
 ) -> Dependence:
     """The dependence that is left once each source's location and scale follow the conditions."""
-    left, labelled = sources.copy(), _by_label(given.label)
+    left, labelled = sources.copy(), by_label(given.label)
     for rows in labelled:
         left[rows] = standardise(left[rows])
     if given.covariates.shape[1]:
@@ -243,7 +244,7 @@ def given_conditions(
     pooled = measure_dependence(left, strict, alpha, rng)
     # Correlations whose sign differs between labels cancel when the labels are pooled.
     squared = correlated_within([ranked(left[rows]) for rows in labelled], rng)
-    squared = np.maximum(squared + squared.swapaxes(1, 2), 0) / 2
+    squared = np.maximum(squared + squared.mT, 0) / 2
     within = Excess.of(-np.log1p(-squared) / 2, alpha / left.shape[1] ** 2)
     within = replace(within, value=np.maximum(within.value - _BACKGROUND / 2, 0))
     return replace(pooled, pairs=pooled.pairs.worse(within))

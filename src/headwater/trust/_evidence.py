@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from scipy.special import stdtrit
+from scipy.stats import norm
 
 from headwater.core.arrays import Array, autocorrelation, every, standardise
 from headwater.core.criteria import Criteria
@@ -305,7 +306,7 @@ def _misfit(sources: Array, criteria: Criteria, rng: np.random.Generator) -> Pre
         unseen = rng.permutation(np.flatnonzero(~seen))[:_MOST_ROWS_REBUILT]
         rows = Rows(lambda numbers: {"x": scores[numbers].T}, np.flatnonzero(seen), unseen)
         joint.append(train(flow, flow.init(d, rng), rows, Plan(1000, 0.02), rng).losses)
-        independent.append((scores[unseen] ** 2 + np.log(2 * np.pi)).sum(axis=1) / 2)
+        independent.append(-norm.logpdf(scores[unseen]).sum(axis=1))
     left = Gain.of(np.concatenate(independent), np.concatenate(joint))
     limit = max(criteria.misfit * (d - 1), 2 * left.stderr)
     return Premise(
@@ -338,10 +339,12 @@ def _as_a_whole(evidence: Evidence) -> None:
         evidence.premises = [
             premise._replace(exempt=tuple(tested)) for premise in evidence.premises
         ]
-    tests = {_corners: "geometry" in assumed.identified_by, _misfit: assumed.restricted}
-    for test in (test for test in tests if tests[test] and len(tested) > 1):
-        sources = evidence.case.sources[:, tested]
-        evidence.premises.append(test(sources, evidence.criteria, evidence.rng))
+    if len(tested) > 1:
+        arguments = evidence.case.sources[:, tested], evidence.criteria, evidence.rng
+        if "geometry" in assumed.identified_by:
+            evidence.premises.append(_corners(*arguments))
+        if assumed.restricted:
+            evidence.premises.append(_misfit(*arguments))
 
 
 def _by_the_model(evidence: Evidence) -> None:

@@ -42,7 +42,7 @@ def patches(values: Array) -> Array:
 
 
 def _cross_spectra(points: Array) -> Array:
-    return points @ points.conj().swapaxes(-1, -2)
+    return points @ points.conj().mT
 
 
 def energy(points: Array) -> Array:
@@ -84,7 +84,7 @@ def _coherence(tiles: Array) -> Array:
     total = np.zeros((tiles.shape[2],) * 2)
     for tile in tiles:
         cross, power = _cross_spectra(tile), energy(tile)[:, None] + np.float32(1e-20)
-        total += (np.abs(cross) ** 2 / (power + _FAINT_LEAK * power.swapaxes(1, 2))).sum(axis=0)
+        total += (np.abs(cross) ** 2 / (power + _FAINT_LEAK * power.mT)).sum(axis=0)
     np.fill_diagonal(total, -1)
     return total
 

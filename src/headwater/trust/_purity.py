@@ -154,8 +154,8 @@ def predicted(sources: Array, alpha: float, rng: np.random.Generator) -> tuple[A
     basis -= basis.mean(axis=2, keepdims=True)
     # Within each level of a discrete source, the faintest leak is all that varies.
     floor = np.where([_has_few_levels(source) for source in y.T], 0.1, 4e-4)[:, None]
-    whitening = whitener((basis @ basis.swapaxes(1, 2)).astype(np.float64) + 1e-12, floor)
-    values = _explained(whitening.swapaxes(1, 2).astype(np.float32) @ basis, y, alpha, rng)
+    whitening = whitener((basis @ basis.mT).astype(np.float64) + 1e-12, floor)
+    values = _explained(whitening.mT.astype(np.float32) @ basis, y, alpha, rng)
 
     sizes = np.zeros_like(values)
     for size in (np.minimum(y**2, 16), np.log(y**2 + 0.05)):  # the tails, and the quiet moments

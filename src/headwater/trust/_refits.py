@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -69,8 +68,8 @@ class Refits:
         least = []
         for a, b in self._pairs(members):
             left, right = (whitener(self.joint[:, side][:, :, side]) for side in (a, b))
-            canonical = left.swapaxes(1, 2) @ self.joint[:, a][:, :, b] @ right
-            least.append(np.linalg.svd(canonical, compute_uv=False)[:, -1])
+            canonical = left.mT @ self.joint[:, a][:, :, b] @ right
+            least.append(np.linalg.svdvals(canonical)[:, -1])
         return float(_stability(np.array(least)))
 
     @cached_property
@@ -147,16 +146,14 @@ def _tasks(case: AuditCase, splits: int, rng: np.random.Generator) -> Iterator[_
     """The two halves of each split in turn."""
     most = max(_MOST_ROWS_A_HALF, round(_MOST_SECONDS_A_HALF * case.assumed.rate))
     blocks = _block_count(case)
-    for (split, seed), half in product(
-        enumerate(rng.integers(2**30, size=splits).tolist()), (0, 1)
-    ):
-        if case.groups is None:
-            rows = half_of_blocks(case.rows, blocks, most, split, half, seed)
-        else:
-            rows = half_of_groups(case.groups, most, half, seed)
-        yield _Task(
-            rows, None if case.auxiliary is None else case.auxiliary.iloc[rows], seed + half
-        )
+    for split, seed in enumerate(rng.integers(2**30, size=splits).tolist()):
+        for half in (0, 1):
+            if case.groups is None:
+                rows = half_of_blocks(case.rows, blocks, most, split, half, seed)
+            else:
+                rows = half_of_groups(case.groups, most, half, seed)
+            auxiliary = None if case.auxiliary is None else case.auxiliary.iloc[rows]
+            yield _Task(rows, auxiliary, seed + half)
 
 
 def _agreement_within(case: AuditCase, task: _Task, sources: Array, matched: Array) -> Array:

@@ -41,7 +41,7 @@ def noise_correlations(stack: ViewStack) -> Array:
     if rows.shape[2] < 2 or not stack.seen.all():
         return np.zeros((rows.shape[1],) * 2)
     residuals = np.array([standardise(view.T) for view in rows - rows.mean(axis=0)])
-    correlations = np.abs(residuals.swapaxes(1, 2) @ residuals).max(axis=0) / rows.shape[2]
+    correlations = np.abs(residuals.mT @ residuals).max(axis=0) / rows.shape[2]
     return correlations * (1 - np.eye(rows.shape[1]))
 
 
@@ -59,7 +59,7 @@ def additivity(stack: ViewStack, noise: Array) -> dict[str, float]:
     implied = np.eye(len(noise)) * noise.T[..., None] ** 2 - 1 / pooled.precision[:, :1, None]
     sizes = np.sqrt(np.einsum("dvv->dv", implied))
     each = standard.swapaxes(0, 1)
-    excess = each @ each.swapaxes(1, 2) / rows - implied / (sizes[..., None] * sizes[:, None])
+    excess = each @ each.mT / rows - implied / (sizes[..., None] * sizes[:, None])
     bins = np.array_split(np.argsort(pooled.mean, axis=1), _BINS, axis=1)
     parts = [np.take_along_axis(standard, members[None], axis=2) for members in bins]
     trend = np.mean([part.mean(axis=2) ** 2 for part in parts], axis=0)
@@ -147,7 +147,7 @@ def view_conditions(
         return {}, [two]
     from headwater.measure import distinct_views  # slow to import
 
-    first, second = complete.values.swapaxes(1, 2)
+    first, second = complete.values.mT
     both = [distinct_views(a, b, random_state=rng) for a, b in ((first, second), (second, first))]
     worst = min(both, key=lambda result: (result.rank, -result.failing))
     note = (

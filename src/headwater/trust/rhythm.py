@@ -20,7 +20,7 @@ def beats(source: Array) -> Array | None:
     if not _spiky(source):
         return None
     side = np.subtract(source, np.median(source), dtype=np.float64)
-    best = None
+    regular: dict[float, Array] = {}  # by the peaks' height
     for sign in (1, -1):
         side *= sign
         tall = np.quantile(side, 0.998)
@@ -28,7 +28,6 @@ def beats(source: Array) -> Array | None:
         if len(peaks) < _FEWEST_BEATS:
             continue
         gaps = np.diff(peaks) / np.median(np.diff(peaks))
-        regular = np.mean(np.abs(gaps - 1) < 0.25) >= 0.95
-        if regular and (best is None or tall > best[0]):
-            best = tall, peaks
-    return None if best is None else best[1]
+        if np.mean(np.abs(gaps - 1) < 0.25) >= 0.95:
+            regular.setdefault(tall, peaks)
+    return regular[max(regular)] if regular else None

@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
+from sklearn.preprocessing import normalize
 
 from headwater.core.arrays import Array
 from headwater.kernels import bins
-from headwater.kernels.stft import OVERLAP, power
+from headwater.kernels.stft import OVERLAP, power, stft
 from headwater.separate._convolutive.spectra import Sound, Spectra, directions
 from headwater.separate.spectrograms import centred_unit, merged, nearby
 
@@ -47,10 +48,10 @@ def _em(
     distances: Array,
     prior: Callable[[Array], Array],
     steps: int,
-    trust: Array | None = None,
+    trust: Array | float = 1.0,
 ) -> tuple[Array, Array]:
     for _ in range(steps):
-        shapes = bins.covariances(points, (masks if trust is None else masks * trust) / distances)
+        shapes = bins.covariances(points, masks * trust / distances)
         masks, distances = bins.assign(points, shapes, prior(masks), _LOADING)
     return masks, distances
 
@@ -76,9 +77,8 @@ def _corners(places: Array, count: int) -> Array:
         rest = rest - np.outer(rest @ axis, axis) / (axis @ axis + 1e-30)
     corners = places[picks] - places[picks].mean(axis=0)
     for _ in range(10):
-        corners /= np.linalg.norm(corners, axis=1, keepdims=True) + 1e-30
-        corners = np.eye(count)[(places @ corners.T).argmax(axis=1)].T @ places
-    return corners / (np.linalg.norm(corners, axis=1, keepdims=True) + 1e-30)
+        corners = np.eye(count)[(places @ normalize(corners).T).argmax(axis=1)].T @ places
+    return normalize(corners)
 
 
 def _alone(points: Array, count: int) -> Array:
@@ -106,7 +106,7 @@ def _first_masks(spectra: Spectra, count: int) -> Array:
     start = _alone(points[: spectra.heard] * np.sqrt(trust[: spectra.heard, :, None]), count)
     state = _em(points, start, np.ones_like(start), np.ones_like, 1, trust)
     state = _em(points, *state, partial(shared, reach=_FAR), 10, trust)
-    for weights in (trust, None):
+    for weights in (trust, 1.0):
         masks, distances = _em(points, *state, _by_bin, 5, weights)
         order = aligning(masks, spectra.heard)
         state = _em(
@@ -117,7 +117,8 @@ def _first_masks(spectra: Spectra, count: int) -> Array:
 
 def _guided(spectra: Spectra, points: Array, estimates: Array) -> Array:
     """Better masks, whose prior is the output of the linear filter nearest to these estimates."""
-    powers = power(bins.filtered(spectra.nearest(estimates), spectra.white)) + 1e-20
+    nearest = bins.regression(spectra.white, stft(estimates, spectra.frame))
+    powers = power(bins.filtered(nearest, spectra.white)) + 1e-20
     shares = powers / powers.sum(axis=1, keepdims=True)
     guide, ones = np.sqrt(shares), np.ones_like(shares)
     return _em(points, shares, ones, lambda masks: guide * _by_frame(masks, spectra.heard), 3)[0]
@@ -192,7 +193,7 @@ def _in_step(activity: Array, heard: int) -> Array:
         template = (
             nearby(placed, reach) - placed / (2 * reach + 1) + placed[:heard].mean(axis=0) / 2
         )
-        scores = template @ activity.swapaxes(1, 2)
+        scores = template @ activity.mT
         contrast = scores - scores.mean(axis=1, keepdims=True) - scores.mean(axis=2, keepdims=True)
         scale = contrast[:heard].std(axis=(1, 2)).mean() + 1e-12
         placed = _nearly_permutations(float(sharpness / scale) * scores) @ activity

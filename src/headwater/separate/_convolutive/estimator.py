@@ -229,7 +229,7 @@ class ConvolutiveICA(BaseSeparator):
             whitening, shapes = clusters.spectra.whitening, clusters.shapes()
         elif self.dereverberate:
             unmixing = filters.dereverberating(sound, unmixing)
-            sources = filters.convolved(unmixing, sound.signals)
+            sources = convolved(unmixing, sound.signals)
         order = np.argsort(-sources.var(axis=1))
         among = np.eye(len(signals), dtype=np.float32)[live]
         self.filters_ = np.einsum("klt,lm->kmt", unmixing[order], among)
@@ -311,28 +311,28 @@ class ConvolutiveICA(BaseSeparator):
     def _masking(self, run: Array) -> tuple[Array, Array]:
         """The masks, and the spectra of the centred channels in units of the loudest."""
         spectra = stft(np.nan_to_num(run - self.mean_).T / self.scale_.max(), self.frame_)
-        white = bins.filtered(self._whitening @ np.array([1, 1j]), spectra)
+        white = bins.filtered(self._whitening @ [1, 1j], spectra)
         heard = heard_bins(self.frame_, self.rate_)
-        return posterior(white, self._shapes @ np.array([1, 1j]), heard)[:, :, None], spectra
+        return posterior(white, self._shapes @ [1, 1j], heard)[:, :, None], spectra
 
     def _signals(self, spectra: Array, samples: int) -> Array:
         return istft(spectra, samples).T.astype(float) * self.scale_.max()
 
     def unmixed(self, run: Array) -> Array:
         if not self.masked_:
-            return filters.convolved(self.filters_, np.nan_to_num(run - self.mean_).T).T
+            return convolved(self.filters_, np.nan_to_num(run - self.mean_).T).T
         masks, spectra = self._masking(run)
         return self._signals(masks * spectra[:, self._first, None], len(run))
 
     def mixed(self, sources: Array) -> Array:
-        return filters.convolved(self.responses_, sources.T.astype(float)).T + self.mean_
+        return convolved(self.responses_, sources.T.astype(float)).T + self.mean_
 
     def contribution(self, run: Array, components: list[int]) -> Array:
         if not components:
             return np.zeros(run.shape)
         if not self.masked_:
             sources = self.unmixed(run)[:, components]
-            return filters.convolved(self.responses_[:, components], sources.T).T
+            return convolved(self.responses_[:, components], sources.T).T
         masks, spectra = self._masking(run)
         return self._signals(masks[:, components].sum(axis=1, keepdims=True) * spectra, len(run))
 

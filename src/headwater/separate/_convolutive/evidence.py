@@ -58,7 +58,7 @@ def _swapped(powers: Array) -> Array:
     bands = merged(powers, 2)
     activity = centred_unit(bands / bands.sum(axis=1, keepdims=True))
     voting = activity * (np.arange(len(bands)) < 0.75 * len(bands))[:, None, None]
-    match = activity @ centred_unit(voting.sum(axis=0) - voting).swapaxes(1, 2)
+    match = activity @ centred_unit(voting.sum(axis=0) - voting).mT
     rival = np.where(np.eye(bands.shape[1]), -np.inf, match).max(axis=2)
     return (bands.sum(axis=2) * expit((rival - np.einsum("fkk->fk", match)) / _DOUBT)).sum(axis=0)
 
@@ -74,7 +74,7 @@ def moved(sources: Array, channels: Array, rate: float) -> Array:
     alone = (powers > _DROWNED * powers.sum(axis=1, keepdims=True)) / np.sqrt(powers)
     weighted = (y[:, :, 0] - 1j * y[:, :, 1]) * alone
     edges = np.linspace(0, frames, _BLOCKS + 1).astype(int)
-    x = (x[:, :, 0] + 1j * x[:, :, 1]).swapaxes(1, 2)
+    x = (x[:, :, 0] + 1j * x[:, :, 1]).mT
     cross = np.array([weighted[..., a:b] @ x[:, a:b] for a, b in pairwise(edges)])
 
     def apart(first: Array) -> Array:

@@ -43,7 +43,7 @@ def _in_turn(second: Array, first: Array, reach: int) -> Array:
 
 
 def _spectra_for(sound: Sound, estimates: Array) -> tuple[Spectra, Array]:
-    """Those in the shortest frames that hold the room's echoes, and their `nearest` matrices.
+    """Those in the shortest frames that hold the room's echoes, and their regression matrices.
 
     Frames are halved while a linear filter of that length comes as near to the estimates, by
     generalised cross-validation.

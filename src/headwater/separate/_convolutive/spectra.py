@@ -32,7 +32,7 @@ class Spectra:
         raw = stft(signals, frame)
         strengths, axes = np.linalg.eigh(bins.covariances(raw)[:, 0] / raw.shape[3])
         sizes = np.sqrt(strengths.clip(0) + _WEAKEST * strengths[:, -1:] + 1e-20)
-        whitening = (axes.conj() / sizes[:, None]).swapaxes(1, 2)[:, ::-1][:, :width]
+        whitening = (axes.conj() / sizes[:, None]).mT[:, ::-1][:, :width]
         white = bins.filtered(whitening, raw)
         return cls(raw[:, :1].copy(), whitening, white, signals.shape[1], heard_bins(frame, rate))
 
@@ -43,10 +43,6 @@ class Spectra:
     def masked(self, masks: Array) -> Array:
         """The signals that these masks leave of the first microphone."""
         return istft(masks[:, :, None] * self.first, self.samples)
-
-    def nearest(self, signals: Array) -> Array:
-        """For each bin, the matrix that takes the white spectra nearest to these signals'."""
-        return bins.regression(self.white, stft(signals, self.frame))
 
 
 class Sound:

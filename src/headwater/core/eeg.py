@@ -134,7 +134,8 @@ def baseline_rows(data: "Recorded") -> Array | None:
     """For baseline-corrected epochs, a mask of the samples of an epoch that average to zero."""
     if not is_mne(data) or getattr(data, "baseline", None) is None:
         return None
-    (start, stop), slack = data.baseline, 0.5 / data.info["sfreq"]
+    start, stop = data.baseline
+    slack = 0.5 / data.info["sfreq"]
     if start < data.times[0] - slack or stop > data.times[-1] + slack:  # cropped since
         return None
     inside = (data.times >= start) & (data.times <= stop)
@@ -169,11 +170,18 @@ def mne_ica(
     count = mixing.shape[1]
 
     ica = mne.preprocessing.ICA(n_components=None, method="infomax", verbose="error")
-    ica.method, ica.current_fit = "imported_headwater", "raw"
+    ica.method = "imported_headwater"
+    ica.current_fit = "raw"
     info["projs"].clear()  # the data have had them; on fewer channels they would act again
-    ica.info, ica.ch_names = info, list(info["ch_names"])
-    ica.n_components_, ica.n_iter_, ica.n_samples_, ica.reject_ = count, steps, rows, None
-    ica.pre_whitener_, ica.pca_mean_, ica.pca_components_ = scale[:, None], mean / scale, axes.T
+    ica.info = info
+    ica.ch_names = list(info["ch_names"])
+    ica.n_components_ = count
+    ica.n_iter_ = steps
+    ica.n_samples_ = rows
+    ica.reject_ = None
+    ica.pre_whitener_ = scale[:, None]
+    ica.pca_mean_ = mean / scale
+    ica.pca_components_ = axes.T
     ica.pca_explained_variance_ = np.pad(strength**2, (0, len(axes) - count))
     ica.mixing_matrix_ = axes[:, :count].T @ (mixing / scale[:, None])
     ica.unmixing_matrix_ = np.linalg.inv(ica.mixing_matrix_)
@@ -190,7 +198,8 @@ def scale_by_kind(scale: Array, kinds: Sequence[str]) -> Array:
 
 def types_by_name(info: "Info") -> dict[str, str]:
     """The true MNE type of each channel that is typed as EEG and named as something else."""
-    brain, types = brain_channels(info), {}
+    brain = brain_channels(info)
+    types = {}
     for name, kind in zip(info["ch_names"], info.get_channel_types(), strict=True):
         hinted = [true for true, words in _TYPE_NAMES.items() if re.search(words, name.lower())]
         if kind == "eeg" and hinted:
@@ -235,7 +244,8 @@ def _stated_positions(info: "Info") -> Array:
     places = np.array([channel["loc"][:3] for channel in info["chs"]])
     places[~places.any(axis=1)] = np.nan
     if info["dev_head_t"]:
-        meg, move = np.isin(info.get_channel_types(), ("mag", "grad")), info["dev_head_t"]["trans"]
+        meg = np.isin(info.get_channel_types(), ("mag", "grad"))
+        move = info["dev_head_t"]["trans"]
         places[meg] = places[meg] @ move[:3, :3].T + move[:3, 3]
     return places
 
@@ -246,7 +256,8 @@ def positions(info: "Info") -> Array:
     They are the file's own. Electrodes with standard names get the standard ones instead if the
     file has none, or has them in another frame.
     """
-    places, is_eeg = _stated_positions(info), np.array(info.get_channel_types()) == "eeg"
+    places = _stated_positions(info)
+    is_eeg = np.array(info.get_channel_types()) == "eeg"
     if not is_eeg.any():
         return places
     names = electrodes_of(np.array(info["ch_names"])[is_eeg].tolist())
@@ -254,7 +265,8 @@ def positions(info: "Info") -> Array:
     if np.isfinite(standard[:, 0]).mean() < _LEAST_STANDARD_SHARE:
         return places
     both = np.isfinite(standard + places[is_eeg]).all(axis=1)
-    stated, expected = places[is_eeg][both, :2], standard[both, :2]
+    stated = places[is_eeg][both, :2]
+    expected = standard[both, :2]
     if np.vdot(stated, expected) <= _SAME_FRAME * np.linalg.norm(stated) * np.linalg.norm(expected):
         places[is_eeg] = standard
     return places
@@ -267,7 +279,8 @@ def placed_channels(info: "Info") -> Array:
 
 def placed_part(info: "Info") -> "Info | None":
     """The info of the `placed_channels`, at their `positions`; None if they make no map."""
-    places, picks = positions(info)[placed_channels(info)], placed_channels(info)
+    places = positions(info)[placed_channels(info)]
+    picks = placed_channels(info)
     if len(np.unique(places, axis=0)) < 4:
         return None
     part = sub_info(info, [info["ch_names"][k] for k in picks])
@@ -282,5 +295,6 @@ def flattened(info: "Info") -> Array:
     x, y, z = _stated_positions(info).T
     if not z.any():  # they are those of a drawing already
         return np.column_stack([x, y]) / np.hypot(x, y).max()
-    radius, angle = np.arctan2(np.hypot(x, y), z) / (np.pi / 2), np.arctan2(y, x)
+    radius = np.arctan2(np.hypot(x, y), z) / (np.pi / 2)
+    angle = np.arctan2(y, x)
     return np.column_stack([radius * np.cos(angle), radius * np.sin(angle)])

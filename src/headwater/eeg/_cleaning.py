@@ -99,7 +99,8 @@ class Decomposition:
         """With a user's choice for some components: "all" to remove one, or "" to keep it."""
         components = list(self.components)
         for k, part in parts.items():
-            status, reason = "bad" if part else "good", "The table was edited."
+            status = "bad" if part else "good"
+            reason = "The table was edited."
             components[k] = replace(
                 components[k], status=status, part=part, status_description=reason
             )
@@ -122,9 +123,11 @@ class Session:
                 "Recordings that are cleaned together need the same channels and rate. Use "
                 "--exclude or --resample to make them alike, or clean them apart."
             )
-        self.runs, self.options = runs, options
+        self.runs = runs
+        self.options = options
         if earlier:
-            self.bad, self.names = earlier.bad_channels, list(earlier.model.feature_names_in_)
+            self.bad = earlier.bad_channels
+            self.names = list(earlier.model.feature_names_in_)
         else:
             self.bad = {name: reason for run in runs[::-1] for name, reason in run.bad.items()}
             self.names = [name for name in runs[0].names if name not in self.bad]
@@ -182,7 +185,8 @@ class Session:
         return AdaptiveICA(count, random_state=self.options.seed).fit(self._data)
 
     def _decide(self, model: AdaptiveICA) -> Decomposition:
-        data, options = self._data, self.options
+        data = self._data
+        options = self.options
         trust = audit(model, data, n_splits=2, random_state=options.seed)
         with_leads = Observed(
             np.hstack([data.values, self._lead_rows]), None, data.usable, data.starts
@@ -220,10 +224,8 @@ class Session:
 
     def _output(self, run: Run, removed: Array) -> tuple["Recorded", list[str]]:
         """The recording as it came, with new brain channels; and those that were interpolated."""
-        change, baseline = (
-            removed @ self.decomposition.model.mixing_.T,
-            eeg.baseline_rows(run.given),
-        )
+        change = removed @ self.decomposition.model.mixing_.T
+        baseline = eeg.baseline_rows(run.given)
         if baseline is not None:
             by_epoch = change.reshape(-1, len(baseline), change.shape[1])
             by_epoch -= by_epoch[:, baseline].mean(axis=1, keepdims=True)
@@ -249,13 +251,16 @@ class Session:
 
     def cleanings(self) -> list[Cleaning]:
         """Each run, cleaned and checked."""
-        shared, sources, time = self.decomposition, self.sources, self._time
+        shared = self.decomposition
+        sources = self.sources
+        time = self._time
         parts = {each.component: each.part.split(", ") for each in shared.components if each.part}
         unfiltered = np.vstack([self._unfiltered_sources(run) for run in self.runs])
         removed, pulse = sources.artefacts(unfiltered, parts)
         # Both get one filter, so that they differ only by what was removed.
         shown, shown_removed = (time.band(x, FIT_HIGHPASS) for x in (unfiltered, removed))
-        before, after = shown @ sources.maps.T, (shown - shown_removed) @ sources.maps.T
+        before = shown @ sources.maps.T
+        after = (shown - shown_removed) @ sources.maps.T
         alpha_before, alpha_meant, alpha_after = (
             np.square(time.band(shown - part, *_ALPHA) @ sources.maps.T) + 1e-300
             for part in (0, pulse, shown_removed)
@@ -267,7 +272,8 @@ class Session:
         judged = (weights < 0.5 * weights.max(axis=0)).all(axis=1)
         # The user answers for what an edit, or a label that is no artefact, keeps or removes.
         by_user = shared.edited or not set(self.options.remove) <= set(ARTEFACTS)
-        cleanings, rows = [], np.arange(len(before))
+        cleanings = []
+        rows = np.arange(len(before))
         for run, wild, span in zip(
             self.runs, self._wild, np.split(rows, self._ends[:-1]), strict=True
         ):
@@ -279,7 +285,8 @@ class Session:
                 LimitCheck.at_most("alpha lost between blinks", lost, _MOST_ALPHA_LOST),
             )
             alpha = here.usable @ alpha_after / (here.usable @ alpha_before)
-            old, new = before[here.usable], after[here.usable]
+            old = before[here.usable]
+            new = after[here.usable]
             cleaned, interpolated = self._output(run, removed[span])
             cleanings.append(
                 Cleaning(
@@ -328,7 +335,8 @@ def _interpolated(native: "Recorded") -> tuple["Recorded", list[str]]:
 def _drop_eeg_projectors(cleaned: "Recorded") -> None:
     """MNE applies projectors when it cuts epochs, which would undo a new reference."""
     kinds = zip(cleaned.ch_names, cleaned.get_channel_types(), strict=True)
-    electrodes, projectors = {name for name, kind in kinds if kind == "eeg"}, cleaned.info["projs"]
+    electrodes = {name for name, kind in kinds if kind == "eeg"}
+    projectors = cleaned.info["projs"]
     dropped = [p["desc"] for p in projectors if electrodes & set(p["data"]["col_names"])]
     if dropped:
         warn(f"The projector {listing(map(repr, dropped))} was for the old reference, and is gone.")

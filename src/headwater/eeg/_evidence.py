@@ -112,7 +112,8 @@ def find_blinks(trace: Array, time: Stretches, height: float = 4.0) -> Array | N
     `height` is in standard deviations of the trace between them.
     """
     slow = upright(time.band(trace, 0, _BLINK_BAND), time)
-    least, apart = height * time.noise(slow), time.rows(BLINK_SECONDS)
+    least = height * time.noise(slow)
+    apart = time.rows(BLINK_SECONDS)
     widths = [time.rate * seconds for seconds in _BLINK_WIDTHS]
     peaks, shapes = signal.find_peaks(
         slow, least, distance=apart, prominence=least, width=widths, wlen=6 * apart
@@ -121,7 +122,8 @@ def find_blinks(trace: Array, time: Stretches, height: float = 4.0) -> Array | N
     if not len(sure) or np.median(shapes["widths"]) < _USUAL_BLINK_WIDTH * time.rate:
         return None
     tall = np.quantile(slow[sure], 0.75)
-    peaks, sure = peaks[slow[peaks] > 0.3 * tall], sure[slow[sure] > 0.3 * tall]
+    peaks = peaks[slow[peaks] > 0.3 * tall]
+    sure = sure[slow[sure] > 0.3 * tall]
     opposite = signal.find_peaks(-slow * time.usable, 0.6 * tall, distance=apart)[0]
     too_many = len(sure) > _MOST_BLINKS_A_SECOND * time.usable.sum() / time.rate
     too_few = len(sure) < _FEWEST_BLINKS and tall < 2 * least
@@ -131,7 +133,8 @@ def find_blinks(trace: Array, time: Stretches, height: float = 4.0) -> Array | N
 
 def has_spikes(trace: Array, waves: Array, time: Stretches) -> bool:
     """Whether slow waves come with fast ones, as in a spike and wave and not in a blink."""
-    fast, during = time.band(trace, 15, 40), time.near(waves, BLINK_SECONDS) & time.usable
+    fast = time.band(trace, 15, 40)
+    during = time.near(waves, BLINK_SECONDS) & time.usable
     excess = np.mean(fast[during] ** 2) - np.mean(fast[time.usable] ** 2)
     return bool(excess >= _MOST_SPIKE * (1 - during.mean()) * np.mean(trace[during] ** 2))
 
@@ -221,7 +224,8 @@ class Sensors:
     """Where the fitted channels are, in units of the head's radius, and so what a map can be."""
 
     def __init__(self, info: "Info") -> None:
-        places, kinds = eeg.positions(info), np.array(info.get_channel_types())
+        places = eeg.positions(info)
+        kinds = np.array(info.get_channel_types())
         known = np.isfinite(places).all(axis=1)
         # Maps are judged in one type of sensor: the first of these with enough that are placed.
         placed = [kind for kind in ("eeg", "mag", "grad") if (known & (kinds == kind)).sum() >= 4]
@@ -252,7 +256,8 @@ class Sensors:
         """Whether so many peaks with this map can be blinks, which are largest near the eyes."""
         if self.directions is None:
             return count >= _FEWEST_BLINKS
-        values, behind = pattern[self.picks], self.directions[:, 1] < _FRONT[self.kind] - 0.3
+        values = pattern[self.picks]
+        behind = self.directions[:, 1] < _FRONT[self.kind] - 0.3
         if self.kind == "eeg" and behind.any():  # free of the reference
             values = values - np.median(values[behind])
         sizes = np.abs(values)
@@ -268,14 +273,16 @@ class Sensors:
         if self.kind == "mag":  # the radial field, by the law of Biot and Savart
             fields = np.cross(fields, self.directions)
         else:
-            fields, values = fields - fields.mean(axis=1, keepdims=True), values - values.mean()
+            fields = fields - fields.mean(axis=1, keepdims=True)
+            values = values - values.mean()
         moments = np.linalg.pinv(fields, 1e-6) @ values
         fitted = np.einsum("psk,pk->ps", fields, moments)
         return float(np.square(fitted - values).sum(axis=1).min() / (values @ values + 1e-300))
 
     def is_from_brain(self, pattern: Array) -> bool:
         """Whether a map is that of a source in the brain, rather than of the heart."""
-        values, count = pattern[self.picks], len(self.picks)
+        values = pattern[self.picks]
+        count = len(self.picks)
         if count < _FEWEST_FOR_A_FIELD:
             return False
         if self.kind not in ("eeg", "mag"):

@@ -66,7 +66,8 @@ def _frames(source: Array, length: int) -> Array:
 
 def _spectrum(source: Array, rate: int) -> Array:
     """The median over seconds, at 1 to 100 Hz, with any notch at the mains filled in."""
-    window, highest = np.hamming(rate), min(rate // 2, _POINTS)
+    window = np.hamming(rate)
+    highest = min(rate // 2, _POINTS)
     power = np.abs(fft.rfft(_frames(source, rate) * window)[:, 1 : highest + 1]) ** 2
     power = 2 * np.median(power, axis=0) / (rate * window @ window)
     power[-1] /= 1 + (highest == rate // 2)
@@ -80,7 +81,8 @@ def _spectrum(source: Array, rate: int) -> Array:
 
 def _autocorrelation(source: Array, rate: int) -> Array:
     """At lags of 0.01 to 1 s, from frames of 3 s."""
-    length, size = 3 * rate, fft.next_fast_len(4 * rate, real=True)
+    length = 3 * rate
+    size = fft.next_fast_len(4 * rate, real=True)
     power = (np.abs(fft.rfft(_frames(source, length), size)) ** 2).mean(axis=0)
     products = fft.irfft(power, size)[: rate + 1] / (length - np.arange(rate + 1))
     return signal.resample_poly(products / (products[0] + 1e-300), _POINTS, rate)[1:]
@@ -88,7 +90,8 @@ def _autocorrelation(source: Array, rate: int) -> Array:
 
 def features(info: "Info", patterns: Array, sources: Array) -> list[Array]:
     """The network's three inputs, of sources that have been filtered to 1-100 Hz."""
-    patterns, rate = patterns - patterns.mean(axis=0), round(info["sfreq"])
+    patterns = patterns - patterns.mean(axis=0)
+    rate = round(info["sfreq"])
     # As in EEGLAB, maps have a root mean square of 1 and time courses are in microvolts.
     courses = np.ascontiguousarray((1e6 * np.sqrt(np.mean(patterns**2, axis=0)) * sources).T)
     inputs = [_maps(eeg.flattened(info), patterns)]

@@ -196,7 +196,8 @@ class Examiner:
             bursts = _above(stats.kurtosis(np.diff(source)), 1.5, 0.5)
             said = f"Its spectrum does not fall from 7 to 45 Hz (slope {slope:+.1f})."
             yield Sign("muscle", said, (0.45 + 0.5 * bursts) * _above(slope, -0.1, 0.15), 1, False)
-        alpha, falls = spectrum.share(7.5, 13), _above(-np.nan_to_num(slope, nan=-2), 0.8, 0.2)
+        alpha = spectrum.share(7.5, 13)
+        falls = _above(-np.nan_to_num(slope, nan=-2), 0.8, 0.2)
         said = f"{alpha:.0%} of its power is in the alpha band."
         yield Sign("brain", said, 0.85 * _above(alpha, 0.25, 0.04) * falls, direct=False)
         rhythms = spectrum.power[spectrum.rhythms()].sum() / spectrum.power.sum()
@@ -206,7 +207,8 @@ class Examiner:
 
     def signs(self, source: Array, pattern: Array) -> list[Sign]:
         """Of a high-passed source, and its map with every type of channel on one scale."""
-        spectrum, shares = Spectrum(source, self.time), pattern**2 / np.sum(pattern**2)
+        spectrum = Spectrum(source, self.time)
+        shares = pattern**2 / np.sum(pattern**2)
         signs = [
             *self._eye(source, pattern, spectrum),
             *self._heart(source, pattern),
@@ -226,9 +228,11 @@ class Examiner:
 
 def combined(k: int, network: Array | None, signs: list[Sign]) -> Label:
     """Each sign takes its share from what was believed without it, the strongest last."""
-    belief, evidence = np.eye(len(CLASSES))[-1], []
+    belief = np.eye(len(CLASSES))[-1]
+    evidence = []
     if network is not None:
-        belief, signs = network.copy(), [sign for sign in signs if sign.direct]
+        belief = network.copy()
+        signs = [sign for sign in signs if sign.direct]
         evidence = [f"ICLabel gives {CLASSES[network.argmax()]} {network.max():.2f}."]
     strongest = {sign.label: sign for sign in sorted(signs, key=lambda sign: sign.strength)}
     for sign in sorted(strongest.values(), key=lambda sign: sign.strength):
@@ -297,7 +301,9 @@ def scaled_maps(model: Any, fitted: "Info") -> Array:
 
 def labelled(model: Any, fitted: "Info", data: Observed, leads: Mapping[str, str]) -> Labels:
     """`data` holds the channels of `fitted`, and then the `leads`, each of type eog or ecg."""
-    names, rate, data = fitted["ch_names"], fitted["sfreq"], data.compact()
+    names = fitted["ch_names"]
+    rate = fitted["sfreq"]
+    data = data.compact()
     data = data.take(stretches(len(data.values), round(_MOST_SECONDS * rate)))
     if len(data.values) < _FEWEST_ROWS or rate <= 2 * _BAND[0]:
         raise InputError(

@@ -60,7 +60,8 @@ def _unlike_the_rest(windows: Array, least_size: float) -> dict[int, str]:
     relative = levels / (np.median(levels, axis=1, keepdims=True) + 1e-300)
     apart = 1 - np.eye(windows.shape[2])
     related = np.array([(np.abs(cross_correlation(w, w)) * apart).max(axis=1) for w in windows])
-    size, best = np.median(relative, axis=0), np.median(related, axis=0)
+    size = np.median(relative, axis=0)
+    best = np.median(related, axis=0)
     bad = _often((relative > _LOUD) & (related < _UNRELATED), "loud and unrelated to the others")
     for k in np.flatnonzero(size > _LOUD).tolist():
         bad[k] = f"{size[k]:.0f} times as loud as the others"
@@ -185,7 +186,8 @@ def _mark_breaks(native: "Recorded", names: list[str]) -> list[str]:
     missing = ~np.isfinite(eeg.rows_of(native, names))
     empty = missing.mean(axis=0) > 0.5
     if eeg.is_raw(native):
-        rate, notes = native.info["sfreq"], native.annotations
+        rate = native.info["sfreq"]
+        notes = native.annotations
         gaps = missing[:, ~empty & ~np.isin(names, native.info["bads"])].sum(axis=1) > 0
         usable = eeg.usable_rows(native)
         if (gaps if usable is None else gaps & usable).any():
@@ -200,7 +202,8 @@ def _mark_breaks(native: "Recorded", names: list[str]) -> list[str]:
 
 def _filter(native: "Recorded", names: list[str], low: float | None, high: float | None) -> None:
     """In place. Epochs are too short for a finite filter."""
-    top, limit = max(low or 0, high or 0), native.info["sfreq"] / 2
+    top = max(low or 0, high or 0)
+    limit = native.info["sfreq"] / 2
     if top >= limit:
         raise InputError(f"A filter at {top:g} Hz is past half the sampling rate, {limit:g} Hz.")
     if eeg.is_raw(native):
@@ -230,7 +233,8 @@ def recorded_reference(highpassed: "Recorded") -> str | None:
     if info is None or set(info.get_channel_types()) != {"eeg"}:
         return None
     sizes = np.nanstd(eeg.rows_of(highpassed, info["ch_names"]), axis=0)
-    zero, places = np.flatnonzero(sizes == 0), eeg.flattened(info)
+    zero = np.flatnonzero(sizes == 0)
+    places = eeg.flattened(info)
     if len(zero) != 1:
         return None
     nearest = np.argsort(np.linalg.norm(places - places[zero], axis=1))[1:4]
@@ -275,7 +279,8 @@ class Run:
 
     def fit_rows(self, names: list[str]) -> tuple[Observed, Array]:
         """The high-passed channels with the rows to learn from, and a mask of the wild rows."""
-        data, continuous = as_observed(self.highpassed, names), eeg.is_raw(self.native)
+        data = as_observed(self.highpassed, names)
+        continuous = eeg.is_raw(self.native)
         usable = np.ones(len(data.values), bool) if data.usable is None else data.usable
         window = round(self.native.info["sfreq"]) if continuous else len(self.native.times)
         wild = np.zeros_like(usable)
@@ -298,7 +303,8 @@ def prepare(recording: "Recorded", options: "CleanOptions") -> Run:
     native = recording.copy()
     # The fit and the output are of the samples as they are, without the projectors that wait.
     native.info["projs"][:] = [each for each in native.info["projs"] if each["active"]]
-    leads, names = _set_types(native, options), eeg.all_brain_channels(native.info)
+    leads = _set_types(native, options)
+    names = eeg.all_brain_channels(native.info)
     bad = dict.fromkeys(native.info["bads"], "marked bad")
     bad |= dict.fromkeys(_mark_breaks(native, names), "missing values")
     check_enough_good(bad, names)
@@ -318,7 +324,9 @@ def prepare(recording: "Recorded", options: "CleanOptions") -> Run:
     if (options.highpass or 0) < FIT_HIGHPASS:
         _filter(highpassed, names, FIT_HIGHPASS, None)
     data = as_observed(highpassed)
-    values, good, kinds = data.usable_values(), np.array(data.names), np.array(data.kinds)
+    values = data.usable_values()
+    good = np.array(data.names)
+    kinds = np.array(data.kinds)
     for kind in dict.fromkeys(kinds):
         reasons = bad_channels(values[:, kinds == kind], native.info["sfreq"])
         bad |= {str(good[kinds == kind][k]): reason for k, reason in reasons.items()}

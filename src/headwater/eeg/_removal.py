@@ -82,7 +82,8 @@ class Sources:
     def blinks(self) -> Events | None:
         """From the component, frontal channel or EOG lead in which they are largest."""
         frontal = self.highpassed @ self.maps[self.sensors.frontal()[:8]].T
-        best, most = None, 0.0
+        best = None
+        most = 0.0
         for k, trace in enumerate((*self.highpassed.T, *frontal.T, *self.eog)):
             # A channel hears the brain too, so its peaks must be taller and more.
             is_channel = k >= self.maps.shape[1]
@@ -95,7 +96,8 @@ class Sources:
             main = self._main_component(average)
             plausible = size > most and self.sensors.could_be_blinks(field, len(rows))
             if plausible and not has_spikes(self.highpassed[:, main], rows, self.time):
-                best, most = Events(rows, main, BLINK_SECONDS, BLINK_SECONDS), size
+                best = Events(rows, main, BLINK_SECONDS, BLINK_SECONDS)
+                most = size
         return best
 
     def _candidate_beats(self) -> Iterator[Beats]:
@@ -206,11 +208,13 @@ class Sources:
 
     def _band_part(self, source: Array, k: int, part: str) -> Array:
         """A part that is a band of the source, less any rhythm in it."""
-        time, spectrum = self.time, Spectrum(self.highpassed[:, k], self.time)
+        time = self.time
+        spectrum = Spectrum(self.highpassed[:, k], self.time)
         rhythms = spectrum.rhythms()
         source = time.filtered(source, lambda hertz: np.interp(hertz, spectrum.hertz, ~rhythms))
         if part == "slow waves":  # and at every frequency while the eyes move far
-            slow, trace = time.band(source, 0, _EYE_BAND), time.band(self.highpassed[:, k], 0, 10)
+            slow = time.band(source, 0, _EYE_BAND)
+            trace = time.band(self.highpassed[:, k], 0, 10)
             moving = np.abs(trace) > _DEFLECTION * time.noise(trace)
             return slow + self._gate(moving) * (source - slow)
         return time.band(source, _MUSCLE_BAND) if part == "high band" else source
@@ -218,7 +222,8 @@ class Sources:
     def artefacts(self, sources: Array, parts: Mapping[int, Sequence[str]]) -> tuple[Array, Array]:
         """What goes from the unfiltered and centred sources; and the heartbeats' share of that."""
         wanted = {part for chosen in parts.values() for part in chosen}
-        removed, pulse = np.zeros_like(sources), np.zeros_like(sources)
+        removed = np.zeros_like(sources)
+        pulse = np.zeros_like(sources)
         if "blinks" in wanted and self.blinks:
             removed += self._blinks(sources, self.blinks)
         if "heartbeats" in wanted and self.beats:

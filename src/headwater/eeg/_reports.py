@@ -96,7 +96,9 @@ class Change:
         """For one that is kept, "without it" shows what removing all of it would do."""
         from headwater.plot import eeg
 
-        k, usable, maps = component.component, self.time.usable, self.sources.maps
+        k = component.component
+        usable = self.time.usable
+        maps = self.sources.maps
         source = self.before[:, k]
         both = np.column_stack(
             [source, source - self.removed[:, k] if component.part else 0 * source]
@@ -106,9 +108,11 @@ class Change:
         name = "largest peaks"
         for part, events in (("blinks", self.sources.blinks), ("heartbeats", self.sources.beats)):
             if events and part in component.part:
-                name, peaks = part, events.rows[usable[events.rows]]
+                name = part
+                peaks = events.rows[usable[events.rows]]
         averages = self.time.average(both, peaks, 0.4, 0.4)
-        title, channels = f"Mean of {len(peaks)} {name}", self.before[usable] @ maps.T
+        title = f"Mean of {len(peaks)} {name}"
+        channels = self.before[usable] @ maps.T
         eeg.component(self.info, maps[:, k], both[usable], channels, (title, averages), figure)
 
 

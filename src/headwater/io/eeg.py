@@ -40,7 +40,8 @@ def with_native(recording: Recording, native: "Recorded", path: Path) -> Recordi
     if not path.name.lower().endswith((".fif", ".fif.gz")):  # which alone can mark bad channels
         native = native.copy()
         native.info["bads"] = []
-    data, rate = eeg.rows_of(native, native.ch_names), native.info["sfreq"]
+    data = eeg.rows_of(native, native.ch_names)
+    rate = native.info["sfreq"]
     # At a new rate, the input's header and markers no longer fit.
     origins = recording.origins if rate == recording.rate else ()
     return replace(recording, data=data, native=native, rate=rate, origins=origins)

@@ -91,10 +91,12 @@ def maps(info: "Info", patterns: Array, components: "Sequence[Component]", figur
     """Every component's map, with those that were removed named in bold red."""
     rows = -(-len(components) // _COLUMNS)
     figure.set_size_inches(10, 10.4 / _COLUMNS * rows)
-    axes, scalp = figure.add_axes((0, 0, 1, 1)), Scalp.of(info)
+    axes = figure.add_axes((0, 0, 1, 1))
+    scalp = Scalp.of(info)
     cell = 2.5 * (scalp.reach if scalp else 1)
     for k, each in enumerate(components):
-        x, y = cell * (k % _COLUMNS), -1.04 * cell * (k // _COLUMNS)
+        x = cell * (k % _COLUMNS)
+        y = -1.04 * cell * (k // _COLUMNS)
         colour, weight = (_BEFORE, "bold") if each.part else (INK, "normal")
         _draw_map(axes, scalp, patterns[:, k], x, y)
         axes.text(x, y + 0.43 * cell, each.title, size=7, color=colour, weight=weight, ha="center")
@@ -106,7 +108,8 @@ def maps(info: "Info", patterns: Array, components: "Sequence[Component]", figur
 def channels(info: "Info", before: Array, after: Array, figure: Figure) -> None:
     """Traces from the most changed channel to the least, and spectra."""
     figure.set_size_inches(10, 3.4)
-    order, rate = np.argsort(-(before - after).var(axis=0), kind="stable"), info["sfreq"]
+    order = np.argsort(-(before - after).var(axis=0), kind="stable")
+    rate = info["sfreq"]
     shown = order[np.unique(np.geomspace(1, len(order), _TRACES).round().astype(int) - 1)]
     names = [info["ch_names"][k] for k in shown]
     rows, when = _stretch((before - after)[:, order[0]], rate)
@@ -131,7 +134,8 @@ def component(
     """
     title, averages = locked
     figure.set_size_inches(10, 2.6)
-    rate, (source, left) = info["sfreq"], np.hsplit(both, 2)
+    rate = info["sfreq"]
+    source, left = np.hsplit(both, 2)
     _draw_map(_panel(figure, (0, 0.2, 0.15, 0.6), ""), Scalp.of(info), pattern, 0, 0)
     rows, when = _stretch((source - left)[:, 0], rate)
     _lanes(

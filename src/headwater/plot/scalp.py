@@ -75,7 +75,8 @@ class Scalp:
         self, axes: Axes, weights: Array, centre: tuple[float, float] = (0, 0)
     ) -> list[Artist]:
         """The image and what lies over it. Zero is white, whatever the weights' signs."""
-        (x, y), radius = centre, self.radius
+        x, y = centre
+        radius = self.radius
         image = axes.imshow(
             self.pixels(weights),
             "RdBu_r",

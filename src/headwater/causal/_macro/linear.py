@@ -55,7 +55,8 @@ def _weights(parts: Parts, groups: Groups, intact: Intact) -> tuple[list[Array],
     notes = []
     idle_names: list[str] = []
     for h, title in reversed(list(enumerate(titles))):
-        before, place = slice(edges[h]), slice(edges[h], edges[h + 1])
+        before = slice(edges[h])
+        place = slice(edges[h], edges[h + 1])
         strength = evidence[:, place].max(axis=1)
         rows = effects[strength > 1, place]
         idle = (evidence[:, place].max(axis=0) <= 1) & bool(len(rows))

@@ -166,11 +166,14 @@ def standardise(call: Node, place: str) -> tuple[Distribution, Node, Node]:
         case "chisquare", (freedom,):
             return Distribution("gamma", (freedom / 2,)), location, number(2)
         case "exponential", _:
-            family, shape = "gamma", (1.0,)
+            family = "gamma"
+            shape = (1.0,)
         case "student_t", (1,):
-            family, shape = "cauchy", ()
+            family = "cauchy"
+            shape = ()
         case "beta", (1, 1):
-            family, shape = "uniform", ()
+            family = "uniform"
+            shape = ()
     return Distribution(family, shape), location, scale
 
 

@@ -74,7 +74,8 @@ class Noise:
             is_negative = column[column != 0][0] < 0
             amount = 1.0
             if family in ("gamma", "poisson", "binomial"):
-                amount, shape = shape[0], shape[1:]
+                amount = shape[0]
+                shape = shape[1:]
             if is_negative and family in (*_SYMMETRIC, "binomial"):
                 column = -column
                 shape = (1 - shape[0],) if family == "binomial" else shape

@@ -283,7 +283,8 @@ class Terms:
     def times(self, a: Poly, b: Poly) -> Poly:
         check_time()
         if len(a) * len(b) > _MOST_PRODUCTS and min(len(a), len(b)) > 1:
-            a, b = self.group(a), self.group(b)
+            a = self.group(a)
+            b = self.group(b)
         return Poly.collect(
             (self._monomial_product(m, n), x.times(y)) for m, x in a.items() for n, y in b.items()
         )

@@ -98,7 +98,8 @@ def described(native: "Recorded", path: "BIDSPath") -> "Recorded":
     if told.get_montage() and stated.isdisjoint({"Other", "n/a"}):
         native.set_montage(told.get_montage(), on_missing="ignore")
     for note in told.annotations if eeg.is_raw(native) else ():
-        onset, text = note["onset"] - told.first_time + native.first_time, note["description"]
+        onset = note["onset"] - told.first_time + native.first_time
+        text = note["description"]
         marked = native.annotations.onset[native.annotations.description == text]
         if text.lower().startswith("bad") and not (abs(marked - onset) < 1e-3).any():
             native.annotations.append(onset, note["duration"], text)

@@ -253,7 +253,8 @@ def _of_bids(root: Path, out: Path) -> Iterator[Entry]:
         derived = path.copy().update(description="clean", split=None, check=False)
         cleaned = derived.update(root=out, extension=eeg_ending(path.fpath)).fpath
         stem, name = (file.name.rpartition("_")[0] for file in (cleaned, path.fpath))
-        files, given = _parts_of(path.fpath) or [path.fpath], path.fpath.relative_to(path.root)
+        files = _parts_of(path.fpath) or [path.fpath]
+        given = path.fpath.relative_to(path.root)
         yield Entry(root / given, files, digest(files), path, cleaned, stem, name)
 
 
@@ -301,7 +302,8 @@ def table_edits(path: Path, parts: Sequence[str]) -> dict[int, str]:
     """The part of each component that the table removes, where that differs from `parts`."""
     edits = {}
     for k, row in _numbered_rows(path, len(parts)).items() if path.exists() else ():
-        status, part = row["status"].casefold(), row.get("part", "").casefold()
+        status = row["status"].casefold()
+        part = row.get("part", "").casefold()
         if status not in _IS_REMOVED:
             raise InputError(
                 f"In {path}, the status of component {k} is {status[:40]!r}. Write bad to remove "

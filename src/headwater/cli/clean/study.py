@@ -67,7 +67,8 @@ class _Job:
 
     def is_intact(self, name: str) -> bool:
         """Whether one of the earlier outputs is there, with any digest that it was given."""
-        path, stated = self.entry.cleaned.with_name(name), self.earlier["outputs"].get(name)
+        path = self.entry.cleaned.with_name(name)
+        stated = self.earlier["outputs"].get(name)
         return path.exists() and (not stated or digest([path]) == stated)
 
     def is_complete(self) -> bool:
@@ -117,7 +118,8 @@ class _Cleaner:
 
     def _look_back(self, job: _Job) -> None:
         """Refuse to replace what is not ours, or another data set's, and read any edits."""
-        entry, record = job.entry, job.earlier
+        entry = job.entry
+        record = job.earlier
         check_outputs(
             entry.cleaned.parent, entry.outputs(), entry.files, self.force or bool(record)
         )
@@ -198,7 +200,8 @@ class _Cleaner:
                 warn(f"{name} had changed since it was written, and is now {Path(copy).name}.")
 
     def _write(self, job: _Job, cleaning: Cleaning, together: list[str], resumed: bool) -> Record:
-        entry, options = job.entry, self.options
+        entry = job.entry
+        options = self.options
         with staged_folder(entry.cleaned.parent) as stage, silenced() as said:
             cleaned = with_native(job.recording, cleaning.cleaned, entry.cleaned)
             write_recording(stage / entry.cleaned.name, cleaned)
@@ -276,7 +279,8 @@ class _Cleaner:
 def _sessions(entries: list[Entry], together: bool | None, force: bool) -> list[list[Entry]]:
     sessions: dict[object, list[Entry]] = {}
     for entry in entries:
-        path, record = entry.bids_path, read_record(entry.record)
+        path = entry.bids_path
+        record = read_record(entry.record)
         # The first format cleaned each run alone, and those fits hold until others are asked for.
         alone = together is None and not force and record.get("format") == 1
         alone = alone or together is False or not (path or together)
@@ -298,7 +302,8 @@ def _each(cleaner: _Cleaner, sessions: list[list[Entry]]) -> list[list[Record]]:
 def _cleaned_before(out: Path, entries: list[Entry]) -> Iterator[Record]:
     """The folder's other recordings, which stay in the study's report."""
     for path in sorted(set(out.rglob(f"*_{RECORD}")) - {entry.record for entry in entries}):
-        record, report = read_record(path), path.with_name(path.name.removesuffix(RECORD) + REPORT)
+        record = read_record(path)
+        report = path.with_name(path.name.removesuffix(RECORD) + REPORT)
         if record and report.exists():
             yield _outcome(record, "earlier") | {"report": report.relative_to(out).as_posix()}
 

@@ -194,12 +194,14 @@ def _warn_if_coarse(path: Path, written: Sequence[tuple[Signal, float]]) -> None
 
 def _rewrite(path: Path, recording: Recording, source: EdfFile) -> None:
     """A copy of the source in which only the cleaned channels differ, each at its own rate."""
-    file, written = source.load(), []
+    file = source.load()
+    written = []
     for k, signal in enumerate(file.signals):
         change = column(recording.data, k) - column(recording.origins[0].data, k)
         if change.any():
             written.append((signal, _step(signal)))
-            values, volts = signal.data, volts_in(signal.physical_dimension) or 1.0
+            values = signal.data
+            volts = volts_in(signal.physical_dimension) or 1.0
             if len(change) != len(values):
                 change = scipy.signal.resample(change, len(values))
             signal.update_data(values + change / volts)
@@ -209,7 +211,8 @@ def _rewrite(path: Path, recording: Recording, source: EdfFile) -> None:
 
 def _fields(recording: Recording, k: int, source: EdfFile | None) -> dict[str, str]:
     """A channel's text fields, by edfio's names."""
-    name, info = recording.names[k], recording.native.info
+    name = recording.names[k]
+    info = recording.native.info
     if len(name) > 16 or name != _ascii(name):
         raise InputError(
             f"EDF cannot hold the channel name {name!r}: the limit is 16 ASCII characters. "
@@ -228,9 +231,11 @@ def _signals(
 ) -> list[Signal]:
     """The channels in whole records of that length, which edfio is given as their rate."""
     signal_type = edfio.BdfSignal if width == 3 else edfio.EdfSignal
-    levels, written = 2 ** (8 * width), []
+    levels = 2 ** (8 * width)
+    written = []
     for k, kind in enumerate(recording.native.get_channel_types()):
-        fields, values = _fields(recording, k, source), column(recording.data, k)
+        fields = _fields(recording, k, source)
+        values = column(recording.data, k)
         if kind == "stim":
             fields["physical_dimension"] = ""
         values = values / (volts_in(fields["physical_dimension"]) or 1.0)
@@ -241,7 +246,8 @@ def _signals(
         if gaps.any():
             warn(f"{path.name} cannot hold NaN, so gaps in {fields['label']} hold its median.")
             values[gaps] = 0 if gaps.all() else np.median(values[~gaps])
-        limits, enough = None, _COARSE * _usual_variation(values)
+        limits = None
+        enough = _COARSE * _usual_variation(values)
         if source:
             enough = max(enough, _step(source.signals[k]))
         if kind == "stim" and np.array_equal(values, values.round()):  # codes stay exact
@@ -249,7 +255,8 @@ def _signals(
                 warn(f"{path.name} holds only the lowest {8 * width} bits of {fields['label']}.")
             values %= levels
             low = 0 if values.max() >= levels // 2 else -levels // 2
-            limits, enough = (low, low + levels - 1), 1
+            limits = (low, low + levels - 1)
+            enough = 1
         signal = signal_type(values, length, physical_range=limits, **fields)  # type: ignore[arg-type]
         written.append((signal, enough))
     _warn_if_coarse(path, written)
@@ -308,8 +315,10 @@ def _patient(raw: "BaseRaw") -> edfio.Patient:
 
 def _convert(path: Path, recording: Recording, source: EdfFile | None, width: int) -> None:
     """Write EDF+ or BDF+ from MNE's channels. `source` is the first input, if it is either."""
-    raw, samples = recording.native, len(recording.data)
-    rate, start = raw.info["sfreq"], raw.info["meas_date"]
+    raw = recording.native
+    samples = len(recording.data)
+    rate = raw.info["sfreq"]
+    start = raw.info["meas_date"]
     start = start + timedelta(seconds=raw.first_time) if start else _NO_START
     start = start if 1985 <= start.year <= 2084 else _NO_START
     events = [  # with "@@" as MNE marks an annotation that is about some channels only
@@ -348,7 +357,8 @@ def _convert(path: Path, recording: Recording, source: EdfFile | None, width: in
 
 def write_edf(path: Path, recording: Recording) -> None:
     """MNE's exporter is not used: it changes trigger codes, and pads to whole seconds."""
-    raw, width = recording.native, 3 if path.suffix.lower() == ".bdf" else 2
+    raw = recording.native
+    width = 3 if path.suffix.lower() == ".bdf" else 2
     if eeg.is_epochs(raw) or {"mag", "grad"} & set(raw.get_channel_types()):
         raise InputError("EDF and BDF cannot hold epochs or MEG. Write .fif instead.")
     if raw.info["bads"]:

@@ -45,7 +45,8 @@ class EegFile:
 
 
 def _roles(info: "Info") -> tuple[Role, ...]:
-    brain, true_types = set(eeg.brain_channels(info)), eeg.types_by_name(info)
+    brain = set(eeg.brain_channels(info))
+    true_types = eeg.types_by_name(info)
     roles: list[Role] = []
     for name, kind in zip(info["ch_names"], info.get_channel_types(), strict=True):
         if name in info["bads"]:
@@ -99,7 +100,8 @@ def _from_mne(native: "Recorded", paths: Sequence[Path], factors: Array | float 
 
 def _unit_factors(raw: "BaseRaw", file: EdfFile) -> Array:
     """MNE takes every channel for EEG, and knows only some spellings of micro and millivolts."""
-    others, factors = {}, np.ones(len(raw.ch_names))
+    others = {}
+    factors = np.ones(len(raw.ch_names))
     for k, (name, kind) in enumerate(zip(raw.ch_names, raw.get_channel_types(), strict=True)):
         unit = file.signals[k].physical_dimension.strip()
         if kind == "stim" or not unit:
@@ -117,7 +119,8 @@ def _join_stretches(raw: "BaseRaw", file: EdfFile) -> None:
     """Mark the pauses of EDF+D, and put each event on its own sample, which MNE does not."""
     import mne
 
-    begins, duration = file.onsets(), float(file.duration)
+    begins = file.onsets()
+    duration = float(file.duration)
     begins -= begins[0]
     # A record that begins within half a sample of the last one's end follows it unbroken.
     pauses = np.flatnonzero(np.abs(np.diff(begins) - duration) > 0.5 / raw.info["sfreq"]) + 1
@@ -227,7 +230,8 @@ def _precision(native: "Recorded", path: Path, data: Array) -> str:
 def read_eeg(path: Path, options: ReadOptions) -> Recording:
     import h5py
 
-    mne, suffix = optional("mne", f"Reading {path}"), path.suffix.lower()
+    mne = optional("mne", f"Reading {path}")
+    suffix = path.suffix.lower()
     if suffix == ".set" and h5py.is_hdf5(path):
         optional("pymatreader", f"Reading {path}, which is in MATLAB's v7.3 format,")
     if suffix in (".gz", ".set"):

@@ -137,7 +137,8 @@ def _write_eeglab(path: Path, recording: Recording) -> None:
         optional("eeglabio", f"Writing {path.name}", "study")
         _exportable(path, recording.native).export(path, verbose="error")
         return
-    native, (origin,) = recording.native, recording.origins
+    native = recording.native
+    (origin,) = recording.origins
     trials = (len(native),) if eeg.is_epochs(native) else ()
     samples = (1e6 * recording.data).reshape(*trials, -1, len(recording.names))
     samples = samples.astype(np.float32 if origin.precision == "single" else np.float64)
@@ -160,7 +161,8 @@ def _setting(text: bytes, **values: str) -> bytes:
 
 def _copy_brainvision(path: Path, recording: Recording, source: Path, header: bytes) -> None:
     """The input's own header and markers, around new samples."""
-    samples, markers = path.with_suffix(".eeg"), path.with_suffix(".vmrk")
+    samples = path.with_suffix(".eeg")
+    markers = path.with_suffix(".vmrk")
     layout = {"DataOrientation": "MULTIPLEXED", "BinaryFormat": "IEEE_FLOAT_32"}
     path.write_bytes(_setting(header, DataFile=samples.name, MarkerFile=markers.name, **layout))
     markers.write_bytes(_setting(source.with_suffix(".vmrk").read_bytes(), DataFile=samples.name))

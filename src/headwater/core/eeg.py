@@ -17,8 +17,8 @@ from headwater.core.errors import InputError, listing
 
 if TYPE_CHECKING:
     import mne
-    from mne import Info
 
+    Info: TypeAlias = mne.Info
     Recorded: TypeAlias = mne.io.BaseRaw | mne.BaseEpochs | mne.Evoked
 
 # As MNE, EEGLAB, ERPLAB and BrainVision mark a join.
@@ -60,6 +60,10 @@ def is_epochs(data: object) -> bool:
     return isinstance(data, mne.BaseEpochs)
 
 
+def channel_types(info: "Info") -> dict[str, str]:
+    return dict(zip(info["ch_names"], info.get_channel_types(), strict=True))
+
+
 def all_brain_channels(info: "Info") -> list[str]:
     """The channels that measure the brain, bad or not."""
     import mne
@@ -72,6 +76,11 @@ def all_brain_channels(info: "Info") -> list[str]:
 def brain_channels(info: "Info") -> list[str]:
     """The channels that an ICA is fitted on: those that measure the brain, less the bad ones."""
     return [name for name in all_brain_channels(info) if name not in info["bads"]]
+
+
+def scalp_channels(info: "Info") -> list[str]:
+    """The channels of type EEG, bad or not."""
+    return [name for name, kind in channel_types(info).items() if kind == "eeg"]
 
 
 def _indices(info: "Info", names: Sequence[str]) -> list[int]:
@@ -200,9 +209,9 @@ def types_by_name(info: "Info") -> dict[str, str]:
     """The true MNE type of each channel that is typed as EEG and named as something else."""
     brain = brain_channels(info)
     types = {}
-    for name, kind in zip(info["ch_names"], info.get_channel_types(), strict=True):
+    for name in scalp_channels(info):
         hinted = [true for true, words in _TYPE_NAMES.items() if re.search(words, name.lower())]
-        if kind == "eeg" and hinted:
+        if hinted:
             types[name] = hinted[0]
     # In a recording of nothing but ECG or EMG leads, those are the signals.
     return types if len(set(brain) - set(types)) >= 2 else {}
@@ -260,7 +269,7 @@ def positions(info: "Info") -> Array:
     is_eeg = np.array(info.get_channel_types()) == "eeg"
     if not is_eeg.any():
         return places
-    names = electrodes_of(np.array(info["ch_names"])[is_eeg].tolist())
+    names = electrodes_of(scalp_channels(info))
     standard = np.array([_standard_positions().get(name, [np.nan] * 3) for name in names])
     if np.isfinite(standard[:, 0]).mean() < _LEAST_STANDARD_SHARE:
         return places
@@ -279,8 +288,8 @@ def placed_channels(info: "Info") -> Array:
 
 def placed_part(info: "Info") -> "Info | None":
     """The info of the `placed_channels`, at their `positions`; None if they make no map."""
-    places = positions(info)[placed_channels(info)]
     picks = placed_channels(info)
+    places = positions(info)[picks]
     if len(np.unique(places, axis=0)) < 4:
         return None
     part = sub_info(info, [info["ch_names"][k] for k in picks])

@@ -2,16 +2,16 @@
 
 from headwater.eeg._cleaning import (
     CleanOptions,
-    Decomposition,
     Session,
     clean,
     clean_together,
     layout,
+    overruled,
 )
 from headwater.eeg._labels import ARTEFACTS, SURE, Label, Labels, checked_kinds, label, labelled
 from headwater.eeg._preparation import DamagedRecordingError, Run, prepare
 from headwater.eeg._removal import PART_NAMES
-from headwater.eeg._reports import CleanedStudy, Cleaning, Component, Record
+from headwater.eeg._reports import CleanedStudy, Cleaning, Component, Decomposition, Record
 
 __all__ = [
     "ARTEFACTS",
@@ -34,5 +34,6 @@ __all__ = [
     "label",
     "labelled",
     "layout",
+    "overruled",
     "prepare",
 ]

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -17,12 +16,9 @@ from headwater.eeg._evidence import BLINK_SECONDS, Sensors, Stretches, sphere_ce
 from headwater.eeg._labels import ARTEFACTS, SURE, checked_kinds, labelled, scaled_maps
 from headwater.eeg._preparation import FIT_HIGHPASS, Run, check_enough_good, prepare, spans
 from headwater.eeg._removal import Sources, choose, share_left
-from headwater.eeg._reports import Change, Cleaning, Component
+from headwater.eeg._reports import Change, Cleaning, Component, Decomposition
 from headwater.separate import AdaptiveICA
 from headwater.trust import audit
-
-if TYPE_CHECKING:
-    from headwater.core.eeg import Recorded
 
 _MOST_LEFT = {"blinks": 0.25, "heartbeats": 0.5}  # of the event-locked average
 _MOST_ALPHA_LOST = 0.25  # of any channel's, between the artefacts
@@ -84,27 +80,17 @@ class CleanOptions:
         }
 
 
-@dataclass(frozen=True)
-class Decomposition:
-    """What the recordings of a session share."""
-
-    model: AdaptiveICA
-    components: Sequence[Component]
-    bad_channels: dict[str, str]
-    groups: list[list[int]]  # of components that recur only together
-    labelled_by: str
-    edited: bool = False  # a user has overruled some decision
-
-    def overruled(self, parts: Mapping[int, str]) -> "Decomposition":
-        """With a user's choice for some components: "all" to remove one, or "" to keep it."""
-        components = list(self.components)
-        for k, part in parts.items():
-            status = "bad" if part else "good"
-            reason = "The table was edited."
-            components[k] = replace(
-                components[k], status=status, part=part, status_description=reason
-            )
-        return replace(self, components=components, edited=self.edited or bool(parts))
+def overruled(earlier: Decomposition, parts: Mapping[int, str]) -> Decomposition:
+    """With a user's choice for some components: "all" to remove one, or "" to keep it."""
+    components = list(earlier.components)
+    for k, part in parts.items():
+        components[k] = replace(
+            components[k],
+            status="bad" if part else "good",
+            part=part,
+            status_description="The table was edited.",
+        )
+    return replace(earlier, components=tuple(components), edited=earlier.edited or bool(parts))
 
 
 def layout(run: Run) -> tuple[object, ...]:
@@ -143,29 +129,20 @@ class Session:
         parts, self._wild = zip(*(run.fit_rows(self.names) for run in runs), strict=True)
         self._ends = np.cumsum([len(part.values) for part in parts])
         offsets = zip(parts, [0, *self._ends], strict=False)
-        self._data = replace(
-            parts[0],
-            values=np.vstack([part.values for part in parts]),
-            usable=np.concatenate([part.usable for part in parts]),
-            starts=np.concatenate([part.starts + offset for part, offset in offsets]),
-        )
+        values = np.vstack([part.values for part in parts])
+        usable = np.concatenate([part.usable for part in parts])
+        starts = np.concatenate([part.starts + offset for part, offset in offsets])
+        self._data = replace(parts[0], values=values, usable=usable, starts=starts)
+        gaps = np.flatnonzero(np.diff(np.isfinite(values).all(axis=1))) + 1
+        self._time = Stretches(self.info["sfreq"], np.union1d(starts, gaps), usable)
+        self._lead_rows = np.empty((len(values), 0))  # (rows, leads), high-passed
+        if self.leads:
+            rows = np.vstack([eeg.rows_of(run.native, list(self.leads)) for run in runs])
+            self._lead_rows = self._time.band(np.nan_to_num(rows), FIT_HIGHPASS)
         model = earlier.model if earlier else self._fit()
         self.sources = self._sources(model)
+        self._events = self.sources.events(options.remove, options.threshold)
         self.decomposition = earlier or self._decide(model)
-
-    @cached_property
-    def _time(self) -> Stretches:
-        gaps = np.flatnonzero(np.diff(np.isfinite(self._data.values).all(axis=1))) + 1
-        assert self._data.usable is not None
-        return Stretches(self.info["sfreq"], np.union1d(self._data.starts, gaps), self._data.usable)
-
-    @cached_property
-    def _lead_rows(self) -> Array:
-        """(rows, leads), high-passed."""
-        if not self.leads:
-            return np.empty((self._ends[-1], 0))
-        rows = np.vstack([eeg.rows_of(run.native, list(self.leads)) for run in self.runs])
-        return self._time.band(np.nan_to_num(rows), FIT_HIGHPASS)
 
     def _sources(self, model: AdaptiveICA) -> Sources:
         highpassed = np.nan_to_num(self._data.values @ model.components_.T)
@@ -194,10 +171,11 @@ class Session:
         labels = labelled(model, self.info, with_leads, self.leads)
         if "not used" in labels.method and set(self.info.get_channel_types()) == {"eeg"}:
             warn(labels.method)
-        events = self.sources.events(options.remove, options.threshold)
-        choices = [choose(label, events, options.remove, options.threshold) for label in labels]
+        choices = [
+            choose(label, self._events, options.remove, options.threshold) for label in labels
+        ]
         model.centre_on(self.means(), model.rank_)
-        components = [
+        components = tuple(
             Component(
                 **asdict(label),
                 status="bad" if choice.parts else "good",
@@ -212,7 +190,7 @@ class Session:
             for label, choice, finding, share in zip(
                 labels, choices, trust.findings, model.explained_variance_ratio_, strict=True
             )
-        ]
+        )
         groups = [list(group.members) for group in trust.groups if group.stable]
         return Decomposition(model, components, self.bad, groups, labels.method)
 
@@ -222,7 +200,7 @@ class Session:
         centred = data.values - data.usable_values().mean(axis=0)
         return np.nan_to_num(centred @ self.decomposition.model.components_.T)
 
-    def _output(self, run: Run, removed: Array) -> tuple["Recorded", list[str]]:
+    def _output(self, run: Run, removed: Array) -> tuple["eeg.Recorded", list[str]]:
         """The recording as it came, with new brain channels; and those that were interpolated."""
         change = removed @ self.decomposition.model.mixing_.T
         baseline = eeg.baseline_rows(run.given)
@@ -242,9 +220,7 @@ class Session:
 
     def _checks(self, before: Array, after: Array, time: Stretches) -> Iterator[LimitCheck]:
         """What is left of the events, in the rows of the channels that `time` calls usable."""
-        for name, events in self.sources.events(
-            self.options.remove, self.options.threshold
-        ).items():
+        for name, events in self._events.items():
             left = share_left(before, after, events, time)
             if left is not None:
                 yield LimitCheck.at_most(f"{name} left", left, _MOST_LEFT[name])
@@ -290,28 +266,23 @@ class Session:
             cleaned, interpolated = self._output(run, removed[span])
             cleanings.append(
                 Cleaning(
+                    **vars(shared),
                     cleaned=cleaned,
-                    model=shared.model,
-                    components=tuple(shared.components),
                     passed=by_user or all(check.passed for check in checks),
                     checks=checks,
                     channels=run.names,
-                    bad_channels=self.bad,
                     interpolated=interpolated,
                     bad_spans=spans(wild, time.rate),
                     seconds=len(span) / time.rate,
                     variance_removed=float(np.square(old - new).sum() / np.square(old).sum()),
                     alpha_change=float(np.median(alpha[sources.sensors.posterior()]) - 1),
-                    groups=shared.groups,
-                    labelled_by=shared.labelled_by,
-                    edited=shared.edited,
                     _change=Change(shown, shown_removed, sources, self.info, here),
                 )
             )
         return cleanings
 
 
-def _interpolated(native: "Recorded") -> tuple["Recorded", list[str]]:
+def _interpolated(native: "eeg.Recorded") -> tuple["eeg.Recorded", list[str]]:
     """With MNE's estimates for the bad channels that have positions; and their names."""
     import mne
 
@@ -332,10 +303,9 @@ def _interpolated(native: "Recorded") -> tuple["Recorded", list[str]]:
     return native, names
 
 
-def _drop_eeg_projectors(cleaned: "Recorded") -> None:
+def _drop_eeg_projectors(cleaned: "eeg.Recorded") -> None:
     """MNE applies projectors when it cuts epochs, which would undo a new reference."""
-    kinds = zip(cleaned.ch_names, cleaned.get_channel_types(), strict=True)
-    electrodes = {name for name, kind in kinds if kind == "eeg"}
+    electrodes = set(eeg.scalp_channels(cleaned.info))
     projectors = cleaned.info["projs"]
     dropped = [p["desc"] for p in projectors if electrodes & set(p["data"]["col_names"])]
     if dropped:
@@ -343,7 +313,7 @@ def _drop_eeg_projectors(cleaned: "Recorded") -> None:
         projectors[:] = [each for each in projectors if each["desc"] not in dropped]
 
 
-def clean_together(recordings: Sequence["Recorded"], **options: Any) -> list[Cleaning]:
+def clean_together(recordings: Sequence["eeg.Recorded"], **options: Any) -> list[Cleaning]:
     """Clean the runs of one person's session with one model and one set of decisions.
 
     Cleaned apart, runs can lose different components, which would look like an effect.
@@ -371,7 +341,7 @@ def clean_together(recordings: Sequence["Recorded"], **options: Any) -> list[Cle
     return cleanings
 
 
-def clean(recording: "Recorded", **options: Any) -> Cleaning:
+def clean(recording: "eeg.Recorded", **options: Any) -> Cleaning:
     """Remove the artefacts from an EEG or MEG recording, as `headwater clean` does.
 
     It finds bad channels and spans, fits `AdaptiveICA`, and labels the components. From each

@@ -2,18 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from itertools import pairwise, product
+from typing import NamedTuple
 
 import numpy as np
-from scipy import fft, ndimage, signal
+from scipy import fft, ndimage, signal, stats
 
 from headwater.core import eeg
 from headwater.core.arrays import Array
 from headwater.core.stats.filtering import mean_power
-
-if TYPE_CHECKING:
-    from mne import Info
 
 MAINS = (50, 60)  # Hz
 QRS_BAND = (8.0, 35.0)  # Hz: above the T wave and blinks, and below the mains
@@ -68,8 +65,7 @@ class Stretches:
 
     def noise(self, trace: Array) -> float:
         """The standard deviation between events, from the median absolute deviation."""
-        sample = self.sample(trace)
-        return 1.48 * float(np.median(np.abs(sample - np.median(sample)))) + 1e-300
+        return 1.48 * float(stats.median_abs_deviation(self.sample(trace))) + 1e-300
 
     def stretch_of(self, rows: Array) -> Array:
         return np.searchsorted(self.starts, rows, "right")
@@ -217,13 +213,13 @@ def sphere_centre(places: Array) -> Array:
 
 def _grid(half_width: float, step: float) -> Array:
     side = np.arange(step / 2 - half_width, half_width, step)
-    return np.stack(np.meshgrid(side, side, side), axis=-1).reshape(-1, 3)
+    return np.array(list(product(side, repeat=3)))
 
 
 class Sensors:
     """Where the fitted channels are, in units of the head's radius, and so what a map can be."""
 
-    def __init__(self, info: "Info") -> None:
+    def __init__(self, info: "eeg.Info") -> None:
         places = eeg.positions(info)
         kinds = np.array(info.get_channel_types())
         known = np.isfinite(places).all(axis=1)

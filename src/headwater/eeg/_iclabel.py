@@ -5,7 +5,7 @@ pixels of every map; a test holds the two to the same values.
 """
 
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from itertools import product
 
 import numpy as np
 from scipy import fft, signal
@@ -15,9 +15,6 @@ from scipy.special import xlogy
 from headwater.core import eeg
 from headwater.core.arrays import Array
 from headwater.eeg._evidence import MAINS
-
-if TYPE_CHECKING:
-    from mne import Info
 
 CLASSES = ("brain", "muscle", "eye", "heart", "line", "channel", "other")  # in its order
 _FEWEST_ELECTRODES = 16
@@ -30,7 +27,7 @@ _USUAL_VOLTS = 1e-5
 _PLAUSIBLE_VOLTS = (2e-7, 1e-3)
 
 
-def _obstacle(info: "Info", electrodes: Array, seconds: float) -> str | None:
+def _obstacle(info: "eeg.Info", electrodes: Array, seconds: float) -> str | None:
     """Why ICLabel cannot label components of these channels, if it cannot."""
     if set(info.get_channel_types()) != {"eeg"}:
         return "it knows only scalp EEG"
@@ -52,7 +49,7 @@ def _maps(places: Array, patterns: Array) -> Array:
 
     places = places[:, ::-1] / np.clip(2.04 * np.hypot(*places.T).max(), 2, 4)
     side = np.linspace(-0.5, 0.5, _PIXELS)
-    grid = np.stack(np.meshgrid(side, side, indexing="ij"), axis=-1).reshape(-1, 2)
+    grid = np.array(list(product(side, side)))
     maps = green(grid) @ np.linalg.lstsq(green(places), patterns)[0]
     maps[np.hypot(*grid.T) > 0.5] = 0
     return (maps / np.abs(maps).max(axis=0)).reshape(_PIXELS, _PIXELS, -1)
@@ -88,7 +85,7 @@ def _autocorrelation(source: Array, rate: int) -> Array:
     return signal.resample_poly(products / (products[0] + 1e-300), _POINTS, rate)[1:]
 
 
-def features(info: "Info", patterns: Array, sources: Array) -> list[Array]:
+def features(info: "eeg.Info", patterns: Array, sources: Array) -> list[Array]:
     """The network's three inputs, of sources that have been filtered to 1-100 Hz."""
     patterns = patterns - patterns.mean(axis=0)
     rate = round(info["sfreq"])
@@ -100,7 +97,7 @@ def features(info: "Info", patterns: Array, sources: Array) -> list[Array]:
     return [(0.99 * values[:, :, None]).astype(np.float32) for values in inputs]
 
 
-def beliefs(info: "Info", patterns: Array, sources: Array) -> tuple[Array | None, str]:
+def beliefs(info: "eeg.Info", patterns: Array, sources: Array) -> tuple[Array | None, str]:
     """The (components, classes) probabilities if ICLabel can be used, and a sentence on that."""
     electrodes = eeg.placed_channels(info)
     obstacle = _obstacle(info, electrodes, len(sources) / info["sfreq"])

@@ -5,8 +5,8 @@ of one or two measurements, whose strength is a rule of thumb, not calibrated on
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import stats
@@ -16,7 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 from headwater.core import eeg
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, counted, listing, suggestion
-from headwater.core.result import Result, Section
+from headwater.core.result import Result, Section, plain
 from headwater.core.validation import Observed, as_observed
 from headwater.eeg import _iclabel
 from headwater.eeg._evidence import (
@@ -31,11 +31,6 @@ from headwater.eeg._evidence import (
 from headwater.eeg._iclabel import CLASSES
 from headwater.eeg._preparation import bad_spans
 from headwater.separate.runs import stretches
-
-if TYPE_CHECKING:
-    from mne import Info
-
-    from headwater.core.eeg import Recorded
 
 ARTEFACTS = ("eye", "muscle", "heart", "line", "channel")
 SURE = 0.8  # the probability at which a label is acted on
@@ -124,7 +119,7 @@ class Labels(Result, Sequence[Label]):
         -------
         dict
         """
-        return {"labels": [asdict(each) for each in self], "labelled_by": self.method}
+        return {"labels": plain(self.each), "labelled_by": self.method}
 
 
 class Sign(NamedTuple):
@@ -252,7 +247,7 @@ def combined(k: int, network: Array | None, signs: list[Sign]) -> Label:
     )
 
 
-def label(model: Any, recording: "Recorded") -> Labels:
+def label(model: Any, recording: "eeg.Recorded") -> Labels:
     """Label each component brain, eye, muscle, heart, line, channel or other.
 
     Scalp EEG goes to ICLabel, if the `study` extra is installed and 16 electrodes have positions
@@ -288,18 +283,18 @@ def label(model: Any, recording: "Recorded") -> Labels:
             f"The model has {model.n_features_in_} unnamed channels and the recording has "
             f"{len(names)} good ones. Pass exactly the fitted channels."
         )
-    kinds = dict(zip(info["ch_names"], info.get_channel_types(), strict=True))
+    kinds = eeg.channel_types(info)
     leads = [n for n in kinds if kinds[n] in ("eog", "ecg") and n not in (*names, *info["bads"])]
     data = as_observed(recording, names + leads)
     return labelled(model, eeg.sub_info(info, names), data, {name: kinds[name] for name in leads})
 
 
-def scaled_maps(model: Any, fitted: "Info") -> Array:
+def scaled_maps(model: Any, fitted: "eeg.Info") -> Array:
     """(channels, components): a linear model's maps, with every type of channel on one scale."""
     return model.mixing_ / eeg.scale_by_kind(model.scale_, fitted.get_channel_types())[:, None]
 
 
-def labelled(model: Any, fitted: "Info", data: Observed, leads: Mapping[str, str]) -> Labels:
+def labelled(model: Any, fitted: "eeg.Info", data: Observed, leads: Mapping[str, str]) -> Labels:
     """`data` holds the channels of `fitted`, and then the `leads`, each of type eog or ecg."""
     names = fitted["ch_names"]
     rate = fitted["sfreq"]

@@ -6,6 +6,7 @@ that a component can take must not count.
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,7 +20,6 @@ from headwater.core.errors import InputError, counted, listing, suggestion, warn
 from headwater.core.validation import Observed, as_observed
 
 if TYPE_CHECKING:
-    from headwater.core.eeg import Recorded
     from headwater.eeg._cleaning import CleanOptions
 
 FIT_HIGHPASS = 1.0  # Hz; slower drift spoils a fit
@@ -77,10 +77,11 @@ def bad_channels(values: Array, rate: float) -> dict[int, str]:
     windows = values[: len(values) // length * length].reshape(-1, length, values.shape[1])
     windows = windows[:: -(-len(windows) // _MOST_WINDOWS)]
     levels = windows.std(axis=1)
-    flat = levels <= _FLAT * np.quantile(levels, 0.75, axis=1, keepdims=True)
-    live = _live(np.quantile(levels, 0.75, axis=1, keepdims=True))
-    bad = _often(flat[live], "flat")
-    bad |= dict.fromkeys(np.flatnonzero(flat[live].mean(axis=0) > 0.5).tolist(), "flat")
+    usual = np.quantile(levels, 0.75, axis=1, keepdims=True)
+    live = _live(usual)
+    flat = (levels <= _FLAT * usual)[live]
+    bad = _often(flat, "flat")
+    bad |= dict.fromkeys(np.flatnonzero(flat.mean(axis=0) > 0.5).tolist(), "flat")
     others = [k for k in range(values.shape[1]) if k not in bad]
     if values.shape[1] < _FEWEST_TO_COMPARE or len(others) < _FEWEST_GOOD_CHANNELS:
         return bad
@@ -114,14 +115,14 @@ def spans(mask: Array, rate: float) -> list[list[float]]:
     return (edges.reshape(-1, 2) / rate).tolist()
 
 
-def check_names(option: str, names: Iterable[str], recording: "Recorded") -> None:
+def check_names(option: str, names: Iterable[str], recording: "eeg.Recorded") -> None:
     for name in names:
         if name not in recording.ch_names:
             hint = suggestion(name, recording.ch_names)
             raise InputError(f"{option} names {name!r}, which is no channel here.{hint}")
 
 
-def set_montage(recording: "Recorded", montage: str) -> None:
+def set_montage(recording: "eeg.Recorded", montage: str) -> None:
     """In place, from a file or one of MNE's. Names match as in `EEG Fp1-Pz` and `Fp1.`."""
     import mne
 
@@ -134,7 +135,7 @@ def set_montage(recording: "Recorded", montage: str) -> None:
         raise InputError(
             f"The montage {montage!r} cannot be used.{suggestion(montage, known)} {error}"
         ) from None
-    names = [recording.ch_names[k] for k in mne.pick_types(recording.info, eeg=True, exclude=[])]
+    names = eeg.scalp_channels(recording.info)
     electrodes = zip(names, eeg.electrodes_of(names), strict=True) if names else ()
     matched = {
         name: places.get(name.casefold(), places.get(electrode)) for name, electrode in electrodes
@@ -146,7 +147,7 @@ def set_montage(recording: "Recorded", montage: str) -> None:
     recording.set_montage(placed, on_missing="ignore")
 
 
-def _status_channels(recording: "Recorded", names: list[str]) -> list[str]:
+def _status_channels(recording: "eeg.Recorded", names: list[str]) -> list[str]:
     """Those without a position that step among a few levels, as no electrode does."""
     placed = eeg.placed_channels(eeg.sub_info(recording.info, names))
     status = []
@@ -158,7 +159,7 @@ def _status_channels(recording: "Recorded", names: list[str]) -> list[str]:
     return status
 
 
-def _set_types(native: "Recorded", options: "CleanOptions") -> dict[str, str]:
+def _set_types(native: "eeg.Recorded", options: "CleanOptions") -> dict[str, str]:
     """Give the channels their true types, in place. Returns the type of each EOG and ECG lead."""
     given = dict.fromkeys(options.eog, "eog") | dict.fromkeys(options.ecg, "ecg")
     # An electrode of the scalp that stands in for a lead is cleaned like the rest.
@@ -173,12 +174,12 @@ def _set_types(native: "Recorded", options: "CleanOptions") -> dict[str, str]:
     if status:
         warn(f"{listing(status)} held only a few states, not EEG, and stayed untouched.")
         native.set_channel_types(dict.fromkeys(status, "misc"), on_unit_change="ignore")
-    kinds = dict(zip(native.ch_names, native.get_channel_types(), strict=True)) | given
+    kinds = eeg.channel_types(native.info) | given
     good = (name for name in kinds if name not in (*native.info["bads"], *options.exclude))
     return {name: kinds[name] for name in good if kinds[name] in ("eog", "ecg")}
 
 
-def _mark_breaks(native: "Recorded", names: list[str]) -> list[str]:
+def _mark_breaks(native: "eeg.Recorded", names: list[str]) -> list[str]:
     """Mark the joins and gaps, in place. Returns the channels that mostly lack values.
 
     A join is an instant. The duration of EEGLAB's counts samples that were cut out.
@@ -197,10 +198,12 @@ def _mark_breaks(native: "Recorded", names: list[str]) -> list[str]:
             notes.append([start + native.first_time] * 2, stop - start, ["BAD_missing", _BREAK])
         for row in eeg.run_starts(native)[1:]:
             notes.append(row / rate + native.first_time, 0, _BREAK)
-    return [name for name, is_empty in zip(names, empty, strict=True) if is_empty]
+    return list(compress(names, empty))
 
 
-def _filter(native: "Recorded", names: list[str], low: float | None, high: float | None) -> None:
+def _filter(
+    native: "eeg.Recorded", names: list[str], low: float | None, high: float | None
+) -> None:
     """In place. Epochs are too short for a finite filter."""
     top = max(low or 0, high or 0)
     limit = native.info["sfreq"] / 2
@@ -212,7 +215,7 @@ def _filter(native: "Recorded", names: list[str], low: float | None, high: float
         native.filter(low, high, names, method="iir")
 
 
-def _notch(native: "Recorded", names: list[str], hertz: float) -> None:
+def _notch(native: "eeg.Recorded", names: list[str], hertz: float) -> None:
     import mne
 
     rate = native.info["sfreq"]
@@ -226,7 +229,7 @@ def _notch(native: "Recorded", names: list[str], hertz: float) -> None:
         native.apply_function(mne.filter.notch_filter, names, Fs=rate, freqs=line, method="iir")
 
 
-def recorded_reference(highpassed: "Recorded") -> str | None:
+def recorded_reference(highpassed: "eeg.Recorded") -> str | None:
     """The electrode recorded against: all zeros, and unlike a dead one with quiet neighbours."""
     good = eeg.brain_channels(highpassed.info)
     info = eeg.placed_part(eeg.sub_info(highpassed.info, good))
@@ -257,9 +260,9 @@ def check_enough_good(bad: Mapping[str, str], names: list[str]) -> None:
 class Run:
     """One recording on its way through cleaning."""
 
-    given: "Recorded"  # as it came, but for a new rate or montage
-    native: "Recorded"  # with true types, and filtered as asked
-    highpassed: "Recorded"  # the same, for the fit
+    given: "eeg.Recorded"  # as it came, but for a new rate or montage
+    native: "eeg.Recorded"  # with true types, and filtered as asked
+    highpassed: "eeg.Recorded"  # the same, for the fit
     names: list[str]  # of the brain channels, with the bad ones
     leads: dict[str, str]  # the type of each EOG and ECG lead
     bad: dict[str, str]  # each bad channel, and why it is
@@ -269,8 +272,8 @@ class Run:
         electrodes = [name.strip() for name in (reference or "").split(",")]
         if reference not in (None, "average"):
             check_names("--reference", electrodes, self.native)
-            if set(electrodes) & set(bad):
-                which = listing(set(electrodes) & set(bad))
+            which = listing(bad.keys() & electrodes)
+            if which:
                 raise InputError(f"The reference {which} is a bad channel. Choose another.")
         for copy in (self.native, self.highpassed):
             copy.info["bads"] = [name for name in bad if name in copy.ch_names]
@@ -288,7 +291,7 @@ class Run:
         return replace(data, usable=usable & ~wild), wild
 
 
-def prepare(recording: "Recorded", options: "CleanOptions") -> Run:
+def prepare(recording: "eeg.Recorded", options: "CleanOptions") -> Run:
     """Everything that is done to a recording before it joins the others of its session."""
     if not eeg.is_mne(recording):
         raise InputError(f"Cleaning needs an MNE Raw or Epochs, not a {type(recording).__name__}.")

@@ -229,12 +229,14 @@ class Sources:
         if "heartbeats" in wanted and self.beats:
             pulse = self._heartbeats(self.highpassed - self.time.band(removed, 1.0), self.beats)
             removed += pulse
-        for k in (k for k, chosen in parts.items() if "mains" in chosen):
-            removed += self._mains(sources[:, k] - removed[:, k], k)
         for k, chosen in parts.items():
-            for part in (part for part in chosen if part not in ("blinks", "heartbeats", "mains")):
-                left = sources[:, k] - removed[:, k]
-                removed[:, k] += left if part == "all" else self._band_part(left, k, part)
+            if "mains" in chosen:
+                removed += self._mains(sources[:, k] - removed[:, k], k)
+        for k, chosen in parts.items():
+            for part in chosen:
+                if part not in ("blinks", "heartbeats", "mains"):
+                    left = sources[:, k] - removed[:, k]
+                    removed[:, k] += left if part == "all" else self._band_part(left, k, part)
         return removed, pulse
 
 
@@ -250,13 +252,14 @@ def choose(
     parts = [part for part in events if events[part].component == label.component]
     reasons = [f"It holds most of the {part} ({len(events[part].rows)} found)." for part in parts]
     said = f"It is {label.label} with probability {label.probability:.2f}"
-    if label.label in kinds and label.probability < threshold:
-        reasons.append(f"{said}, under {threshold:g}.")
-    elif label.label in kinds and label.label != "heart":
-        parts.append(_PARTS.get(label.label, "all"))
-        reasons.append(f"{said}.")
-    elif label.label in kinds and not parts:
-        reasons.append(f"{said}; heartbeats go with the component that holds most of them.")
+    if label.label in kinds:
+        if label.probability < threshold:
+            reasons.append(f"{said}, under {threshold:g}.")
+        elif label.label != "heart":
+            parts.append(_PARTS.get(label.label, "all"))
+            reasons.append(f"{said}.")
+        elif not parts:
+            reasons.append(f"{said}; heartbeats go with the component that holds most of them.")
     return Removal(parts, " ".join(reasons))
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -119,7 +119,9 @@ class Change:
 def _removed(components: Sequence[Mapping[str, Any]]) -> str:
     """As in "0 (eye 0.99) and 7 (brain 0.85, for its heartbeats)"."""
     named = []
-    for each in (each for each in components if each["status"] == "bad"):
+    for each in components:
+        if each["status"] != "bad":
+            continue
         why = (
             ""
             if each["label"] in ARTEFACTS or each["part"] == "all"
@@ -134,7 +136,19 @@ def _bad_time(spans: Sequence[Sequence[float]], seconds: float) -> float:
 
 
 @dataclass(frozen=True, eq=False)
-class Cleaning(Result):
+class Decomposition:
+    """What the recordings of a session share."""
+
+    model: AdaptiveICA
+    components: Sequence[Component] = field(repr=False)
+    bad_channels: dict[str, str]
+    groups: list[list[int]]  # of components that recur only together
+    labelled_by: str
+    edited: bool = False  # a user has overruled some decision
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Cleaning(Decomposition, Result):
     """The result of `hw.clean`. Print it for a summary; in a notebook it shows its figures.
 
     Attributes
@@ -161,20 +175,14 @@ class Cleaning(Result):
     """
 
     cleaned: "Recorded" = field(repr=False)
-    model: AdaptiveICA
-    components: tuple[Component, ...] = field(repr=False)
     passed: bool
     checks: tuple[LimitCheck, ...]
     channels: list[str]
-    bad_channels: dict[str, str]
     interpolated: list[str]
     bad_spans: list[list[float]]
     seconds: float
     variance_removed: float
     alpha_change: float
-    groups: list[list[int]]
-    labelled_by: str
-    edited: bool
     _change: Change = field(repr=False)
 
     @property
@@ -283,8 +291,9 @@ class Cleaning(Result):
         -------
         dict
         """
-        names = [each.name for each in fields(self)[2:-1]] + ["summary", "removed", "failure"]
-        record = {name: plain(getattr(self, name)) for name in names}
+        names = *vars(self), "summary", "removed", "failure"
+        too_large = "cleaned", "model", "_change"
+        record = {name: plain(getattr(self, name)) for name in names if name not in too_large}
         return record | {"method": f"adaptive ICA; {self.model.describe()}"}
 
 
@@ -360,9 +369,10 @@ class CleanedStudy(Result):
             "Failures come first, and then those that differ from the study's median."
         )
         removed: dict[str, list[str]] = {}
-        for each in (each for each in self.records if "components" in each):
-            point = f"{each['name']}: {_removed(each['components'])}"
-            removed.setdefault(each["labelled_by"], []).append(point)
+        for each in self.records:
+            if "components" in each:
+                point = f"{each['name']}: {_removed(each['components'])}"
+                removed.setdefault(each["labelled_by"], []).append(point)
         return [
             Section("Recordings", text, [heading, *self._rows()]),
             *(Section("Removed", method, points=points) for method, points in removed.items()),

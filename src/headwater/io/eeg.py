@@ -4,16 +4,10 @@ from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
 
 from headwater.core import eeg
 from headwater.core.errors import InputError
 from headwater.io.recording import Recording
-
-if TYPE_CHECKING:
-    from mne import Info
-
-    from headwater.core.eeg import Recorded
 
 
 def optional(library: str, purpose: str, extra: str = "mne") -> ModuleType:
@@ -27,7 +21,7 @@ def optional(library: str, purpose: str, extra: str = "mne") -> ModuleType:
         ) from None
 
 
-def head_info(recording: Recording) -> "Info | None":
+def head_info(recording: Recording) -> "eeg.Info | None":
     """The info of the signals, from which maps are drawn; None if they are not EEG or MEG."""
     if recording.kind != "eeg":
         return None
@@ -35,7 +29,7 @@ def head_info(recording: Recording) -> "Info | None":
     return eeg.sub_info(recording.native.info, names)
 
 
-def with_native(recording: Recording, native: "Recorded", path: Path) -> Recording:
+def with_native(recording: Recording, native: "eeg.Recorded", path: Path) -> Recording:
     """The recording with another MNE object's samples, of the same channels, for writing there."""
     if not path.name.lower().endswith((".fif", ".fif.gz")):  # which alone can mark bad channels
         native = native.copy()

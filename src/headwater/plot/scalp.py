@@ -1,7 +1,6 @@
 """Scalp maps. MNE's own set up a head for every map, which takes longer than all the rest."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.artist import Artist
@@ -13,9 +12,6 @@ from scipy.spatial import KDTree
 
 from headwater.core import eeg
 from headwater.core.arrays import Array
-
-if TYPE_CHECKING:
-    from mne import Info
 
 _PIXELS = 64
 # The outline of a head, as complex numbers: skull, nose and ears.
@@ -35,7 +31,7 @@ class Scalp:
     spline: Array  # from values at the places to pixels
 
     @classmethod
-    def of(cls, info: "Info | None") -> "Scalp | None":
+    def of(cls, info: "eeg.Info | None") -> "Scalp | None":
         """Of the sensors that have positions; None if those make no map."""
         placed = info and eeg.placed_part(info)
         if not placed:
@@ -55,7 +51,7 @@ class Scalp:
         spline = RBFInterpolator(
             places, np.eye(len(places)), kernel="multiquadric", epsilon=2 / spacing
         )
-        grid = np.stack(np.meshgrid(side, side), axis=-1).reshape(-1, 2)
+        grid = np.dstack(np.meshgrid(side, side)).reshape(-1, 2)
         return cls(picks, sites.ravel(), places, radius, spline(grid))
 
     def pixels(self, weights: Array) -> Array:

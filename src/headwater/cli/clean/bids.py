@@ -20,7 +20,6 @@ from headwater.io.reading import EEG_ENDINGS
 if TYPE_CHECKING:
     from mne_bids import BIDSPath
 
-    from headwater.core.eeg import Recorded
 
 DESCRIPTION = "dataset_description.json"
 _KINDS = ("eeg", "meg", "ieeg")
@@ -79,7 +78,7 @@ def sidecar_files(path: "BIDSPath") -> list[Path]:
     return [file for ending in endings for file in _inherited(path, ending)]
 
 
-def described(native: "Recorded", path: "BIDSPath") -> "Recorded":
+def described(native: "eeg.Recorded", path: "BIDSPath") -> "eeg.Recorded":
     """A copy with its sidecars' channel types, bad channels, positions and BAD events."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # of sidecars that are optional
@@ -87,7 +86,7 @@ def described(native: "Recorded", path: "BIDSPath") -> "Recorded":
     if told.ch_names != native.ch_names:
         raise InputError("Its channels.tsv names other channels than the file. Correct that.")
     native = native.copy().load_data()
-    types = zip(told.ch_names, told.get_channel_types(), strict=True)
+    types = eeg.channel_types(told.info).items()
     native.set_channel_types(
         {n: kind for n, kind in types if kind != "eeg"}, on_unit_change="ignore"
     )
@@ -107,11 +106,12 @@ def described(native: "Recorded", path: "BIDSPath") -> "Recorded":
 
 
 def _update_channels(table: pd.DataFrame, cleaning: Cleaning, options: CleanOptions) -> None:
-    for column, blank in (("status", "good"), ("status_description", "n/a")):
-        table[column] = table.get(column, blank)
+    table["status"] = table.get("status", "good")
+    table["status_description"] = table.get("status_description", "n/a")
     reasons = table["name"].map(cleaning.bad_channels)
     new = reasons.notna() & (table["status"] != "bad")
-    table.loc[new, "status"], table.loc[new, "status_description"] = "bad", reasons[new]
+    table.loc[new, "status"] = "bad"
+    table.loc[new, "status_description"] = reasons[new]
     table.loc[table["name"].isin(cleaning.interpolated), ["status", "status_description"]] = (
         "good",
         "interpolated",
@@ -163,8 +163,9 @@ def write_sidecars(
                 rows = pd.to_numeric(table["onset"], errors="coerce") * options.resample
                 table["sample"] = rows.round().astype("Int64")
             table.to_csv(folder / f"{stem}_{name}.tsv", sep="\t", index=False, na_rep="n/a")
-    for file in (file for ending in _POSITIONS for file in _inherited(path, ending)):
-        shutil.copyfile(file, folder / file.name)
+    for ending in _POSITIONS:
+        for file in _inherited(path, ending):
+            shutil.copyfile(file, folder / file.name)
 
 
 def describe(root: Path, out: Path) -> None:

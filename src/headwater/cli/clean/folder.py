@@ -15,6 +15,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import pandas as pd
+
 from headwater.cli.clean import bids
 from headwater.core.errors import InputError, listing, warn
 from headwater.core.text import guard_cell, read_as_text
@@ -29,10 +31,20 @@ FORMAT = 2  # of the records that are written
 REPORT = "report.html"
 RECORD = "cleaning.json"
 
-_COLUMNS = (
-    *("component", "status", "label", "probability", "verdict", "stability", "variance"),
-    *("purity", "purity_lower", "part", "status_description", "evidence"),
-)
+_COLUMNS = [
+    "component",
+    "status",
+    "label",
+    "probability",
+    "verdict",
+    "stability",
+    "variance",
+    "purity",
+    "purity_lower",
+    "part",
+    "status_description",
+    "evidence",
+]
 _IS_REMOVED = {"bad": True, "remove": True, "good": False, "keep": False}
 _BLANKS = ("n/a", "", "na", "nan", "#n/a", "-", "none", "null")  # the first is as BIDS writes one
 
@@ -45,6 +57,10 @@ def digest(files: Iterable[Path]) -> str:
             with file.open("rb") as handle:
                 total.update(hashlib.file_digest(handle, "sha256").digest())
     return total.hexdigest()
+
+
+def records_in(out: Path) -> set[Path]:
+    return set(out.rglob(f"*_{RECORD}"))
 
 
 def read_record(path: Path) -> Record:
@@ -94,6 +110,10 @@ class Entry:
 
     def outputs(self) -> list[Path]:
         return [*with_companions(self.cleaned), self.record, self.table, self.model, self.report]
+
+    def claims(self) -> set[str]:
+        """Its outputs' paths, as a file system that ignores case compares them."""
+        return {str(path).casefold() for path in self.outputs()}
 
     def sidecars(self) -> list[Path]:
         return bids.sidecar_files(self.bids_path) if self.bids_path else []
@@ -190,21 +210,21 @@ def _placed(entry: Entry, out: Path, folder: Path, stem: str) -> Entry:
 
 def _earlier_places(entries: Sequence[Entry], out: Path) -> dict[int, Entry]:
     """Where earlier runs put some of these recordings, which they keep as the study grows."""
-    records = {path: read_record(path) for path in sorted(out.rglob(f"*_{RECORD}"))}
+    unclaimed = records_in(out)
     places: dict[int, Entry] = {}
     matches = []
-    for path, record in records.items():
+    for path in unclaimed:
+        record = read_record(path)
         stem = path.name.removesuffix(f"_{RECORD}")
         for k, entry in enumerate(entries):
             if record and stem in _stems(entry.source):
                 same_path = record["source"] == str(entry.source)
-                same = record["content"] == entry.content
-                same = same or entry.has_fingerprint(record)
+                same = record["content"] == entry.content or entry.has_fingerprint(record)
                 if same or same_path:
                     matches.append((not same, not same_path, k, path, stem))
     for *_, k, path, stem in sorted(matches):
-        if k not in places and path in records:
-            del records[path]
+        if k not in places and path in unclaimed:
+            unclaimed.remove(path)
             places[k] = _placed(entries[k], out, path.parent.relative_to(out), stem)
     return places
 
@@ -225,7 +245,7 @@ def _is_free(entry: Entry) -> bool:
 def _named(entries: Sequence[Entry], out: Path) -> Iterator[Entry]:
     """Each under its own file's name, within as many of its folders as tell it from the rest."""
     places = _earlier_places(entries, out)
-    taken = {str(path).casefold() for each in places.values() for path in each.outputs()}
+    taken = {path for each in places.values() for path in each.claims()}
     repeated = len({each.source.name.casefold() for each in entries}) < len(entries)
     root = Path(os.path.commonpath([each.source.parent for each in entries]))
     for k, entry in enumerate(entries):
@@ -236,15 +256,11 @@ def _named(entries: Sequence[Entry], out: Path) -> Iterator[Entry]:
             for start in range(first, -1, -1)
             for stem in _stems(entry.source)
         )
-        free = (
-            each
-            for each in candidates
-            if taken.isdisjoint(str(path).casefold() for path in each.outputs()) and _is_free(each)
-        )
+        free = (each for each in candidates if taken.isdisjoint(each.claims()) and _is_free(each))
         place = places.get(k) or next(free, None)
         if place is None:
             raise InputError(f"{out} holds other results named like {entry.given}. Choose another.")
-        taken |= {str(path).casefold() for path in place.outputs()}
+        taken |= place.claims()
         yield place
 
 
@@ -321,18 +337,11 @@ def table_edits(path: Path, parts: Sequence[str]) -> dict[int, str]:
     return edits
 
 
-def write_table(path: Path, components: Sequence[Component], earlier: Path | None = None) -> None:
+def write_table(path: Path, components: Sequence[Component], earlier: Path | None) -> None:
     """The columns that a user added to the `earlier` table are kept."""
-    added = _numbered_rows(earlier, len(components)) if earlier else {}
-    rows = []
-    for each in components:
-        ours = {name: getattr(each, name) for name in _COLUMNS}
-        cells = {name: f"{x:.3g}" if isinstance(x, float) else str(x) for name, x in ours.items()}
-        theirs = added.get(each.component, {}).items()
-        notes = {name: guard_cell(cell) for name, cell in theirs if name not in cells}
-        rows.append({name: cell or _BLANKS[0] for name, cell in cells.items()} | notes)
-    with path.open("w", encoding="utf-8", newline="") as file:
-        names = list(dict.fromkeys(name for row in rows for name in row))
-        writer = csv.DictWriter(file, names, delimiter="\t", lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(rows)
+    table = pd.DataFrame(components)[_COLUMNS].replace("", _BLANKS[0])
+    if earlier:
+        theirs = pd.DataFrame.from_dict(_numbered_rows(earlier, len(table)), orient="index")
+        added = theirs.drop(columns=_COLUMNS, errors="ignore")
+        table = table.join(added.map(guard_cell, na_action="ignore"))
+    table.to_csv(path, sep="\t", float_format="%.3g", index=False, lineterminator="\n")

@@ -11,7 +11,7 @@ import joblib
 import numpy as np
 
 from headwater.cli.clean import bids, folder
-from headwater.cli.clean.folder import RECORD, REPORT, Entry, digest, read_record
+from headwater.cli.clean.folder import RECORD, REPORT, Entry, digest, read_record, records_in
 from headwater.cli.outputs import check_outputs
 from headwater.core.errors import InputError, listing, silenced, warn
 from headwater.core.parallel import cluster_in_use, fan_out, thread_count
@@ -29,6 +29,7 @@ from headwater.eeg import (
     Run,
     Session,
     layout,
+    overruled,
     prepare,
 )
 from headwater.io import load, save
@@ -81,6 +82,14 @@ class _Job:
                 return False
         names = {*self.earlier["outputs"], *(path.name for path in self.entry.outputs())}
         return all(map(self.is_intact, names))
+
+    def set_aside(self) -> None:
+        """Keep a copy of cleaned data that someone has changed since."""
+        for name, stated in self.earlier.get("outputs", {}).items():
+            path = self.entry.cleaned.with_name(name)
+            if path.exists() and path.stat().st_size and digest([path]) != stated:
+                copy = shutil.copy2(path, f"{path}.changed-{digest([path])[:8]}")
+                warn(f"{name} had changed since it was written, and is now {Path(copy).name}.")
 
     def refusal(self) -> InputError:
         return InputError(
@@ -155,8 +164,8 @@ class _Cleaner:
     def _read(self, job: _Job) -> None:
         entry = job.entry
         job.recording = read_recording([entry.source], ReadOptions())
-        if job.recording.kind != "eeg":
-            kind = job.recording.kind
+        kind = job.recording.kind
+        if kind != "eeg":
             raise InputError(f"It holds {kind} data, not EEG or MEG. Use headwater separate.")
         native = job.recording.native
         job.run = prepare(
@@ -171,7 +180,7 @@ class _Cleaner:
         shared = (record[name] for name in ("bad_channels", "groups", "labelled_by", "edited"))
         earlier = Decomposition(model, components, *shared)
         edits = {k: part for job in jobs for k, part in job.edits.items()}
-        session = Session([job.run for job in jobs], self.options, earlier.overruled(edits))
+        session = Session([job.run for job in jobs], self.options, overruled(earlier, edits))
         # The first format has no digest, but its model is centred on its recording's means.
         if (
             record["format"] == 1
@@ -181,7 +190,9 @@ class _Cleaner:
         return session
 
     def _fitted(self, jobs: Sequence[_Job]) -> Session:
-        for job in (job for job in jobs if job.earlier and not self.force):
+        for job in jobs:
+            if self.force or not job.earlier:
+                continue
             if job.edits or (job.earlier["edited"] and job.entry.table.exists()):
                 raise InputError(
                     "Its files or the options have changed, and a new fit would lose the edits in "
@@ -190,14 +201,6 @@ class _Cleaner:
             if job.earlier["format"] == 1 and not job.entry.has_fingerprint(job.earlier):
                 raise job.refusal()
         return Session([job.run for job in jobs], self.options)
-
-    def _set_aside(self, job: _Job) -> None:
-        """Keep a copy of cleaned data that someone has changed since."""
-        for name, stated in job.earlier.get("outputs", {}).items():
-            path = job.entry.cleaned.with_name(name)
-            if path.exists() and path.stat().st_size and digest([path]) != stated:
-                copy = shutil.copy2(path, f"{path}.changed-{digest([path])[:8]}")
-                warn(f"{name} had changed since it was written, and is now {Path(copy).name}.")
 
     def _write(self, job: _Job, cleaning: Cleaning, together: list[str], resumed: bool) -> Record:
         entry = job.entry
@@ -210,7 +213,7 @@ class _Cleaner:
             else:
                 save(cleaning.model, stage / entry.model.name)
             outputs = {file.name: digest([file]) for file in sorted(stage.iterdir())}
-            self._set_aside(job)
+            job.set_aside()
             kept = entry.table if resumed and entry.table.exists() else None
             if not kept or folder.table_edits(kept, [each.part for each in cleaning.components]):
                 folder.write_table(stage / entry.table.name, cleaning.components, kept)
@@ -246,12 +249,13 @@ class _Cleaner:
             if self._skip_if_done(jobs):
                 return
             cleanings = session.cleanings()
+        if jobs[0].outcome:  # they failed
+            return
         together = sorted(job.entry.content for job in jobs)
-        for job, cleaning in zip(jobs, cleanings, strict=True) if not jobs[0].outcome else ():
+        for job, cleaning in zip(jobs, cleanings, strict=True):
             with _attempting([job]):
-                record = self._write(job, cleaning, together, resumed)
+                record = self._write(job, cleaning, together, resumed) | {"written": True}
                 job.outcome = _outcome(record, "applied" if resumed else "cleaned")
-                job.outcome["written"] = True
 
     def __call__(self, entries: Sequence[Entry]) -> list[Record]:
         """What became of each recording of a session."""
@@ -266,7 +270,9 @@ class _Cleaner:
                 self._skip_if_done(jobs)
         alike: dict[object, list[_Job]] = {}
         with mne.use_log_level("error"):
-            for job in (job for job in jobs if not job.outcome):
+            for job in jobs:
+                if job.outcome:
+                    continue
                 with _attempting([job]):
                     self._read(job)
                     # A BIDS session may hold several kinds of recording.
@@ -301,7 +307,7 @@ def _each(cleaner: _Cleaner, sessions: list[list[Entry]]) -> list[list[Record]]:
 
 def _cleaned_before(out: Path, entries: list[Entry]) -> Iterator[Record]:
     """The folder's other recordings, which stay in the study's report."""
-    for path in sorted(set(out.rglob(f"*_{RECORD}")) - {entry.record for entry in entries}):
+    for path in sorted(records_in(out) - {entry.record for entry in entries}):
         record = read_record(path)
         report = path.with_name(path.name.removesuffix(RECORD) + REPORT)
         if record and report.exists():
@@ -318,7 +324,7 @@ def clean_study(
     entries = folder.find_entries(paths, root)
     inputs = [file for entry in entries for file in entry.files]
     check_outputs(out, [entry.cleaned for entry in entries], inputs, True)
-    if not any(out.rglob(f"*_{RECORD}")):
+    if not records_in(out):
         check_outputs(out, [out / REPORT], [], force)
     if entries[0].bids_path:
         bids.describe(paths[0], out)
@@ -341,7 +347,7 @@ def clean_study(
     for message, names in warned.items():
         warn(f"{listing(names, 4)}: {message}")
     study = CleanedStudy(records, _as_recorded(options))
-    if any(root.rglob(f"*_{RECORD}")):
+    if records_in(root):
         whole = replace(study, records=[*records, *_cleaned_before(root, entries)])
         failures = [f"{each['name']} failed. {each['error']}" for each in whole.failed]
         with staged_file(out / REPORT) as stage:

@@ -23,10 +23,9 @@ from headwater.io.options import ReadOptions
 from headwater.io.recording import Recording, Role
 
 if TYPE_CHECKING:
-    from mne import Evoked, Info
+    from mne import Evoked
     from mne.io import BaseRaw
 
-    from headwater.core.eeg import Recorded
 
 _ROLE_TYPES: dict[str, Role] = {"eog": "EOG", "ecg": "ECG", "stim": "trigger"}
 _KNOWN_TO_MNE = {"uV": 1e-6, "\xb5V": 1e-6, "\x83\xcaV": 1e-6, "mV": 1e-3}
@@ -44,11 +43,11 @@ class EegFile:
     evokeds: "tuple[Evoked, ...]" = ()  # a file of averages, which are read as epochs
 
 
-def _roles(info: "Info") -> tuple[Role, ...]:
+def _roles(info: "eeg.Info") -> tuple[Role, ...]:
     brain = set(eeg.brain_channels(info))
     true_types = eeg.types_by_name(info)
     roles: list[Role] = []
-    for name, kind in zip(info["ch_names"], info.get_channel_types(), strict=True):
+    for name, kind in eeg.channel_types(info).items():
         if name in info["bads"]:
             roles.append("bad")
         elif name in brain and name not in true_types:
@@ -60,13 +59,9 @@ def _roles(info: "Info") -> tuple[Role, ...]:
     return tuple(roles)
 
 
-def _is_long(native: "Recorded") -> bool:
-    return eeg.is_raw(native) and goes_to_disk((native.n_times, len(native.ch_names)))
-
-
-def _samples(native: "Recorded", factors: Array | float) -> "tuple[Recorded, Array]":
+def _samples(native: "eeg.Recorded", factors: Array | float) -> "tuple[eeg.Recorded, Array]":
     """The recording times these factors, and its rows. Those of a long one are kept on disk."""
-    if not _is_long(native):
+    if not (eeg.is_raw(native) and goes_to_disk((native.n_times, len(native.ch_names)))):
         native = native.load_data(verbose="error") if eeg.is_raw(native) else native
         rows = eeg.rows_of(native, native.ch_names)
         if np.any(factors != 1):
@@ -81,7 +76,9 @@ def _samples(native: "Recorded", factors: Array | float) -> "tuple[Recorded, Arr
     return holding(native, rows), rows
 
 
-def _from_mne(native: "Recorded", paths: Sequence[Path], factors: Array | float = 1.0) -> Recording:
+def _from_mne(
+    native: "eeg.Recorded", paths: Sequence[Path], factors: Array | float = 1.0
+) -> Recording:
     native, rows = _samples(native, factors)
     return Recording(
         "eeg",
@@ -102,7 +99,7 @@ def _unit_factors(raw: "BaseRaw", file: EdfFile) -> Array:
     """MNE takes every channel for EEG, and knows only some spellings of micro and millivolts."""
     others = {}
     factors = np.ones(len(raw.ch_names))
-    for k, (name, kind) in enumerate(zip(raw.ch_names, raw.get_channel_types(), strict=True)):
+    for k, (name, kind) in enumerate(eeg.channel_types(raw.info).items()):
         unit = file.signals[k].physical_dimension.strip()
         if kind == "stim" or not unit:
             continue
@@ -188,7 +185,7 @@ def _check_gzip(path: Path) -> None:
                 check_unpacked(path, stream.tell(), "Crop it in MNE, and save the parts.")
 
 
-def _as_epochs(evokeds: "list[Evoked]") -> "Recorded":
+def _as_epochs(evokeds: "list[Evoked]") -> "eeg.Recorded":
     """One epoch for each of a file's responses."""
     import mne
 
@@ -201,26 +198,26 @@ def _as_epochs(evokeds: "list[Evoked]") -> "Recorded":
     return epochs
 
 
-def _read_native(path: Path) -> "tuple[Recorded, tuple[Evoked, ...]]":
+def _read_native(path: Path) -> "tuple[eeg.Recorded, tuple[Evoked, ...]]":
     """The recording, and the responses that it was made of if the file holds averages."""
     import mne
 
-    is_fif = path.name.lower().endswith((".fif", ".fif.gz"))
     try:
         return mne.io.read_raw(path, preload=path.suffix.lower() in (".gz", ".set")), ()
     except (ValueError, TypeError) as not_raw:
+        is_fif = path.name.lower().endswith((".fif", ".fif.gz"))
+        if is_fif and mne.what(path) == "evoked":
+            evokeds = mne.read_evokeds(path, proj=False)
+            return _as_epochs(evokeds), tuple(evokeds)
         with suppress(ValueError, TypeError):
             if path.suffix.lower() == ".set":
                 return mne.read_epochs_eeglab(path), ()
-            if is_fif and mne.what(path) != "evoked":
+            if is_fif:
                 return mne.read_epochs(path, proj=False), ()
-        if not (is_fif and mne.what(path) == "evoked"):
-            raise not_raw from None
-    evokeds = mne.read_evokeds(path, proj=False)
-    return _as_epochs(evokeds), tuple(evokeds)
+        raise not_raw from None
 
 
-def _precision(native: "Recorded", path: Path, data: Array) -> str:
+def _precision(native: "eeg.Recorded", path: Path, data: Array) -> str:
     if path.suffix.lower() == ".set":
         head = 1e6 * data[:1000]
         return "single" if np.allclose(head.astype(np.float32), head, 1e-13, 0, True) else "double"

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import mne
 import numpy as np
@@ -18,9 +17,6 @@ from headwater.io._eeg.edf import write_edf
 from headwater.io._matlab import replace_in_mat
 from headwater.io.eeg import optional
 from headwater.io.recording import Recording
-
-if TYPE_CHECKING:
-    from headwater.core.eeg import Recorded
 
 
 @dataclass(frozen=True)
@@ -53,46 +49,44 @@ class _Backed(mne.io.BaseRaw):
         release(table.rows)
 
 
-def _backed(
-    info: mne.Info, first: int, annotations: mne.Annotations, rows: Array
-) -> mne.io.BaseRaw:
-    """The annotations' onsets count from the first row."""
+def holding(raw: mne.io.BaseRaw, rows: Array, other: mne.Info | None = None) -> mne.io.BaseRaw:
+    """A recording like this one, of other samples; and perhaps of `other` channels."""
+    info = other or raw.info
     calibrations = np.array([channel["cal"] * channel["range"] for channel in info["chs"]])
-    raw = _Backed(
+    backed = _Backed(
         info.copy(),
-        first_samps=[first],
-        last_samps=[first + len(rows) - 1],
-        raw_extras=[{"table": _Table(rows, first, calibrations)}],
+        first_samps=[raw.first_samp],
+        last_samps=[raw.first_samp + len(rows) - 1],
+        raw_extras=[{"table": _Table(rows, raw.first_samp, calibrations)}],
         verbose="error",
     )
-    return raw.set_annotations(annotations, verbose="error")
-
-
-def holding(raw: mne.io.BaseRaw, rows: Array) -> mne.io.BaseRaw:
-    """A recording like this one, of other samples."""
     notes = raw.annotations
-    notes = mne.Annotations(
-        notes.onset - raw.first_time, notes.duration, notes.description, ch_names=notes.ch_names
-    )
-    return _backed(raw.info, raw.first_samp, notes, rows)
+    onsets = notes.onset - raw.first_time  # they count from the first row
+    about = None if other else notes.ch_names
+    notes = mne.Annotations(onsets, notes.duration, notes.description, ch_names=about)
+    return backed.set_annotations(notes, verbose="error")
 
 
-def as_sources(native: "Recorded", sources: Array, names: Sequence[str]) -> "Recorded":
+def as_sources(native: "eeg.Recorded", sources: Array, names: Sequence[str]) -> "eeg.Recorded":
     """An MNE object like `native`, with its events, whose channels are the sources."""
     info = mne.create_info(list(names), native.info["sfreq"], "misc")
     info.set_meas_date(native.info["meas_date"])
     if eeg.is_epochs(native):
         stacked = sources.reshape(len(native), -1, len(names)).swapaxes(1, 2)
-        events = {"events": native.events, "event_id": native.event_id, "on_missing": "ignore"}
         return mne.EpochsArray(
-            stacked, info, tmin=native.tmin, metadata=native.metadata, verbose="error", **events
+            stacked,
+            info,
+            native.events,
+            native.tmin,
+            native.event_id,
+            on_missing="ignore",
+            metadata=native.metadata,
+            verbose="error",
         )
-    notes = native.annotations
-    notes = mne.Annotations(notes.onset - native.first_time, notes.duration, notes.description)
-    return _backed(info, native.first_samp, notes, sources)
+    return holding(native, sources, info)
 
 
-def _exportable(path: Path, native: "Recorded", nudge: float = 0.0) -> "Recorded":
+def _exportable(path: Path, native: "eeg.Recorded", nudge: float = 0.0) -> "eeg.Recorded":
     """A copy for MNE's exporters, with its annotations later by so many samples."""
     if {"mag", "grad"} & set(native.get_channel_types()):
         raise InputError(f"{path.name} cannot hold MEG. Write .fif instead.")

@@ -250,8 +250,8 @@ def coarsen(
         if out:
             hw.causal.write(fit.to_sem(), out)
     inputs = listing((path.name for path in files), 3)
-    settings = {"Input": inputs, "τ": "; ".join(options.tau or ()), "Seed": str(seed)}
-    settings = {name: text for name, text in settings.items() if text}
+    tau = {"τ": "; ".join(options.tau)} if options.tau else {}
+    settings = {"Input": inputs, **tau, "Seed": str(seed)}
     present(
         result,
         f"Macro variables of {inputs}",

@@ -175,7 +175,8 @@ def mne_ica(
     import mne
 
     # The principal axes beyond the sources carry what the model leaves untouched.
-    axes, strength, _ = np.linalg.svd(mixing / scale[:, None])
+    scaled = mixing / scale[:, None]
+    axes, strength, _ = np.linalg.svd(scaled)
     count = mixing.shape[1]
 
     ica = mne.preprocessing.ICA(n_components=None, method="infomax", verbose="error")
@@ -192,7 +193,7 @@ def mne_ica(
     ica.pca_mean_ = mean / scale
     ica.pca_components_ = axes.T
     ica.pca_explained_variance_ = np.pad(strength**2, (0, len(axes) - count))
-    ica.mixing_matrix_ = axes[:, :count].T @ (mixing / scale[:, None])
+    ica.mixing_matrix_ = axes[:, :count].T @ scaled
     ica.unmixing_matrix_ = np.linalg.inv(ica.mixing_matrix_)
     ica._ica_names = [f"ICA{k:03d}" for k in range(count)]
     return ica

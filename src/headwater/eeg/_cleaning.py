@@ -171,28 +171,26 @@ class Session:
         labels = labelled(model, self.info, with_leads, self.leads)
         if "not used" in labels.method and set(self.info.get_channel_types()) == {"eeg"}:
             warn(labels.method)
-        choices = [
-            choose(label, self._events, options.remove, options.threshold) for label in labels
-        ]
         model.centre_on(self.means(), model.rank_)
-        components = tuple(
-            Component(
-                **asdict(label),
-                status="bad" if choice.parts else "good",
-                part=", ".join(choice.parts),
-                status_description=choice.reason,
-                verdict=finding.verdict,
-                stability=finding.stability,
-                purity=finding.purity,
-                purity_lower=finding.purity_lower,
-                variance=float(share),
+        components = []
+        shares = model.explained_variance_ratio_.tolist()
+        for label, finding, share in zip(labels, trust.findings, shares, strict=True):
+            part, reason = choose(label, self._events, options.remove, options.threshold)
+            components.append(
+                Component(
+                    **asdict(label),
+                    status="bad" if part else "good",
+                    part=part,
+                    status_description=reason,
+                    verdict=finding.verdict,
+                    stability=finding.stability,
+                    purity=finding.purity,
+                    purity_lower=finding.purity_lower,
+                    variance=share,
+                )
             )
-            for label, choice, finding, share in zip(
-                labels, choices, trust.findings, model.explained_variance_ratio_, strict=True
-            )
-        )
         groups = [list(group.members) for group in trust.groups if group.stable]
-        return Decomposition(model, components, self.bad, groups, labels.method)
+        return Decomposition(model, tuple(components), self.bad, groups, labels.method)
 
     def _unfiltered_sources(self, run: Run) -> Array:
         """Centred in each run, so that cleaning keeps every channel's mean."""
@@ -234,7 +232,8 @@ class Session:
         unfiltered = np.vstack([self._unfiltered_sources(run) for run in self.runs])
         removed, pulse = sources.artefacts(unfiltered, parts)
         # Both get one filter, so that they differ only by what was removed.
-        shown, shown_removed = (time.band(x, FIT_HIGHPASS) for x in (unfiltered, removed))
+        shown = time.band(unfiltered, FIT_HIGHPASS)
+        shown_removed = time.band(removed, FIT_HIGHPASS)
         before = shown @ sources.maps.T
         after = (shown - shown_removed) @ sources.maps.T
         alpha_before, alpha_meant, alpha_after = (

@@ -240,15 +240,10 @@ class Sources:
         return removed, pulse
 
 
-class Removal(NamedTuple):
-    parts: list[str]  # none if the component is kept
-    reason: str
-
-
 def choose(
     label: Label, events: Mapping[str, Events], kinds: Sequence[str], threshold: float
-) -> Removal:
-    """The parts of a component that the evidence justifies removing."""
+) -> tuple[str, str]:
+    """The parts of a component that the evidence justifies removing, if any; and the reason."""
     parts = [part for part in events if events[part].component == label.component]
     reasons = [f"It holds most of the {part} ({len(events[part].rows)} found)." for part in parts]
     said = f"It is {label.label} with probability {label.probability:.2f}"
@@ -260,7 +255,7 @@ def choose(
             reasons.append(f"{said}.")
         elif not parts:
             reasons.append(f"{said}; heartbeats go with the component that holds most of them.")
-    return Removal(parts, " ".join(reasons))
+    return ", ".join(parts), " ".join(reasons)
 
 
 def share_left(before: Array, after: Array, events: Events, time: Stretches) -> float | None:

@@ -101,13 +101,13 @@ class _Matcher:
 
     def images(self, item: Family) -> list[Family]:
         """What ω gives, or else the candidates, those with the fewest targets first."""
-        if item.parameters:
-            if self.is_given:
-                return [self.problem._image(item)]
-            return list(filter(None, (self.test.image(item, targets) for targets in self.groups)))
         if self.is_given:
             image = self.problem._image(item)
+            if item.parameters:
+                return [image]
             return [self.allowed(image, 1e-13 * np.abs(item.offset).max(initial=0.0)) or image]
+        if item.parameters:
+            return list(filter(None, (self.test.image(item, targets) for targets in self.groups)))
         mean, deviation, _ = self.test.marginals(self.test.micro, item)
         candidates = (
             self.allowed(Family.single(targets, mean.value[at]), mean.error[at])
@@ -196,11 +196,12 @@ class _Inquiry:
         if not self.families:
             return self.whole
         singles = self.singles.copy()
-        for family in self.families if self.test.proves_families else ():
-            if not self.matcher.options(family):
-                singles += self.test.suspects(family)
-            points = (gap(image, self.required) for image in self.matcher.images(family))
-            singles += map(family.at, filter(None, points))
+        if self.test.proves_families:
+            for family in self.families:
+                if not self.matcher.options(family):
+                    singles += self.test.suspects(family)
+                points = (gap(image, self.required) for image in self.matcher.images(family))
+                singles += map(family.at, filter(None, points))
         return self._search(list(dict.fromkeys(singles)))
 
     def _result(
@@ -266,8 +267,11 @@ class _Inquiry:
     def _disorder(self, pair: tuple[int, int]) -> Refutation:
         lower, upper = (self.micro(self.probed.items[k]) for k in pair)
         first, second = (list(map(self.macro, self.probed.options[k])) for k in pair)
-        given = self.matcher.is_given
-        how = "ω sends them to" if given else "their distributions are matched only by"
+        how = (
+            "ω sends them to"
+            if self.matcher.is_given
+            else "their distributions are matched only by"
+        )
         return Witness("order", (lower, upper), (first[0], second[0])), (
             f"The order is broken: {upper} is {lower} and more, but {how} {' or '.join(first)} and "
             f"{' or '.join(second)}, of which the second does not extend the first."
@@ -295,9 +299,10 @@ class _Inquiry:
                 return self._disorder((i, j))
         wanted = self._left_to_singles()
         if missed := search.missed(wanted):
-            given = self.matcher.is_given
             cause = (
-                "ω sends nothing to it" if given else "no micro intervention has its distribution"
+                "ω sends nothing to it"
+                if self.matcher.is_given
+                else "no micro intervention has its distribution"
             )
             reason = f"Nothing reaches the macro intervention {self.macro(missed)}: {cause}."
             return Witness("unreached", (), (self.macro(missed),)), reason

@@ -1,8 +1,8 @@
 """Macro models that are exact by construction (Rubenstein, Weichwald et al., 2017)."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from itertools import compress
 from typing import NamedTuple
@@ -12,13 +12,22 @@ import numpy as np
 import scipy.linalg
 from scipy import sparse
 
-from headwater.causal._scm import syntax
 from headwater.causal._scm.arithmetic import FUNCTIONS, Function
 from headwater.causal._scm.geometry import TOLERANCE, Families
 from headwater.causal._scm.interventions import Family
+from headwater.causal._scm.refusals import check_limit
 from headwater.causal._scm.sem import SEM, renamed
 from headwater.causal._scm.structure import CONSTANTS, Names
-from headwater.causal._scm.syntax import Node, Nodes, identity, weighted_sum
+from headwater.causal._scm.syntax import (
+    Node,
+    Nodes,
+    identity,
+    name,
+    number,
+    substitute,
+    substitute_all,
+    weighted_sum,
+)
 from headwater.causal._scm.transformation import Transformation
 from headwater.causal.measurements import fresh
 from headwater.core.arrays import Array
@@ -79,17 +88,17 @@ def relabel(model: SEM, names: Mapping[str, str]) -> Transformation:
         raise InputError("Two variables would get the same name. Give each its own.")
     # A variable that takes a constant's name must not capture that constant's uses.
     captured = (CONSTANTS.keys() & new.values()) - model._structure.nodes.keys()
-    constants = {key: syntax.number(CONSTANTS[key]) for key in captured}
+    constants = {key: number(CONSTANTS[key]) for key in captured}
     source = {
         section: {
-            new.get(key, key): renamed(syntax.substitute(node, constants), names)
+            new.get(key, key): renamed(substitute(node, constants), names)
             for key, node in nodes.items()
         }
         for section, nodes in model._source.items()
     }
     images = [replace(f, targets=tuple(new[t] for t in f.targets)) for f in model._allowed]
     images = [image.restricted(image.targets) for image in images]  # sorted again
-    return _assemble(model, source, {new[key]: syntax.name(key) for key in new}, images)
+    return _assemble(model, source, {new[key]: name(key) for key in new}, images)
 
 
 def compose(first: Transformation, second: Transformation) -> Transformation:
@@ -106,7 +115,7 @@ def compose(first: Transformation, second: Transformation) -> Transformation:
     """
     if first.macro is not second.micro:
         raise InputError("The second transformation must start from the first one's macro model.")
-    tau = syntax.substitute_all(second._readout, first._readout)
+    tau = substitute_all(second._readout, first._readout)
     composed = Transformation(first.micro, second.macro, tau)
     if first._rules and second._rules:
         middle = list(map(first._image, first._items()))
@@ -267,8 +276,7 @@ def average(model: SEM, groups: Mapping[str, Sequence[str]]) -> Transformation:
     return _assemble(model, source, tau, images)
 
 
-@dataclass(frozen=True)
-class _Interval:
+class _Interval(NamedTuple):
     """All the numbers from `low` to `high`, for bounding an expression over all its inputs."""
 
     low: float
@@ -278,13 +286,10 @@ class _Interval:
     def around(*values: float) -> "_Interval":
         return _REALS if np.isnan(values).any() else _Interval(min(values), max(values))
 
-    def __iter__(self) -> Iterator[float]:
-        return iter((self.low, self.high))
-
-    def __add__(self, other: "_Interval") -> "_Interval":
+    def __add__(self, other: "_Interval") -> "_Interval":  # type: ignore[override]
         return self.around(self.low + other.low, self.high + other.high)
 
-    def __mul__(self, other: Iterable[float]) -> "_Interval":
+    def __mul__(self, other: Iterable[float]) -> "_Interval":  # type: ignore[override]
         return self.around(*(x and y and x * y for x in self for y in other))
 
     def __abs__(self) -> "_Interval":
@@ -434,11 +439,13 @@ def equilibrium(dynamics: SEM) -> Transformation:
         which in the linear case is rewritten without self-loops.
     """
     names = dynamics.variables
-    if len(names) > _MOST_DYNAMICS:
-        raise InputError(
-            f"There are {len(names):,} variables; stability is checked for at most "
-            f"{_MOST_DYNAMICS:,}. Marginalise first."
-        )
+    check_limit(
+        "Stability would be checked for",
+        len(names),
+        "variables",
+        _MOST_DYNAMICS,
+        "Marginalise first.",
+    )
     if not dynamics._system.is_linear(names, any_noise=True):
         _check_contraction(dynamics)
         return _assemble(dynamics, dynamics._source, identity(names), dynamics._allowed)

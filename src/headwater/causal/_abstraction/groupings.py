@@ -17,6 +17,7 @@ from headwater.causal._abstraction.constructions import LinearEquations, average
 from headwater.causal._abstraction.result import Check
 from headwater.causal._scm.geometry import TOLERANCE
 from headwater.causal._scm.interventions import subsets
+from headwater.causal._scm.refusals import check_limit
 from headwater.causal._scm.sem import SEM
 from headwater.causal._scm.transformation import Transformation
 from headwater.causal.measurements import fresh
@@ -104,8 +105,9 @@ def _splits(labels: Labels) -> Iterator[Labels]:
     groups = _members(labels)
     for size in range(1, len(labels)):
         for group in groups:
-            for cut in combinations(group, size) if len(group) >= 2 * size else ():
-                yield _numbered(-1 if k in cut else label for k, label in enumerate(labels))
+            if len(group) >= 2 * size:
+                for cut in combinations(group, size):
+                    yield _numbered(-1 if k in cut else label for k, label in enumerate(labels))
 
 
 def _partitions(start: Labels, effects: Array) -> Iterator[Labels]:
@@ -182,11 +184,13 @@ def exact_groupings(model: SEM, *, limit: int = 10) -> Groupings:
     if not isinstance(model, SEM):
         raise InputError(f"The model is a {type(model).__name__}; it must be a hw.causal.SEM.")
     names = model.variables
-    if len(names) > MAX_VARIABLES:
-        raise InputError(
-            f"There are {len(names):,} variables and the limit is {MAX_VARIABLES}. Marginalise "
-            "first, or give the groups yourself to hw.causal.average."
-        )
+    check_limit(
+        "There are",
+        len(names),
+        "variables",
+        MAX_VARIABLES,
+        "Marginalise first, or give the groups yourself to hw.causal.average.",
+    )
     start = _numbered(tuple(key in f.targets for f in model._by_targets()) for key in names)
     exact: list[Grouping] = []
     failures: list[str] = []

@@ -110,7 +110,8 @@ def _keeps_order(lower: Family, upper: Family, lower_image: Family, upper_image:
         is_kept = geometry.keeps_order(lower, upper, lower_image, upper_image)
         if is_kept or not np.isfinite([*lower.bounds, *upper.bounds]).any():
             return is_kept
-    a, b = (_Member(family, congruent=True) for family in (lower, upper))
+    a = _Member(lower, congruent=True)
+    b = _Member(upper, congruent=True)
     broken = Not(_agree(a.of(lower_image)[0], b.of(upper_image)[0]))
     return solve([_agree(a.values, b.values), broken], a.scope, b.scope).impossible
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain, repeat
+from itertools import zip_longest
 from textwrap import shorten
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -119,8 +119,7 @@ class Check(Result):
         if self.uniform is False or self.verdict == "not exact":
             return dict.fromkeys(_NOTIONS, False)
         known = [self.uniform, *self._stronger()]
-        rest = repeat(False if False in known else None)
-        return dict(zip(_NOTIONS, chain(known, rest), strict=False))
+        return dict(zip_longest(_NOTIONS, known, fillvalue=False if False in known else None))
 
     @property
     def worst(self) -> Deviation | None:

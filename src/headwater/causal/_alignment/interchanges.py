@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from headwater.causal._scm.refusals import check_known
 from headwater.causal._scm.sem import SEM
 from headwater.causal._scm.solving import solve
 from headwater.causal._scm.structure import warn_of_numbers, written_name
 from headwater.core.arrays import Array
-from headwater.core.errors import InputError, listing, suggestion
+from headwater.core.errors import InputError, listing
 from headwater.core.validation import as_real
 
 UNSWAPPED = -1
@@ -45,10 +46,7 @@ class Algorithm:
     ) -> None:
         if not isinstance(macro, SEM):
             raise InputError("macro must be a hw.causal.SEM.")
-        for key in (*variables, output):
-            if key not in macro.variables:
-                hint = suggestion(str(key), macro.variables)
-                raise InputError(f"The macro model has no variable {key!r}.{hint}")
+        check_known([*variables, output], macro.variables, "The macro model has no variable")
         if not 0 < len(set(variables)) == len(variables) <= _MOST_VARIABLES:
             raise InputError(
                 f"variable has {len(variables)} names, and must have from 1 to {_MOST_VARIABLES} "

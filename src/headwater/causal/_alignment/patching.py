@@ -12,8 +12,9 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
+from headwater.causal._scm.refusals import check_known
 from headwater.core.arrays import Array
-from headwater.core.errors import InputError, listing, suggestion
+from headwater.core.errors import InputError, listing
 
 _BLOCK_WORK = 2e10  # parameters times tokens, in one forward pass
 _SMALL_WORK = 1e7  # the same for one input; below this, runs are cheap enough to be many
@@ -233,13 +234,13 @@ class Runner:
         network = copy.copy(self)
         network.module = copy.deepcopy(self.module)
         rng = torch.Generator().manual_seed(seed)
-        for p in (p.data for p in network.module.parameters() if p.is_floating_point()):
+        for p in filter(Tensor.is_floating_point, network.module.parameters()):
             if p.ndim > 1:
-                p.copy_(
+                p.data.copy_(
                     torch.randn(p.shape, generator=rng) * p.float().square().mean().item() ** 0.5
                 )
             elif p.ndim:
-                p.copy_(p[torch.randperm(len(p), generator=rng)])
+                p.data.copy_(p[torch.randperm(len(p), generator=rng)])
         return network
 
 
@@ -252,9 +253,8 @@ class Site:
     @torch.no_grad()
     def __init__(self, network: Runner, layer: str, position: ArrayLike | None) -> None:
         modules = dict(network.module.named_modules(remove_duplicate=False))
-        if not layer or layer not in modules:
-            hint = suggestion(str(layer), modules) or f" It has {listing(filter(None, modules))}."
-            raise InputError(f"The network has no submodule {layer!r}.{hint}")
+        del modules[""]  # the network itself
+        check_known([layer], modules, "The network has no submodule")
         self.network = network
         self.layer = layer
         self.module = modules[layer]

@@ -6,6 +6,7 @@ few directions are fitted, never a whole rotation, and the search starts from cl
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -54,8 +55,7 @@ class ScoredBasis(NamedTuple):
     basis: Tensor
 
 
-def _merit(scored: ScoredBasis) -> float:
-    return scored.merit
+_merit = attrgetter("merit")
 
 
 @dataclass

@@ -21,7 +21,7 @@ from headwater.causal._macro.experiments import (
     read_experiments,
     usual_deviation,
 )
-from headwater.causal._scm.problem_files import inside
+from headwater.causal._scm.refusals import inside
 from headwater.causal._scm.syntax import names_in
 from headwater.causal.measurements import picked, quoted, rounded, varies
 from headwater.core.arrays import Array

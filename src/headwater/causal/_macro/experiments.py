@@ -11,7 +11,7 @@ from scipy import stats
 
 from headwater.causal._scm import syntax
 from headwater.causal._scm.arithmetic import evaluate
-from headwater.causal._scm.problem_files import inside
+from headwater.causal._scm.refusals import check_known, inside
 from headwater.causal._scm.structure import Equation, Resolver, to_node
 from headwater.causal.measurements import (
     check_independent,
@@ -22,7 +22,7 @@ from headwater.causal.measurements import (
     varies,
 )
 from headwater.core.arrays import Array
-from headwater.core.errors import InputError, counted, listing, suggestion
+from headwater.core.errors import InputError, counted, listing
 from headwater.core.pytorch import evaluating
 from headwater.core.validation import Data, as_observed, as_real
 
@@ -92,16 +92,8 @@ def read_experiments(data: Experiments, by: str | None, fewest: int = 2) -> dict
     return frames
 
 
-def check_known(names: Iterable[str], known: Iterable[str], what: str) -> None:
-    present = dict.fromkeys(known)
-    for name in names:
-        if name not in present:
-            hint = suggestion(str(name), present) or f" There are {quoted(present)}."
-            raise InputError(f"There is no {what} {name!r}.{hint}")
-
-
 def columns_of(frame: pd.DataFrame, names: list[str]) -> Array:
-    check_known(names, frame, "column")
+    check_known(names, dict.fromkeys(frame), "There is no column")
     chosen = frame[names]
     for name in chosen.columns[chosen.columns.duplicated()]:
         raise InputError(f"Several columns are called {name!r}. Rename them.")

@@ -2,21 +2,20 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import pandas as pd
 
 from headwater.causal._macro.experiments import (
     Experiments,
-    check_known,
     columns_of,
     read_experiments,
 )
 from headwater.causal._macro.linear import learn_linear
 from headwater.causal._macro.nonlinear import StateCounts, learn_nonlinear
 from headwater.causal._macro.results import Groups, MacroFit, NonlinearMacroFit
-from headwater.causal._scm.problem_files import inside
+from headwater.causal._scm.refusals import check_known, check_limit, inside
 from headwater.causal.measurements import fresh, quoted
 from headwater.core.errors import InputError, warn
 from headwater.core.parallel import serial_blas
@@ -27,9 +26,9 @@ MOST_COLUMNS = {"linear": 500, "nonlinear": 20_000, "discrete": 20_000}
 Listings = Mapping[str, str | Sequence[str]]
 
 
-def _names(given: str | Iterable[str], known: Iterable[str], what: str) -> list[str]:
+def _names(given: str | Iterable[str], known: Collection[str], what: str) -> list[str]:
     names = list(map(str, as_sequence(given)))
-    check_known(names, known, what)
+    check_known(names, known, f"There is no {what}")
     return names
 
 
@@ -59,10 +58,7 @@ def _read_groups(
     if target is not None:
         members[target] = [str(target)]
     uses = Counter(name for names in members.values() for name in names)
-    if len(uses) > limit:
-        raise InputError(
-            f"The groups have {len(uses):,} columns and the limit is {limit:,}. Choose fewer."
-        )
+    check_limit("The groups have", len(uses), "columns", limit, "Choose fewer.")
     if odd := [name for name in uses if uses[name] > 1] + [k for k in members if not members[k]]:
         raise InputError(
             f"Each column can be in one group, and no group can be empty: see {quoted(odd)}."
@@ -146,7 +142,7 @@ def learn_macro(
         with inside(f"Under {name!r}"):
             parts[name] = [columns_of(frame, names) for names in members.values()]
     acted = {str(name): _names(given, members, "group") for name, given in (acts_on or {}).items()}
-    check_known(acted, frames, "intervention")
+    check_known(acted, frames, "There is no intervention")
     # For each group that has causes, the interventions that leave its equation alone.
     intact = {
         k: [name for name in frames if title not in acted.get(name, ())]

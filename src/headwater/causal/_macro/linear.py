@@ -55,8 +55,9 @@ def _weights(parts: Parts, groups: Groups, intact: Intact) -> tuple[list[Array],
     notes = []
     idle_names: list[str] = []
     for h, title in reversed(list(enumerate(titles))):
-        before = slice(edges[h])
-        place = slice(edges[h], edges[h + 1])
+        start = edges[h]
+        before = slice(start)
+        place = slice(start, edges[h + 1])
         strength = evidence[:, place].max(axis=1)
         rows = effects[strength > 1, place]
         idle = (evidence[:, place].max(axis=0) <= 1) & bool(len(rows))
@@ -91,11 +92,11 @@ def _weights(parts: Parts, groups: Groups, intact: Intact) -> tuple[list[Array],
         )
         effects[h, before] = line.slope @ sum_weights / noise
         evidence[h, before] = (
-            np.abs(effects[h, before]) / line.errors / critical(edges[h], len(observed))
+            np.abs(effects[h, before]) / line.errors / critical(start, len(observed))
         )
-        if line.moved < edges[h]:
+        if line.moved < start:
             notes.append(
-                f"The interventions move {line.moved} of {counted(edges[h], 'direction')} of the "
+                f"The interventions move {line.moved} of {counted(start, 'direction')} of the "
                 f"columns before {title!r}. Along the others, the weights are only a regression, "
                 "which is wrong if a column is an effect or shares a hidden cause. Intervene on "
                 "each column, or leave out those that are not causes."

@@ -21,7 +21,6 @@ from sklearn.cluster import KMeans
 from sklearn.linear_model import Ridge, RidgeCV
 from sklearn.model_selection import cross_val_predict
 
-from headwater.causal._macro.experiments import check_known
 from headwater.causal._macro.results import (
     MOST_LEVELS,
     Groups,
@@ -32,6 +31,7 @@ from headwater.causal._macro.results import (
     missed,
 )
 from headwater.causal._scm import syntax
+from headwater.causal._scm.refusals import check_known, check_limit
 from headwater.causal.measurements import varies
 from headwater.core.arrays import Array, standardise
 from headwater.core.errors import InputError
@@ -328,14 +328,16 @@ def nonlinear_share(causes: list[Array], effect: Array) -> float:
 
 def _read_states(states: StateCounts, titles: list[str]) -> list[int | None]:
     given = states if isinstance(states, Mapping) else dict.fromkeys(titles, states)
-    check_known(given, titles, "group")
+    check_known(given, titles, "There is no group")
     counts = [None if given.get(t) is None else check_count("states", given[t]) for t in titles]
     cells = math.prod(count or _MOST_STATES for count in counts)
-    if cells > _MOST_CELLS:
-        raise InputError(
-            f"The states could make {cells:,} combinations, and the limit is {_MOST_CELLS:,}. "
-            "Give fewer groups, or fewer states."
-        )
+    check_limit(
+        "The states could make",
+        cells,
+        "combinations",
+        _MOST_CELLS,
+        "Give fewer groups, or fewer states.",
+    )
     return counts
 
 
@@ -353,11 +355,12 @@ def _held_errors(
     x = Scaling.of(x)(x)
     target = Scaling.of(y[:, None])
     start = Perceptron.drawn([x.shape[1], 32, 16, 1], rng)
-    inner = _held_rows(np.sum(~held), rng)
-    (network,), _ = _train([[start]], x[~held], target(y[~held, None]), inner, rng)
+    seen = ~held
+    inner = _held_rows(seen.sum(), rng)
+    (network,), _ = _train([[start]], x[seen], target(y[seen, None]), inner, rng)
     predictions = (
-        fit([g[~held] for g in groups], y[~held], rng).predict([g[held] for g in groups]),
-        RidgeCV(np.logspace(-3, 5, 9)).fit(x[~held], y[~held]).predict(x[held]),
+        fit([g[seen] for g in groups], y[seen], rng).predict([g[held] for g in groups]),
+        RidgeCV(np.logspace(-3, 5, 9)).fit(x[seen], y[seen]).predict(x[held]),
         network(x[held])[:, 0] * target.scale + target.centre,
     )
     return [(predicted - y[held]) ** 2 / y[held].var() for predicted in predictions]
@@ -378,10 +381,10 @@ def learn_nonlinear(
     fit = partial(_discrete, _read_states(states, titles)) if form == "discrete" else _continuous
     names = [name for name in parts if name not in (aside or ())]
     sizes = {name: len(parts[name][0]) for name in names}
-    if sum(sizes.values()) < _FEWEST_ROWS:
+    rows = sum(sizes.values())
+    if rows < _FEWEST_ROWS:
         raise InputError(
-            f"There are {sum(sizes.values())} rows to fit, and the {form} form needs "
-            f"{_FEWEST_ROWS}. Record more."
+            f"There are {rows} rows to fit, and the {form} form needs {_FEWEST_ROWS}. Record more."
         )
     causes, y = _pooled(parts, names)
     for key, columns in zip(groups, [*causes, y], strict=True):

@@ -164,30 +164,34 @@ def _called(node: Node, args: list[Array]) -> Array:
 
 
 def _value(node: Node, values: Values) -> Rounded:
-    args = [_value(arg, values) for arg in node.args]
-    match node.op:
+    op, operands, label = node
+    args = [_value(arg, values) for arg in operands]
+    match op:
         case "number":
-            return Rounded.of(node.value)
+            return Rounded.of(label)
         case "name":
-            return values[node.value]
+            return values[label]
         case "call":
-            if node.value in _JUMPS:
+            if label in _JUMPS:
                 args = [Rounded(args[0].tidied())]
-            return _apply(FUNCTIONS[node.value][0], *args)
+            return _apply(FUNCTIONS[label][0], *args)
         case "python":
             return Rounded.of(_called(node, [arg.tidied() for arg in args]))
         case "not":
             return Rounded(_truth(args[0].value == 0, args[0].value))
         case "power":
-            power = args[1].tidied()
+            base, exponent = args
+            power = exponent.tidied()
             # A negative base has only whole powers, so those must not be moved.
-            return _apply(np.float_power, args[0], Rounded(power, args[1].error * (power % 1 > 0)))
+            return _apply(np.float_power, base, Rounded(power, exponent.error * (power % 1 > 0)))
         case "compare":
             gaps = [_operate(a, "-", b).value for a, b in pairwise(args)]
-            tests = (_OPERATORS[s](gap, 0) for s, gap in zip(node.value[1:], gaps, strict=True))
+            tests = (_OPERATORS[s](gap, 0) for s, gap in zip(label[1:], gaps, strict=True))
             return Rounded(_truth(reduce(np.logical_and, tests), *gaps))
-    total = Rounded(-args[0].value, args[0].error) if node.value[0] == "-" else args[0]
-    for symbol, arg in zip(node.value[1:], args[1:], strict=True):
+    total, *others = args
+    if label[0] == "-":
+        total = Rounded(-total.value, total.error)
+    for symbol, arg in zip(label[1:], others, strict=True):
         total = _operate(total, symbol, arg)
     return total
 
@@ -218,28 +222,29 @@ def _add(a: float, b: float) -> float:
 
 def affine(node: Node) -> Affine | None:
     """The expression in that form, if it has it."""
-    if node.op == "number":
-        return Affine({}, node.value)
-    if node.op == "name":
-        return Affine({node.value: 1.0}, 0.0)
-    forms = [form for form in map(affine, node.args) if form]
-    if node.op in ("python", "table", "draw", "text") or len(forms) < len(node.args):
+    op, args, label = node
+    if op == "number":
+        return Affine({}, label)
+    if op == "name":
+        return Affine({label: 1.0}, 0.0)
+    forms = [form for form in map(affine, args) if form]
+    if op in ("python", "table", "draw", "text") or len(forms) < len(args):
         return None
     varying = [form for form in forms if form.weights]
     if not varying:  # any names in it cancel, so their values do not matter
         return Affine({}, float(compute(node, defaultdict(lambda: Rounded(0.0))).tidied()))
-    if node.op == "sum":
-        factors = [-1.0 if symbol == "-" else 1.0 for symbol in node.value]
-    elif node.op == "product" and len(varying) == 1 and "%" not in node.value:
+    if op == "sum":
+        factors = [-1.0 if symbol == "-" else 1.0 for symbol in label]
+    elif op == "product" and len(varying) == 1 and "%" not in label:
         factors = [1.0]
-        for symbol, form in zip(node.value, forms, strict=True):
+        for symbol, form in zip(label, forms, strict=True):
             if symbol == "/" and (form.weights or not form.constant):
                 return None
             if not form.weights:
                 factors[0] *= form.constant if symbol == "*" else 1 / form.constant
         forms = varying
     else:
-        return forms[0] if node.op == "power" and forms[1] == ({}, 1.0) else None
+        return forms[0] if op == "power" and forms[1] == ({}, 1.0) else None
     weights: dict[str, float] = {}
     constant = 0.0
     for factor, form in zip(factors, forms, strict=True):

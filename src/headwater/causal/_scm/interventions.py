@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from headwater.causal._scm import syntax
 from headwater.causal._scm.arithmetic import Rounded, compute, constant_value
+from headwater.causal._scm.refusals import check_known, check_limit
 from headwater.causal._scm.structure import (
     CONSTANTS,
     Equations,
@@ -24,9 +24,20 @@ from headwater.causal._scm.structure import (
     warn_of_arithmetic,
     warn_of_numbers,
 )
-from headwater.causal._scm.syntax import Node, Nodes, names_in, number
+from headwater.causal._scm.syntax import (
+    Node,
+    Nodes,
+    is_name,
+    names_in,
+    number,
+    parse_do,
+    show,
+    spell,
+    substitute_all,
+    weighted_sum,
+)
 from headwater.core.arrays import Array
-from headwater.core.errors import InputError, listing, suggestion
+from headwater.core.errors import InputError, listing
 
 MAX_INTERVENTIONS = 10_000
 _MOST_FOR_ALL = 8  # variables, of which "all" sets every subset
@@ -96,7 +107,7 @@ class Family:
 
     def expressions(self) -> dict[str, Node]:
         return {
-            target: syntax.weighted_sum(zip(self.parameters, row, strict=True), offset)
+            target: weighted_sum(zip(self.parameters, row, strict=True), offset)
             for target, row, offset in zip(self.targets, self.slope, self.offset, strict=True)
         }
 
@@ -123,7 +134,7 @@ class Family:
 
     @cached_property
     def _key(self) -> tuple[object, ...]:
-        offset = " ".join(syntax.spell(x, 12) for x in self.offset.tolist())
+        offset = " ".join(spell(x, 12) for x in self.offset.tolist())
         return self.targets, offset, (self.slope + 0.0).tobytes(), self.bounds.tobytes()
 
     def __eq__(self, other: object) -> bool:
@@ -173,22 +184,20 @@ class Vocabulary:
             states = self.states.get(target, ())
             if node.op == "number" and node.value in range(len(states)):
                 state = states[int(node.value)]
-                node = Node("name" if syntax.is_name(state) else "text", (), state)
-            parts.append(f"{target}={syntax.show(node, digits)}")
+                node = Node("name" if is_name(state) else "text", (), state)
+            parts.append(f"{target}={show(node, digits)}")
         return f"do({', '.join(parts)})"
 
     def assignments(self, given: Intervention, place: str) -> dict[str, Node]:
         """From `do(X=1)` or a mapping, as written; but a state's name is always a "text" node."""
         if not isinstance(given, str | Mapping):
             raise InputError(f'{place} is {given!r:.60}; write an intervention as "do(X=1)".')
-        written = syntax.parse_do(given, place) if isinstance(given, str) else given
+        written = parse_do(given, place) if isinstance(given, str) else given
+        check_known(
+            written, self.variables, f"{place} sets", ", which is not a variable of that model"
+        )
         assigned = {}
         for target, value in written.items():
-            if target not in self.variables:
-                raise InputError(
-                    f"{place} sets {target!r}, which is not a variable of that model."
-                    + suggestion(str(target), self.variables)
-                )
             word = value.value if isinstance(value, Node) and value.op == "name" else value
             is_state = isinstance(word, str) and word in self.states.get(target, ())
             assigned[target] = Node("text", (), word) if is_state else to_node(value, place)
@@ -253,9 +262,7 @@ class Vocabulary:
                 )
             allowed |= dict.fromkeys(families)
             _check_count(len(allowed))
-        for key in ranges.keys() - used:
-            hint = suggestion(str(key), used)
-            raise InputError(f"ranges has {key!r}, which no intervention uses.{hint}")
+        check_known(ranges, sorted(used), "ranges has", ", which no intervention uses")
         if not allowed:
             raise InputError('No intervention is allowed. List at least "do()".')
         return list(allowed)
@@ -302,11 +309,13 @@ def _is_one_to_one(slope: Array) -> bool:
 
 
 def _check_count(count: int) -> None:
-    if count > MAX_INTERVENTIONS:
-        raise InputError(
-            f"There are {count:,} interventions or more, and the limit is {MAX_INTERVENTIONS:,}. "
-            "Use families, such as do(X=a), in place of long lists of values."
-        )
+    check_limit(
+        "There are",
+        count,
+        "interventions or more,",
+        MAX_INTERVENTIONS,
+        "Use families, such as do(X=a), in place of long lists of values.",
+    )
 
 
 def expand(settings: Nodes, listed: Bounds, bounds: Bounds, place: str) -> Iterator[Family]:
@@ -315,7 +324,7 @@ def expand(settings: Nodes, listed: Bounds, bounds: Bounds, place: str) -> Itera
     _check_count(math.prod(map(len, values.values())))
     for combination in product(*values.values()):
         chosen = dict(zip(values, map(number, combination), strict=True))
-        family = Family.of(syntax.substitute_all(settings, chosen), bounds)
+        family = Family.of(substitute_all(settings, chosen), bounds)
         if not family.is_linear or not _is_one_to_one(family.slope):
             raise InputError(
                 f"{place} must be linear in its parameters, and different parameters must give "

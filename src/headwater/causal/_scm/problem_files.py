@@ -4,8 +4,6 @@ import math
 import os
 import re
 import tomllib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +13,7 @@ import tomli_w
 from headwater.causal._scm import syntax
 from headwater.causal._scm.distributions import Table
 from headwater.causal._scm.finite import MAX_STATES
+from headwater.causal._scm.refusals import check_known, inside
 from headwater.causal._scm.sem import SEM
 from headwater.causal._scm.structure import Names
 from headwater.causal._scm.transformation import Transformation
@@ -43,14 +42,6 @@ _QUOTE = " Put a state in double quotes if it holds spaces or punctuation."
 
 Document = dict[str, Any]
 PathLike = str | os.PathLike[str]
-
-
-@contextmanager
-def inside(place: object) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{place}: {error}") from None
 
 
 def _read_text(path: Path) -> str:
@@ -215,10 +206,8 @@ def _section(value: object, place: str, keys: Names = (), required: Names = ()) 
     """A copy of a TOML table that may hold only `keys`, if any are given."""
     if not isinstance(value, dict):
         raise InputError(f"{place} must be a table, under a [heading] of its own.")
-    for key in value:
-        if keys and key not in keys:
-            hint = suggestion(key, keys) or f" Known are {listing(keys)}."
-            raise InputError(f"{place} has the unknown key {key!r}.{hint}")
+    if keys:
+        check_known(value, keys, f"{place} has the unknown key")
     if missing := [key for key in required if key not in value]:
         raise InputError(f"{place} lacks {listing(missing)}. Add that.")
     return dict(value)

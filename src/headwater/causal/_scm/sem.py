@@ -11,12 +11,12 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from headwater.causal._scm import syntax
 from headwater.causal._scm.distributions import SIGNATURES, Table
 from headwater.causal._scm.finite import FiniteDistribution, IntractableError, finite_outcomes
 from headwater.causal._scm.geometry import order_pairs, probes
 from headwater.causal._scm.interventions import Family, Intervention, Ranges, Vocabulary
 from headwater.causal._scm.linear import LinearSystem
+from headwater.causal._scm.refusals import check_known
 from headwater.causal._scm.solving import counterfactual, solve
 from headwater.causal._scm.structure import (
     CONSTANTS,
@@ -27,10 +27,19 @@ from headwater.causal._scm.structure import (
     to_node,
     warn_of_numbers,
 )
-from headwater.causal._scm.syntax import Node
+from headwater.causal._scm.syntax import (
+    Node,
+    identity,
+    is_name,
+    name,
+    names_in,
+    substitute,
+    walk,
+    weighted_sum,
+)
 from headwater.causal.measurements import fresh
 from headwater.core.arrays import Array
-from headwater.core.errors import InputError, listing, silenced, suggestion
+from headwater.core.errors import InputError, listing, silenced
 from headwater.core.pytorch import evaluating, seeded
 from headwater.core.validation import RandomState, as_real, as_sequence, check_count, generator
 
@@ -49,9 +58,9 @@ class GaussianDistribution:
 
 
 def renamed(node: Node, names: Mapping[str, str]) -> Node:
-    node = syntax.substitute(node, {old: syntax.name(new) for old, new in names.items()})
+    node = substitute(node, {old: name(new) for old, new in names.items()})
     if node.op == "table":
-        return node._replace(value=replace(node.value, parents=tuple(syntax.names_in(node))))
+        return node._replace(value=replace(node.value, parents=tuple(names_in(node))))
     return node
 
 
@@ -61,7 +70,7 @@ def _read_sections(sections: dict[str, Equations]) -> dict[str, dict[str, Node]]
         if not isinstance(given, Mapping):
             raise InputError(f"{section} must map names to expressions.")
         for key in given:
-            if not syntax.is_name(key):
+            if not is_name(key):
                 raise InputError(
                     f"{key!r} in {section} cannot be a name. Use letters, digits and underscores, "
                     "begin with a letter, and avoid and, or and not."
@@ -177,7 +186,7 @@ class SEM:
         equations = {}
         draws = {}
         for key, row, text in zip(names, matrix_rows(matrix, names, count), noise, strict=True):
-            equations[key] = syntax.weighted_sum([*row, (f"E_{key}", 1.0)])
+            equations[key] = weighted_sum([*row, (f"E_{key}", 1.0)])
             draws[f"E_{key}"] = parsed[text]
         return cls(equations, draws, interventions, ranges=ranges)
 
@@ -193,7 +202,9 @@ class SEM:
     def _check_solvable(self) -> None:
         """Linear cycles are checked by algebra; others on samples, which may miss a failure."""
         members = [key for block in self._structure.cycles() for key in block]
-        for family in self._by_targets() if members else ():
+        if not members:
+            return
+        for family in self._by_targets():
             self._system.check_cycles(family.targets, self._label(family))
         if not all(self._structure.forms[key] for key in members):
             for single in probes(self._allowed, np.random.default_rng(0)):
@@ -211,10 +222,7 @@ class SEM:
     def _known(self, names: Iterable[str]) -> list[str]:
         """One name or several, which must be those of variables."""
         names = as_sequence(names)
-        for key in names:
-            if key not in self._equations:
-                hint = suggestion(str(key), self.variables)
-                raise InputError(f"There is no variable {key!r}.{hint}")
+        check_known(names, self._equations, "There is no variable")
         return names
 
     @property
@@ -289,8 +297,8 @@ class SEM:
         noise, definitions, equations = map(dict.copy, self._source.values())
         hard = {}
         for key, node in assigned.items():
-            names = syntax.names_in(node)
-            is_random = any(n.op == "call" and n.value in SIGNATURES for n in syntax.walk(node))
+            names = names_in(node)
+            is_random = any(n.op == "call" and n.value in SIGNATURES for n in walk(node))
             is_constant = all(other in CONSTANTS and other not in known for other in names)
             if is_constant and not is_random and node.op not in ("table", "python"):
                 hard[key] = node
@@ -437,9 +445,7 @@ class SEM:
             with silenced():
                 settings = self._vocabulary.settings(text, text)
             family = Family.of(settings, {})
-            families.append(
-                family if family.is_linear else Family.of(syntax.identity(settings), {})
-            )
+            families.append(family if family.is_linear else Family.of(identity(settings), {}))
         pairs = set(order_pairs(families))
         order = nx.empty_graph(interventions, nx.DiGraph)
         strict = sorted(pairs - {(j, i) for i, j in pairs})

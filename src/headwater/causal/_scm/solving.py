@@ -20,6 +20,7 @@ from headwater.causal._scm.arithmetic import (
     evaluate,
     settled,
 )
+from headwater.causal._scm.refusals import check_limit
 from headwater.causal._scm.structure import Block, Names, Structure
 from headwater.causal._scm.syntax import Node, combine, name, names_in, number, substitute
 from headwater.core.arrays import Array
@@ -157,11 +158,13 @@ class Cycle:
                 raise self._failure("there are none or several")
             return exact
         members = len(self.block)
-        if members > _MOST_NONLINEAR:
-            raise InputError(
-                f"A nonlinear cycle has {members} members and the limit is {_MOST_NONLINEAR}. "
-                "Break it, or make it linear."
-            )
+        check_limit(
+            "A nonlinear cycle has",
+            members,
+            "members",
+            _MOST_NONLINEAR,
+            "Break it, or make it linear.",
+        )
         solution = np.full((members, self.count), np.nan)
         alternating = np.resize([3.0, -3.0], (members, 1))
         for start in (0.0, 1.0, -1.0, 10.0, -10.0, alternating, -alternating):

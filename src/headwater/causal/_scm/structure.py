@@ -20,6 +20,7 @@ from headwater.causal._scm.arithmetic import (
     constant_value,
 )
 from headwater.causal._scm.distributions import SIGNATURES, Distribution, Table, standardise
+from headwater.causal._scm.refusals import check_known
 from headwater.causal._scm.syntax import Node, Nodes, combine, name, names_in, number, parse
 from headwater.core.errors import InputError, listing, suggestion, warn
 
@@ -112,16 +113,13 @@ class Resolver:
     draws: dict[str, Node] = field(default_factory=dict)
 
     def resolve(self, node: Node, place: str) -> Node:
-        if node.op == "name" and node.value in self.known:
-            warn_of_arithmetic(node.value, self.states, place)
-            return node
         if node.op == "name":
-            if node.value in CONSTANTS:
-                return number(CONSTANTS[node.value])
-            hint = (
-                suggestion(node.value, self.known) or f" Known are {listing(self.known) or 'none'}."
-            )
-            raise InputError(f"{place} uses {node.value!r}, which is not defined there.{hint}")
+            key = node.value
+            if key in CONSTANTS and key not in self.known:
+                return number(CONSTANTS[key])
+            check_known([key], self.known, f"{place} uses", ", which is not defined there")
+            warn_of_arithmetic(key, self.states, place)
+            return node
         if node.op == "text":
             raise InputError(
                 f"{place}: {node.value!r} can only be compared with a table's variable."
@@ -156,10 +154,10 @@ class Resolver:
         title = node.value
         if title in FUNCTIONS:
             needed = FUNCTIONS[title][1]
-            if len(node.args) != (needed or max(len(node.args), 2)):
+            given = len(node.args)
+            if given != (needed or max(given, 2)):
                 raise InputError(
-                    f"{place}: {title} takes {needed or '2 or more'} argument(s), not "
-                    f"{len(node.args)}."
+                    f"{place}: {title} takes {needed or '2 or more'} argument(s), not {given}."
                 )
             return node
         if title not in SIGNATURES:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from headwater.causal._scm.refusals import check_limit
 from headwater.core.errors import InputError
 
 MAX_CHARACTERS = 1_000_000
@@ -126,11 +127,9 @@ class _Parser:
     """Recursive descent. `kind` and `token` describe the token that comes next."""
 
     def __init__(self, text: str, place: str) -> None:
-        if len(text) > MAX_CHARACTERS:
-            raise InputError(
-                f"{place} has {len(text):,} characters and the limit is {MAX_CHARACTERS:,}. "
-                "Split it into definitions."
-            )
+        check_limit(
+            f"{place} has", len(text), "characters", MAX_CHARACTERS, "Split it into definitions."
+        )
         self.text = text
         self.place = place
         self.matches = _TOKEN.finditer(text.translate(_TYPOGRAPHY))
@@ -255,25 +254,26 @@ def spell(value: float, digits: int | None = None) -> str:
 
 def show(node: Node, digits: int | None = None) -> str:
     """Text that parses to an expression with the same value."""
-    if node.op == "number":
-        return spell(node.value, digits)
-    if node.op == "name":
-        return node.value
-    if node.op == "text":
-        return f'"{node.value}"' if "'" in node.value else f"'{node.value}'"
-    parts = [show(arg, digits) for arg in node.args]
-    if node.op not in _BINDING:
-        return f"{node.value if node.op == 'call' else f'<{node.op}>'}({', '.join(parts)})"
-    for k, arg in enumerate(node.args):
-        op = "sum" if arg.op == "number" and arg.value < 0 else arg.op
-        if op in _BINDING[: _BINDING.index(node.op) + 1]:
+    op, args, value = node
+    if op == "number":
+        return spell(value, digits)
+    if op == "name":
+        return value
+    if op == "text":
+        return f'"{value}"' if "'" in value else f"'{value}'"
+    parts = [show(arg, digits) for arg in args]
+    if op not in _BINDING:
+        return f"{value if op == 'call' else f'<{op}>'}({', '.join(parts)})"
+    for k, arg in enumerate(args):
+        inner = "sum" if arg.op == "number" and arg.value < 0 else arg.op
+        if inner in _BINDING[: _BINDING.index(op) + 1]:
             parts[k] = f"({parts[k]})"
-    if node.op == "not":
+    if op == "not":
         return f"not {parts[0]}"
-    if node.op == "power":
+    if op == "power":
         return "**".join(parts)
-    if node.value[0] == "-":
+    if value[0] == "-":
         # A leading minus binds to the first factor. That is harmless for * and /, but not for %.
         parts[0] = f"-({parts[0]})" if "%" in parts[0] else f"-{parts[0]}"
-    words = [word for pair in zip(node.value, parts, strict=True) for word in pair]
-    return ("" if node.op == "product" else " ").join(words[1:])
+    words = [word for pair in zip(value, parts, strict=True) for word in pair]
+    return ("" if op == "product" else " ").join(words[1:])

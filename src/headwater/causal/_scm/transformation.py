@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, final
 import numpy as np
 from numpy.typing import ArrayLike
 
-from headwater.causal._scm import syntax
 from headwater.causal._scm.geometry import Families, contains, has_member, row_sizes
 from headwater.causal._scm.interventions import Family, Targets, expand
 from headwater.causal._scm.linear import LinearSystem, Response
+from headwater.causal._scm.refusals import check_known
 from headwater.causal._scm.sem import SEM, matrix_rows
 from headwater.causal._scm.structure import (
     Equations,
@@ -20,7 +20,7 @@ from headwater.causal._scm.structure import (
     to_node,
     warn_of_arithmetic,
 )
-from headwater.causal._scm.syntax import Node, Nodes
+from headwater.causal._scm.syntax import Node, Nodes, names_in, show, substitute_all, weighted_sum
 from headwater.core.errors import InputError, listing, suggestion
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Side:
 def _read_tau(tau: Equations | ArrayLike, micro: SEM, macro: SEM) -> dict[str, Node]:
     if not isinstance(tau, Mapping):
         rows = matrix_rows(tau, micro.variables, len(macro.variables))
-        return dict(zip(macro.variables, map(syntax.weighted_sum, rows), strict=True))
+        return dict(zip(macro.variables, map(weighted_sum, rows), strict=True))
     for key in tau.keys() - macro.variables:
         hint = suggestion(str(key), macro.variables)
         raise InputError(f"tau.{key} is not a macro variable.{hint}")
@@ -82,11 +82,13 @@ def _read_omega(omega: Mapping[str, str], micro: SEM, macro: SEM) -> dict[Family
         if source in rules:
             raise InputError(f"{place} is given twice. Remove one.")
         rules[source] = macro._vocabulary.settings(image_text, f"The image of {place}")
-        for key in set(syntax.names_in(*rules[source].values())) - set(source.parameters):
-            raise InputError(
-                f"The image of {place} uses {key!r}, which is not among its parameters."
-                + suggestion(key, source.parameters)
-            )
+        used = names_in(*rules[source].values())
+        check_known(
+            used,
+            source.parameters,
+            f"The image of {place} uses",
+            ", which is not among its parameters",
+        )
     return rules
 
 
@@ -157,7 +159,7 @@ class Transformation:
 
     @property
     def tau(self) -> dict[str, str]:
-        return {key: syntax.show(node) for key, node in self._tau.items()}
+        return {key: show(node) for key, node in self._tau.items()}
 
     @property
     def omega(self) -> dict[str, str] | None:
@@ -166,7 +168,7 @@ class Transformation:
 
     @property
     def inputs(self) -> dict[str, list[str]]:
-        return {key: syntax.names_in(node) for key, node in self._readout.items()}
+        return {key: names_in(node) for key, node in self._readout.items()}
 
     def __repr__(self) -> str:
         return f"<Transformation from {self.micro!r} to {self.macro!r}>"
@@ -205,6 +207,6 @@ class Transformation:
         solved[np.abs(solved) < 1e-14 * np.abs(solved).max(axis=0, initial=0)] = 0.0
         inverse = Family(source.parameters, solved[:, -1], solved[:, :-1], family.parameters)
         try:
-            return family.mapped(syntax.substitute_all(self._rules[source], inverse.expressions()))
+            return family.mapped(substitute_all(self._rules[source], inverse.expressions()))
         except InputError as error:
             raise InputError(f"In omega, at {self.micro._label(family)}: {error}") from None

@@ -117,35 +117,36 @@ class Expressions:
 
     def of(self, node: Node, values: Polys) -> Poly:
         terms = self.terms
-        if node.op in ("and", "or"):
+        op, operands, label = node
+        if op in ("and", "or"):
             return self._logic(node, values)
-        if (node.op, node.value) == ("call", "where"):
-            false = terms.zero(self.of(node.args[0], values))
-            branches = zip((ONE - false, false), node.args[1:], strict=True)
+        if op == "call" and label == "where":
+            false = terms.zero(self.of(operands[0], values))
+            branches = zip((ONE - false, false), operands[1:], strict=True)
             return total(terms.times(c, self._given(c).of(arg, values)) for c, arg in branches if c)
-        args = [self.of(arg, values) for arg in node.args]
-        match node.op:
+        args = [self.of(arg, values) for arg in operands]
+        match op:
             case "number":
-                return constant(node.value)
+                return constant(label)
             case "name":
-                return values[node.value]
+                return values[label]
             case "call":
-                return self._call(node.value, *args)
+                return self._call(label, *args)
             case "python":
                 _check_repeatable(node)
                 if not args:
                     return constant(float(evaluate(node, {})))
-                return self.opaque("python", id(node.value), args)
+                return self.opaque("python", id(label), args)
             case "not":
                 return terms.zero(*args)
             case "power":
                 return self._power(*args)
             case "compare":
-                return terms.product(map(self._compared, node.value[1:], pairwise(args)))
+                return terms.product(map(self._compared, label[1:], pairwise(args)))
             case "sum":
-                return total(-x if s == "-" else x for s, x in zip(node.value, args, strict=True))
+                return total(-x if s == "-" else x for s, x in zip(label, args, strict=True))
         left = args[0]
-        for symbol, right in zip(node.value[1:], args[1:], strict=True):
+        for symbol, right in zip(label[1:], args[1:], strict=True):
             result = terms.times(left, right if symbol == "*" else self._inverse(right))
             if symbol == "%":
                 result = left - terms.times(right, terms.function("floor", result))

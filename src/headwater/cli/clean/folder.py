@@ -316,8 +316,10 @@ def _numbered_rows(path: Path, count: int) -> dict[int, dict[str, str]]:
 
 def table_edits(path: Path, parts: Sequence[str]) -> dict[int, str]:
     """The part of each component that the table removes, where that differs from `parts`."""
+    if not path.exists():
+        return {}
     edits = {}
-    for k, row in _numbered_rows(path, len(parts)).items() if path.exists() else ():
+    for k, row in _numbered_rows(path, len(parts)).items():
         status = row["status"].casefold()
         part = row.get("part", "").casefold()
         if status not in _IS_REMOVED:
@@ -344,4 +346,6 @@ def write_table(path: Path, components: Sequence[Component], earlier: Path | Non
         theirs = pd.DataFrame.from_dict(_numbered_rows(earlier, len(table)), orient="index")
         added = theirs.drop(columns=_COLUMNS, errors="ignore")
         table = table.join(added.map(guard_cell, na_action="ignore"))
-    table.to_csv(path, sep="\t", float_format="%.3g", index=False, lineterminator="\n")
+    table.to_csv(
+        path, sep="\t", na_rep=_BLANKS[0], float_format="%.3g", index=False, lineterminator="\n"
+    )

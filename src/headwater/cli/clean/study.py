@@ -157,8 +157,9 @@ class _Cleaner:
 
     def _skip_if_done(self, jobs: Sequence[_Job]) -> bool:
         done = self._still_holds(jobs) and all(job.is_complete() and not job.edits for job in jobs)
-        for job in jobs if done else ():
-            job.outcome = _outcome(job.earlier, "skipped")
+        if done:
+            for job in jobs:
+                job.outcome = _outcome(job.earlier, "skipped")
         return done
 
     def _read(self, job: _Job) -> None:

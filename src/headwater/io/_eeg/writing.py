@@ -86,8 +86,8 @@ def as_sources(native: "eeg.Recorded", sources: Array, names: Sequence[str]) -> 
     return holding(native, sources, info)
 
 
-def _exportable(path: Path, native: "eeg.Recorded", nudge: float = 0.0) -> "eeg.Recorded":
-    """A copy for MNE's exporters, with its annotations later by so many samples."""
+def _exportable(path: Path, native: "eeg.Recorded") -> "eeg.Recorded":
+    """A copy for MNE's exporters."""
     if {"mag", "grad"} & set(native.get_channel_types()):
         raise InputError(f"{path.name} cannot hold MEG. Write .fif instead.")
     if native.info["bads"]:
@@ -95,9 +95,6 @@ def _exportable(path: Path, native: "eeg.Recorded", nudge: float = 0.0) -> "eeg.
     native = native.copy().load_data()
     if eeg.is_raw(native):  # the exporter drops the triggers of one that came from other files
         native.filenames = [None] * len(native.filenames)
-    if nudge:
-        native.annotations.onset += nudge / native.info["sfreq"]
-        native.annotations.duration += nudge / native.info["sfreq"]
     return native
 
 
@@ -181,8 +178,11 @@ def _write_brainvision(path: Path, recording: Recording) -> None:
     optional("pybv", f"Writing {path.name}", "study")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of float32, and of units other than microvolts
-        # The exporter rounds times down.
-        _exportable(path, recording.native, nudge=0.5).export(path, verbose="error")
+        raw = _exportable(path, recording.native)
+        nudge = 0.5 / raw.info["sfreq"]  # since the exporter rounds times down
+        raw.annotations.onset += nudge
+        raw.annotations.duration += nudge
+        raw.export(path, verbose="error")
 
 
 def write_eeg(path: Path, recording: Recording) -> None:

@@ -237,13 +237,13 @@ class Session:
         before = shown @ sources.maps.T
         after = (shown - shown_removed) @ sources.maps.T
         alpha_before, alpha_meant, alpha_after = (
-            np.square(time.band(shown - part, *_ALPHA) @ sources.maps.T) + 1e-300
+            (time.band(shown - part, *_ALPHA) @ sources.maps.T) ** 2 + 1e-300
             for part in (0, pulse, shown_removed)
         )
         # What was not meant to go is judged between the blinks, away from the local artefacts.
         between = ~time.near(sources.blinks.rows if sources.blinks else [], 2 * BLINK_SECONDS)
         local = [k for k in parts if shared.components[k].label in ("eye", "muscle", "channel")]
-        weights = np.abs(sources.maps[:, local])
+        weights = abs(sources.maps[:, local])
         judged = (weights < 0.5 * weights.max(axis=0)).all(axis=1)
         # The user answers for what an edit, or a label that is no artefact, keeps or removes.
         by_user = shared.edited or not set(self.options.remove) <= set(ARTEFACTS)

@@ -6,6 +6,7 @@ from itertools import pairwise, product
 from typing import NamedTuple
 
 import numpy as np
+from numpy.linalg import lstsq, norm, pinv
 from scipy import fft, ndimage, signal, stats
 
 from headwater.core import eeg
@@ -154,9 +155,9 @@ def find_beats(trace: Array, time: Stretches, steadiness: float = STEADY) -> Bea
     if len(gaps) < _FEWEST_BEATS:
         return None
     usual = np.median(gaps)
-    steady = float(np.mean(np.abs(np.diff(np.log(gaps))) < _STEP))
+    steady = float(np.mean(abs(np.diff(np.log(gaps))) < _STEP))
     varied = np.ptp(np.quantile(gaps, [0.1, 0.9])) > max(1, _CLOCKWORK * usual)
-    shape = np.abs(time.average(trace, sure, 0.05, 0.05))
+    shape = abs(time.average(trace, sure, 0.05, 0.05))
     brief = min(shape[0], shape[-1]) < 0.5 * shape.max()  # blinks can be regular too
     paced = _BEAT_INTERVALS[0] <= usual / time.rate <= _BEAT_INTERVALS[1]
     if steady >= steadiness and varied and brief and paced:
@@ -171,7 +172,7 @@ def has_discharges(trace: Array, time: Stretches) -> bool:
     if len(peaks) < _FEWEST_BEATS:
         return False
     waves = time.band(trace, 2, 45)[time.windows(peaks, 0.1, 0.2)[0]]
-    waves /= np.linalg.norm(waves, axis=1, keepdims=True)
+    waves /= norm(waves, axis=1, keepdims=True)
     return bool(np.sum(waves.mean(axis=0) ** 2) > 0.5)
 
 
@@ -208,7 +209,7 @@ def sphere_centre(places: Array) -> Array:
     """Of the sphere that fits the places best. If they lie in a plane, it is in that plane."""
     mean = places.mean(axis=0)
     squares = np.square(places - mean).sum(axis=1)
-    return mean + np.linalg.lstsq(2 * (places - mean), squares - squares.mean(), rcond=0.1)[0]
+    return mean + lstsq(2 * (places - mean), squares - squares.mean(), rcond=0.1)[0]
 
 
 def _grid(half_width: float, step: float) -> Array:
@@ -230,7 +231,7 @@ class Sensors:
         self.directions = None
         if placed:
             outward = places[self.picks] - sphere_centre(places[self.picks])
-            self.directions = outward / (np.linalg.norm(outward, axis=1, keepdims=True) + 1e-300)
+            self.directions = outward / (norm(outward, axis=1, keepdims=True) + 1e-300)
 
     def posterior(self) -> Array:
         """The hindmost third of the channels, or all if their places are unknown."""
@@ -256,7 +257,7 @@ class Sensors:
         behind = self.directions[:, 1] < _FRONT[self.kind] - 0.3
         if self.kind == "eeg" and behind.any():  # free of the reference
             values = values - np.median(values[behind])
-        sizes = np.abs(values)
+        sizes = abs(values)
         at_eyes = sizes[np.isin(self.picks, self.frontal())].max(initial=0)
         # Their neighbours may be a little larger. A mere gradient is as large at the back.
         return at_eyes > max(0.75 * sizes.max(), 1.2 * sizes[behind].max(initial=0))
@@ -265,13 +266,13 @@ class Sensors:
         """The share of a map that the best dipole at one of these places leaves."""
         assert self.directions is not None
         offsets = self.directions - places[:, None]
-        fields = offsets / np.linalg.norm(offsets, axis=2, keepdims=True) ** 3
+        fields = offsets / norm(offsets, axis=2, keepdims=True) ** 3
         if self.kind == "mag":  # the radial field, by the law of Biot and Savart
             fields = np.cross(fields, self.directions)
         else:
             fields = fields - fields.mean(axis=1, keepdims=True)
             values = values - values.mean()
-        moments = np.linalg.pinv(fields, 1e-6) @ values
+        moments = pinv(fields, 1e-6) @ values
         fitted = np.einsum("psk,pk->ps", fields, moments)
         return float(np.square(fitted - values).sum(axis=1).min() / (values @ values + 1e-300))
 
@@ -285,7 +286,7 @@ class Sensors:
             values = values - np.median(values)
             return np.sort(values**2)[-(count // 5) :].sum() > _FOCAL * (values @ values)
         places = _grid(0.9, 0.15)
-        radii = np.linalg.norm(places, axis=1)
+        radii = norm(places, axis=1)
         brain = places[(radii > 0.2) & (radii < 0.9) & (places[:, 2] > -0.2)]
         chest = _grid(1.0, 0.5) * (3, 3, 1.5) - (0, 0, 3.6)
         in_body = self._unexplained(values, np.vstack([chest, 10 * chest]))  # near, and far

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from itertools import product
 
 import numpy as np
+from numpy.linalg import lstsq, norm
 from scipy import fft, signal
 from scipy.spatial.distance import cdist
 from scipy.special import xlogy
@@ -50,9 +51,9 @@ def _maps(places: Array, patterns: Array) -> Array:
     places = places[:, ::-1] / np.clip(2.04 * np.hypot(*places.T).max(), 2, 4)
     side = np.linspace(-0.5, 0.5, _PIXELS)
     grid = np.array(list(product(side, side)))
-    maps = green(grid) @ np.linalg.lstsq(green(places), patterns)[0]
+    maps = green(grid) @ lstsq(green(places), patterns)[0]
     maps[np.hypot(*grid.T) > 0.5] = 0
-    return (maps / np.abs(maps).max(axis=0)).reshape(_PIXELS, _PIXELS, -1)
+    return (maps / abs(maps).max(axis=0)).reshape(_PIXELS, _PIXELS, -1)
 
 
 def _frames(source: Array, length: int) -> Array:
@@ -65,7 +66,7 @@ def _spectrum(source: Array, rate: int) -> Array:
     """The median over seconds, at 1 to 100 Hz, with any notch at the mains filled in."""
     window = np.hamming(rate)
     highest = min(rate // 2, _POINTS)
-    power = np.abs(fft.rfft(_frames(source, rate) * window)[:, 1 : highest + 1]) ** 2
+    power = abs(fft.rfft(_frames(source, rate) * window)[:, 1 : highest + 1]) ** 2
     power = 2 * np.median(power, axis=0) / (rate * window @ window)
     power[-1] /= 1 + (highest == rate // 2)
     levels = np.pad(20 * np.log10(power + 1e-300), (0, _POINTS - highest), mode="edge")
@@ -73,14 +74,14 @@ def _spectrum(source: Array, rate: int) -> Array:
         beside = levels[[hertz - 2, hertz]]
         if (beside > levels[hertz - 1] + 5).all():
             levels[hertz - 1] = beside.mean()
-    return levels / np.abs(levels).max()
+    return levels / abs(levels).max()
 
 
 def _autocorrelation(source: Array, rate: int) -> Array:
     """At lags of 0.01 to 1 s, from frames of 3 s."""
     length = 3 * rate
     size = fft.next_fast_len(4 * rate, real=True)
-    power = (np.abs(fft.rfft(_frames(source, length), size)) ** 2).mean(axis=0)
+    power = (abs(fft.rfft(_frames(source, length), size)) ** 2).mean(axis=0)
     products = fft.irfft(power, size)[: rate + 1] / (length - np.arange(rate + 1))
     return signal.resample_poly(products / (products[0] + 1e-300), _POINTS, rate)[1:]
 
@@ -109,7 +110,7 @@ def beliefs(info: "eeg.Info", patterns: Array, sources: Array) -> tuple[Array | 
     from mne_icalabel.iclabel import run_iclabel
 
     patterns = patterns[electrodes]
-    volts = np.median(np.linalg.norm(patterns * sources.std(axis=0), axis=1))
+    volts = np.median(norm(patterns * sources.std(axis=0), axis=1))
     if not _PLAUSIBLE_VOLTS[0] < volts < _PLAUSIBLE_VOLTS[1]:  # the file's unit is wrong
         patterns = patterns * _USUAL_VOLTS / volts
     inputs = features(eeg.placed_part(info), patterns, sources)

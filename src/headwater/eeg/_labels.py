@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.linalg import norm
 from scipy import stats
 from scipy.special import expit
 from sklearn.utils.validation import check_is_fitted
@@ -137,7 +138,7 @@ def _above(value: float, level: float, width: float) -> float:
 
 
 def _cosine(first: Array, second: Array) -> float:
-    return float(first @ second / (np.linalg.norm(first) * np.linalg.norm(second) + 1e-300))
+    return float(first @ second / (norm(first) * norm(second) + 1e-300))
 
 
 @dataclass(frozen=True)
@@ -154,7 +155,7 @@ class Examiner:
     def _eye(self, source: Array, pattern: Array, spectrum: Spectrum) -> Iterator[Sign]:
         blinks = find_blinks(source, self.time)
         if blinks is not None and self.sensors.could_be_blinks(pattern, len(blinks)):
-            where = self.names[np.abs(pattern).argmax()]
+            where = self.names[abs(pattern).argmax()]
             said = f"It has {counted(len(blinks), 'smooth, one-sided peak')}, most in {where!r}."
             yield Sign("eye", said, 0.95 if self.sensors.kind else 0.85)
         slow = _above(spectrum.share(0, 8), 0.55, 0.06)

@@ -59,7 +59,7 @@ def _unlike_the_rest(windows: Array, least_size: float) -> dict[int, str]:
     levels = windows.std(axis=1)
     relative = levels / (np.median(levels, axis=1, keepdims=True) + 1e-300)
     apart = 1 - np.eye(windows.shape[2])
-    related = np.array([(np.abs(cross_correlation(w, w)) * apart).max(axis=1) for w in windows])
+    related = np.array([(abs(cross_correlation(w, w)) * apart).max(axis=1) for w in windows])
     size = np.median(relative, axis=0)
     best = np.median(related, axis=0)
     bad = _often((relative > _LOUD) & (related < _UNRELATED), "loud and unrelated to the others")

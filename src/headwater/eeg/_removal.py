@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from numpy.linalg import norm, pinv, svd
 from scipy import ndimage, signal
 
 from headwater.core.arrays import Array
@@ -76,7 +77,7 @@ class Sources:
     def _field(self, average: Array) -> Array:
         """The map of an event-locked average of the sources, where that is largest."""
         channels = average @ self.maps.T
-        return channels[np.linalg.norm(channels, axis=1).argmax()]
+        return channels[norm(channels, axis=1).argmax()]
 
     @cached_property
     def blinks(self) -> Events | None:
@@ -112,7 +113,7 @@ class Sources:
             fast = self.time.band(self.highpassed, *QRS_BAND)
             sizes = fast[self.time.usable].std(axis=0) + 1e-300
             average = self.time.average(fast, first.rows, 0.06, 0.06)
-            waveforms, _, weights = np.linalg.svd(average / sizes, full_matrices=False)
+            waveforms, _, weights = svd(average / sizes, full_matrices=False)
             matched = signal.correlate(fast @ (weights[0] / sizes), waveforms[:, 0], "same")
             beats = find_beats(matched, self.time) or first
             if beats.steadiness >= STEADY and not self.sensors.is_from_brain(self._field(average)):
@@ -143,9 +144,9 @@ class Sources:
     def _pulse(self, sources: Array, beats: Events) -> Array:
         """(lags, components): the beat-locked average, in the directions that rise above noise."""
         even, odd = (self.time.average(sources, beats.rows[k::2], *beats[2:]) for k in (0, 1))
-        waveforms, sizes, maps = np.linalg.svd((even + odd) / 2, full_matrices=False)
+        waveforms, sizes, maps = svd((even + odd) / 2, full_matrices=False)
         # The halves share the pulse and not the noise, so their difference shows the noise.
-        noise = np.linalg.norm((even - odd) / 2, 2)
+        noise = norm((even - odd) / 2, 2)
         rank = min(int((sizes > 1.5 * noise).sum()), _HEART_RANK)
         pulse = waveforms[:, :rank] * sizes[:rank] @ maps[:rank]
         return pulse * signal.windows.tukey(len(pulse), 0.2)[:, None]
@@ -159,7 +160,7 @@ class Sources:
         steps = np.diff(highpassed, axis=0, prepend=highpassed[:1])
         scale = steps[self.time.usable].std(axis=0) + 1e-300
         basis = np.diff(shapes, axis=1, prepend=shapes[:, :1]) / scale
-        solver = np.linalg.pinv(basis.reshape(2, -1))
+        solver = pinv(basis.reshape(2, -1))
 
         def weights(windows: Array) -> Array:
             return np.array([(steps[at] / scale).ravel() @ solver for at in windows])
@@ -215,7 +216,7 @@ class Sources:
         if part == "slow waves":  # and at every frequency while the eyes move far
             slow = time.band(source, 0, _EYE_BAND)
             trace = time.band(self.highpassed[:, k], 0, 10)
-            moving = np.abs(trace) > _DEFLECTION * time.noise(trace)
+            moving = abs(trace) > _DEFLECTION * time.noise(trace)
             return slow + self._gate(moving) * (source - slow)
         return time.band(source, _MUSCLE_BAND) if part == "high band" else source
 
@@ -270,6 +271,6 @@ def share_left(before: Array, after: Array, events: Events, time: Stretches) -> 
         time.average(values, rows[k::2], 0.05, 0.05) for values in (before, after) for k in (0, 1)
     )
     size = np.vdot(even, odd)
-    if size < np.sum(np.square(even - odd)) / 2:
+    if size < np.sum((even - odd) ** 2) / 2:
         return None
     return max(float(np.vdot(even_after, odd) + np.vdot(odd_after, even)) / (2 * size), 0.0)

@@ -84,7 +84,7 @@ def _draw_map(axes: Axes, scalp: Scalp | None, weights: Array, x: float, y: floa
         scalp.draw(axes, weights, (x, y))
     else:
         edges = x + np.linspace(-1, 1, len(weights) + 1)
-        axes.stairs(y + weights / np.abs(weights).max(), edges, baseline=y, fill=True, color=INK)
+        axes.stairs(y + weights / abs(weights).max(), edges, baseline=y, fill=True, color=INK)
 
 
 def maps(info: "Info", patterns: Array, components: "Sequence[Component]", figure: Figure) -> None:
@@ -139,7 +139,7 @@ def component(change: "Change", shown: "Component", figure: Figure) -> None:
     axes = _panel(figure, (0.23, 0.62, 0.54, 0.3), f"Its trace, {when}")
     _lanes(axes, source[rows], left[rows], [""])
     axes = _panel(figure, (0.23, 0.02, 0.54, 0.52), "The channels with and without it")
-    largest = np.argsort(-np.abs(pattern))[:3]
+    largest = np.argsort(-abs(pattern))[:3]
     traces = change.in_channels(change.before)[rows, largest]
     names = [info["ch_names"][j] for j in largest]
     _lanes(axes, traces, traces - removed[rows] * pattern[largest], names)

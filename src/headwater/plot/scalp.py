@@ -60,7 +60,7 @@ class Scalp:
         paired = len(self.places) < len(values)
         values = np.bincount(self.sites, values**2 if paired else values)
         values = np.sqrt(values) if paired else values
-        return (self.spline @ values / (np.abs(values).max() or 1.0)).reshape(_PIXELS, _PIXELS)
+        return (self.spline @ values / (abs(values).max() or 1.0)).reshape(_PIXELS, _PIXELS)
 
     @property
     def reach(self) -> float:

@@ -105,7 +105,7 @@ class _Matcher:
             image = self.problem._image(item)
             if item.parameters:
                 return [image]
-            return [self.allowed(image, 1e-13 * np.abs(item.offset).max(initial=0.0)) or image]
+            return [self.allowed(image, 1e-13 * abs(item.offset).max(initial=0.0)) or image]
         if item.parameters:
             return list(filter(None, (self.test.image(item, targets) for targets in self.groups)))
         mean, deviation, _ = self.test.marginals(self.test.micro, item)
@@ -142,7 +142,7 @@ class _Matcher:
             members = [
                 f.at(f.nearest(np.linalg.lstsq(f.slope, wanted - f.offset)[0])) for f in group
             ]
-            members.sort(key=lambda member: np.abs(member.offset - wanted).sum())
+            members.sort(key=lambda member: abs(member.offset - wanted).sum())
             images += members if len(self.singles) <= _MOST_NEIGHBOURS else members[:1]
         return images if isinstance(self.test, Algebra) else images[:_MOST_NEIGHBOURS]
 

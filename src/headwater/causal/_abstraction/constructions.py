@@ -10,6 +10,7 @@ from typing import NamedTuple
 import networkx as nx
 import numpy as np
 import scipy.linalg
+from numpy.linalg import eigvals, matrix_rank, norm
 from scipy import sparse
 
 from headwater.causal._scm.arithmetic import FUNCTIONS, Function
@@ -42,7 +43,7 @@ def _as_allowed(image: Family, serial: int) -> Family:
     """The same set of interventions, with no more parameters than it needs."""
     slope = image.slope
     used = np.flatnonzero(slope.any(axis=0))
-    rank = np.linalg.matrix_rank(slope) if len(used) else 0
+    rank = matrix_rank(slope) if len(used) else 0
     is_bounded = np.isfinite(image.bounds[used]).any()
     if rank < len(used) and is_bounded:
         if np.count_nonzero(slope, axis=0).max() > 1:
@@ -250,7 +251,7 @@ def average(model: SEM, groups: Mapping[str, Sequence[str]]) -> Transformation:
     for target, effects in zip(titles, means.effects, strict=True):
         for title, row in zip(titles, weights, strict=True):
             totals = effects[row > 0] * len(members[target])
-            if np.ptp(totals) > TOLERANCE * np.abs(totals).max():
+            if np.ptp(totals) > TOLERANCE * abs(totals).max():
                 raise InputError(
                     f"The members of {title} must have equal total effects on {target}, but "
                     f"{members[title][totals.argmin()]} has {totals.min():.10g} and "
@@ -405,9 +406,9 @@ def _check_contraction(dynamics: SEM) -> None:
             ends = np.array([[list(slopes[i].get(j, _ZERO)) for j in block] for i in block])
             factor = math.inf
             if np.isfinite(ends).all():  # the better of that bound and one in the Euclidean norm
-                middle = np.linalg.norm(ends.mean(axis=2), 2)
-                euclidean = middle + np.linalg.norm(np.ptp(ends, axis=2), 2) / 2
-                factor = min(_spectral_radius(np.abs(ends).max(axis=2)), euclidean)
+                middle = norm(ends.mean(axis=2), 2)
+                euclidean = middle + norm(np.ptp(ends, axis=2), 2) / 2
+                factor = min(_spectral_radius(abs(ends).max(axis=2)), euclidean)
             if factor >= 1 - TOLERANCE:
                 size = f"by a factor of {factor:.6g}" if factor < math.inf else "without bound"
                 raise InputError(
@@ -418,7 +419,7 @@ def _check_contraction(dynamics: SEM) -> None:
 
 
 def _spectral_radius(matrix: Array) -> float:
-    return np.abs(np.linalg.eigvals(matrix)).max(initial=0.0)
+    return abs(eigvals(matrix)).max(initial=0.0)
 
 
 def equilibrium(dynamics: SEM) -> Transformation:

@@ -174,7 +174,7 @@ def _with_slack(sample: Rounded) -> Rounded:
     Other values get no slack at all, or a dense stretch of them would merge into one.
     """
     x = sample.value
-    slack = sample.error + FINE * np.abs(x) + TOLERANCE * np.ptp(np.quantile(x, [0.25, 0.75]))
+    slack = sample.error + FINE * abs(x) + TOLERANCE * np.ptp(np.quantile(x, [0.25, 0.75]))
     return Rounded(x, slack * pd.Index(x).duplicated(keep=False))
 
 
@@ -234,7 +234,7 @@ class Sampling(DistributionTest):
             # Counting in fine bins is many times faster than sorting again.
             bins = ((values - values.min()) * (_BINS / (np.ptp(values) or 1.0))).astype(np.intp)
             lead = np.bincount(bins, np.repeat([1, -1], self.draws)).cumsum()
-            gaps[title] = float(np.abs(lead).max() / self.draws)
+            gaps[title] = float(abs(lead).max() / self.draws)
         return gaps
 
     def _chance(self, single: Family, image: Family) -> float:
@@ -288,19 +288,19 @@ class Algebra(DistributionTest):
         response = self.respond(side, family.targets)
         values = np.c_[family.slope, family.offset]
         means = response.gain @ values
-        sizes = np.abs(response.gain) @ np.abs(values)
+        sizes = abs(response.gain) @ abs(values)
         means[:, -1] += response.mean
         sizes[:, -1] += response.size
-        return Rounded(np.where(np.abs(means) < 1e-13 * sizes, 0.0, means), 1e-12 * sizes)
+        return Rounded(np.where(abs(means) < 1e-13 * sizes, 0.0, means), 1e-12 * sizes)
 
     def _mean_gaps(self, item: Family, image: Family) -> Array:
         """The difference of those rows, with 0 for what is within the tolerance."""
         ours = self._means(self.micro, item)
         theirs = self._means(self.macro, image)
         shares = np.append(np.full(len(item.parameters), TOLERANCE), FINE)
-        allowed = np.maximum(shares * np.abs(ours.value), ours.error + theirs.error)
+        allowed = np.maximum(shares * abs(ours.value), ours.error + theirs.error)
         gaps = ours.value - theirs.value
-        return gaps * (np.abs(gaps) > allowed)
+        return gaps * (abs(gaps) > allowed)
 
     def _mean_family(self, family: Family, targets: Targets) -> Family:
         """The means of these macro variables, as if they were set."""
@@ -337,7 +337,7 @@ class Algebra(DistributionTest):
         ours = self.marginals(self.micro, single)
         theirs = self.marginals(self.macro, image)
         gaps = self._mean_gaps(single, image)[:, 0]
-        for k in np.flatnonzero(np.abs(gaps) > TOLERANCE * ours.deviation):
+        for k in np.flatnonzero(abs(gaps) > TOLERANCE * ours.deviation):
             means = contrast(ours.mean.value[k], theirs.mean.value[k])
             return Difference(f"the mean of {self.names[k]} is {means}")
         difference = self.noise_difference(single.targets, image.targets)
@@ -361,7 +361,7 @@ class Algebra(DistributionTest):
         # Each gap is affine in the parameters, so it is largest with each at one end of its range.
         gaps = self._mean_gaps(item, image)[:, :, None]
         ends = np.sort(gaps * np.where(gaps, np.r_[item.bounds, [[1, 1]]], 0)).sum(axis=1)
-        largest = np.abs(ends).max(axis=1)
+        largest = abs(ends).max(axis=1)
         # Different gaps can be largest at different members.
         surely = [largest.max()] if item.parameters else largest
         return math.hypot(low, *surely), math.hypot(high, *largest)

@@ -88,7 +88,7 @@ def _refined(labels: Labels, effects: Array) -> Labels:
     members = np.arange(max(labels) + 1)[:, None] == labels
     totals = members @ effects
     order = np.arange(len(totals))[:, None], totals.argsort()
-    sizes = (members @ np.abs(effects))[order]
+    sizes = (members @ abs(effects))[order]
     apart = np.diff(totals[order]) > TOLERANCE * np.maximum(sizes[:, 1:], sizes[:, :-1])
     levels = np.zeros(totals.shape, int)
     levels[order[0], order[1][:, 1:]] = apart.cumsum(axis=1)

@@ -19,6 +19,7 @@ from itertools import compress, product
 from typing import NamedTuple
 
 import numpy as np
+from numpy.linalg import lstsq, matrix_rank
 
 from headwater.causal._abstraction.distribution_tests import Algebra, DistributionTest, Enumeration
 from headwater.causal._scm import syntax
@@ -75,7 +76,7 @@ def _linear_profiles(
 
     def within(some: Array, others: Array) -> bool:
         others = others / row_sizes(others.T).T
-        return np.allclose(others @ np.linalg.lstsq(others, some)[0], some, rtol=0, atol=1e-7)
+        return np.allclose(others @ lstsq(others, some)[0], some, rtol=0, atol=1e-7)
 
     return within(micro, macro[:, 1:]), within(macro[:, 1:], micro[:, 1:])
 
@@ -215,7 +216,7 @@ def _linear_tau(problem: Transformation) -> _Induced:
     matrix = np.array([[form.weights.get(key, 0.0) for key in names] for form in forms])
 
     def rank(rows: Array) -> int:
-        return np.linalg.matrix_rank(rows / row_sizes(rows)) if rows.size else 0
+        return matrix_rank(rows / row_sizes(rows)) if rows.size else 0
 
     def image(family: Family) -> Family | None:
         free = matrix[:, ~np.isin(names, family.targets)]
@@ -252,8 +253,8 @@ def _finite_tau(problem: Transformation) -> _Induced:
     codes = np.empty((len(macro), math.prod(shape)), int)  # τ of each micro state, by position
     for row, (key, levels) in zip(codes, macro.items(), strict=True):
         values = evaluate(problem._readout[key], grid)
-        row[:] = np.abs(np.subtract.outer(values, levels)).argmin(axis=-1)
-        if not close(values, levels[row], np.abs(levels).max()):
+        row[:] = abs(np.subtract.outer(values, levels)).argmin(axis=-1)
+        if not close(values, levels[row], abs(levels).max()):
             raise IntractableError("τ leaves the macro ranges at a state that cannot occur.")
 
     def image(single: Family) -> Family | None:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.linalg import matrix_rank, norm
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
@@ -112,11 +113,11 @@ class Subspaces:
         shape = self.site.width, sum(self.sizes)
         if basis.shape != shape:
             raise InputError(f"basis has shape {basis.shape}, where {shape} is needed.")
-        unit = basis / np.maximum(np.linalg.norm(basis, axis=0), 1e-300)
-        if np.linalg.matrix_rank(unit, tol=1e-5) < shape[1]:
+        unit = basis / np.maximum(norm(basis, axis=0), 1e-300)
+        if matrix_rank(unit, tol=1e-5) < shape[1]:
             raise InputError("The columns of basis are linearly dependent. Drop some.")
         variable = np.repeat(range(len(self.sizes)), self.sizes)
-        if (np.abs(unit.T @ unit)[variable[:, None] != variable] > 1e-3).any():
+        if (abs(unit.T @ unit)[variable[:, None] != variable] > 1e-3).any():
             raise InputError("In basis, different variables need orthogonal subspaces.")
         return orthonormal(self._tensor(unit))
 

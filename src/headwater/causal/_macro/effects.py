@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 import networkx as nx
 import numpy as np
+from numpy.random import Generator, default_rng
 from scipy import stats
 from scipy.spatial import KDTree
 
@@ -124,12 +125,12 @@ class EffectCheck(Result):
         ]
 
 
-def _matched(first: Array, second: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+def _matched(first: Array, second: Array, rng: Generator) -> tuple[Array, Array]:
     """Pairs of rows whose causes are each other's nearest, and near; no row is used twice."""
     rows = np.vstack([first, second])
     causes = rows[:, :-1]
     unit = np.minimum(first.std(axis=0), second.std(axis=0))[:-1]
-    unit = np.maximum(unit, 1e-9 * np.abs(causes).max(axis=0) + 1e-300)
+    unit = np.maximum(unit, 1e-9 * abs(causes).max(axis=0) + 1e-300)
     points = (causes - causes.mean(axis=0)) / unit + 1e-3 * rng.random(causes.shape)  # breaks ties
     ours = rng.permutation(len(first))[:_MOST_ROWS]
     theirs = rng.permutation(len(second))[:_MOST_ROWS] + len(first)
@@ -168,13 +169,13 @@ def _differences(first: Array, second: Array, names: list[str]) -> Iterator[tupl
                 yield f"mean at {word} {name}", gaps[part]
     residuals = effects - np.einsum("srk,sk->sr", bases, curves)
     # The second term averages 0. It adds the error of the centre, which skewed noise passes on.
-    spreads = np.abs(residuals) - np.sign(residuals).mean(axis=1, keepdims=True) * residuals
+    spreads = abs(residuals) - np.sign(residuals).mean(axis=1, keepdims=True) * residuals
     yield "spread", spreads[0] - spreads[1]
 
 
 def _causes_are_alike(first: Array, second: Array) -> bool:
     """Whether two samples of the causes are shown to have nearly one distribution."""
-    sizes = np.abs(np.vstack([first, second])).max(axis=0) + 1e-300
+    sizes = abs(np.vstack([first, second])).max(axis=0) + 1e-300
     columns = ((table / sizes)[:, :-1].round(9).T for table in (first, second))
     enough = min(len(first), len(second)) >= 100
     return all(
@@ -199,7 +200,7 @@ class _Gaps:
         if not varies(y):
             raise InputError(f"{self.effect!r} never changes, so no effect on it can be seen.")
         deviation = usual_deviation(table[:, -1] for table in tables.values())
-        self.limit = float(max(tolerance * deviation, 1e-9 * np.ptp(y), 1e-12 * np.abs(y).max()))
+        self.limit = float(max(tolerance * deviation, 1e-9 * np.ptp(y), 1e-12 * abs(y).max()))
         moving = np.append(varies(pooled[:, :-1]), False)
         weights = np.eye(len(names))[-1]
         self.on_line = set(tables)  # those whose means test the line, and do not merely fix it
@@ -224,7 +225,7 @@ class _Gaps:
                 self.off_line.append(
                     self._gap(pair, _OFF_LINE, a.mean() - b.mean(), error, min(len(a), len(b)))
                 )
-                a, b = _matched(tables[pair[0]], tables[pair[1]], np.random.default_rng(seed))
+                a, b = _matched(tables[pair[0]], tables[pair[1]], default_rng(seed))
                 for aspect, x in _differences(a, b, causes) if len(a) >= FEWEST_ROWS else ():
                     self.matched.append(self._gap(pair, aspect, x.mean(), stats.sem(x), len(x)))
                 advance()

@@ -98,7 +98,7 @@ def columns_of(frame: pd.DataFrame, names: list[str]) -> Array:
     for name in chosen.columns[chosen.columns.duplicated()]:
         raise InputError(f"Several columns are called {name!r}. Rename them.")
     values = as_observed(chosen).values.astype(np.float64)
-    for name, size in zip(names, np.abs(values).max(axis=0), strict=True):
+    for name, size in zip(names, abs(values).max(axis=0), strict=True):
         if size and not 1 / _LARGEST < size < _LARGEST:
             raise InputError(
                 f"The values of {name!r} reach {size:.2g}, and that must be between "

@@ -32,7 +32,7 @@ def _leading(effects: Array, columns: Array, idle: Array) -> Array:
     """The one weighted sum of the columns that best stands for all the rows of `effects`."""
     scores = (columns - columns.mean(axis=0)) @ effects.T
     weights = np.linalg.svd(scores, full_matrices=False).Vh[0] @ effects
-    peak = weights[np.abs(weights * ~idle).argmax()]
+    peak = weights[abs(weights * ~idle).argmax()]
     return weights / peak if peak else np.ones(len(weights))
 
 
@@ -91,9 +91,7 @@ def _weights(parts: Parts, groups: Groups, intact: Intact) -> tuple[list[Array],
             ((observed - explained) @ sum_weights).std(), 1e-9 * (observed @ sum_weights).std()
         )
         effects[h, before] = line.slope @ sum_weights / noise
-        evidence[h, before] = (
-            np.abs(effects[h, before]) / line.errors / critical(start, len(observed))
-        )
+        evidence[h, before] = abs(effects[h, before]) / line.errors / critical(start, len(observed))
         if line.moved < start:
             notes.append(
                 f"The interventions move {line.moved} of {counted(start, 'direction')} of the "
@@ -121,7 +119,7 @@ def _fit(parts: Parts, groups: Groups, intact: Intact) -> _Sums:
         line = fit_line([table[:, :h] for table in tables], y, titles[:h])
         errors = (y - pooled[:, :h] @ line.slope).std() * line.errors
         kept = np.flatnonzero(
-            np.abs(line.slope) > critical(sum(map(len, weights[:h])), len(y)) * errors
+            abs(line.slope) > critical(sum(map(len, weights[:h])), len(y)) * errors
         )
         if len(kept):
             sums.adjacency[h, kept] = fit_line(

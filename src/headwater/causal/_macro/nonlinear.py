@@ -14,7 +14,7 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.random import Generator
+from numpy.random import Generator, default_rng
 from scipy import stats
 from scipy.cluster.vq import vq
 from sklearn.cluster import KMeans
@@ -308,7 +308,7 @@ def nonlinear_share(causes: list[Array], effect: Array) -> float:
 
     Each intervention keeps its own mean, so that a hidden common cause does not count.
     """
-    rows = np.random.default_rng(0).permutation(len(effect))[:20_000]
+    rows = default_rng(0).permutation(len(effect))[:20_000]
     if len(rows) < _FEWEST_ROWS or not varies(effect):
         return 0.0
     x = standardise(np.vstack(causes)[rows])
@@ -317,7 +317,7 @@ def nonlinear_share(causes: list[Array], effect: Array) -> float:
     terms = [bounded**2]
     if x.shape[1] <= 12:
         first, second = np.triu_indices(x.shape[1])
-        terms = [bounded[:, first] * bounded[:, second], bounded**3, np.abs(bounded)]
+        terms = [bounded[:, first] * bounded[:, second], bounded**3, abs(bounded)]
     line = np.c_[np.eye(len(causes)).repeat(list(map(len, causes)), axis=0)[rows], x]
     straight, curved = (
         (cross_val_predict(Ridge(1e-6), design, y, cv=2) - y) ** 2

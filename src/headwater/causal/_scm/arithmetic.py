@@ -53,7 +53,7 @@ class Rounded:
         """A constant, or numbers that were computed elsewhere."""
         value = np.asarray(given, np.float64)
         if value.ndim:
-            return Rounded(value, ROUNDING * np.abs(value) * (value != np.rint(value)))
+            return Rounded(value, ROUNDING * abs(value) * (value != np.rint(value)))
         return _constant(float(value))
 
     def __getitem__(self, index: Any) -> "Rounded":
@@ -68,10 +68,10 @@ class Rounded:
         if not np.any(self.error):
             return self.value
         # The decimal must be so short that hardly any other value lies that near one by chance.
-        step = np.maximum(1000 * self.error, np.abs(self.value) / 10**TYPED_DIGITS)
+        step = np.maximum(1000 * self.error, abs(self.value) / 10**TYPED_DIGITS)
         scale = 10 ** np.floor(-np.log10(step))
         short = np.rint(self.value * scale) / scale
-        return np.where(np.abs(short - self.value) <= self.error, short, self.value)
+        return np.where(abs(short - self.value) <= self.error, short, self.value)
 
 
 Values = Mapping[str, Rounded]
@@ -79,7 +79,7 @@ Values = Mapping[str, Rounded]
 
 def settled(value: Array, error: Array | float) -> Rounded:
     """The result of an operation, given the error that its inputs pass on. What may be 0 is 0."""
-    size = np.abs(value)
+    size = abs(value)
     error = error + _EPSILON * size * ((value != np.rint(value)) | (size > 2**53))
     cancelled = size < error
     return Rounded(np.where(cancelled, 0.0, value), np.where(cancelled, 0.0, error))
@@ -97,7 +97,7 @@ def _apply(function: Function, *args: Rounded) -> Rounded:
     error = 0.0
     for k, arg in enumerate(args):
         if np.count_nonzero(arg.error):
-            error += np.abs(function(*values[:k], arg.value + arg.error, *values[k + 1 :]) - result)
+            error += abs(function(*values[:k], arg.value + arg.error, *values[k + 1 :]) - result)
     return settled(result, error)
 
 
@@ -130,7 +130,7 @@ _OPERATORS: dict[str, Function] = {
     "/": np.divide,
     # Once the answer is settled the right side does not count, so it can guard a division.
     "and": lambda a, b: np.where(a == 0, 0.0, _truth(b != 0, a, b)),
-    "or": lambda a, b: np.where(np.abs(a) > 0, 1.0, _truth(b != 0, a, b)),
+    "or": lambda a, b: np.where(abs(a) > 0, 1.0, _truth(b != 0, a, b)),
     "<": np.less,
     "<=": np.less_equal,
     ">": np.greater,
@@ -200,7 +200,7 @@ def _value(node: Node, values: Values) -> Rounded:
 def compute(node: Node, values: Values) -> Rounded:
     """The value with its error. What is undefined comes out as NaN or infinity."""
     result = _value(node, values)
-    return Rounded(result.value, np.fmin(result.error, _MOST_RELATIVE_ERROR * np.abs(result.value)))
+    return Rounded(result.value, np.fmin(result.error, _MOST_RELATIVE_ERROR * abs(result.value)))
 
 
 def evaluate(node: Node, values: Mapping[str, ArrayLike]) -> Array:

@@ -207,7 +207,7 @@ class Table:
                 f"nesting for each of the {len(self.parents)} parents, then one number a state."
             )
         sums = table.sum(axis=-1, keepdims=True)
-        for *row, _ in np.argwhere((np.abs(sums - 1) > _SUM_TOLERANCE) | (table < 0)).tolist():
+        for *row, _ in np.argwhere((abs(sums - 1) > _SUM_TOLERANCE) | (table < 0)).tolist():
             raise InputError(
                 f"{place}: the row {row} is {table[*row].tolist()}. Probabilities must be 0 or "
                 "more, and sum to 1."

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from itertools import product
 
 import numpy as np
+from numpy.linalg import lstsq
+from numpy.random import Generator
 from scipy.linalg import null_space
 from scipy.optimize import linprog
 
@@ -29,7 +31,7 @@ def close(a: Array, b: Array, scale: Array | float = 0.0, tolerance: float = TOL
 
 def row_sizes(matrix: Array) -> Array:
     """A column to divide by, so that each row's largest entry is 1."""
-    sizes = np.abs(matrix).max(axis=1, initial=0.0, keepdims=True)
+    sizes = abs(matrix).max(axis=1, initial=0.0, keepdims=True)
     return np.where(sizes > 0, sizes, 1.0)
 
 
@@ -39,19 +41,17 @@ def _find_point(
     """A point within bounds at which `base + matrix @ point` is `target`, if there is one."""
     start = near + np.zeros(len(bounds))
     sizes = row_sizes(matrix)
-    point = (
-        start + np.linalg.lstsq(matrix / sizes, (target - base - matrix @ start) / sizes[:, 0])[0]
-    )
+    point = start + lstsq(matrix / sizes, (target - base - matrix @ start) / sizes[:, 0])[0]
 
     def holds(x: Array) -> bool:
-        reach = np.abs(x) + 1e-4 * np.abs([*x, *start, 0]).max()
-        return close(base + matrix @ x, target, np.abs(base) + np.abs(matrix) @ reach)
+        reach = abs(x) + 1e-4 * np.abs([*x, *start, 0]).max()
+        return close(base + matrix @ x, target, abs(base) + abs(matrix) @ reach)
 
     if not holds(point):
         return None
     if not holds(np.clip(point, *bounds.T)):
         # In units near 1, since the solver's tolerances are absolute.
-        units = np.nan_to_num(np.abs(bounds), posinf=0).max(axis=1)
+        units = np.nan_to_num(abs(bounds), posinf=0).max(axis=1)
         units[units == 0] = np.abs([*units, *point]).max() or 1.0
         scaled = matrix * units / row_sizes(matrix * units)
         programme = linprog(
@@ -90,7 +90,7 @@ def contains(outer: Family, inner: Family) -> bool:
     if not np.isfinite(outer.bounds).any():
         both = np.hstack([outer.slope, inner.slope])
         ours, theirs = np.hsplit(both / row_sizes(both), [len(outer.parameters)])
-        spanned = close(ours @ np.linalg.lstsq(ours, theirs)[0], theirs, np.abs(theirs).max(axis=0))
+        spanned = close(ours @ lstsq(ours, theirs)[0], theirs, abs(theirs).max(axis=0))
         return spanned and has_member(outer, inner.at(inner.nearest(0.0)))
     ends = [list(filter(math.isfinite, pair)) or [0.0] for pair in inner.bounds]
     if math.prod(map(len, ends)) > _MOST_CORNERS:
@@ -127,7 +127,7 @@ def keeps_order(lower: Family, upper: Family, lower_image: Family, upper_image: 
         return False
     matrix = np.vstack([equations[0], 0 * point])
     moves = change / row_sizes(change) @ null_space(matrix / row_sizes(matrix))
-    scale = np.abs(base) + np.abs(change) @ np.abs(point)
+    scale = abs(base) + abs(change) @ abs(point)
     return close(base + change @ point, target, scale) and close(moves, 0 * moves, 1.0)
 
 
@@ -149,7 +149,7 @@ def order_pairs(items: Families) -> list[tuple[int, int]]:
     return pairs
 
 
-def _typical(family: Family, rng: np.random.Generator) -> Array:
+def _typical(family: Family, rng: Generator) -> Array:
     """Parameters that are unlikely to be special, yet short to print."""
     low, high = family.bounds.T
     share, side = rng.integers(11, 90, (2, len(low))) / 100
@@ -157,7 +157,7 @@ def _typical(family: Family, rng: np.random.Generator) -> Array:
     return start + share * np.nan_to_num(high - low, posinf=3.0)
 
 
-def probes(items: Families, rng: np.random.Generator) -> list[Family]:
+def probes(items: Families, rng: Generator) -> list[Family]:
     """Single interventions that stand for all: typical and extreme members, and their relatives."""
     singles = [item for item in items if not item.parameters]
     families = [item for item in items if item.parameters]

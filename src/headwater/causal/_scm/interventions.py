@@ -114,7 +114,7 @@ class Family:
     def at(self, point: ArrayLike) -> "Family":
         """The member that has these parameters."""
         values = self.offset + self.slope @ point
-        values[np.abs(values) < 1e-13 * np.abs(self.offset)] = 0.0
+        values[abs(values) < 1e-13 * abs(self.offset)] = 0.0
         return Family.single(self.targets, values)
 
     def nearest(self, point: ArrayLike) -> Array:

@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from numpy.linalg import eigh, norm
 from scipy import sparse
 from scipy.linalg import orthogonal_procrustes
 from scipy.optimize import linear_sum_assignment
@@ -80,7 +81,7 @@ class Noise:
                 column = -column
                 shape = (1 - shape[0],) if family == "binomial" else shape
             if family == "cauchy":
-                amount = np.abs(column).max()
+                amount = abs(column).max()
                 column = column / amount
             kind = family.replace("laplace", "gamma"), *(f"{x:.10e}" for x in shape)
             for vector in (column, -column) if family == "laplace" else (column,):
@@ -93,7 +94,7 @@ class Noise:
         table = np.reshape([d.cumulants() for d in self.distributions], (-1, len(ORDERS[3:])))
         along = (directions @ self.loadings)[:, :, None]
         terms = np.where(along == 0, 0.0, along ** ORDERS[3:] * table)
-        return terms.sum(axis=1), np.abs(terms).sum(axis=1)
+        return terms.sum(axis=1), abs(terms).sum(axis=1)
 
     def difference(self, other: "Noise", names: Sequence[str]) -> str | None:
         """How the two provably differ; empty if they are proven equal, and None if neither is."""
@@ -104,7 +105,7 @@ class Noise:
         scale = np.maximum(self.deviation, other.deviation)
         scale[scale == 0] = 1.0
         scales = np.outer(scale, scale)
-        gap = np.abs(self.covariance - other.covariance) / scales
+        gap = abs(self.covariance - other.covariance) / scales
         if self.has_variance and gap.max() > TOLERANCE:
             i, j = divmod(int(gap.argmax()), len(gap))
             if gap.diagonal().max() > TOLERANCE:  # a variance is easier to understand
@@ -122,7 +123,7 @@ class Noise:
         directions = np.vstack([np.eye(len(names)), mixed]) / scale
         first, first_size = self._cumulants(directions)
         second, second_size = other._cumulants(directions)
-        differs = np.abs(first - second) > 1e-7 * (first_size + second_size) + TOLERANCE
+        differs = abs(first - second) > 1e-7 * (first_size + second_size) + TOLERANCE
         for order, k in np.argwhere(differs.T):
             what = names[k] if k < len(names) else "a weighted sum of the variables"
             return (
@@ -153,8 +154,8 @@ def bures(a: Array, b: Array) -> float:
     """The 2-Wasserstein distance between centred Gaussians with these covariances."""
     if close(a, b, np.sqrt(np.outer(a.diagonal(), a.diagonal()))):
         return 0.0
-    first, second = (axes * np.sqrt(sizes.clip(0)) for sizes, axes in map(np.linalg.eigh, (a, b)))
-    return float(np.linalg.norm(first @ orthogonal_procrustes(first, second)[0] - second))
+    first, second = (axes * np.sqrt(sizes.clip(0)) for sizes, axes in map(eigh, (a, b)))
+    return float(norm(first @ orthogonal_procrustes(first, second)[0] - second))
 
 
 def contrast(a: float, b: float) -> str:
@@ -216,7 +217,7 @@ class LinearSystem:
                 check_regular(matrix.toarray(), block, label)
                 continue
             try:
-                pivots = np.abs(splu(matrix.tocsc()).U.diagonal())
+                pivots = abs(splu(matrix.tocsc()).U.diagonal())
             except RuntimeError:
                 pivots = np.zeros(1)
             if SINGULAR * pivots.min() <= pivots.max():
@@ -238,15 +239,15 @@ class LinearSystem:
         direct = sums.T.toarray()
         total = np.ascontiguousarray(splu(matrix, ordering, relax=1, panel_size=1).solve(direct))
         # A constant must come out exactly constant, but cancelling paths and pivots leave rounding.
-        magnitude = np.abs(total)
-        cancelled = magnitude < 1e-12 * (np.abs(direct) + abs(backwards) @ magnitude)
+        magnitude = abs(total)
+        cancelled = magnitude < 1e-12 * (abs(direct) + abs(backwards) @ magnitude)
         for k in np.flatnonzero((cancelled & (total != 0)).any(axis=0) | bool(largest_cycle)):
             total[:, k] *= _reached(backwards.T, direct[:, k], cancelled[:, k])
         constants = free * self.constants
         inner = total.T * [key not in self.structure.exogenous for key in self.index]
         return Response(
             mean=constants @ total,
-            size=np.abs(constants) @ magnitude,
+            size=abs(constants) @ magnitude,
             gain=total[self.rows(fixed)].T,
             noise=Noise.of(total[self.rows(self.draws)].T, self.distributions),
             baseline=inner @ constants,

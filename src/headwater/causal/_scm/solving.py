@@ -9,6 +9,7 @@ from itertools import product
 
 import numpy as np
 import scipy.linalg
+from numpy.random import Generator, default_rng
 from numpy.typing import ArrayLike
 
 from headwater.causal._scm.arithmetic import (
@@ -107,7 +108,7 @@ class Cycle:
             check_regular(matrix, self.block, self.label)
             inverse = np.linalg.inv(matrix)
             inputs = self._images(solution)
-            errors = np.abs(inverse) @ [x.error + ROUNDING * np.abs(x.value) for x in inputs]
+            errors = abs(inverse) @ [x.error + ROUNDING * abs(x.value) for x in inputs]
             return list(map(settled, inverse @ [x.value for x in inputs], errors))
         if len(self.block) > _MOST_BOOLEAN or not all(map(self._is_boolean, self.block)):
             return None
@@ -123,7 +124,7 @@ class Cycle:
         """Damped Newton steps on every sample at once; NaN where they find no solution."""
 
         def size(residual: Array) -> Array:
-            return np.nan_to_num(np.abs(residual).max(axis=0), nan=np.inf, posinf=np.inf)
+            return np.nan_to_num(abs(residual).max(axis=0), nan=np.inf, posinf=np.inf)
 
         residual = self._residual(x)
         eye = np.eye(len(x))
@@ -131,7 +132,7 @@ class Cycle:
             waiting = size(residual) > 1e-12 * (1 + size(x))
             if not waiting.any():
                 break
-            moves = 1e-7 * (1 + np.abs(x))
+            moves = 1e-7 * (1 + abs(x))
             changes = [self._residual(x + moves * axis[:, None]) - residual for axis in eye]
             jacobian = np.nan_to_num(changes / moves[:, None], posinf=0, neginf=0).T + 1e-10 * eye
             step = np.linalg.solve(jacobian, np.nan_to_num(residual).T[:, :, None])[:, :, 0].T
@@ -146,7 +147,7 @@ class Cycle:
                     break
         # One more update must hold too, or x merely lies beside a jump in the equations.
         error = np.maximum(size(residual), 1e-4 * size(self._residual(x - residual)))
-        return np.where(error <= 1e-9 * (1 + np.abs(x).max(axis=0)), x, np.nan)
+        return np.where(error <= 1e-9 * (1 + abs(x).max(axis=0)), x, np.nan)
 
     def _failure(self, solutions: str) -> InputError:
         return not_unique(self.block, self.label, f"for some values of the noise {solutions}")
@@ -169,12 +170,12 @@ class Cycle:
         alternating = np.resize([3.0, -3.0], (members, 1))
         for start in (0.0, 1.0, -1.0, 10.0, -10.0, alternating, -alternating):
             x = self._newton(np.full(solution.shape, start))
-            if (np.abs(x - solution) > 1e-5 * (1 + np.abs(x))).any():
+            if (abs(x - solution) > 1e-5 * (1 + abs(x))).any():
                 raise self._failure("there are several")
             solution = np.where(np.isnan(solution), x, solution)
         if np.isnan(solution).any():
             raise self._failure("none was found")
-        return [Rounded(x, 1e-10 * np.abs(x)) for x in solution]
+        return [Rounded(x, 1e-10 * abs(x)) for x in solution]
 
 
 def solve(
@@ -183,10 +184,10 @@ def solve(
     wanted: Names,
     count: int,
     label: str,
-    rng: np.random.Generator | None = None,
+    rng: Generator | None = None,
 ) -> dict[str, Rounded]:
     """`count` values of the wanted names and their ancestors. Noise that is not fixed is drawn."""
-    rng = rng or np.random.default_rng(0)
+    rng = rng or default_rng(0)
     values = {key: Rounded.of(x).filled(count) for key, x in fixed.items()}
     for block in structure.blocks_behind(wanted, fixed):
         key = block[0]
@@ -222,11 +223,11 @@ def _invert(equation: Node, noise: str, observed: dict[str, Array], target: Arra
     for _ in range(70):
         middle = (low + high) / 2
         low, high = np.where((error(middle) > 0) == side, [middle, high], [low, middle])
-    reach = 1 + np.abs(low)
+    reach = 1 + abs(low)
     is_isolated = error(low + reach * [[-1e-4], [1e-4]]).all()
     slopes = np.diff(error(low + reach * np.linspace([-1], [1], 401)), axis=0)
     turns = (slopes > 0).any(axis=0) & (slopes < 0).any(axis=0)
-    is_root = np.abs(error(high)) <= 1e-8 * (1 + np.abs(target))
+    is_root = abs(error(high)) <= 1e-8 * (1 + abs(target))
     return high if is_isolated and (is_root & ~turns).all() else None
 
 
@@ -254,7 +255,7 @@ def counterfactual(
         if recoverable and hidden.issuperset(names_in(_terms(equation, hidden, using=True))):
             mechanism = _terms(equation, hidden, using=False)
             noise = observed[key] - evaluate(mechanism, observed)
-            if not hidden and not np.allclose(noise, 0, atol=1e-6 * (1 + np.abs(observed[key]))):
+            if not hidden and not np.allclose(noise, 0, atol=1e-6 * (1 + abs(observed[key]))):
                 raise InputError(
                     f"The observed {key} contradicts its equation, which has no noise."
                 )

@@ -204,7 +204,7 @@ class Transformation:
         wanted = np.column_stack([family.slope, family.offset - source.offset])
         sizes = row_sizes(source.slope)
         solved = np.linalg.lstsq(source.slope / sizes, wanted / sizes)[0]
-        solved[np.abs(solved) < 1e-14 * np.abs(solved).max(axis=0, initial=0)] = 0.0
+        solved[abs(solved) < 1e-14 * abs(solved).max(axis=0, initial=0)] = 0.0
         inverse = Family(source.parameters, solved[:, -1], solved[:, :-1], family.parameters)
         try:
             return family.mapped(substitute_all(self._rules[source], inverse.expressions()))

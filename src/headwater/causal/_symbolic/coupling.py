@@ -80,7 +80,7 @@ def _enumerated(terms: Terms, polys: Sequence[Poly]) -> Outcomes | None:
         return None
     values, chances = (np.array(list(product(*(s[k] for s in supports)))) for k in range(2))
     rows = np.array(terms.evaluate(list(polys), dict(zip(draws, values.T, strict=True))))
-    columns = ([Rounded(row, ROUNDING * np.abs(row))] for row in rows)
+    columns = ([Rounded(row, ROUNDING * abs(row))] for row in rows)
     return Outcomes.merged(columns, chances.prod(axis=1)) if np.isfinite(rows).all() else None
 
 

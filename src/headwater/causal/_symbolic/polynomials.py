@@ -365,7 +365,7 @@ class Terms:
             return ZERO  # undefined, which the caller has noted
         if kind == "exp" and not value:
             raise OverflowError
-        radius = np.nanmax([0, *np.abs(ends - value)]) + ROUNDING * abs(value)
+        radius = np.nanmax([0, *abs(ends - value)]) + ROUNDING * abs(value)
         return Poly.collect([((), Ball(Ball.of(value).value, float(radius)))])
 
     def function(self, kind: str, poly: Poly) -> Poly:
@@ -398,15 +398,15 @@ class Terms:
                 off = (values[k] == 0 for k, _ in monomial if self.kind(k) in INDICATORS)
                 terms.append(np.where(sum(off, zeros), 0.0, term))
             value = sum(terms, zeros)
-            sizes = np.abs(terms)
+            sizes = abs(terms)
             if near_zero is None:
                 error = np.dot(
                     [0, *(2e-15 + b.radius / abs(b.value) for b in poly.values())], sizes
                 )
                 is_lost = ((sizes > 0) & (sizes <= error)).any(axis=0)
-                value = np.where(np.abs(value) <= error, np.where(is_lost, np.nan, 0.0), value)
+                value = np.where(abs(value) <= error, np.where(is_lost, np.nan, 0.0), value)
             else:
-                value[np.abs(value) < 1e-10 * sizes.sum(axis=0)] = near_zero
+                value[abs(value) < 1e-10 * sizes.sum(axis=0)] = near_zero
             return np.where(np.isfinite(sizes).all(axis=0), value, np.nan)
 
         for k in self.closure(*polys):
@@ -428,7 +428,7 @@ class Terms:
             elif kind in ("inverse", "power"):
                 x = np.float_power(x, summed(others[0], 0.0) if others else -1)
             elif kind in ("sin", "cos", "tan"):
-                x = FUNCTIONS[kind][0](np.where(np.abs(x) < 1e4, x, np.nan))
+                x = FUNCTIONS[kind][0](np.where(abs(x) < 1e4, x, np.nan))
             elif kind != "group":
                 x = FUNCTIONS[kind][0](x) if kind in FUNCTIONS else x * np.nan
             values[k] = x

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 import z3
+from numpy.random import default_rng
 from z3 import ExprRef
 
 from headwater.causal._scm.interventions import Bounds
@@ -187,7 +188,7 @@ def solve(conditions: Conditions, *scopes: Scope) -> Answer:
 
 def scattered(terms: Terms, poly: Poly, bounds: Bounds) -> Points:
     """Values that the polynomial's leaves can take, first typical and then far out in the tails."""
-    rng = np.random.default_rng(0)
+    rng = default_rng(0)
     points = {}
     for leaf in sorted(terms.leaves(poly)):
         distribution = terms.distribution(leaf)
@@ -199,9 +200,9 @@ def scattered(terms: Terms, poly: Poly, bounds: Bounds) -> Points:
         elif math.isfinite(high - low):
             x = rng.uniform(low, high, len(x))
         elif math.isfinite(low):
-            x = low + np.abs(x)
+            x = low + abs(x)
         elif math.isfinite(high):
-            x = high - np.abs(x)
+            x = high - abs(x)
         if terms.kind(leaf) == "parameter":
             x = np.clip(x.round(2), low, high)
         points[leaf] = x.round() if distribution and not terms.is_continuous(leaf) else x
@@ -210,7 +211,7 @@ def scattered(terms: Terms, poly: Poly, bounds: Bounds) -> Points:
 
 def _around(terms: Terms, point: Point) -> Points:
     """Random points nearby. What holds at one of those holds with a positive probability."""
-    rng = np.random.default_rng(0)
+    rng = default_rng(0)
     points = {}
     for leaf, value in point.items():
         distribution = terms.distribution(leaf)

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import joblib
-import numpy as np
 
 from headwater.cli.clean import bids, folder
 from headwater.cli.clean.folder import RECORD, REPORT, Entry, digest, read_record, records_in
@@ -185,7 +184,7 @@ class _Cleaner:
         # The first format has no digest, but its model is centred on its recording's means.
         if (
             record["format"] == 1
-            and (np.abs(session.means() - model.mean_) > 1e-6 * model.scale_).any()
+            and (abs(session.means() - model.mean_) > 1e-6 * model.scale_).any()
         ):
             raise jobs[0].refusal()
         return session

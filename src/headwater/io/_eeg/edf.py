@@ -104,7 +104,7 @@ def _is_shifted(file: EdfFile) -> bool:
     # In place, a sample's highest byte changes far less than its lowest.
     records = file.records()[:: -(-len(stamped) // _RECORDS_INSPECTED)]
     samples = records.view(np.int8).reshape(len(records), -1, file.width).astype(np.int16)
-    roughness = np.abs(np.diff(samples, axis=1)).mean(axis=1)
+    roughness = abs(np.diff(samples, axis=1)).mean(axis=1)
     return bool((roughness[:, -1] > 0.9 * roughness[:, 0] + 1).any())
 
 
@@ -268,9 +268,9 @@ def _record_length(samples: int, rate: float, channels: int) -> tuple[int, Decim
     lengths = np.arange(1, max(min(round(60 * rate), _MOST_IN_A_RECORD // channels), 1) + 1)
     scale = 10.0 ** (6 - np.floor(np.log10(np.maximum(lengths / rate, 1))))  # to 8 characters
     durations = np.maximum(np.round(lengths / rate * scale), 1) / scale
-    error = np.abs(lengths / durations / rate - 1)
+    error = abs(lengths / durations / rate - 1)
     # FIF stores the rate as float32, so within that there is nothing to be true to.
-    costs = np.abs(lengths - rate), -samples % lengths, error > 0, np.maximum(error, 6e-8)
+    costs = abs(lengths - rate), -samples % lengths, error > 0, np.maximum(error, 6e-8)
     best = np.lexsort(costs)[0]
     if error[best] * samples > 0.5:
         warn(

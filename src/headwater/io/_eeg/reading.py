@@ -120,7 +120,7 @@ def _join_stretches(raw: "BaseRaw", file: EdfFile) -> None:
     duration = float(file.duration)
     begins -= begins[0]
     # A record that begins within half a sample of the last one's end follows it unbroken.
-    pauses = np.flatnonzero(np.abs(np.diff(begins) - duration) > 0.5 / raw.info["sfreq"]) + 1
+    pauses = np.flatnonzero(abs(np.diff(begins) - duration) > 0.5 / raw.info["sfreq"]) + 1
     if not len(pauses):
         return
     if not (np.diff(begins) >= 0).all():

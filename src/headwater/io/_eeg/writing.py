@@ -111,7 +111,7 @@ def _write_fif(path: Path, recording: Recording) -> None:
     native.save(path, fmt="single" if {*precisions} == {"single"} else "double", verbose="error")
     if not eeg.is_epochs(native):
         onsets = native.annotations.onset
-        shifts = np.abs(onsets.astype(np.float32) - onsets) * native.info["sfreq"]
+        shifts = abs(onsets.astype(np.float32) - onsets) * native.info["sfreq"]
         moved = int((shifts >= 0.45).sum())
         if moved:
             warn(

@@ -239,9 +239,9 @@ def coarsen(
         result = groupings = hw.causal.exact_groupings(
             hw.causal.read_model(files[0]), **options.given("limit")
         )
-        if out and not groupings:
-            raise InputError("No grouping is exact, so --out has nothing to write. Remove it.")
         if out:
+            if not groupings:
+                raise InputError("No grouping is exact, so --out has nothing to write. Remove it.")
             hw.causal.write(groupings[0].transformation, out)
     elif job == "with --tau":
         result = _test(read_tables(files, reading), options, seed)

@@ -11,6 +11,7 @@ from functools import cache
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
+from numpy.linalg import inv, norm, svd
 
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, listing
@@ -68,8 +69,18 @@ def all_brain_channels(info: "Info") -> list[str]:
     """The channels that measure the brain, bad or not."""
     import mne
 
-    kinds = dict.fromkeys(("meg", "eeg", "seeg", "ecog", "dbs", "fnirs", "csd"), True)
-    picks = mne.pick_types(info, ref_meg=False, exclude=[], **kinds)
+    picks = mne.pick_types(
+        info,
+        meg=True,
+        eeg=True,
+        seeg=True,
+        ecog=True,
+        dbs=True,
+        fnirs=True,
+        csd=True,
+        ref_meg=False,
+        exclude=[],
+    )
     return [info["ch_names"][k] for k in picks]
 
 
@@ -176,7 +187,7 @@ def mne_ica(
 
     # The principal axes beyond the sources carry what the model leaves untouched.
     scaled = mixing / scale[:, None]
-    axes, strength, _ = np.linalg.svd(scaled)
+    axes, strength, _ = svd(scaled)
     count = mixing.shape[1]
 
     ica = mne.preprocessing.ICA(n_components=None, method="infomax", verbose="error")
@@ -194,7 +205,7 @@ def mne_ica(
     ica.pca_components_ = axes.T
     ica.pca_explained_variance_ = np.pad(strength**2, (0, len(axes) - count))
     ica.mixing_matrix_ = axes[:, :count].T @ scaled
-    ica.unmixing_matrix_ = np.linalg.inv(ica.mixing_matrix_)
+    ica.unmixing_matrix_ = inv(ica.mixing_matrix_)
     ica._ica_names = [f"ICA{k:03d}" for k in range(count)]
     return ica
 
@@ -277,7 +288,7 @@ def positions(info: "Info") -> Array:
     both = np.isfinite(standard + places[is_eeg]).all(axis=1)
     stated = places[is_eeg][both, :2]
     expected = standard[both, :2]
-    if np.vdot(stated, expected) <= _SAME_FRAME * np.linalg.norm(stated) * np.linalg.norm(expected):
+    if np.vdot(stated, expected) <= _SAME_FRAME * norm(stated) * norm(expected):
         places[is_eeg] = standard
     return places
 

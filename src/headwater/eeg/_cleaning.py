@@ -208,9 +208,8 @@ class Session:
         native = eeg.with_rows(run.native, self.names, eeg.rows_of(run.native, self.names) - change)
         native, interpolated = _interpolated(native) if self.options.interpolate else (native, [])
         cleaned = eeg.with_rows(run.given, run.names, eeg.rows_of(native, run.names))
-        cleaned.info["bads"] = native.info["bads"]
         with cleaned.info._unlock():
-            for name in ("highpass", "lowpass", "custom_ref_applied"):
+            for name in ("bads", "highpass", "lowpass", "custom_ref_applied"):
                 cleaned.info[name] = native.info[name]
         if self.options.reference:
             _drop_eeg_projectors(cleaned)

@@ -301,13 +301,14 @@ def labelled(model: Any, fitted: "eeg.Info", data: Observed, leads: Mapping[str,
     rate = fitted["sfreq"]
     data = data.compact()
     data = data.take(stretches(len(data.values), round(_MOST_SECONDS * rate)))
-    if len(data.values) < _FEWEST_ROWS or rate <= 2 * _BAND[0]:
+    rows = len(data.values)
+    if rows < _FEWEST_ROWS or rate <= 2 * _BAND[0]:
         raise InputError(
-            f"There are {len(data.values)} samples at {rate:g} Hz, and labels need at least "
+            f"There are {rows} samples at {rate:g} Hz, and labels need at least "
             f"{_FEWEST_ROWS} at over {2 * _BAND[0]:g} Hz. Pass a longer recording."
         )
     values = np.hstack([model.unmixed(data.values[:, : len(names)]), data.values[:, len(names) :]])
-    time = Stretches(rate, data.starts, np.ones(len(values), bool))
+    time = Stretches(rate, data.starts, np.ones(rows, bool))
     values = time.band(np.nan_to_num(values), *_BAND)
     # One burst of noise would change every component's spectrum, and so its label.
     calm = ~bad_spans(values[:, : model.n_components_] @ model.mixing_.T, round(rate))

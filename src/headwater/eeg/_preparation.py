@@ -73,8 +73,9 @@ def _unlike_the_rest(windows: Array, least_size: float) -> dict[int, str]:
 
 def bad_channels(values: Array, rate: float) -> dict[int, str]:
     """Of high-passed channels of one type, each bad one with the reason."""
-    length = min(max(round(2 * rate), 32), len(values))
-    windows = values[: len(values) // length * length].reshape(-1, length, values.shape[1])
+    rows, count = values.shape
+    length = min(max(round(2 * rate), 32), rows)
+    windows = values[: rows // length * length].reshape(-1, length, count)
     windows = windows[:: -(-len(windows) // _MOST_WINDOWS)]
     levels = windows.std(axis=1)
     usual = np.quantile(levels, 0.75, axis=1, keepdims=True)
@@ -82,8 +83,8 @@ def bad_channels(values: Array, rate: float) -> dict[int, str]:
     flat = (levels <= _FLAT * usual)[live]
     bad = _often(flat, "flat")
     bad |= dict.fromkeys(np.flatnonzero(flat.mean(axis=0) > 0.5).tolist(), "flat")
-    others = [k for k in range(values.shape[1]) if k not in bad]
-    if values.shape[1] < _FEWEST_TO_COMPARE or len(others) < _FEWEST_GOOD_CHANNELS:
+    others = [k for k in range(count) if k not in bad]
+    if count < _FEWEST_TO_COMPARE or len(others) < _FEWEST_GOOD_CHANNELS:
         return bad
     band = round(2 * length * _SCREENED_BELOW / rate)
     windows = fft.idct(fft.dct(windows[live][:, :, others], axis=1)[:, :band], axis=1)

@@ -79,19 +79,6 @@ class Change:
     info: "Info"
     time: Stretches
 
-    def in_channels(self, sources: Array) -> Array:
-        return sources[self.time.usable] @ self.sources.maps.T
-
-    def events_of(self, component: Component) -> tuple[str, Array]:
-        """What to average a component around, in words and as rows."""
-        usable = self.time.usable
-        for part, events in (("heartbeats", self.sources.beats), ("blinks", self.sources.blinks)):
-            if events and part in component.part:
-                return part, events.rows[usable[events.rows]]
-        size = upright(self.before[:, component.component], self.time) * usable
-        least = np.quantile(size[usable], 0.99)
-        return "largest peaks", signal.find_peaks(size, least, distance=self.time.rate)[0]
-
     def draw_maps(self, components: Sequence[Component], figure: "Figure") -> None:
         from headwater.plot import eeg
 
@@ -100,13 +87,33 @@ class Change:
     def draw_channels(self, figure: "Figure") -> None:
         from headwater.plot import eeg
 
-        before = self.in_channels(self.before)
-        eeg.channels(self.info, before, before - self.in_channels(self.removed), figure)
+        before, removed = (
+            x[self.time.usable] @ self.sources.maps.T for x in (self.before, self.removed)
+        )
+        eeg.channels(self.info, before, before - removed, figure)
 
     def draw_component(self, component: Component, figure: "Figure") -> None:
+        """For one that is kept, "without it" shows what removing all of it would do."""
         from headwater.plot import eeg
 
-        eeg.component(self, component, figure)
+        k = component.component
+        usable = self.time.usable
+        maps = self.sources.maps
+        source = self.before[:, k]
+        both = np.column_stack(
+            [source, source - self.removed[:, k] if component.part else 0 * source]
+        )
+        size = upright(source, self.time) * usable
+        peaks = signal.find_peaks(size, np.quantile(size[usable], 0.99), None, self.time.rate)[0]
+        name = "largest peaks"
+        for part, events in (("blinks", self.sources.blinks), ("heartbeats", self.sources.beats)):
+            if events and part in component.part:
+                name = part
+                peaks = events.rows[usable[events.rows]]
+        averages = self.time.average(both, peaks, 0.4, 0.4)
+        title = f"Mean of {len(peaks)} {name}"
+        channels = self.before[usable] @ maps.T
+        eeg.component(self.info, maps[:, k], both[usable], channels, (title, averages), figure)
 
 
 def _removed(components: Sequence[Mapping[str, Any]]) -> str:

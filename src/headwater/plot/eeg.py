@@ -19,7 +19,7 @@ from headwater.plot.style import INK, label
 if TYPE_CHECKING:
     from mne import Info
 
-    from headwater.eeg import Change, Component
+    from headwater.eeg import Component
 
 _BEFORE = "#c8372d"
 _COLUMNS = 10  # of maps
@@ -119,33 +119,36 @@ def channels(info: "Info", before: Array, after: Array, figure: Figure) -> None:
     _spectra(axes, before, after, rate)
 
 
-def component(change: "Change", shown: "Component", figure: Figure) -> None:
+def component(
+    info: "Info",
+    pattern: Array,
+    both: Array,
+    traces: Array,
+    locked: tuple[str, Array],
+    figure: Figure,
+) -> None:
     """Its map, trace, spectrum and event-locked average; and the channels where it is largest.
 
-    For one that is kept, "without it" shows what removing all of it would do.
+    `both` is (rows, 2): the source with and without what is removed. `locked` is a title, and the
+    averages of those two.
     """
-    k = shown.component
-    info = change.info
-    time = change.time
-    pattern = change.sources.maps[:, k]
-    whole = change.before[:, [k]]
-    rest = whole - change.removed[:, [k]] if shown.part else 0 * whole
-    source = whole[time.usable]
-    left = rest[time.usable]
-    removed = source - left
+    title, averages = locked
     figure.set_size_inches(10, 2.6)
+    rate = info["sfreq"]
+    source, left = np.hsplit(both, 2)
     _draw_map(_panel(figure, (0, 0.2, 0.15, 0.6), ""), Scalp.of(info), pattern, 0, 0)
-    rows, when = _stretch(removed[:, 0], time.rate)
-    axes = _panel(figure, (0.23, 0.62, 0.54, 0.3), f"Its trace, {when}")
-    _lanes(axes, source[rows], left[rows], [""])
+    rows, when = _stretch((source - left)[:, 0], rate)
+    _lanes(
+        _panel(figure, (0.23, 0.62, 0.54, 0.3), f"Its trace, {when}"),
+        source[rows],
+        left[rows],
+        [""],
+    )
     axes = _panel(figure, (0.23, 0.02, 0.54, 0.52), "The channels with and without it")
-    largest = np.argsort(-abs(pattern))[:3]
-    traces = change.in_channels(change.before)[rows, largest]
-    names = [info["ch_names"][j] for j in largest]
-    _lanes(axes, traces, traces - removed[rows] * pattern[largest], names)
-    _spectra(_panel(figure, (0.8, 0.6, 0.18, 0.32), "Spectrum, in dB"), source, left, time.rate)
-    name, events = change.events_of(shown)
-    averages = time.average(np.hstack([whole, rest]), events, 0.4, 0.4)
-    axes = _panel(figure, (0.8, 0.08, 0.18, 0.34), f"Mean of {len(events)} {name}")
-    _compare(axes, (np.arange(len(averages)) - len(averages) // 2) / time.rate, *averages.T)
+    shown = np.argsort(-abs(pattern))[:3]
+    without = traces[rows, shown] - (source - left)[rows] * pattern[shown]
+    _lanes(axes, traces[rows, shown], without, [info["ch_names"][k] for k in shown])
+    _spectra(_panel(figure, (0.8, 0.6, 0.18, 0.32), "Spectrum, in dB"), source, left, rate)
+    axes = _panel(figure, (0.8, 0.08, 0.18, 0.34), title)
+    _compare(axes, (np.arange(len(averages)) - len(averages) // 2) / rate, *averages.T)
     _marks(axes, [-0.3, 0, 0.3], "s")

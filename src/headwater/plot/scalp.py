@@ -86,6 +86,7 @@ class Scalp:
         lines = [np.column_stack([x + line.real, y + line.imag]) for line in _HEAD]
         head = axes.add_collection(LineCollection(lines, colors="black", lw=0.8), autolim=False)
         (sensors,) = axes.plot(*(self.places + centre).T, "k.", markersize=1)
-        axes.set(xlim=(-self.reach, self.reach), ylim=(-self.reach, self.reach))
+        limits = -self.reach, self.reach
+        axes.set(xlim=limits, ylim=limits)
         axes.set_axis_off()
         return [image, head, sensors]

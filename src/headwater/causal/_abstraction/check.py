@@ -326,7 +326,9 @@ class _Inquiry:
             is_proven = options and self._is_proven(single, options[0])
             image, error = (options[0], 0.0) if is_proven else self.matcher.nearest(single)
             yield Deviation(self.micro(single), self.macro(image), error)
-        for family in self.families if isinstance(self.test, Algebra) else ():
+        if not isinstance(self.test, Algebra):
+            return
+        for family in self.families:
             low, high = np.isinf(family.bounds.T)
             direction = np.select([high, low], [1, -1]) * self.sampling.rng.uniform(1, 2, len(low))
             if direction.any() and not self.matcher.options(family):

@@ -37,6 +37,7 @@ _MOST_PAIRS = 45  # of variables whose ranks are combined: all pairs of ten
 _MOST_KEPT = 128  # distributions in memory
 _BINS = 2**14
 _MOST_SUSPECTS = 4  # members of a family that are tried for each kind of doubt
+_COMBINATIONS = {"sum": np.add, "difference": np.subtract, "product": np.multiply}  # of two ranks
 
 Interval = tuple[float, float]
 
@@ -210,11 +211,7 @@ class Sampling(DistributionTest):
     def _features(self, ranks: Array) -> Iterator[tuple[str, Array]]:
         yield from zip(self.names, ranks, strict=True)
         for i, j in self._pairs:
-            for word, combine in (
-                ("sum", np.add),
-                ("difference", np.subtract),
-                ("product", np.multiply),
-            ):
+            for word, combine in _COMBINATIONS.items():
                 title = f"the rank {word} of {self.names[i]} and {self.names[j]}"
                 yield title, combine(ranks[i], ranks[j])
         for k, weights in enumerate(self._directions):

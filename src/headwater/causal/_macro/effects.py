@@ -226,8 +226,9 @@ class _Gaps:
                     self._gap(pair, _OFF_LINE, a.mean() - b.mean(), error, min(len(a), len(b)))
                 )
                 a, b = _matched(tables[pair[0]], tables[pair[1]], default_rng(seed))
-                for aspect, x in _differences(a, b, causes) if len(a) >= FEWEST_ROWS else ():
-                    self.matched.append(self._gap(pair, aspect, x.mean(), stats.sem(x), len(x)))
+                if len(a) >= FEWEST_ROWS:
+                    for aspect, x in _differences(a, b, causes):
+                        self.matched.append(self._gap(pair, aspect, x.mean(), stats.sem(x), len(x)))
                 advance()
 
     def _gap(self, pair: tuple[str, str], aspect: str, size: float, error: float, rows: int) -> Gap:

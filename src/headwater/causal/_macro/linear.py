@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.linalg import eig, lstsq, svd
 
 from headwater.causal._macro.experiments import critical, fit_line
 from headwater.causal._macro.nonlinear import nonlinear_share
@@ -31,7 +32,7 @@ class _Sums(NamedTuple):
 def _leading(effects: Array, columns: Array, idle: Array) -> Array:
     """The one weighted sum of the columns that best stands for all the rows of `effects`."""
     scores = (columns - columns.mean(axis=0)) @ effects.T
-    weights = np.linalg.svd(scores, full_matrices=False).Vh[0] @ effects
+    weights = svd(scores, full_matrices=False).Vh[0] @ effects
     peak = weights[abs(weights * ~idle).argmax()]
     return weights / peak if peak else np.ones(len(weights))
 
@@ -40,7 +41,7 @@ def _best_explained(columns: Array, explained: Array) -> Array:
     """The weighted sum of the columns that their causes explain best."""
     scale = np.where(varies(columns), columns.std(axis=0), np.inf)
     observed, fitted = ((x - x.mean(axis=0)) / scale for x in (columns, explained))
-    values, vectors = np.linalg.eig(np.linalg.lstsq(observed, fitted, rcond=1e-7)[0])
+    values, vectors = eig(lstsq(observed, fitted, rcond=1e-7)[0])
     return vectors[:, values.real.argmax()].real / scale
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from headwater.causal._scm.arithmetic import Function, Rounded, Values, compute
+from headwater.causal._scm.refusals import check_known
 from headwater.causal._scm.solving import Cycle, check_defined
 from headwater.causal._scm.structure import Block, Structure, written_name
 from headwater.causal._scm.syntax import Node, combine, name, names_in
@@ -58,8 +59,7 @@ class FiniteDistribution:
 
     def marginal(self, variable: str) -> dict[float, float]:
         """The chance of each value of one variable."""
-        if variable not in self.variables:
-            raise InputError(f"{variable!r} is not among {listing(self.variables)}.")
+        check_known([variable], self.variables, "The distribution has no variable")
         k = self.variables.index(variable)
         chances = map(float, map(np.sum, np.moveaxis(self.probabilities, k, 0)))
         return dict(zip(self.values[k].tolist(), chances, strict=True))

@@ -38,11 +38,7 @@ States = Mapping[str, Sequence[str]]
 
 def state_number(target: str, state: str, states: States, place: str) -> Node:
     known = states.get(target, ())
-    if state not in known:
-        raise InputError(
-            f"{place}: {target} has no state {state!r}; it has {listing(known) or 'no named ones'}."
-            + suggestion(state, known)
-        )
+    check_known([state], known, f"{place}: {target} has no state")
     return number(known.index(state))
 
 

@@ -21,7 +21,7 @@ from headwater.causal._scm.structure import (
     warn_of_arithmetic,
 )
 from headwater.causal._scm.syntax import Node, Nodes, names_in, show, substitute_all, weighted_sum
-from headwater.core.errors import InputError, listing, suggestion
+from headwater.core.errors import InputError, listing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -48,9 +48,7 @@ def _read_tau(tau: Equations | ArrayLike, micro: SEM, macro: SEM) -> dict[str, N
     if not isinstance(tau, Mapping):
         rows = matrix_rows(tau, micro.variables, len(macro.variables))
         return dict(zip(macro.variables, map(weighted_sum, rows), strict=True))
-    for key in tau.keys() - macro.variables:
-        hint = suggestion(str(key), macro.variables)
-        raise InputError(f"tau.{key} is not a macro variable.{hint}")
+    check_known(tau, macro._equations, "tau has", ", which is not a macro variable")
     if missing := [key for key in macro.variables if key not in tau]:
         raise InputError(f"tau lacks {listing(missing)}. Give each macro variable in micro terms.")
     return {key: to_node(tau[key], f"tau.{key}") for key in macro.variables}

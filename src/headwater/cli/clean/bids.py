@@ -23,10 +23,16 @@ if TYPE_CHECKING:
 
 DESCRIPTION = "dataset_description.json"
 _KINDS = ("eeg", "meg", "ieeg")
-_TABLES = ("channels", "events")
+_TABLES = ("channels.tsv", "channels.json", "events.tsv", "events.json")
 _POSITIONS = ("electrodes.tsv", "electrodes.json", "coordsystem.json")
 # What we write that BIDS has no name for.
-_IGNORED = ("*report.html", "*_cleaning.json", "*_components.tsv", "*_model.hw", "*.changed-*")
+_IGNORED = """\
+*report.html
+*_cleaning.json
+*_components.tsv
+*_model.hw
+*.changed-*
+"""
 
 
 def _library() -> ModuleType:
@@ -73,8 +79,7 @@ def _merged(path: "BIDSPath", ending: str) -> Record:
 
 
 def sidecar_files(path: "BIDSPath") -> list[Path]:
-    tables = (f"{name}.{kind}" for name in _TABLES for kind in ("tsv", "json"))
-    endings = (f"{path.suffix}.json", *tables, *_POSITIONS)
+    endings = (f"{path.suffix}.json", *_TABLES, *_POSITIONS)
     return [file for ending in endings for file in _inherited(path, ending)]
 
 
@@ -148,7 +153,7 @@ def write_sidecars(
     path: "BIDSPath", folder: Path, stem: str, cleaning: Cleaning, options: CleanOptions
 ) -> None:
     """Write into `folder` the sidecars that apply, with what cleaning found and did."""
-    for name in (path.suffix, *_TABLES):
+    for name in (path.suffix, "channels", "events"):
         fields = _merged(path, f"{name}.json")
         if name == path.suffix:
             _update_fields(fields, path, cleaning, options)
@@ -172,7 +177,7 @@ def describe(root: Path, out: Path) -> None:
     """Mark `out` as a derivative of `root`, unless it is described already."""
     with staged_folder(out) as stage:
         if not (out / ".bidsignore").exists():
-            (stage / ".bidsignore").write_text("\n".join([*_IGNORED, ""]), encoding="utf-8")
+            (stage / ".bidsignore").write_text(_IGNORED, encoding="utf-8")
         if is_root(out):
             return
         _library().make_dataset_description(

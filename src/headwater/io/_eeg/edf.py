@@ -76,9 +76,6 @@ class EdfFile:
     stamp_place: slice | None  # the bytes of a record that open with its time, in EDF+ and BDF+
     record_size: int
 
-    def rates(self) -> list[float]:
-        return [float(signal.samples_per_data_record / self.duration) for signal in self.signals]
-
     def records(self) -> Array:
         """A row of bytes for each whole record."""
         count = (self.path.stat().st_size - len(self.header)) // self.record_size

@@ -152,11 +152,11 @@ def _read_edf(path: Path, encoding: str | None) -> "tuple[BaseRaw, EdfFile]":
     ending = ".bdf" if file.width == 3 else ".edf"
     if path.suffix.lower() != ending:
         raise InputError(f"{path} holds {8 * file.width}-bit samples, so end its name in {ending}.")
-    rates = sorted(set(file.rates()))  # MNE resamples well only what it has loaded whole
+    rates = sorted({float(each.samples_per_data_record / file.duration) for each in file.signals})
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"(Omitted|Limited) \d+ annotation")  # placed below
         warnings.filterwarnings("ignore", "Number of records")  # which `read_header` has checked
-        try:
+        try:  # MNE resamples well only what it has loaded whole
             raw = mne.io.read_raw(path, preload=len(rates) > 1, encoding=encoding or "utf-8")
         except Exception as error:
             if not isinstance(error.__cause__, UnicodeDecodeError):

@@ -107,8 +107,8 @@ def _write_fif(path: Path, recording: Recording) -> None:
             evoked.data = samples
         mne.write_evokeds(path, evokeds, verbose="error")
         return
-    precisions = [origin.precision for origin in recording.origins] or ["double"]
-    native.save(path, fmt="single" if {*precisions} == {"single"} else "double", verbose="error")
+    precisions = {origin.precision for origin in recording.origins}
+    native.save(path, fmt="single" if precisions == {"single"} else "double", verbose="error")
     if not eeg.is_epochs(native):
         onsets = native.annotations.onset
         shifts = abs(onsets.astype(np.float32) - onsets) * native.info["sfreq"]

@@ -5,7 +5,7 @@ import pytest
 from scipy import signal
 
 import headwater as hw
-from headwater.eeg import CleanOptions, DamagedRecordingError, Session, prepare
+from headwater.eeg import CleanOptions, DamagedRecordingError, Session, overruled, prepare
 from headwater.eeg._evidence import Sensors, Stretches
 from headwater.eeg._preparation import recorded_reference
 from headwater.eeg._removal import Sources
@@ -89,7 +89,7 @@ def test_blinks_that_stay_or_alpha_that_goes_fail_the_check_unless_the_user_chos
     sound = session.decomposition
     by_label = {each.label: each.component for each in cleaning.components[::-1]}
     for edit, name in (({by_label["eye"]: ""}, "blinks"), ({by_label["brain"]: "all"}, "alpha")):
-        session.decomposition = sound.overruled(edit)
+        session.decomposition = overruled(sound, edit)
         assert session.cleanings()[0].passed
         object.__setattr__(session.decomposition, "edited", False)
         (failed,) = session.cleanings()

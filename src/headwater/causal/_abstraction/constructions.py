@@ -371,13 +371,14 @@ def _bound(node: Node, known: Mapping[str, _Bounded]) -> _Bounded:
             return _chain(abs(x.value) if label == "abs" else _Interval(-1, 1), ([-1, 1], x))
         case title, [x] if title in _RISING:
             value = x.value.under(FUNCTIONS[title][0])
+            of_log = value.under(np.exp) ** -1
             derivatives = {
                 "sigmoid": _UNIT * [0.25],
                 "exp": value,
                 "sinh": abs(x.value).under(np.cosh),
                 "sqrt": value**-1 * [0.5],
-                "log": value.under(np.exp) ** -1,
-                "log1p": value.under(np.exp) ** -1,
+                "log": of_log,
+                "log1p": of_log,
             }
             return _chain(value, (derivatives.get(title, _UNIT), x))
     value = _UNIT if node.op in ("compare", "and", "or", "not") else _REALS

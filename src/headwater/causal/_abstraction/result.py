@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import zip_longest
 from textwrap import shorten
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -119,7 +118,8 @@ class Check(Result):
         if self.uniform is False or self.verdict == "not exact":
             return dict.fromkeys(_NOTIONS, False)
         known = [self.uniform, *self._stronger()]
-        return dict(zip_longest(_NOTIONS, known, fillvalue=False if False in known else None))
+        rest = dict.fromkeys(_NOTIONS, False if False in known else None)
+        return rest | dict(zip(_NOTIONS, known, strict=False))
 
     @property
     def worst(self) -> Deviation | None:

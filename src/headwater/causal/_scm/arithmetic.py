@@ -97,7 +97,7 @@ def _apply(function: Function, *args: Rounded) -> Rounded:
     error = 0.0
     for k, arg in enumerate(args):
         if np.count_nonzero(arg.error):
-            error += abs(function(*values[:k], arg.value + arg.error, *values[k + 1 :]) - result)
+            error += np.abs(function(*values[:k], arg.value + arg.error, *values[k + 1 :]) - result)
     return settled(result, error)
 
 

@@ -398,7 +398,7 @@ class Terms:
                 off = (values[k] == 0 for k, _ in monomial if self.kind(k) in INDICATORS)
                 terms.append(np.where(sum(off, zeros), 0.0, term))
             value = sum(terms, zeros)
-            sizes = abs(terms)
+            sizes = np.abs(terms)
             if near_zero is None:
                 error = np.dot(
                     [0, *(2e-15 + b.radius / abs(b.value) for b in poly.values())], sizes

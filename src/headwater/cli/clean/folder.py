@@ -186,7 +186,7 @@ def _recordings(paths: Sequence[Path], out: Path) -> list[Entry]:
         ours |= {file for file in files if is_folder and _is_our_output(file)}
     parts = {file: _parts_of(file) for file in given}
     later = {part.resolve() for files in parts.values() for part in files[1:]}
-    others = [given[file] for file in given if not parts[file] and given[file] in paths]
+    others = [path for file, path in given.items() if not parts[file] and path in paths]
     if others:
         warn(f"These are not recordings, and were left out: {listing(others)}.")
     entries = [

@@ -141,3 +141,11 @@ def test_parquet_records_beside_an_embedding(table, rng, tmp_path):
     )
     options = "--components", 2, "--audit", "none", "--no-report", "--out", tmp_path / "out"
     assert "none in time" in run("separate", path, *options).stdout
+
+
+@pytest.mark.parametrize("option", ["--groups", "--auxiliary"])
+def test_the_numbers_that_label_the_rows_can_serve_another_option_too(table, tmp_path, option):
+    table.assign(trial=np.arange(ROWS) % 4).to_csv(tmp_path / "x.csv", index=False)
+    options = "--labels", "trial", option, "trial", "--method", "linear", "--no-report", "--json"
+    result = run("separate", tmp_path / "x.csv", *options, "--out", tmp_path / "out")
+    assert json.loads(result.stdout)["channels"] == list("abc")

@@ -230,7 +230,8 @@ class RecordingInput(Input):
 
 
 def _column(recording: Recording, k: int, option: str) -> Array:
-    if recording.roles[k] != "text":
+    # --labels gives its column the role of text even where it holds numbers.
+    if recording.roles[k] != "text" or k not in recording.text:
         if k in recording.text and np.isnan(recording.data[:, k]).all():
             raise InputError(
                 f"{option} names {recording.names[k]!r}, which holds dates or nothing. Give labels "

@@ -212,8 +212,10 @@ def test_an_effect_inherits_the_doubts_of_the_discovered_graph():
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::headwater.HeadwaterWarning")
 def test_a_real_cohort_without_tiers_is_ambiguous():
-    result = effect(pd.read_csv(data_file("tables/nhefs.csv")), "qsmk", "wt82_71")
+    table = pd.read_csv(data_file("tables/nhefs.csv"))
+    result = effect(table, "qsmk", "wt82_71")
     assert result.verdict == "ambiguous"
+    assert result.reason == effect(table, "qsmk", "wt82_71", graph=discover(table)).reason
 
 
 def test_the_words_claim_no_more_than_was_found():

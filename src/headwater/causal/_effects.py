@@ -584,7 +584,10 @@ def effect(
         [name for name in tier if tier[name] == k and name in frame]
         for k in sorted({*tier.values()})
     ]
-    search = partial(discover, frame, lags=0, tiers=known_tiers, groups=group, random_state=seed)
+    # With the caller's own seed, so that the graph is the one that `discover` would show them.
+    search = partial(
+        discover, frame, lags=0, tiers=known_tiers, groups=group, random_state=random_state
+    )
     try:
         adjustments, basis, doubt = _identify(
             frame, cause, outcome, tier, graph, None if randomised else search

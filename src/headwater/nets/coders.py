@@ -4,7 +4,7 @@
 """
 
 from dataclasses import dataclass
-from math import ceil
+from math import ceil, prod
 
 import jax
 import jax.numpy as jnp
@@ -100,7 +100,7 @@ class Patches:
 
     @property
     def batch(self) -> int:
-        return int(np.clip(2048 // (self.grid[0] * self.grid[1]), 32, 256))
+        return int(np.clip(2048 // (prod(self.grid)), 32, 256))
 
     @property
     def side(self) -> int:
@@ -129,7 +129,7 @@ class Patches:
                 "entry": _first(w, d, rng),
                 "wide": _layer(w, w, rng, 0.1),
                 "place": _layer(w, 2, rng),
-                "own": np.zeros((w, self.grid[0] * self.grid[1])),
+                "own": np.zeros((w, prod(self.grid))),
                 "stack": _stack(w, self.depth, rng),
                 "last": _layer(pixels, w, rng, 0.1),
             },

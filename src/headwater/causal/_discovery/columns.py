@@ -1,5 +1,6 @@
 """A user's table as typed columns. The values decide each column's type, and its name does not."""
 
+from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -209,8 +210,8 @@ def complete_rows(columns: Mapping[str, Column], notes: list[str]) -> Array:
     complete = ~np.any(list(gaps.values()), axis=0)
     if complete.all():
         return complete
-    gapped = sorted((name for name in gaps if gaps[name].any()), key=lambda name: -gaps[name].sum())
-    worst = listing((f"{name!r} ({gaps[name].sum():,})" for name in gapped), 6)
+    counts = Counter({name: int(gap.sum()) for name, gap in gaps.items()})
+    worst = listing((f"{name!r} ({count:,})" for name, count in counts.most_common() if count), 6)
     text = f"{complete.sum():,} of {len(complete):,} rows are complete"
     if complete.sum() < len(columns) + SPARE_ROWS:
         raise InputError(

@@ -277,10 +277,11 @@ def _judge(method: str, score: float, ways: tuple[OneWay, OneWay], rows: int) ->
             return False, "The two entropies are too close."
         return True, "The cause is the nearer to uniform. No test can confirm IGCI's assumption."
     if method != "auto":
-        if (ahead[method] > _LEVEL) == (behind[method] > _LEVEL):
-            where = "both ways" if ahead[method] > _LEVEL else "neither way"
+        fits = ahead[method] > _LEVEL
+        if fits == (behind[method] > _LEVEL):
+            where = "both ways" if fits else "neither way"
             return False, f"The {method} model leaves independent noise {where}."
-        if ahead[method] <= _LEVEL:
+        if not fits:
             return False, "The likelihood and the test of independence disagree."
         return True, f"The {method} model leaves independent noise this way only."
     if abs(score) < _DECISIVE:

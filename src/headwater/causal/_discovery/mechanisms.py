@@ -142,10 +142,11 @@ class Regressors:
         for node, levels in enumerate(self.levels):
             terms += [(Term(Kind.STATE, node, k), self.codes[node] == k) for k in range(2, levels)]
         # Of two conditions, the second is shifted against the first.
-        shifted = range(int(len(study.conditions) <= 2), len(study.conditions))
+        shifted = range(int(self.conditions <= 2), self.conditions)
         terms += [(Term(Kind.SHIFT, -1, k), study.condition == k) for k in shifted]
         for node in np.flatnonzero((self.levels == 0) & model.nonlinear).tolist():
-            z, values = self.standard[node], len(np.unique(self.standard[node]))
+            z = self.standard[node]
+            values = len(np.unique(z))
             degree = 3 if self.nodes > _MANY_NODES or len(z) < 200 else 6
             columns, self.recipes[node] = _powers(z, values - 1 if values <= _SATURATED else degree)
             terms += [(Term(Kind.POWER, node, k), column) for k, column in enumerate(columns)]
@@ -306,7 +307,7 @@ class Mechanisms:
             cost=cost,
             noise=noise,
             shape_gain=gain,
-            features=[(owners[k // 2], k % 2) for k in range(len(kept)) if kept[k]],
+            features=[(owners[k // 2], k % 2) for k in np.flatnonzero(kept).tolist()],
             scale_weights=weights.tolist(),
             scale_constant=-weights @ means,
         )

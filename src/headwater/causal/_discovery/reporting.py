@@ -1,6 +1,6 @@
 """From a graph and its evidence to a `Discovery`: names, weights, verdicts and words."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -36,7 +36,7 @@ _KINDS = {
 def _slopes(fitted: FittedGraph) -> dict[Link, tuple[float, float]]:
     """Least squares, with the larger of the usual standard error and White's."""
     study, terms, slopes = fitted.study, fitted.terms, {}
-    numbers = [study.column(node).as_numbers() for node in range(terms.nodes)]
+    numbers = [study.numbers(node) for node in range(terms.nodes)]
     for child, parents in enumerate(fitted.graph.parents):
         causes = [k for k in parents if numbers[k] is not None]
         if numbers[child] is None or not causes:
@@ -75,35 +75,33 @@ def _targets(evidence: GraphEvidence) -> dict[str, dict[str, str]]:
 
 def _checks(evidence: GraphEvidence) -> Iterator[AssumptionCheck]:
     fitted, study, model = evidence.kept, evidence.study, evidence.search.model
-    names = study.names
 
-    def check(name: str, among: Sequence[str], text: str, otherwise: str = "") -> AssumptionCheck:
+    def check(name: str, nodes: Iterable[int], text: str, otherwise: str = "") -> AssumptionCheck:
+        among = [study.names[k] for k in nodes]
         return AssumptionCheck(
             name, bool(among), text.format(quoted(among)) if among else otherwise
         )
 
     if not study.numeric.all():
-        yield check("categories", picked(names, ~study.numeric), "Taken as categories: {}.")
+        yield check("categories", np.flatnonzero(~study.numeric), "Taken as categories: {}.")
     if model.logged:
-        yield check(
-            "scale", [names[k] for k in model.logged], "These fit better as logarithms: {}."
-        )
+        yield check("scale", model.logged, "These fit better as logarithms: {}.")
     if fitted.numeric:
         yield check(
             "nonlinearity",
-            [names[k] for k in fitted.numeric if fitted.nonlinear(k)],
+            filter(fitted.nonlinear, fitted.numeric),
             "The causes of {} need more than a straight line, so they have curves.",
             "Every effect is fitted as a straight line.",
         )
         yield check(
             "spread",
-            [names[k] for k in fitted.numeric if fitted.heteroscedastic(k)],
+            filter(fitted.heteroscedastic, fitted.numeric),
             "The noise of {} is heteroscedastic: its scale follows the causes, and is fitted too.",
             "Every noise is fitted with a constant scale.",
         )
         yield check(
             "noise",
-            picked(names, evidence.shaped),
+            np.flatnonzero(evidence.shaped),
             "The noise of {} is not Gaussian, which helps to show directions and hidden causes.",
             "No noise is clearly other than Gaussian, so shapes show no direction or hidden cause.",
         )
@@ -115,13 +113,13 @@ def _checks(evidence: GraphEvidence) -> Iterator[AssumptionCheck]:
         yield AssumptionCheck("faint effects", True, text)
     yield check(
         "hidden causes",
-        [names[k] for k in sorted({end for pair in evidence.confounded for end in pair})],
+        np.unique(evidence.confounded),
         "Hidden causes act on {}.",
         "No hidden cause was found, though only a supported edge rules one out.",
     )
     yield check(
         "fit",
-        picked(names, evidence.misfit | evidence.changed.any(axis=0)),
+        np.flatnonzero(evidence.misfit | evidence.changed.any(axis=0)),
         "The noise of {} depends on other noise, on a cause or on the condition.",
         "Every noise is independent of the rest.",
     )
@@ -242,7 +240,7 @@ def discovery(
         )
         if cause < study.count:
             adjacency[link] = weight or 0.0
-    columns = (study.column(k).as_numbers() for k in range(study.count))
+    columns = map(study.numbers, range(study.count))
     means = np.array([0.0 if column is None else column.mean() for column in columns])
     node, tested = _next_intervention(study, knowledge, edges)
     notes = [*study.notes, *graph.notes]

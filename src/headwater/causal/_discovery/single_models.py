@@ -180,7 +180,7 @@ def _read_graph(graph: nx.DiGraph, X: Data) -> tuple[pd.DataFrame, Array]:
     if isinstance(X, pd.DataFrame) and all(isinstance(n, str) and n in X for n in graph):
         X = X.loc[:, X.columns.isin(list(graph))]
     frame = numeric_frame(X, MOST_VARIABLES)
-    columns = {node: column_name(node, list(frame.columns), "The graph") for node in graph}
+    columns = {node: column_name(node, frame.columns, "The graph") for node in graph}
     frame = frame.loc[:, frame.columns.isin(list(columns.values()))]
     named = nx.relabel_nodes(graph, columns)
     return frame, nx.to_numpy_array(named, list(frame.columns), weight=None).T > 0
@@ -190,14 +190,12 @@ def _oriented(frame: pd.DataFrame, mask: Array) -> Array:
     """The graph with one direction for each edge that was given both ways."""
     names, both = list(frame.columns), mask & mask.T & ~np.eye(len(mask), dtype=bool)
     advice = "Regression would get its effects wrong: remove an edge, or use cyclic_models."
-    check_acyclic(nx.DiGraph(named_pairs(mask & ~both, names)), "The graph has", advice)
+    directed = named_pairs(mask & ~both, names)
+    check_acyclic(nx.DiGraph(directed), "The graph has", advice)
     if not both.any():
         return mask
     with silenced():
-        finder = LiNGAM(
-            required=named_pairs(mask & ~both, names), forbidden=named_pairs(~mask, names)
-        )
-        finder.fit(frame)
+        finder = LiNGAM(required=directed, forbidden=named_pairs(~mask, names)).fit(frame)
     rank = np.argsort(finder.order_)
     mask = mask & (rank[:, None] > rank)
     guessed = (

@@ -85,8 +85,8 @@ class CausalStudy:
     def name(self, node: int) -> str:
         return self.names[node % self.count]
 
-    def column(self, node: int) -> Column:
-        return Column(self.values[:, node], self.states[node % self.count])
+    def numbers(self, node: int) -> Array | None:
+        return Column(self.values[:, node], self.states[node % self.count]).as_numbers()
 
     def taking(self, rows: Array) -> "CausalStudy":
         fields = ("values", "condition", "series", "ticks")
@@ -206,9 +206,10 @@ def read_study(
             columns[name] = column
     _check_enough(len(columns), left_out)
     rows = _usable_rows(columns, condition, notes)
-    if np.isnan(times[rows]).any():
-        notes.append(f"Left out {counted(np.isnan(times[rows]).sum(), 'row')} without a time.")
-        rows = rows[~np.isnan(times[rows])]
+    untimed = np.isnan(times[rows])
+    if untimed.any():
+        notes.append(f"Left out {counted(untimed.sum(), 'row')} without a time.")
+        rows = rows[~untimed]
     check_size(len(rows), len(columns), MOST_VARIABLES)
     too_small = np.bincount(condition[rows], minlength=len(conditions)) < FEWEST_ROWS
     if too_small.any():

@@ -53,9 +53,7 @@ def check_flow_size(rows: int, count: int) -> None:
 
 
 def _warn_of_clipping(data: Array, labels: list[str]) -> None:
-    tied = np.maximum(
-        *((data == edge).mean(axis=0) for edge in (data.min(axis=0), data.max(axis=0)))
-    )
+    tied = np.maximum(*((data == edge).mean(axis=0) for edge in extremes(data)))
     k = int(np.where(tied < 1, tied, 0).argmax())
     if max(_CLIPPED_SHARE, 10 / len(data)) < tied[k] < 1:
         warn(

@@ -162,6 +162,7 @@ def test_a_folder_of_the_first_format_keeps_its_fit_and_its_edits(run):
     edit("cleaned/rest_components.tsv", lambda table: table.component == 8, "good")
     assert json.loads(run(*command).stdout)["subjects"][0]["removed"] == [0, 4]
     assert "mine" in Path("cleaned/rest_components.tsv").read_text()
+    assert "kept 8" in " ".join(run(*command[:-1]).stdout.split())
 
 
 @quickly

@@ -16,7 +16,7 @@ from headwater.eeg._evidence import BLINK_SECONDS, Sensors, Stretches, sphere_ce
 from headwater.eeg._labels import ARTEFACTS, SURE, checked_kinds, labelled, scaled_maps
 from headwater.eeg._preparation import FIT_HIGHPASS, Run, check_enough_good, prepare, spans
 from headwater.eeg._removal import Sources, choose, share_left
-from headwater.eeg._reports import Change, Cleaning, Component, Decomposition
+from headwater.eeg._reports import EDITED, Change, Cleaning, Component, Decomposition
 from headwater.separate import AdaptiveICA
 from headwater.trust import audit
 
@@ -88,7 +88,7 @@ def overruled(earlier: Decomposition, parts: Mapping[int, str]) -> Decomposition
             components[k],
             status="bad" if part else "good",
             part=part,
-            status_description="The table was edited.",
+            status_description=EDITED,
         )
     return replace(earlier, components=tuple(components), edited=earlier.edited or bool(parts))
 

@@ -276,8 +276,8 @@ def label(model: Any, recording: "eeg.Recorded") -> Labels:
         raise InputError(
             f"Labels are for linear models, not {type(model).__name__}. Use AdaptiveICA."
         )
-    info = recording.info
     check_is_fitted(model)
+    info = recording.info
     names = list(getattr(model, "feature_names_in_", eeg.brain_channels(info)))
     if len(names) != model.n_features_in_:
         raise InputError(

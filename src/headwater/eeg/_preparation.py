@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.linalg import norm
 from scipy import fft
 from scipy.ndimage import binary_dilation
 
@@ -241,7 +242,7 @@ def recorded_reference(highpassed: "eeg.Recorded") -> str | None:
     places = eeg.flattened(info)
     if len(zero) != 1:
         return None
-    nearest = np.argsort(np.linalg.norm(places - places[zero], axis=1))[1:4]
+    nearest = np.argsort(norm(places - places[zero], axis=1))[1:4]
     return info["ch_names"][zero[0]] if sizes[nearest].max() < np.median(sizes) else None
 
 
@@ -305,15 +306,16 @@ def prepare(recording: "eeg.Recorded", options: "CleanOptions") -> Run:
     if options.resample:
         recording.resample(options.resample, method="polyphase")
     native = recording.copy()
+    info = native.info
     # The fit and the output are of the samples as they are, without the projectors that wait.
-    native.info["projs"][:] = [each for each in native.info["projs"] if each["active"]]
+    info["projs"][:] = [each for each in info["projs"] if each["active"]]
     leads = _set_types(native, options)
-    names = eeg.all_brain_channels(native.info)
-    bad = dict.fromkeys(native.info["bads"], "marked bad")
+    names = eeg.all_brain_channels(info)
+    bad = dict.fromkeys(info["bads"], "marked bad")
     bad |= dict.fromkeys(_mark_breaks(native, names), "missing values")
     check_enough_good(bad, names)
-    native.info["bads"] = list(bad)
-    seconds = len(as_observed(native).usable_values()) / native.info["sfreq"]
+    info["bads"] = list(bad)
+    seconds = len(as_observed(native).usable_values()) / info["sfreq"]
     if seconds < _FEWEST_SECONDS:
         raise InputError(
             f"It has {seconds:.3g} s of usable data, and a fit needs {_FEWEST_SECONDS}. Clean a "
@@ -332,7 +334,7 @@ def prepare(recording: "eeg.Recorded", options: "CleanOptions") -> Run:
     good = np.array(data.names)
     kinds = np.array(data.kinds)
     for kind in dict.fromkeys(kinds):
-        reasons = bad_channels(values[:, kinds == kind], native.info["sfreq"])
+        reasons = bad_channels(values[:, kinds == kind], info["sfreq"])
         bad |= {str(good[kinds == kind][k]): reason for k, reason in reasons.items()}
     electrode = recorded_reference(highpassed) if options.reference else None
     if electrode:

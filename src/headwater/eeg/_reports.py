@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 Record = dict[str, Any]  # of one recording, as its JSON file holds it
 
+EDITED = "The table was edited."  # the reason for a decision that the user made
+
 _DOUBTFUL = 0.5  # a kept component is shown if it is this likely to be an artefact
 _MOST_DOUBTFUL = 8
 _OUTLYING = 3.5  # robust standard deviations from the study's median (Iglewicz and Hoaglin, 1993)
@@ -117,9 +119,12 @@ class Change:
 
 
 def _removed(components: Sequence[Mapping[str, Any]]) -> str:
-    """As in "0 (eye 0.99) and 7 (brain 0.85, for its heartbeats)"."""
+    """As in "0 (eye 0.99) and 7 (brain 0.85, for its heartbeats)", with any edits."""
     named = []
+    edits = []
     for each in components:
+        if each["status_description"] == EDITED:
+            edits.append(f"{'removed' if each['part'] else 'kept'} {each['component']}")
         if each["status"] != "bad":
             continue
         why = (
@@ -128,7 +133,8 @@ def _removed(components: Sequence[Mapping[str, Any]]) -> str:
             else f", for its {each['part']}"
         )
         named.append(f"{each['component']} ({each['label']} {each['probability']:.2f}{why})")
-    return listing(named) or "none"
+    text = listing(named) or "none"
+    return f"{text} (your edits {listing(edits)})" if edits else text
 
 
 def _bad_time(spans: Sequence[Sequence[float]], seconds: float) -> float:
@@ -238,7 +244,6 @@ class Cleaning(Decomposition, Result):
         removed = [each for each in self.components if each.part]
         kept = [each for each in self.components if not each.part]
         doubtful = [each for each in kept if each.artefact_probability >= _DOUBTFUL]
-        doubtful = doubtful[:_MOST_DOUBTFUL]  # they are in order of variance
         heading = ("component", "label", "probability", "removed", "variance", "verdict", "purity")
         rows = [
             (
@@ -270,7 +275,7 @@ class Cleaning(Decomposition, Result):
             Section(
                 "Doubtful",
                 "These may be artefacts, and were kept. Black is what removing each would leave.",
-                cards=self._cards(doubtful),
+                cards=self._cards(doubtful[:_MOST_DOUBTFUL]),  # they are in order of variance
                 html_only=True,
             ),
             Section(

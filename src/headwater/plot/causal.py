@@ -14,6 +14,7 @@ import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from numpy.random import default_rng
 
 from headwater.causal import SEM, Alignment, Check, EffectCheck, NonlinearMacroFit, Transformation
 from headwater.core.arrays import Array
@@ -301,7 +302,7 @@ def macro_variables(fit: NonlinearMacroFit, rows: Data, *, figure: Figure | None
             .mean()
         )
         if count:
-            values = values + np.random.default_rng(0).uniform(-0.2, 0.2, len(y))
+            values = values + default_rng(0).uniform(-0.2, 0.2, len(y))
             right.set_xticks(range(count))
         right.scatter(values, y, s=5, c=FAINT, alpha=0.5, lw=0)
         right.plot(means.x, means.y, "o" if count else "o-", color=INK, markersize=4)

@@ -13,6 +13,7 @@ from itertools import compress, starmap
 from typing import Any
 
 import numpy as np
+from numpy.linalg import lstsq
 
 from headwater.causal._abstraction.distribution_tests import (
     FALSE_ALARM,
@@ -139,9 +140,7 @@ class _Matcher:
         mean = self.test.marginals(self.test.micro, item).mean.value
         for targets, group in self.groups.items():
             wanted = mean[self.columns[targets]]
-            members = [
-                f.at(f.nearest(np.linalg.lstsq(f.slope, wanted - f.offset)[0])) for f in group
-            ]
+            members = [f.at(f.nearest(lstsq(f.slope, wanted - f.offset)[0])) for f in group]
             members.sort(key=lambda member: abs(member.offset - wanted).sum())
             images += members if len(self.singles) <= _MOST_NEIGHBOURS else members[:1]
         return images if isinstance(self.test, Algebra) else images[:_MOST_NEIGHBOURS]

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.random import Generator
 
 from headwater.causal._abstraction.omega import may_include
 from headwater.causal._scm.arithmetic import Rounded
@@ -188,9 +189,7 @@ class Sampling(DistributionTest):
     name = "sampling"
     metric = "Kolmogorov distance"
 
-    def __init__(
-        self, problem: Transformation, draws: int, tests: int, rng: np.random.Generator
-    ) -> None:
+    def __init__(self, problem: Transformation, draws: int, tests: int, rng: Generator) -> None:
         super().__init__(problem)
         self.draws = draws
         self.tests = tests

@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.linalg import lstsq, matrix_rank
+from numpy.random import default_rng
 
 from headwater.causal._abstraction.distribution_tests import Algebra, DistributionTest, Enumeration
 from headwater.causal._scm import syntax
@@ -57,7 +58,7 @@ def _linear_profiles(
     problem: Transformation, pairs: Pairs, respond: Callable[[Side, Targets], Response]
 ) -> Profiles:
     """Stacked over interventions, the micro outcomes must lie in the span of the macro ones."""
-    rng = np.random.default_rng(0)
+    rng = default_rng(0)
     # Of the micro noise's many directions, a few more at random than the macro noise has will do.
     micro_count, macro_count = (len(side.structure.inputs) for side in problem._sides)
     directions = rng.normal(size=(micro_count, macro_count + 3)), np.eye(macro_count)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.random import Generator
 from numpy.typing import ArrayLike
 from scipy import stats
 
@@ -105,7 +106,7 @@ def _judge(
 class Experiment:
     algorithm: Algorithm
     steps: int
-    rng: np.random.Generator
+    rng: Generator
 
     @torch.no_grad()
     def load(

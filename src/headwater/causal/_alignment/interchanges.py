@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.random import Generator
 from numpy.typing import ArrayLike
 
 from headwater.causal._scm.refusals import check_known
@@ -168,7 +169,7 @@ class Algorithm:
         grid = grid[:, grid[1:].any(axis=0)]
         return self._swaps(grid[0], grid[1:].T - 1)
 
-    def drawn(self, rows: Array, count: int, rng: np.random.Generator) -> Swaps:
+    def drawn(self, rows: Array, count: int, rng: Generator) -> Swaps:
         """Up to `count` swaps among the rows that change the answer, and as many that do not."""
         draws = max(20 * count, 20_000)
         width = len(self.variables)

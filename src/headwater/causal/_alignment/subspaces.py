@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.linalg import matrix_rank, norm
+from numpy.random import Generator
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
@@ -65,7 +66,7 @@ class Subspaces:
 
     site: Site
     sizes: list[int]
-    rng: np.random.Generator
+    rng: Generator
 
     @property
     def _batch(self) -> int:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 import networkx as nx
 import numpy as np
+from numpy.linalg import lstsq
 from numpy.random import Generator, default_rng
 from scipy import stats
 from scipy.spatial import KDTree
@@ -156,7 +157,7 @@ def _differences(first: Array, second: Array, names: list[str]) -> Iterator[tupl
     standard = (causes - causes[0].mean(axis=0)) / scale
     degree = 3 if count > 30 * len(names) else 1
     bases = np.dstack([np.ones((2, count)), *(standard ** (k + 1) for k in range(degree))])
-    curves = [np.linalg.lstsq(basis, y)[0] for basis, y in zip(bases, effects, strict=True)]
+    curves = [lstsq(basis, y)[0] for basis, y in zip(bases, effects, strict=True)]
     # Matched rows are close and not equal, so allow for the step between them.
     gaps = effects[0] - effects[1] - (bases[0] - bases[1]) @ np.mean(curves, axis=0)
     yield "mean", gaps

@@ -14,6 +14,7 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.linalg import svd
 from numpy.random import Generator, default_rng
 from scipy import stats
 from scipy.cluster.vq import vq
@@ -230,7 +231,7 @@ def _continuous(groups: list[Array], y: Array, rng: Generator, starts: int = 1) 
     variables = []
     for variable in coded:
         responses = variable.responses(rng.permutation(codes)[:_MOST_PROFILED, variable.place])
-        axis = np.linalg.svd(responses - responses.mean(axis=0), full_matrices=False).Vh[0]
+        axis = svd(responses - responses.mean(axis=0), full_matrices=False).Vh[0]
         axis /= np.copysign(max((responses @ axis).std(), 1e-12), axis.sum())
         variables.append(replace(variable, axis=np.append(axis, -np.mean(responses @ axis))))
     model = Coarsening(variables, None, target)
@@ -276,9 +277,8 @@ def _discrete(
     # The means of these indicators are the target's whole distribution, so its variance counts too.
     levels = np.unique(y)
     is_discrete = len(levels) <= MOST_LEVELS
-    indicators = (
-        y[:, None] == levels if is_discrete else y[:, None] <= np.quantile(y, np.arange(1, 8) / 8)
-    )
+    target = y[:, None]
+    indicators = target == levels if is_discrete else target <= np.quantile(y, np.arange(1, 8) / 8)
     indicators = (indicators - indicators.mean(axis=0)) / max(indicators.std(axis=0).max(), 1e-6)
     held = _held_rows(len(y), rng)
     coded, codes, _ = _encoded(groups, indicators, 3, held, rng, starts)
@@ -293,7 +293,7 @@ def _discrete(
         means = cell_means(replace(variable, centres=centres)(columns)[:, None], [len(centres)], y)
         variables.append(replace(variable, centres=centres[means.argsort()]))
         sizes.append(len(centres))
-    model = Coarsening(variables, None, Scaling.of(y[:, None]))
+    model = Coarsening(variables, None, Scaling.of(target))
     return replace(model, mechanism=cell_means(model.transform(groups), sizes, y))
 
 

@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.random import Generator
 from scipy import special, stats
 
 from headwater.causal._scm.arithmetic import Rounded, constant_value
@@ -60,7 +61,7 @@ class Distribution(NamedTuple):
             return stats.rv_discrete(values=(range(len(self.shape)), self.shape))
         return getattr(stats, _SCIPY_NAMES.get(self.family, self.family))(*self.shape)
 
-    def draw(self, count: int, rng: np.random.Generator) -> Array:
+    def draw(self, count: int, rng: Generator) -> Array:
         if self.family == "categorical":
             return 1.0 * rng.choice(len(self.shape), count, p=self.shape)
         return 1.0 * self.scipy().rvs(size=count, random_state=rng)

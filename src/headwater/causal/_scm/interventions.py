@@ -8,6 +8,7 @@ from itertools import combinations, product
 from typing import Any
 
 import numpy as np
+from numpy.linalg import matrix_rank
 from numpy.typing import ArrayLike
 
 from headwater.causal._scm.arithmetic import Rounded, compute, constant_value
@@ -305,7 +306,7 @@ def _is_one_to_one(slope: Array) -> bool:
     """Parameters that have a target to themselves are set aside, as the rank takes cubic time."""
     used = slope != 0
     rest = slope[:, ~used[used.sum(axis=1) == 1].any(axis=0)]
-    return not rest.size or np.linalg.matrix_rank(rest) == rest.shape[1]
+    return not rest.size or matrix_rank(rest) == rest.shape[1]
 
 
 def _check_count(count: int) -> None:

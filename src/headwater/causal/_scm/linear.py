@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.linalg import eigh, norm
+from numpy.random import default_rng
 from scipy import sparse
 from scipy.linalg import orthogonal_procrustes
 from scipy.optimize import linear_sum_assignment
@@ -119,7 +120,7 @@ class Noise:
         same_amounts = (math.isclose(ours[key], theirs[key]) for key in {*ours, *theirs})
         if close(self.gaussian, other.gaussian, scales) and all(same_amounts):
             return ""
-        mixed = np.random.default_rng(0).normal(size=(4, len(names))) / math.sqrt(len(names))
+        mixed = default_rng(0).normal(size=(4, len(names))) / math.sqrt(len(names))
         directions = np.vstack([np.eye(len(names)), mixed]) / scale
         first, first_size = self._cumulants(directions)
         second, second_size = other._cumulants(directions)

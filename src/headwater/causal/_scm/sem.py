@@ -8,6 +8,7 @@ from typing import Any, final
 import networkx as nx
 import numpy as np
 import pandas as pd
+from numpy.random import default_rng
 from numpy.typing import ArrayLike
 from scipy import sparse
 
@@ -207,7 +208,7 @@ class SEM:
         for family in self._by_targets():
             self._system.check_cycles(family.targets, self._label(family))
         if not all(self._structure.forms[key] for key in members):
-            for single in probes(self._allowed, np.random.default_rng(0)):
+            for single in probes(self._allowed, default_rng(0)):
                 solve(self._structure, single.settings, members, 500, self._label(single))
 
     def _text(self, family: Family, digits: int | None = None) -> str:

@@ -102,7 +102,8 @@ class Cycle:
 
     def solve_exactly(self) -> list[Rounded] | None:
         """The solution if the cycle is linear or Boolean, with NaN where it is not unique."""
-        solution = np.zeros((len(self.block), self.count))
+        members = len(self.block)
+        solution = np.zeros((members, self.count))
         matrix = self._matrix()
         if matrix is not None:
             check_regular(matrix, self.block, self.label)
@@ -110,10 +111,10 @@ class Cycle:
             inputs = self._images(solution)
             errors = abs(inverse) @ [x.error + ROUNDING * abs(x.value) for x in inputs]
             return list(map(settled, inverse @ [x.value for x in inputs], errors))
-        if len(self.block) > _MOST_BOOLEAN or not all(map(self._is_boolean, self.block)):
+        if members > _MOST_BOOLEAN or not all(map(self._is_boolean, self.block)):
             return None
         solutions = np.zeros(self.count)
-        for guess in product([[0.0], [1.0]], repeat=len(self.block)):
+        for guess in product([[0.0], [1.0]], repeat=members):
             holds = ~self._residual(np.array(guess)).any(axis=0)
             solution[:, holds] = guess
             solutions += holds

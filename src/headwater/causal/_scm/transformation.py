@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, final
 
 import numpy as np
+from numpy.linalg import lstsq
 from numpy.typing import ArrayLike
 
 from headwater.causal._scm.geometry import Families, contains, has_member, row_sizes
@@ -201,7 +202,7 @@ class Transformation:
         # The entry's parameters, as an affine map of the family's.
         wanted = np.column_stack([family.slope, family.offset - source.offset])
         sizes = row_sizes(source.slope)
-        solved = np.linalg.lstsq(source.slope / sizes, wanted / sizes)[0]
+        solved = lstsq(source.slope / sizes, wanted / sizes)[0]
         solved[abs(solved) < 1e-14 * abs(solved).max(axis=0, initial=0)] = 0.0
         inverse = Family(source.parameters, solved[:, -1], solved[:, :-1], family.parameters)
         try:

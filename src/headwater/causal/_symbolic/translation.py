@@ -7,6 +7,7 @@ from functools import reduce
 from itertools import pairwise
 
 import numpy as np
+from numpy.random import default_rng
 
 from headwater.causal._scm import syntax
 from headwater.causal._scm.arithmetic import FUNCTIONS, evaluate
@@ -161,7 +162,7 @@ class Expressions:
 def _check_repeatable(node: Node) -> None:
     """A function that draws noise of its own does not give equal values for equal inputs."""
     names = syntax.names_in(node)
-    draws = np.random.default_rng(0).uniform(0, 2, (len(names), 256))
+    draws = default_rng(0).uniform(0, 2, (len(names), 256))
     draws[:, ::2] = draws[:, ::2] > 1
     values = dict(zip(names, draws, strict=True))
     with suppress(ValueError):

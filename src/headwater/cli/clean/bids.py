@@ -44,7 +44,7 @@ def is_root(path: Path) -> bool:
 
 
 def recordings(root: Path) -> "list[BIDSPath]":
-    endings = [ending for ending in EEG_ENDINGS if ending != ".eeg"]
+    endings = sorted(set(EEG_ENDINGS) - {".eeg"})
     paths = {
         path.fpath: path
         for path in _library().find_matching_paths(root, suffixes=_KINDS, extensions=endings)

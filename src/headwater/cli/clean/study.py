@@ -48,8 +48,7 @@ def _montage_file(options: CleanOptions) -> list[Path]:
 
 def _as_recorded(options: CleanOptions) -> Record:
     """A montage's file goes by its name, and its content is part of the context."""
-    recorded: Record = plain(options)
-    return recorded | {"montage": options.montage and Path(options.montage).name}
+    return plain(options) | {"montage": options.montage and Path(options.montage).name}
 
 
 @dataclass

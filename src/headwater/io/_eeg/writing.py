@@ -128,9 +128,8 @@ def _write_eeglab(path: Path, recording: Recording) -> None:
         optional("eeglabio", f"Writing {path.name}", "study")
         _exportable(path, recording.native).export(path, verbose="error")
         return
-    native = recording.native
     (origin,) = recording.origins
-    trials = (len(native),) if eeg.is_epochs(native) else ()
+    trials = (len(recording.native),) if eeg.is_epochs(recording.native) else ()
     samples = (1e6 * recording.data).reshape(*trials, -1, len(recording.names))
     samples = samples.astype(np.float32 if origin.precision == "single" else np.float64)
     if h5py.is_hdf5(origin.path):

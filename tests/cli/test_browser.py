@@ -60,7 +60,7 @@ def test_a_table_report_keeps_names_as_text(run, browse, mixed):
     assert len(seen["images"]) == 3 + 3
     assert hostile in seen["text"]
     assert "{{ 7 * 7 }}" in seen["text"]
-    parts = ["Of 3 components", "Overview", "Component 2", "Dependence between", "Settings and"]
+    parts = ["Of 3 components", "Overview", "Dependence between", "Component 2", "Settings and"]
     places = [seen["text"].index(part) for part in parts]
     assert places == sorted(places)
 
@@ -77,7 +77,7 @@ def test_measure_and_compare_reports(run, browse, mixed):
     frame.to_csv("x.csv", index=False)
     run("measure", "x.csv", "--report", "out/report.html")
     seen = browse()
-    assert len(seen["images"]) == 3
+    assert len(seen["images"]) == 1
     assert "<b>logvar</b>" in seen["text"]
     run("compare", "x.csv", "x.csv", "--report", "out/report.html", "--force")
     assert "agree up to order and scale" in browse()["text"]

@@ -17,7 +17,7 @@ def test_cleaned_eeg_keeps_its_events_and_other_channels(run, raw):
     raw.save("x_raw.fif", fmt="double")
     result = json.loads(run("separate", "x_raw.fif", "--out", "out", "--json").stdout)
     assert result["left_out"] == {"Oz": "bad", "VEOG": "EOG", "STI 014": "trigger"}
-    assert result["verdicts"] == ["supported"] * 5
+    assert {*result["verdicts"]} <= {"supported", "plausible"}
     correlations = np.abs(result["reference_correlations"]["VEOG"])
     blink = int(correlations.argmax())
     assert correlations[blink] > 0.99

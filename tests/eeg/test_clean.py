@@ -78,6 +78,12 @@ def test_a_session_is_cleaned_resumed_and_edited_as_one(run, monkeypatch):
     np.testing.assert_allclose(left(), [0] + [1] * 9, atol=0.15)
     assert Path("out/<a>_raw_components.tsv").read_bytes() == edited
     assert set(statuses(run(*command)).values()) == {"skipped"}
+    for name, part in (("<a>_raw", "all"), ("b_raw", "blinks")):
+        path = f"out/{name}_components.tsv"
+        table = pd.read_csv(path, sep="\t", dtype=str, keep_default_na=False)
+        table.loc[table.label == "heart", ["status", "part"]] = "bad", part
+        table.to_csv(path, sep="\t", index=False)
+    assert "different edits of component" in run(*command, status=2).stderr
     assert "would lose the edits" in run(*command, "--notch", 50, status=2).stderr
     assert "never overwritten" in run("clean", "study/b_raw.fif", "--out", "study", status=2).stderr
 

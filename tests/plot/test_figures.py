@@ -34,14 +34,15 @@ def test_figures_show_the_data_and_keep_names_as_text(mixed):
     np.testing.assert_allclose(after, model.remove(frame, [0])["b"])
     assert len(hw.plot.sources(model, frame).axes[0].lines) == 3
     assert hw.plot.dependence(result).axes[0].images[0].get_array().shape == (3, 3)
-    assert sorted(hw.plot.stability(result).axes[0].lines[0].get_ydata()) == sorted(
-        result.stability
-    )
+    dots = [line for line in hw.plot.stability(result).axes[0].lines if line.get_marker() == "o"]
+    assert sorted(y for line in dots for y in line.get_ydata()) == sorted(result.stability)
 
 
 def test_positions_give_a_scalp_map(raw):
+    unplaced = raw.copy().rename_channels(lambda name: f"lead {name[::-1]}")
+    model = hw.ICA(random_state=0).fit(unplaced)
+    assert not hw.plot.component(model, unplaced, 0).axes[3].images
     model = hw.ICA(random_state=0).fit(raw)
-    assert not hw.plot.component(model, raw, 0).axes[3].images
     raw.set_montage("biosemi64")
     model.mixing_ = np.abs(model.mixing_)
     (image,) = hw.plot.component(model, raw, 0).axes[3].images

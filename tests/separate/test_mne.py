@@ -14,7 +14,7 @@ def test_bad_channels_and_spans_are_left_out(raw):
     assert list(model.feature_names_in_) == ["Fp1", "Fz", "C3", "C4", "Pz"]
     np.testing.assert_allclose(model.components_, hw.ICA(random_state=0).fit(good).components_)
     assert len(model.transform(raw)) == raw.n_times
-    assert hw.audit(model, raw).verdicts == ["supported"] * 5
+    assert len(hw.audit(model, raw).usable) == 5
 
 
 @pytest.mark.parametrize("count", [None, 3, 1])

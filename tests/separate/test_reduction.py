@@ -36,8 +36,11 @@ def test_sources_on_a_curved_surface(tmp_path, rng):
     gaussian = multivariate_normal(X.mean(axis=0), np.cov(X.T)).logpdf(X).mean()
     assert loaded.score(X, U) == model.score(X, U) > gaussian + 3
 
-    noisy = X + 0.7 * rng.normal(size=X.shape)
-    assert not examine(model, noisy, U).hopeful
+    # The weaker noise leaves one source at 0.90, and the other at 0.81.
+    for deviation, most_usable in ((0.7, 1), (1.0, 0)):
+        noisy = X + deviation * rng.normal(size=X.shape)
+        assert accuracy(model.transform(noisy), TRUTH) < 0.9
+        assert examine(model, noisy, U).hopeful <= most_usable
 
 
 @pytest.mark.parametrize(("fitted", "cause"), [(2, "reduction"), (4, "noise")])

@@ -30,7 +30,11 @@ def _all_sections(result: Result) -> list[Section]:
             (c.name, f"{c.value:.3g}", f"{c.limit:.3g}", "passed" if c.passed else "failed")
             for c in checks
         ]
-        sections.append(Section("Checks", table=[("check", "value", "limit", "result"), *rows]))
+        # Ahead of any long list of cards.
+        place = next((k for k, section in enumerate(sections) if section.cards), len(sections))
+        sections.insert(
+            place, Section("Checks", table=[("check", "value", "limit", "result"), *rows])
+        )
     return sections
 
 

@@ -329,6 +329,8 @@ def clean_together(recordings: Sequence["eeg.Recorded"], **options: Any) -> list
     """
     import mne
 
+    if not recordings:
+        raise InputError("There are no recordings to clean. Pass a list of one or more.")
     chosen = CleanOptions(seed=options.pop("random_state", 0), **options)
     with mne.use_log_level("error"):
         runs = [prepare(recording, chosen) for recording in recordings]

@@ -206,6 +206,7 @@ class BaseSeparator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseModel
         """Call this once the fit has succeeded, so that a failed one changes nothing."""
         self.n_features_in_ = observed.values.shape[1]
         self._spatial_filters = observed.spatial_filters or []
+        self._row_labels = ""
         if observed.names is not None:
             self.feature_names_in_ = np.array(observed.names, dtype=object)
         elif hasattr(self, "feature_names_in_"):

@@ -78,7 +78,7 @@ class Assumptions:
     independent: bool = True  # False if the sources may depend on each other, as causes do
     refits_decide: bool = True  # False if a fit to half of the rows is far worse than one to all
     # From the sources, the channels and what the sources leave of those, in consecutive rows.
-    measure: Callable[[Array, Array, Array], Measured] | None = None
+    measure: Callable[[Array, Array, Array], Measured] | None = field(default=None, compare=False)
     premises: tuple[Premise, ...] = ()
     notes: tuple[str, ...] = ()
 

@@ -179,6 +179,12 @@ class _Cleaner:
         shared = (record[name] for name in ("bad_channels", "groups", "labelled_by", "edited"))
         earlier = Decomposition(model, components, *shared)
         edits = {k: part for job in jobs for k, part in job.edits.items()}
+        disputed = {k for job in jobs for k, part in job.edits.items() if part != edits[k]}
+        if disputed:
+            raise InputError(
+                f"The session's tables have different edits of component {listing(disputed)}. Its "
+                "recordings are cleaned alike, so edit one table, or make them agree."
+            )
         session = Session([job.run for job in jobs], self.options, overruled(earlier, edits))
         # The first format has no digest, but its model is centred on its recording's means.
         if (

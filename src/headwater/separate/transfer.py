@@ -144,6 +144,8 @@ def adapted(model: Any, data: Observed, source: Data, needed: Sequence[int] | No
 
     Raises `InputError` if it does not hold for the `needed` components, which by default are all.
     """
+    if not (data.kinds or hasattr(model, "mixing_")):  # nothing is known to compare them by
+        return model
     rows = take(data.values, _sampled_rows(data)).astype(np.float64)
     if not len(rows):
         return model

@@ -89,6 +89,21 @@ def test_a_change_that_cannot_be_known_is_refused(head):
         model.remove(as_raw(head - head[:, [3]]), 0)
 
 
+@pytest.mark.parametrize(("components", "rows"), [(4, 6000), (12, 100)])
+def test_a_dead_channel_of_a_table_is_refused(head, components, rows):
+    dead = head[:rows] * (np.arange(12) != 3)
+    with pytest.raises(hw.InputError, match="needs column 3, which is flat"):
+        hw.ICA(components, random_state=0).fit(head).remove(dead, 0)
+
+
+def test_a_channel_may_rest_while_its_only_source_is_silent(rng):
+    sources = rng.laplace(size=(5000, 3))
+    sources[:500, 0] = 0
+    x = sources @ [[1, 1, 1], [0, 1, 2], [0, 3, 1]]
+    model = hw.ICA(random_state=0).fit(x)
+    np.testing.assert_allclose(model.transform(x[:500]), model.transform(x)[:500])
+
+
 def as_raw(values):
     mne = pytest.importorskip("mne")
     info = mne.create_info([f"E{k}" for k in range(12)], 100.0, "eeg")

@@ -25,6 +25,7 @@ _LAG = 8  # differences over this many rows keep EEG's rhythms, and lose its dri
 _LEAST_CORRELATION = 0.9  # of a carried source with the fitted one; the audit's usual criterion
 _SILENT = 0.05  # a source's standard deviation, as a share of the loudest one's
 _FLAT = 2e-3  # a channel's change in standard deviation, as a share of the median channel's
+_EXPECTED = 0.3  # of a flat channel's fitted standard deviation, due to sources that are active
 _MOST_OUTSIDE = 1e-3  # the share of the variance that may lie outside the fitted dimensions
 _REMEDY = "Prepare the data as for the fit, or fit a model to them."
 
@@ -96,14 +97,25 @@ def _carried(model: Any, data: Observed, directions: Array) -> tuple[Any, Array]
     return carried, correlation
 
 
-def flat_channels(model: Any, data: Observed) -> list[str]:
-    """The channels that varied in the fitted data, and do not in these."""
+def flat_channels(model: Any, data: Observed) -> Array:
+    """The positions of the channels that varied in the fitted data, and do not in these."""
     rows = take(data.values, _sampled_rows(data))
     if len(rows) < _FEWEST_ROWS:
-        return []
+        return np.empty(0, int)
     live = np.flatnonzero(model.scale_ > 0)
     ratios = rows[:, live].std(axis=0, dtype=np.float64) / model.scale_[live]
-    return [data.labels()[k] for k in live[ratios < _FLAT * min(np.median(ratios), 1)]]
+    return live[ratios < _FLAT * min(np.median(ratios), 1)]
+
+
+def _dead_channels(model: Any, data: Observed, centred: Array) -> list[str]:
+    """The flat channels, but for those of a table that rest because their sources are silent."""
+    flat = flat_channels(model, data)
+    if len(flat) and not data.kinds:
+        deviation = (centred @ model.components_.T).std(axis=0)
+        heard = deviation > _SILENT * deviation.max()
+        expected = np.linalg.norm(model.mixing_[flat][:, heard], axis=1)
+        flat = flat[expected > _EXPECTED * model.scale_[flat]]
+    return [data.labels()[k] for k in flat]
 
 
 def _check_rank(model: Any, centred: Array, given_up: int) -> None:
@@ -160,8 +172,7 @@ def adapted(model: Any, data: Observed, source: Data, needed: Sequence[int] | No
             f"{differ}. Only a linear model carries over, and it needs {fewest_rows:,} rows of "
             f"them; there are {len(rows):,}. {_REMEDY}"
         )
-    # Elsewhere a channel may rest for a while, as a pixel or a cell's spike count does.
-    flat = flat_channels(model, data) if data.kinds and not changes else []
+    flat = [] if changes else _dead_channels(model, data, centred)
     if flat:
         raise InputError(
             f"The model needs {listing(flat)}, which is flat here: it is dead, or has been made "

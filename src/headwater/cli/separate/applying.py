@@ -104,9 +104,10 @@ def _check_against_fit(
             f"The model was fitted at {fitted:g} Hz, and the input's rate is {rate:g}. Resample "
             "the input, or fit a model at its rate."
         )
-    flat = [] if data.kinds or hasattr(model, "mixing_") else flat_channels(model, data)
-    if flat:
-        warn(f"{listing(flat)} varied in the fitted data and is flat here. Is it dead?")
+    if not (data.kinds or hasattr(model, "mixing_")):  # those are refused, where it matters
+        flat = [data.labels()[k] for k in flat_channels(model, data)]
+        if flat:
+            warn(f"{listing(flat)} varied in the fitted data and is flat here. Is it dead?")
     bad = [recording.names[k] for k in columns if recording.roles[k] == "bad"]
     if bad:
         warn(f"The model uses {listing(bad)}, marked bad here. Interpolate, or fit a new model.")

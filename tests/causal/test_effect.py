@@ -13,7 +13,7 @@ from scipy import special, stats
 import headwater as hw
 from benchmarks.causal.graphs import TIERS, draw_treated
 from headwater.causal import effect
-from headwater.causal._effects import _adjustments, _NotIdentifiedError
+from headwater.causal._effects.identification import NotIdentifiedError, adjustment_sets
 from tests.causal.discovering import NOISE, discover, sample
 from tests.support import data_file
 
@@ -82,15 +82,15 @@ def test_an_adjustment_is_found_just_when_some_set_blocks_the_back_doors(seed):
     graph = nx.DiGraph(e for e in itertools.combinations(names, 2) if rng.random() < 0.4)
     graph.add_nodes_from(names)
     if nx.has_path(graph, "y", "x"):
-        assert list(_adjustments(graph, "x", "y", "abcxy")) == [None]
+        assert list(adjustment_sets(graph, "x", "y", "abcxy")) == [None]
         return
     back_doors = nx.restricted_view(graph, [], list(graph.out_edges("x")))
     usable = sorted(set("abc") - nx.descendants(graph, "x"))
     subsets = (set(s) for size in range(4) for s in itertools.combinations(usable, size))
     valid = [s for s in subsets if nx.is_d_separator(back_doors, "x", "y", s)]
     try:
-        (chosen,) = _adjustments(graph, "x", "y", "abcxy")
-    except _NotIdentifiedError:
+        (chosen,) = adjustment_sets(graph, "x", "y", "abcxy")
+    except NotIdentifiedError:
         assert not valid
     else:
         assert set(chosen) in valid

@@ -5,16 +5,15 @@ Identification gives the sets of columns to adjust for. Estimation is by double 
 the partially linear model for a numeric one.
 """
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, combinations
-from typing import NamedTuple
+from itertools import chain
 
 import networkx as nx
 import numpy as np
 import pandas as pd
-from scipy import optimize, stats
+from scipy import stats
 
 from headwater.causal._discovery import rows as row_tests
 from headwater.causal._discovery.columns import (
@@ -34,25 +33,31 @@ from headwater.causal._discovery.study import (
     MOST_VARIABLES,
     Pairs,
     Tiers,
-    check_acyclic,
     check_probability,
     read_tiers,
 )
-from headwater.causal.measurements import quoted, rounded, unit_scale
+from headwater.causal._effects.estimation import (
+    FOLDS,
+    Learner,
+    RowScores,
+    contrast_scores,
+    slope_scores,
+)
+from headwater.causal._effects.identification import (
+    Adjustment,
+    NotIdentifiedError,
+    adjustment_sets,
+    as_digraph,
+)
+from headwater.causal.measurements import quoted, rounded
 from headwater.core.arrays import Array
-from headwater.core.errors import InputError, listing, silenced, suggestion, warn
+from headwater.core.errors import InputError, listing, silenced, warn
 from headwater.core.parallel import serial_blas
 from headwater.core.progress import progress
 from headwater.core.result import LimitCheck, Result, Section, Verdict
-from headwater.core.stats.marginals import normal_scores
 from headwater.core.validation import Data, RandomState, generator
 from headwater.measure.independence import joint_autocorrelation_time
 
-_FOLDS = 5
-# With more undirected edges than this at the cause, there are too many graphs to try them all.
-_MOST_OPEN_EDGES = 4
-# A row has no counterpart in a state whose probability there is under this share of its usual one.
-_LEAST_PROPENSITY = 0.05
 # The least overlap: for a category, the share of rows that have counterparts; ...
 _LEAST_SHARE_OF_ROWS = 0.9
 # ... and for a number, the share of its variance that the adjustment leaves.
@@ -61,8 +66,6 @@ _LEAST_SHARE_OF_VARIANCE = 0.05
 _MOST_AUTOCORRELATION_TIME = 2.0
 # The states that are the baseline, whatever their place in the alphabet.
 _BASELINES = ("control", "placebo", "none", "no", "untreated", "baseline", "false")
-
-Adjustment = tuple[str, ...] | None  # None where the outcome is a cause of the cause
 
 
 @dataclass(frozen=True)
@@ -188,190 +191,8 @@ def _overlap_check(overlap: float, contrast: tuple[str, str] | None) -> LimitChe
     return LimitCheck.at_least("overlap", overlap, limit)
 
 
-# Identification
-
-
-class _NotIdentifiedError(Exception):
-    """Its message says what would identify the effect."""
-
-
-def _causal_graph(given: Discovery | nx.DiGraph | Pairs, tier: Mapping[str, int]) -> nx.DiGraph:
-    """An edge whose direction is open runs both ways, and each hidden cause is a node."""
-    try:
-        source = given.graph() if isinstance(given, Discovery) else nx.MultiDiGraph(given)
-    except nx.NetworkXError:
-        raise InputError(
-            f"graph is {given!r:.60}; it must be a NetworkX DiGraph, a list of (cause, effect) "
-            "pairs, or the result of discover."
-        ) from None
-    graph = nx.DiGraph()
-    graph.add_nodes_from(map(str, source))
-    for cause, effect, edge in nx.relabel_nodes(source, str).edges(data=True):
-        if not edge.get("lag"):
-            graph.add_edge(cause, effect)
-            is_told = tier.get(cause, np.nan) < tier.get(effect, np.nan)
-            if edge.get("verdict") in ("ambiguous", "dependent") and not is_told:
-                graph.add_edge(effect, cause)
-    for pair in source.graph.get("confounded", ()):
-        graph.add_edges_from((f"the hidden cause of {listing(pair)}", end) for end in pair)
-    return graph
-
-
-def _one_way(graph: nx.DiGraph) -> nx.DiGraph:
-    """Only the edges whose direction is known."""
-    return nx.restricted_view(graph, [], [e for e in graph.edges if graph.has_edge(*e[::-1])])
-
-
-def _adjustment(
-    graph: nx.DiGraph, cause: str, outcome: str, measured: Collection[str]
-) -> Adjustment:
-    """The measured ancestors of either end that could descend from neither.
-
-    These block every back-door path if any measured set does (Perković et al., 2018). The cause's
-    own edges must all be directed.
-    """
-    if outcome in nx.ancestors(_one_way(graph), cause):
-        return None
-    beyond_parents = nx.restricted_view(graph, list(graph.predecessors(cause)), [])
-    below = {cause, outcome}.union(*(nx.descendants(beyond_parents, k) for k in (cause, outcome)))
-    above = (nx.ancestors(graph, cause) | nx.ancestors(graph, outcome)) - below
-    chosen = tuple(name for name in measured if name in above)
-    if above - set(chosen):
-        order = list(nx.lexicographical_topological_sort(_one_way(graph), below.__contains__))
-        closed = [(a, b) for a, b in graph.edges if a == cause or order.index(a) > order.index(b)]
-        back_doors = nx.DiGraph(nx.restricted_view(graph, [], closed))
-        if not nx.is_d_separator(back_doors, cause, outcome, set(chosen)):
-            enough = nx.find_minimal_d_separator(
-                back_doors, cause, outcome, included=set(chosen), restricted=above
-            )
-            lacking = sorted((enough or above) - set(chosen))
-            raise _NotIdentifiedError(
-                f"No measured columns block every back-door path. Measuring {listing(lacking)} "
-                f"would identify it, and so would randomising {cause}."
-                + suggestion(lacking[0], measured)
-            )
-    return chosen
-
-
-def _adjustments(
-    graph: nx.DiGraph, cause: str, outcome: str, measured: Collection[str]
-) -> Iterator[Adjustment]:
-    """One for each way to direct the cause's open edges, as in IDA (Maathuis et al., 2009)."""
-    for name in (cause, outcome):
-        if name not in graph:
-            raise InputError(f"The graph has no node {name!r}." + suggestion(name, graph))
-    advice = "Adjustment cannot undo feedback: randomise the cause, or remove an edge."
-    check_acyclic(_one_way(graph), "The graph has", advice)
-    neighbours = [k for k in graph.successors(cause) if graph.has_edge(k, cause)]
-    if len(neighbours) > _MOST_OPEN_EDGES:
-        raise _NotIdentifiedError(
-            f"The data leave open which of {listing(neighbours)} come before {cause}. Tiers that "
-            f"say so would identify it, and so would randomising {cause}."
-        )
-    sizes = range(len(neighbours) + 1)
-    for parents in chain.from_iterable(combinations(neighbours, size) for size in sizes):
-        directed = graph.copy()
-        directed.remove_edges_from((cause, k) if k in parents else (k, cause) for k in neighbours)
-        if nx.is_directed_acyclic_graph(_one_way(directed)):
-            yield _adjustment(directed, cause, outcome, measured)
-
-
-# Estimation
-
-
-class _Learner:
-    """Cross-fitted predictions from some columns: a blend of a line, splines and boosted trees."""
-
-    def __init__(self, x: Array, strata: Array, group: Array, seed: int) -> None:
-        from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
-        from sklearn.preprocessing import SplineTransformer
-
-        self.seed, self.x = seed, unit_scale(x)[0]
-        self.curves = self.x
-        is_number = pd.DataFrame(x).nunique().to_numpy() > 2
-        if is_number.any():
-            splines = SplineTransformer(6).fit_transform(normal_scores(x[:, is_number]))
-            self.curves = np.hstack([self.x, splines])
-        is_grouped = group.max() + 1 < len(group)
-        folds = StratifiedGroupKFold if is_grouped else StratifiedKFold
-        splitter = folds(_FOLDS, shuffle=True, random_state=seed)
-        self.folds = list(splitter.split(strata, strata, group if is_grouped else None))
-
-    def predict(self, y: Array, among: Array) -> Array:
-        """For every row, from the other folds' rows in `among`. Boolean y gives a probability."""
-        from sklearn import ensemble, linear_model
-
-        if not self.x.any() or not y[among].std():
-            return np.full(len(y), y[among].mean())
-        is_class = y.dtype == bool
-        line = linear_model.RidgeCV(np.logspace(-2, 4, 13))
-        boosted = ensemble.HistGradientBoostingRegressor()
-        if is_class:
-            line = linear_model.LogisticRegression(max_iter=1000)
-            boosted = ensemble.HistGradientBoostingClassifier()
-        # Few and shallow trees, which need only catch what a sum of curves cannot.
-        boosted.set_params(max_iter=50, max_depth=3, learning_rate=0.15, random_state=self.seed)
-        guesses = np.empty((len(y), 3))
-        for train, test in self.folds:
-            train = train[among[train]]
-            for k, (model, x) in enumerate(
-                [(line, self.x), (line, self.curves), (boosted, self.x)]
-            ):
-                model.fit(x[train], y[train])
-                guess = model.predict_proba(x[test])[:, 1] if is_class else model.predict(x[test])
-                guesses[test, k] = guess
-        # The blend that predicts best, with weights that are positive and sum to 1 (stacking).
-        errors = guesses[among] - y[among, None]
-        weights = optimize.nnls(
-            np.vstack([errors / errors.std(), np.ones(3)]), np.r_[0 * y[among], 1]
-        )[0]
-        return guesses @ weights / weights.sum()
-
-
-class _Scores(NamedTuple):
-    """An estimate as a mean over the rows, whose scatter gives its error."""
-
-    contrast: tuple[str, str] | None
-    values: Array
-    overlap: float
-
-
-def _slope_scores(learner: _Learner, cause: Array, y: Array) -> list[_Scores]:
-    """The slope of what the adjustment leaves of the outcome, on what it leaves of the cause."""
-    x, left = (values - learner.predict(values, np.isfinite(y)) for values in (cause, y))
-    slope = x @ left / (x @ x)
-    return [_Scores(None, slope + x * (left - slope * x) / (x**2).mean(), x.var() / cause.var())]
-
-
-def _contrast_scores(
-    learner: _Learner, cause: Column, y: Array, compared: Sequence[int], randomised: bool
-) -> list[_Scores]:
-    """Each state against the first of those compared."""
-    means, covered = {}, {}
-    for state in compared:
-        has_state = cause.values == state
-        propensity = np.full(len(y), has_state.mean())
-        if not randomised:
-            propensity = learner.predict(has_state, np.isfinite(y))
-        least = _LEAST_PROPENSITY * has_state.mean()
-        weights = has_state / np.maximum(propensity, least)
-        predicted = learner.predict(y, has_state)
-        means[state] = predicted + weights / weights.mean() * (y - predicted)
-        covered[state] = propensity >= least
-    baseline, *others = compared
-    labels = [as_label(state) for state in cause.states]
-    return [
-        _Scores(
-            (labels[baseline], labels[state]),
-            means[state] - means[baseline],
-            (covered[state] & covered[baseline]).mean(),
-        )
-        for state in others
-    ]
-
-
 def _estimate(
-    scores: _Scores, adjusted_for: Adjustment, group: Array, are_alike: bool, level: float
+    scores: RowScores, adjusted_for: Adjustment, group: Array, are_alike: bool, level: float
 ) -> AdjustedEstimate:
     """With an error that allows for the rows of a group, or else neighbouring rows, being alike."""
     values = np.zeros(len(group)) if adjusted_for is None else scores.values
@@ -405,10 +226,10 @@ def _compared_states(
         compared = [folded.index(state) for state in wanted]
     parts = {f"{name!r} is {labels[k]!r}": group[cause.values == k] for k in compared}
     for fact, groups in (parts or {f"{name!r} is known": group}).items():
-        if len(groups) < FEWEST_ROWS or len(set(groups)) < _FOLDS:
+        if len(groups) < FEWEST_ROWS or len(set(groups)) < FOLDS:
             raise InputError(
                 f"{fact} in only {len(groups)} rows, from {len(set(groups))} groups, where "
-                f"{FEWEST_ROWS} rows from {_FOLDS} groups are needed. Merge rare states, or choose "
+                f"{FEWEST_ROWS} rows from {FOLDS} groups are needed. Merge rare states, or choose "
                 "others with contrast. With few groups, put their column in the first tier instead."
             )
     return compared
@@ -448,9 +269,9 @@ def _identify(
         basis = "the graph that was discovered is right and no common cause is hidden"
         with silenced():
             graph = search()
-    causal_graph = _causal_graph(graph, tier)
+    causal_graph = as_digraph(graph, tier)
     causal_graph.add_edges_from((name, cause) for name in earlier)
-    adjustments = list(dict.fromkeys(_adjustments(causal_graph, cause, outcome, frame.columns)))
+    adjustments = list(dict.fromkeys(adjustment_sets(causal_graph, cause, outcome, frame.columns)))
     doubt = _doubt(graph, causal_graph, {cause, outcome}) if isinstance(graph, Discovery) else ""
     return adjustments, basis, doubt
 
@@ -592,7 +413,7 @@ def effect(
         adjustments, basis, doubt = _identify(
             frame, cause, outcome, tier, graph, None if randomised else search
         )
-    except _NotIdentifiedError as error:
+    except NotIdentifiedError as error:
         return result("ambiguous", str(error))
 
     notes: list[str] = []
@@ -621,13 +442,13 @@ def effect(
     with serial_blas(), progress("Estimating", len(adjustments)) as advance:
         for names in adjustments:
             used = [treatment, *(columns[name] for name in names or ())]
-            learner = _Learner(
+            learner = Learner(
                 _covariates(used, group if varies_within else None), strata, group, seed
             )
             if compared:
-                scores = _contrast_scores(learner, treatment, y, compared, randomised)
+                scores = contrast_scores(learner, treatment, y, compared, randomised)
             else:
-                scores = _slope_scores(learner, treatment.values, y)
+                scores = slope_scores(learner, treatment.values, y)
             estimates += [_estimate(score, names, group, are_alike, level) for score in scores]
             advance()
 

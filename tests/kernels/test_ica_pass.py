@@ -3,10 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headwater.kernels import simd
+from headwater.kernels import kernel, simd
 from headwater.kernels.histograms import pair_histograms
 from headwater.kernels.ica import fill_tiles, ica_sums, make_tiles
-from headwater.kernels.jit import kernel
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 3e-6), (np.float64, 1e-12)])

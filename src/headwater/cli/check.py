@@ -7,8 +7,7 @@ from typer import Argument, Exit, Option
 
 import headwater as hw
 from headwater.cli import options as shared
-from headwater.cli.console import present
-from headwater.cli.outputs import check_report
+from headwater.cli.console import check_report, present
 from headwater.core.errors import silenced
 
 _STATUS = {"exact": 0, "not exact": 1, "undecided": 3}

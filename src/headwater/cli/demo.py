@@ -10,8 +10,7 @@ from typer import Option
 
 import headwater as hw
 from headwater.cli import options as shared
-from headwater.cli.console import present, say, warnings_so_far
-from headwater.cli.outputs import check_outputs
+from headwater.cli.console import check_outputs, present, say, warnings_so_far
 from headwater.cli.separate.command import FitOptions
 from headwater.core.result import Findings, Section
 

@@ -7,9 +7,8 @@ from typer import Argument, Option
 
 import headwater as hw
 from headwater.cli import options as shared
-from headwater.cli.console import present
+from headwater.cli.console import check_report, present
 from headwater.cli.discover import GroupsOption, TiersOption
-from headwater.cli.outputs import check_report
 
 
 @shared.reads(shared.TABLE)

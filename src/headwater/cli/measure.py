@@ -8,8 +8,7 @@ from typer import Argument, Option
 
 import headwater as hw
 from headwater.cli import options as shared
-from headwater.cli.console import present
-from headwater.cli.outputs import check_report
+from headwater.cli.console import check_report, present
 from headwater.core.errors import counted
 
 

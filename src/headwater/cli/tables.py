@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from headwater.causal.measurements import quoted
-from headwater.cli.outputs import check_report
+from headwater.cli.console import check_report
 from headwater.core.errors import InputError, suggestion, warn
 from headwater.io.columns import column_labels, column_values
 from headwater.io.options import ReadOptions

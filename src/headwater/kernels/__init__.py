@@ -1,1 +1,28 @@
-"""The hot loops, compiled by Numba: arrays in, arrays out, no validation."""
+"""The hot loops, compiled by Numba: arrays in, arrays out, no validation.
+
+Here are the compiler settings that they share.
+"""
+
+from collections.abc import Callable
+
+import numba
+from numba.core.dispatcher import Dispatcher
+
+
+def kernel(function: Callable[..., object]) -> Dispatcher:
+    """Compile without the GIL, and cache the machine code if any cache folder is writable."""
+    try:
+        return numba.njit(function, nogil=True, error_model="numpy", cache=True)
+    except RuntimeError:
+        return numba.njit(function, nogil=True, error_model="numpy")
+
+
+def helper(function: Callable[..., object]) -> Dispatcher:
+    """Compile a small function that is inlined into its callers, so vectors stay in registers."""
+    return numba.njit(function, error_model="numpy", forceinline=True, no_cpython_wrapper=True)
+
+
+def borrower(function: Callable[..., object]) -> Dispatcher:
+    """A `helper` that makes no array. It counts no references, which can outweigh short loops."""
+    options = {"error_model": "numpy", "forceinline": True, "no_cpython_wrapper": True}
+    return numba.njit(function, _nrt=False, **options)

@@ -12,8 +12,8 @@ import numpy as np
 
 from headwater.core.arrays import Array
 from headwater.core.parallel import run_ranges
+from headwater.kernels import borrower, kernel
 from headwater.kernels import hermitian as h
-from headwater.kernels.jit import borrower, kernel
 from headwater.kernels.simd import fma, lane_sum, lanes, load, maximum, minimum, splat, sqrt, store
 
 FRAMES = 16

@@ -8,7 +8,7 @@ for each node that owns one of them.
 import numpy as np
 
 from headwater.core.arrays import Array
-from headwater.kernels.jit import kernel
+from headwater.kernels import kernel
 
 # What a node may be to a regression. The last entry of a state stands for no node, and is FREE.
 BARRED = 0

@@ -7,7 +7,7 @@ Alone, such a system is a chain of dependent scalar steps. A buffer is float64 o
 import numpy as np
 
 from headwater.core.arrays import Array
-from headwater.kernels.jit import borrower, helper
+from headwater.kernels import borrower, helper
 from headwater.kernels.simd import Vector, fma, lanes, load, maximum, splat, sqrt, store
 
 TINY = 1e-30  # keeps the factor of a matrix of zeros finite

@@ -4,7 +4,7 @@ import numpy as np
 
 from headwater.core.arrays import Array
 from headwater.core.parallel import run_ranges
-from headwater.kernels.jit import kernel
+from headwater.kernels import kernel
 
 
 @kernel

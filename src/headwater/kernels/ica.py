@@ -15,8 +15,7 @@ from numpy.typing import DTypeLike
 
 from headwater.core.arrays import Array
 from headwater.core.parallel import run_ranges
-from headwater.kernels import simd
-from headwater.kernels.jit import helper, kernel
+from headwater.kernels import helper, kernel, simd
 from headwater.kernels.simd import (
     Four,
     add_products,

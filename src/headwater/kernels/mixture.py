@@ -13,8 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from headwater.core.arrays import Array
-from headwater.kernels import simd
-from headwater.kernels.jit import helper, kernel
+from headwater.kernels import helper, kernel, simd
 from headwater.kernels.simd import Four, Vector, exp2, fma, lanes, load, maximum, splat, store
 
 # Stands for log 0, since the difference of two infinities would be NaN.

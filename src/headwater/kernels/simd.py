@@ -25,7 +25,7 @@ from numba.extending import intrinsic, models, overload, register_model
 from numpy.typing import DTypeLike
 
 from headwater.core.arrays import Array
-from headwater.kernels.jit import helper
+from headwater.kernels import helper
 
 
 def _register_bytes() -> int:

@@ -11,8 +11,8 @@ from scipy import fft
 
 from headwater.core.arrays import Array
 from headwater.core.parallel import run_ranges
+from headwater.kernels import kernel
 from headwater.kernels.bins import FRAMES
-from headwater.kernels.jit import kernel
 
 OVERLAP = 4
 _OVERLAPPED = 1.5  # the sum of the squared windows over any sample

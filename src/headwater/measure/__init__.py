@@ -18,7 +18,7 @@ from headwater.measure._information import (
     mutual_information,
     total_correlation,
 )
-from headwater.measure._mixture.mixture import Mixture
+from headwater.measure._mixture import Mixture
 from headwater.measure._rates import Rates, rates
 from headwater.measure._scores import (
     DCI,

@@ -15,7 +15,7 @@ from headwater.core.result import Result, Section
 from headwater.core.stats.marginals import ranks
 from headwater.core.validation import Data, RandomState, check_positive
 from headwater.measure._information import ACTIVE_VARIANCE, measure_active_units
-from headwater.measure._mixture.mixture import Mixture
+from headwater.measure._mixture import Mixture
 from headwater.measure._scores import (
     COARSE,
     FINE,

@@ -28,8 +28,8 @@ from headwater.measure._generators import (
     make_generator,
     tilt,
 )
+from headwater.measure._mixture import Mixture, Posteriors, as_mixture
 from headwater.measure._mixture.components import AnyComponents, Components
-from headwater.measure._mixture.mixture import Mixture, Posteriors, as_mixture
 from headwater.measure._mixture.monte_carlo import (
     DEFAULT_SAMPLES,
     Average,

@@ -18,8 +18,8 @@ from numpy.typing import ArrayLike
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, listing, suggestion
 from headwater.measure._estimate import Estimate
+from headwater.measure._mixture import Mixture, Posteriors, as_mixture
 from headwater.measure._mixture.components import Components
-from headwater.measure._mixture.mixture import Mixture, Posteriors, as_mixture
 from headwater.measure._mixture.priors import prior_of
 
 # What users pass as `f`: a name, or the generator itself.

@@ -17,8 +17,8 @@ from headwater.core.validation import RandomState, as_sequence, check_positive, 
 from headwater.measure._divergence import Curve, choose_proposal, curve, measure_divergence
 from headwater.measure._estimate import Estimate, estimate_sections, with_warnings
 from headwater.measure._generators import KL, component_kl, make_generator
+from headwater.measure._mixture import Mixture, Posteriors, as_mixture
 from headwater.measure._mixture.components import AnyComponents, Components
-from headwater.measure._mixture.mixture import Mixture, Posteriors, as_mixture
 from headwater.measure._mixture.monte_carlo import (
     DEFAULT_SAMPLES,
     MonteCarlo,

@@ -16,7 +16,7 @@ from headwater.core.errors import InputError
 from headwater.core.result import Result, Section
 from headwater.measure._estimate import json_ready
 from headwater.measure._generators import make_generator, tilt
-from headwater.measure._mixture.mixture import Mixture, Posteriors, as_mixture
+from headwater.measure._mixture import Mixture, Posteriors, as_mixture
 from headwater.measure._mixture.priors import OUTSIDE, Prior, PriorDensity, prior_of
 
 _RADII = 2.0 ** np.arange(4, 18)  # in units of the mixture's own scale

@@ -26,7 +26,7 @@ from headwater.core.validation import (
 from headwater.measure._divergence import divergence
 from headwater.measure._estimate import Estimate, rounded, with_warnings
 from headwater.measure._generators import Divergence, Generator, make_generator
-from headwater.measure._mixture.mixture import Posteriors, as_mixture
+from headwater.measure._mixture import Posteriors, as_mixture
 from headwater.measure._mixture.monte_carlo import Z
 from headwater.measure._tables import as_frame, column_names, outlying_cells, outlying_rows
 

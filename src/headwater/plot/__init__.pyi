@@ -4,9 +4,6 @@ from .causal import alignment as alignment
 from .causal import graph as graph
 from .causal import interventions as interventions
 from .causal import macro_variables as macro_variables
-from .components import cleaning as cleaning
-from .components import component as component
-from .components import sources as sources
 from .latent import comparison as comparison
 from .latent import curve as curve
 from .latent import dimensions as dimensions
@@ -14,3 +11,6 @@ from .nonlinear import reconstructions as reconstructions
 from .nonlinear import sensors as sensors
 from .nonlinear import traversals as traversals
 from .nonlinear import views as views
+from .scene import cleaning as cleaning
+from .scene import component as component
+from .scene import sources as sources

@@ -11,7 +11,7 @@ import joblib
 
 from headwater.cli.clean import bids, folder
 from headwater.cli.clean.folder import RECORD, REPORT, Entry, digest, read_record, records_in
-from headwater.cli.outputs import check_outputs
+from headwater.cli.console import check_outputs
 from headwater.core.errors import InputError, listing, silenced, warn
 from headwater.core.parallel import cluster_in_use, fan_out, thread_count
 from headwater.core.render import to_page

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headwater.cli.outputs import check_outputs
+from headwater.cli.console import check_outputs
 from headwater.cli.separate.describing import describe_input
 from headwater.cli.separate.images import apply_to_images, describe_stack
 from headwater.cli.separate.inputs import Model

@@ -8,8 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from headwater.cli.console import warnings_so_far
-from headwater.cli.outputs import check_outputs
+from headwater.cli.console import check_outputs, warnings_so_far
 from headwater.cli.separate.command import FitOptions
 from headwater.cli.separate.images import ImagesInput
 from headwater.cli.separate.inputs import Input, Model

@@ -20,8 +20,8 @@ from headwater.core.errors import InputError, counted
 from headwater.core.parallel import serial_blas
 from headwater.core.validation import RandomState, check_count, check_positive, generator
 from headwater.measure._estimate import Estimate
+from headwater.measure._mixture import Mixture, Posteriors, as_mixture
 from headwater.measure._mixture.components import AnyComponents, Components
-from headwater.measure._mixture.mixture import Mixture, Posteriors, as_mixture
 from headwater.measure._tables import outlying_rows
 
 Z = 1.959964  # the normal quantile of a 95% interval

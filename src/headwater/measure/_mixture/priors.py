@@ -9,9 +9,9 @@ from headwater.core.arrays import Array
 from headwater.core.errors import InputError
 from headwater.core.pytorch import evaluating, seeded
 from headwater.core.validation import as_real, unwrapped
+from headwater.measure._mixture import Mixture
 from headwater.measure._mixture.components import Components
 from headwater.measure._mixture.encoders import TorchDensity, is_distribution, plain
-from headwater.measure._mixture.mixture import Mixture
 
 if TYPE_CHECKING:
     from collections.abc import Callable

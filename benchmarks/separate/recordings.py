@@ -17,7 +17,7 @@ from sklearn.decomposition import PCA, FastICA
 from sklearn.neighbors import KNeighborsRegressor
 
 import headwater as hw
-from benchmarks.common import FIGURES, PLAIN_AXES, chosen, data_file
+from benchmarks.common import FIGURES, PLAIN_AXES, chosen, data_file, seeds
 
 SEEDS = (0, 1, 2)
 
@@ -50,8 +50,8 @@ def smoothed_pca(spikes):
     return lambda counts: pca.transform(smoothed(counts))
 
 
-def cebra_time(spikes, seed, steps=2000):
-    """CEBRA-Time with the settings of its authors' hippocampus demonstration, but fewer steps."""
+def cebra_time(spikes, seed, steps):
+    """CEBRA-Time with the settings of its authors' hippocampus demonstration."""
     import cebra
     import torch
 
@@ -85,8 +85,27 @@ def rats():
     )
 
 
+def cpu_timed(function, *args):
+    began = time.process_time()
+    result = function(*args)
+    return time.process_time() - began, result
+
+
 def peer():
-    on_rats({"CEBRA-Time": lambda x, u, seed: cebra_time(x, seed)}, SEEDS[:1])
+    """CEBRA-Time gets as many steps as take a little over five times our fit's CPU time."""
+    for name in ("achilles", "cicero"):
+        spikes, position = rat(name)
+        _, brief, longer = (cpu_timed(cebra_time, spikes[0], 0, steps)[0] for steps in (1, 1, 31))
+        for seed in seeds(len(SEEDS)):
+            ours, model = cpu_timed(hw.TemporalICA(3, random_state=seed).fit, spikes[0])
+            steps = round(5.5 * ours * 30 / (longer - brief))
+            theirs, transform = cpu_timed(cebra_time, spikes[0], seed, steps)
+            errors = [decoding_error(f, spikes, position) for f in (model.transform, transform)]
+            print(
+                f"{name}, seed {seed}: TemporalICA {errors[0]:.1f} cm in {ours:.0f} CPU s, "
+                f"CEBRA-Time {errors[1]:.1f} cm in {theirs:.0f} CPU s and {steps} steps",
+                flush=True,
+            )
 
 
 def sherlock():

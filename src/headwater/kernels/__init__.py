@@ -4,6 +4,7 @@ Here are the compiler settings that they share.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import numba
 from numba.core.dispatcher import Dispatcher
@@ -17,12 +18,7 @@ def kernel(function: Callable[..., object]) -> Dispatcher:
         return numba.njit(function, nogil=True, error_model="numpy")
 
 
-def helper(function: Callable[..., object]) -> Dispatcher:
-    """Compile a small function that is inlined into its callers, so vectors stay in registers."""
-    return numba.njit(function, error_model="numpy", forceinline=True, no_cpython_wrapper=True)
-
-
-def borrower(function: Callable[..., object]) -> Dispatcher:
-    """A `helper` that makes no array. It counts no references, which can outweigh short loops."""
-    options = {"error_model": "numpy", "forceinline": True, "no_cpython_wrapper": True}
-    return numba.njit(function, _nrt=False, **options)
+# Compiles a small function that is inlined into its callers, so that vectors stay in registers.
+helper = partial(numba.njit, error_model="numpy", forceinline=True, no_cpython_wrapper=True)
+# A `helper` that makes no array. It counts no references, which can outweigh short loops.
+borrower = partial(helper, _nrt=False)

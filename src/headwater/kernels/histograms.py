@@ -8,9 +8,11 @@ from headwater.kernels import kernel
 
 
 @kernel
-def _count(codes: Array, shifted: Array, pairs: Array, out: Array, start: int, stop: int) -> None:
-    for pair in range(start, stop):
-        a, b, counts = codes[pairs[pair, 0]], shifted[pairs[pair, 1]], out[pair]
+def _count(first: Array, second: Array, pairs: Array, out: Array) -> None:
+    for pair in range(len(pairs)):
+        a = first[pairs[pair, 0]]
+        b = second[pairs[pair, 1]]
+        counts = out[pair]
         for t in range(len(a)):
             counts[a[t], b[t]] += 1
 
@@ -21,8 +23,9 @@ def pair_histograms(codes: Array, bins: int, shift: int = 0) -> Array:
     `codes` is (variables, rows) of uint8 below `bins`. One of each pair is rotated by `shift`.
     """
     pairs = np.column_stack(np.triu_indices(len(codes), 1))
-    out, shifted = np.zeros((len(pairs), bins, bins), np.int32), np.roll(codes, shift, axis=1)
-    run_ranges(lambda start, stop: _count(codes, shifted, pairs, out, start, stop), len(pairs))
+    shifted = np.roll(codes, shift, axis=1)
+    out = np.zeros((len(pairs), bins, bins), np.int32)
+    run_ranges(lambda a, b: _count(codes, shifted, pairs[a:b], out[a:b]), len(pairs))
     return out
 
 
@@ -32,10 +35,12 @@ def linear_bins(values: Array, step: float) -> Array:
 
     The grid starts at the least value. Each finite value has a mass of 1 / len(values).
     """
-    low, high = np.inf, -np.inf
+    low = np.inf
+    high = -np.inf
     for value in values:
         if abs(value) < np.inf:
-            low, high = min(low, value), max(high, value)
+            low = min(low, value)
+            high = max(high, value)
     mass = np.zeros(int((high - low) / step) + 2 if high >= low else 2)
     for value in values:
         if abs(value) < np.inf:
@@ -43,6 +48,4 @@ def linear_bins(values: Array, step: float) -> Array:
             cell = int(place)
             mass[cell] += 1 - (place - cell)
             mass[cell + 1] += place - cell
-    for cell in range(len(mass)):
-        mass[cell] /= len(values)
-    return mass
+    return mass / len(values)

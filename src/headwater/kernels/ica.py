@@ -7,6 +7,7 @@ sums across tiles use float64. Wide tiles outgrow the cache, and go through BLAS
 
 import math
 from collections.abc import Callable
+from functools import partial, reduce
 from types import ModuleType
 from typing import NamedTuple
 
@@ -14,12 +15,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from headwater.core.arrays import Array
-from headwater.core.parallel import run_ranges
+from headwater.core.parallel import map_on_threads
 from headwater.kernels import helper, kernel, simd
 from headwater.kernels.simd import (
     Four,
     add_products,
     fma,
+    four_times,
     lane_sum,
     lanes,
     load,
@@ -55,7 +57,8 @@ def make_tiles(rows: int, channels: int, dtype: DTypeLike) -> Array:
 def fill_tiles(tiles: Array, start: int, block: Array) -> None:
     """Copy a block of rows into the tiles, from a row that is a multiple of TILE."""
     whole, rest = divmod(len(block), TILE)
-    first, channels = start // TILE, block.shape[1]
+    first = start // TILE
+    channels = block.shape[1]
     stacked = block[: whole * TILE].reshape(whole, TILE, channels)
     tiles[first : first + whole, :channels] = stacked.transpose(0, 2, 1)
     if rest:
@@ -63,24 +66,25 @@ def fill_tiles(tiles: Array, start: int, block: Array) -> None:
 
 
 @helper
-def _four(array: Array, at: int, step: int) -> Four:
+def _four_rows(tile: Array, at: int) -> Four:
     return (
-        load(array, at),
-        load(array, at + step),
-        load(array, at + 2 * step),
-        load(array, at + 3 * step),
+        load(tile, at),
+        load(tile, at + TILE),
+        load(tile, at + 2 * TILE),
+        load(tile, at + 3 * TILE),
     )
 
 
 @helper
 def _unmix(transposed: Array, x: Array, y: Array) -> None:
     """y = W x, four sources by two vectors at a time."""
-    d, width, zero = len(x), lanes(x), splat(x, 0.0)
+    d = len(x)
+    width = lanes(x)
     for t in range(0, TILE, 2 * width):
         for i in range(0, d, 4):
-            left = right = (zero, zero, zero, zero)
+            left = right = four_times(splat(x, 0.0))
             for k in range(d):
-                weights = simd.broadcast_four(transposed, k * d + i, 1)
+                weights = simd.four_elements(transposed, k * d + i, 1)
                 left = add_products(load(x, k * TILE + t), weights, left)
                 right = add_products(load(x, k * TILE + t + width), weights, right)
             for r in range(4):
@@ -101,7 +105,9 @@ def _tanh(y: Array, tanh: Array, log_cosh: Array, slope: Array) -> None:
             e = simd.exp2(magnitude * (-2 * simd.LOG2_E))
             t = (1.0 - e) / (1.0 + e)
             store(tanh, at, simd.copysign(t, value))
-            size, squares, product = size + magnitude, fma(t, t, squares), product * (1.0 + e)
+            size = size + magnitude
+            squares = fma(t, t, squares)
+            product = product * (1.0 + e)
         log_cosh[i] += lane_sum(size) + math.log(simd.lane_product(product) * 0.5**TILE)
         slope[i] += TILE - lane_sum(squares)
 
@@ -109,14 +115,16 @@ def _tanh(y: Array, tanh: Array, log_cosh: Array, slope: Array) -> None:
 @helper
 def _add_gram(a: Array, b: Array, out: Array) -> None:
     """out += a bᵀ, in blocks of four by four."""
-    d, zero = len(a), splat(a, 0.0)
-    for i in range(0, d, 4):
-        for j in range(0, d, 4):
-            r0 = r1 = r2 = r3 = (zero, zero, zero, zero)
+    for i in range(0, len(a), 4):
+        for j in range(0, len(a), 4):
+            r0 = r1 = r2 = r3 = four_times(splat(a, 0.0))
             for t in range(0, TILE, lanes(a)):
-                left, right = _four(a, i * TILE + t, TILE), _four(b, j * TILE + t, TILE)
-                r0, r1 = add_products(left[0], right, r0), add_products(left[1], right, r1)
-                r2, r3 = add_products(left[2], right, r2), add_products(left[3], right, r3)
+                left = _four_rows(a, i * TILE + t)
+                right = _four_rows(b, j * TILE + t)
+                r0 = add_products(left[0], right, r0)
+                r1 = add_products(left[1], right, r1)
+                r2 = add_products(left[2], right, r2)
+                r3 = add_products(left[3], right, r3)
             for c in range(4):
                 out[i, j + c] += lane_sum(r0[c])
                 out[i + 1, j + c] += lane_sum(r1[c])
@@ -125,22 +133,20 @@ def _add_gram(a: Array, b: Array, out: Array) -> None:
 
 
 @kernel
-def _accumulate(
-    tiles: Array, transposed: Array, scratch: Array, out: Array, start: int, stop: int
-) -> None:
-    d, y, tanh = tiles.shape[1], scratch[0], scratch[1]
-    for part in range(start, stop):
-        sums = out[part]
-        for tile in range(part * len(tiles) // len(out), (part + 1) * len(tiles) // len(out)):
-            _unmix(transposed, tiles[tile], y)
-            _tanh(y, tanh, sums[0], sums[1])
-            for order in range(2):
-                if order:  # the second product is of t' and y²
-                    for at in range(0, d * TILE, lanes(y)):
-                        value, t = load(y, at), load(tanh, at)
-                        store(y, at, value * value)
-                        store(tanh, at, 1.0 - t * t)
-                _add_gram(tanh, y, sums[2 + order * d : 2 + (order + 1) * d])
+def _accumulate(tiles: Array, transposed: Array, y: Array, tanh: Array, sums: Array) -> None:
+    """Add to `sums`, whose rows are the fields of `Sums` in turn. `y` and `tanh` are scratch."""
+    d = len(y)
+    for tile in tiles:
+        _unmix(transposed, tile, y)
+        _tanh(y, tanh, sums[0], sums[1])
+        for order in range(2):
+            if order:  # the second product is of t' and y²
+                for at in range(0, y.size, lanes(y)):
+                    value = load(y, at)
+                    t = load(tanh, at)
+                    store(y, at, value * value)
+                    store(tanh, at, 1.0 - t * t)
+            _add_gram(tanh, y, sums[2 + order * d :])
 
 
 def dense_sums(
@@ -149,48 +155,47 @@ def dense_sums(
     """The pass over (channels, rows) as matrix products, in NumPy or JAX."""
     y = product(unmixing, columns)
     t = xp.tanh(y)
-    log_cosh, slope = xp.abs(y) - xp.log1p(xp.abs(t)), 1 - t * t
+    log_cosh = xp.abs(y) - xp.log1p(xp.abs(t))
+    slope = 1 - t * t
     sizes, slopes = (x.sum(axis=1, dtype=xp.float64) for x in (log_cosh, slope))
     return Sums(sizes, slopes, product(t, y.T), product(slope, (y * y).T))
 
 
-def _wide_sums(tiles: Array, unmixing: Array) -> Sums:
-    d, unmixing = len(unmixing), unmixing.astype(tiles.dtype)
-    groups = range(0, len(tiles), _TILES_A_PRODUCT)
-    out = np.zeros((min(len(groups), _MAX_WIDE_PARTS), 2 + 2 * d, d))
-
-    def work(start: int, stop: int) -> None:
-        for part in range(start, stop):
-            for first in groups[part :: len(out)]:
-                columns = np.hstack(list(tiles[first : first + _TILES_A_PRODUCT, :d]))
-                out[part] += np.vstack(dense_sums(np, np.matmul, columns, unmixing))
-
-    run_ranges(work, len(out))
-    total = out.sum(axis=0)
-    return Sums(total[0], total[1], total[2 : 2 + d], total[2 + d :])
+def _wide_sums(unmixing: Array, tiles: Array) -> Array:
+    """As `_fused_sums`, through BLAS."""
+    d = len(unmixing)
+    sums = np.zeros((2 + 2 * d, d))
+    for first in range(0, len(tiles), _TILES_A_PRODUCT):
+        columns = np.hstack(list(tiles[first : first + _TILES_A_PRODUCT]))
+        sums += np.vstack(dense_sums(np, np.matmul, columns, unmixing))
+    return sums
 
 
-def _fused_sums(tiles: Array, unmixing: Array) -> Sums:
-    d, padded = len(unmixing), tiles.shape[1]
-    transposed = np.zeros((padded, padded), tiles.dtype)
-    transposed[:d, :d] = unmixing.T
-    parts = max(min(_MAX_PARTS, len(tiles), tiles.size // _CELLS_A_PART), 1)
-    out = np.zeros((parts, 2 + 2 * padded, padded))
-
-    def work(start: int, stop: int) -> None:
-        scratch = simd.aligned_zeros((2, padded, TILE), tiles.dtype)
-        _accumulate(tiles, transposed, scratch, out, start, stop)
-
-    run_ranges(work, parts)
-    total = out.sum(axis=0)[:, :d]
-    return Sums(total[0], total[1], total[2 : 2 + d], total[2 + padded : 2 + padded + d])
+def _fused_sums(unmixing: Array, tiles: Array) -> Array:
+    """The fields of `Sums` one above another, for an unmixing that is padded as the tiles are."""
+    d = len(unmixing)
+    sums = np.zeros((2 + 2 * d, d))
+    scratch = simd.aligned_zeros((2, d, TILE), tiles.dtype)
+    _accumulate(tiles, unmixing.T.copy(), *scratch, sums)
+    return sums
 
 
 def ica_sums(tiles: Array, rows: int, unmixing: Array) -> Sums:
     """Run the pass over `tiles`, which hold `rows` rows, in the tiles' precision."""
-    sums = (_wide_sums if len(unmixing) > _MOST_FUSED_CHANNELS else _fused_sums)(tiles, unmixing)
+    d = len(unmixing)
+    width = tiles.shape[1]
+    padded = np.zeros((width, width), tiles.dtype)
+    padded[:d, :d] = unmixing
+    if d > _MOST_FUSED_CHANNELS:
+        work = _wide_sums
+        count = min(_MAX_WIDE_PARTS, math.ceil(len(tiles) / _TILES_A_PRODUCT))
+    else:
+        work = _fused_sums
+        count = min(_MAX_PARTS, len(tiles), tiles.size // _CELLS_A_PART) or 1
+    parts = [tiles[k * len(tiles) // count : (k + 1) * len(tiles) // count] for k in range(count)]
+    total = reduce(np.add, map_on_threads(partial(work, padded), parts))[:, :d]
     padding = len(tiles) * TILE - rows  # a row of zeros adds to the slope and nothing else
-    return sums._replace(slope=sums.slope - padding)
+    return Sums(total[0], total[1] - padding, total[2:][:d], total[2 + width :][:d])
 
 
 # `scores` is for sources whose density is a sum of hyperbolas, and whose variance changes from
@@ -207,13 +212,15 @@ def _scores(y: Array, c: Array, gains: Array, score: Array, slope: Array, sums: 
         for block in range(rows // BLOCK):
             total = splat(y, 0.0)
             for t in range(i * rows + block * BLOCK, i * rows + (block + 1) * BLOCK, lanes(y)):
-                value, second = load(y, t), splat(y, gains[i, block])
+                value = load(y, t)
+                second = splat(y, gains[i, block])
                 first = value * second
                 for k in range(c.shape[1]):
                     offset = value - KNOTS[k]
                     square = fma(offset, offset, splat(y, ROUNDING))
                     weight = c[i, k] / sqrt(square)
-                    total, first = fma(weight, square, total), fma(weight, offset, first)
+                    total = fma(weight, square, total)
+                    first = fma(weight, offset, first)
                     second = fma(weight, ROUNDING / square, second)
                 store(score, t, first)
                 store(slope, t, second)
@@ -227,6 +234,8 @@ def scores(y: Array, c: Array, gains: Array) -> tuple[Array, Array, Array]:
     `gains` is (sources, blocks).
     """
     y, c, gains = (np.ascontiguousarray(array, np.float32) for array in (y, c, gains))
-    score, slope, sums = np.empty_like(y), np.empty_like(y), np.zeros(len(y))
+    score = np.empty_like(y)
+    slope = np.empty_like(y)
+    sums = np.zeros(len(y))
     _scores(y, c, gains, score, slope, sums)
     return sums, score, slope

@@ -14,7 +14,18 @@ from numpy.typing import DTypeLike
 
 from headwater.core.arrays import Array
 from headwater.kernels import helper, kernel, simd
-from headwater.kernels.simd import Four, Vector, exp2, fma, lanes, load, maximum, splat, store
+from headwater.kernels.simd import (
+    Four,
+    Vector,
+    exp2,
+    fma,
+    four_times,
+    lanes,
+    load,
+    maximum,
+    splat,
+    store,
+)
 
 # Stands for log 0, since the difference of two infinities would be NaN.
 NOTHING = {np.dtype(np.float32): -1e37, np.dtype(np.float64): -1e307}
@@ -28,41 +39,35 @@ _ROOT = math.sqrt(simd.LOG2_E / 2)
 
 
 @kernel
-def _fill(tiles: Array, height: Array, mean: Array, centre: Array, whitener: Array) -> None:
-    width, full = tiles.shape[2], whitener.shape[2] > 1
+def _fill(tiles: Array, height: Array, mean: Array, whitener: Array) -> None:
+    width = tiles.shape[2]
     for k in range(len(mean)):
-        column, at = tiles[k // width, :, k % width], 1
+        column = tiles[k // width, :, k % width]
         column[0] = max(height[k] * simd.LOG2_E, column[0])
+        at = 1
         for i in range(mean.shape[1]):
-            first, offset = 0 if full else i, 0.0
+            first = 0 if whitener.shape[2] > 1 else i  # the first entry of this row of A
+            offset = 0.0
             for j in range(first, i + 1):
                 slope = _ROOT * whitener[k, i, j - first]
                 column[at + 1 + j - first] = slope
-                offset -= slope * (mean[k, j] - centre[j])
+                offset -= slope * mean[k, j]
             column[at] = offset
             at += 2 + i - first
 
 
-def pack(height: Array, mean: Array, centre: Array, whitener: Array, dtype: DTypeLike) -> Array:
+def pack(height: Array, mean: Array, whitener: Array, dtype: DTypeLike) -> Array:
     """Tiles for components whose natural log-density is `height - |whitener (z - mean)|² / 2`.
 
     `whitener` is (components, d) for diagonal ones, or (components, d, d) and lower triangular.
-    Points must be given relative to `centre`.
     """
-    (count, d), full = mean.shape, whitener.ndim == 3
+    count, d = mean.shape
     width = 2 * simd.REGISTER_BYTES // np.dtype(dtype).itemsize
-    depth = 1 + d + (d * (d + 1) // 2 if full else d)
-    tiles = simd.aligned_zeros((-(-count // width), depth, width), dtype)
-    tiles[:, 0] = NOTHING[np.dtype(dtype)]
-    frozen = np.ascontiguousarray(mean).view()
-    frozen.flags.writeable = False  # one type, and so one compilation, for every caller
-    _fill(tiles, height, frozen, centre, np.ascontiguousarray(whitener).reshape(count, d, -1))
+    depth = 1 + d + (d * (d + 1) // 2 if whitener.ndim == 3 else d)
+    tiles = simd.aligned_zeros((math.ceil(count / width), depth, width), dtype)
+    tiles[:, 0] = NOTHING[tiles.dtype]
+    _fill(tiles, height, mean, np.ascontiguousarray(whitener).reshape(count, d, -1))
     return tiles
-
-
-@helper
-def _same(vector: Vector) -> Four:
-    return vector, vector, vector, vector
 
 
 @helper
@@ -78,24 +83,30 @@ def _add_squares(t: Four, c: Four) -> Four:
 @helper
 def _distances(tile: Array, points: Array, first: int, full: bool) -> tuple[Four, Four]:
     """|A z + b|² of four points, for the tile's two vectors of components."""
-    d, half = points.shape[1], lanes(tile)
-    left = right = _same(splat(tile, 0.0))
+    d = points.shape[1]
+    half = lanes(tile)
+    left = right = four_times(splat(tile, 0.0))
     at = 2 * half
     if full:
         for i in range(d):
-            a, b = _same(load(tile, at)), _same(load(tile, at + half))
+            a = four_times(load(tile, at))
+            b = four_times(load(tile, at + half))
             for j in range(i + 1):
                 at += 2 * half
-                z = simd.broadcast_four(points, first * d + j, d)
+                z = simd.four_elements(points, first * d + j, d)
                 a = simd.add_products(load(tile, at), z, a)
                 b = simd.add_products(load(tile, at + half), z, b)
-            left, right, at = _add_squares(a, left), _add_squares(b, right), at + 2 * half
+            left = _add_squares(a, left)
+            right = _add_squares(b, right)
+            at += 2 * half
     else:
         for i in range(d):
-            z = simd.broadcast_four(points, first * d + i, d)
-            a = simd.add_products(load(tile, at + 2 * half), z, _same(load(tile, at)))
-            b = simd.add_products(load(tile, at + 3 * half), z, _same(load(tile, at + half)))
-            left, right, at = _add_squares(a, left), _add_squares(b, right), at + 4 * half
+            z = simd.four_elements(points, first * d + i, d)
+            a = simd.add_products(load(tile, at + 2 * half), z, four_times(load(tile, at)))
+            left = _add_squares(a, left)  # before `b`, or 16 registers are too few
+            b = simd.add_products(load(tile, at + 3 * half), z, four_times(load(tile, at + half)))
+            right = _add_squares(b, right)
+            at += 4 * half
     return left, right
 
 
@@ -105,13 +116,18 @@ def _fold(
 ) -> None:
     """Add the tile, less its component `skip`, to one point's running maximum and sum."""
     half = lanes(tile)
-    left, right = load(tile, 0) - left, load(tile, half) - right
+    left = load(tile, 0) - left
+    right = load(tile, half) - right
     if 0 <= skip < 2 * half:
-        left, right = left + load(mask, 2 * half - skip), right + load(mask, 3 * half - skip)
-    top, total, larger = load(state, at), load(state, at + half), maximum(left, right)
+        left = left + load(mask, 2 * half - skip)
+        right = right + load(mask, 3 * half - skip)
+    top = load(state, at)
+    total = load(state, at + half)
+    larger = maximum(left, right)
     if simd.any_above(larger, top):  # ever rarer, as the maximum settles
-        old, top = top, maximum(larger, top)
-        total = total * exp2(old - top)
+        raised = maximum(larger, top)
+        total = total * exp2(top - raised)
+        top = raised
         store(state, at, top)
     store(state, at + half, total + (exp2(left - top) + exp2(right - top)))
 
@@ -124,38 +140,42 @@ def _log_sum(
     width = 2 * half
     for start in range(0, len(points), _BLOCK):
         count = min(_BLOCK, len(points) - start)
-        state[:, :half], state[:, half:] = mask[width], 0.0
+        state[:, :half] = mask[width]
+        state[:, half:] = 0.0
         for k in range(len(tiles)):
-            tile, base = tiles[k], k * width
+            tile = tiles[k]
+            base = k * width
             for p in range(0, count, 4):
-                row, at = start + p, p * width
+                row = start + p
+                at = p * width
                 a, b = _distances(tile, points, row, full)
-                _fold(tile, a[0], b[0], without[row] - base, state, at, mask)
-                _fold(tile, a[1], b[1], without[row + 1] - base, state, at + width, mask)
-                _fold(tile, a[2], b[2], without[row + 2] - base, state, at + 2 * width, mask)
-                _fold(tile, a[3], b[3], without[row + 3] - base, state, at + 3 * width, mask)
+                for r in range(4):
+                    _fold(tile, a[r], b[r], without[row + r] - base, state, at + r * width, mask)
         for p in range(count):
-            tops, sums = load(state, p * width), load(state, p * width + half)
+            tops = load(state, p * width)
+            sums = load(state, p * width + half)
             top = simd.lane_max(tops)
             total = simd.lane_sum(sums * exp2(tops - top))
             out[start + p] = (top + math.log2(total)) / simd.LOG2_E
 
 
-def log_sum(tiles: Array, points: Array, full: bool, without: Array | None = None) -> Array:
+def log_sum(tiles: Array, points: Array, full: bool, without: Array) -> Array:
     """The log of the components' summed densities at each point, less component `without[point]`.
 
-    Where the sum is beyond the range of the tiles' precision, it is -inf.
+    With -1 there, none is left out. Where the sum is beyond the range of the tiles' precision,
+    it is -inf.
     """
-    width, nothing = tiles.shape[2], NOTHING[tiles.dtype]
-    padded = np.zeros((-(-len(points) // 4) * 4, points.shape[1]), tiles.dtype)
+    width = tiles.shape[2]
+    nothing = NOTHING[tiles.dtype]
+    padded = np.zeros((math.ceil(len(points) / 4) * 4, points.shape[1]), tiles.dtype)
     with np.errstate(over="ignore"):
         padded[: len(points)] = points
     skipped = np.full(len(padded), -1, np.int64)
-    if without is not None:
-        skipped[: len(without)] = without
+    skipped[: len(points)] = without
     mask = np.zeros(2 * width, tiles.dtype)  # any window on it leaves out one lane
     mask[width] = nothing
-    state, out = simd.aligned_zeros((_BLOCK, width), tiles.dtype), np.empty(len(padded))
+    state = simd.aligned_zeros((_BLOCK, width), tiles.dtype)
+    out = np.empty(len(padded))
     _log_sum(tiles, padded, skipped, full, mask, state, out)
     return np.where(out > nothing / 10, out, -np.inf)[: len(points)]
 
@@ -165,7 +185,6 @@ def _deposit(
     mean: Array, std: Array, weights: Array, steps: Array, origins: Array, ramp: Array, out: Array
 ) -> None:
     """Add each component, less a node's own variance, to the nodes of its octave's grid."""
-    width = out.shape[1]
     for k in range(len(mean)):
         level = 0
         while level + 1 < len(steps) and std[k] >= FEWEST_STEPS * steps[level + 1]:
@@ -173,10 +192,12 @@ def _deposit(
         inverse = 1 / math.sqrt((std[k] / steps[level]) ** 2 - NODE_WIDTH**2)
         position = (mean[k] - origins[level]) / steps[level]
         first = int(position) - WINDOW // 2 + 1
-        slope, offset = _ROOT * inverse, _ROOT * inverse * (first - position)
+        slope = _ROOT * inverse
+        offset = slope * (first - position)
         height = weights[k] * inverse / math.sqrt(2 * math.pi)
         for i in range(0, WINDOW, lanes(out)):
-            t, at = fma(load(ramp, i), slope, offset), level * width + first + i
+            t = fma(load(ramp, i), slope, offset)
+            at = level * out.shape[1] + first + i
             store(out, at, fma(exp2(0.0 - t * t), height, load(out, at)))
 
 
@@ -187,15 +208,17 @@ def condense(mean: Array, std: Array, weights: Array) -> tuple[Array, Array, Arr
     grid. So all the components of one octave of widths share that grid's nodes as components.
     Each is reproduced within 1e-5 of itself as far as 7 standard deviations, and is too low beyond.
     """
-    low, high, narrowest = mean.min(), mean.max(), std.min()
+    narrowest = std.min()
     steps = narrowest / FEWEST_STEPS * 2.0 ** np.arange(int(np.log2(std.max() / narrowest)) + 1)
-    nodes = (high - low) / steps[0] + 2 * WINDOW + 2
+    nodes = np.ptp(mean) / steps[0] + 2 * WINDOW + 2
     if not 2 * nodes + WINDOW * len(steps) < len(mean) / 2:
         return None
-    origins, total = low - WINDOW * steps, np.zeros((len(steps), int(nodes)))
+    origins = mean.min() - WINDOW * steps
+    total = np.zeros((len(steps), int(nodes)))
     ramp = np.arange(WINDOW, dtype=np.float32)
     for at in range(0, len(mean), _MOST_ADDED):
-        part, some = np.zeros(total.shape, np.float32), slice(at, at + _MOST_ADDED)
+        some = slice(at, at + _MOST_ADDED)
+        part = np.zeros(total.shape, np.float32)
         _deposit(mean[some], std[some], weights[some], steps, origins, ramp, part)
         total += part
     level, node = np.nonzero(total)

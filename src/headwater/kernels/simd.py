@@ -10,36 +10,30 @@ Numba's cache does not notice edits to this file: delete `__pycache__` after cha
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 
-import llvmlite.binding
 import numba
 import numpy as np
 from llvmlite import ir
 from llvmlite.ir import IRBuilder, Value
 from numba.core import cgutils, types
 from numba.core.base import BaseContext
+from numba.core.codegen import get_host_cpu_features
 from numba.core.datamodel import DataModelManager
 from numba.core.types import Type
 from numba.core.typing import Context, Signature
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import intrinsic, lower_cast, models, overload, register_model
 from numpy.typing import DTypeLike
 
 from headwater.core.arrays import Array
 from headwater.kernels import helper
 
-
-def _register_bytes() -> int:
-    features = numba.config.CPU_FEATURES
-    if features is None:
-        try:
-            features = llvmlite.binding.get_host_cpu_features().flatten()
-        except RuntimeError:
-            features = ""
-    return 64 if "+avx512f" in features else 32 if "+avx" in features else 16
-
-
-REGISTER_BYTES = _register_bytes()
+_FEATURES = (
+    get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+)
+REGISTER_BYTES = 64 if "+avx512f" in _FEATURES else 32 if "+avx" in _FEATURES else 16
 LOG2_E = math.log2(math.e)
+_INDEX = ir.IntType(32)  # of a lane
 
 # What defines an intrinsic: its signature, and the function that emits its instructions.
 Definition = tuple[Signature, Callable[..., Value]]
@@ -51,6 +45,11 @@ class Vector(Type):
         self.lanes = REGISTER_BYTES * 8 // dtype.bitwidth
         super().__init__(f"Vector({dtype} x {self.lanes})")
 
+    @property
+    def llvm(self) -> ir.VectorType:
+        element = ir.FloatType() if self.dtype == types.float32 else ir.DoubleType()
+        return ir.VectorType(element, self.lanes)
+
 
 Four = tuple[Vector, Vector, Vector, Vector]
 
@@ -58,8 +57,7 @@ Four = tuple[Vector, Vector, Vector, Vector]
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: DataModelManager, vector: Vector) -> None:
-        element = manager.lookup(vector.dtype).get_value_type()
-        super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
+        super().__init__(manager, vector, vector.llvm)
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
@@ -70,51 +68,66 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
-def _as_vector(
-    context: BaseContext, builder: IRBuilder, value: Value, kind: Type, vector: Vector
+@lower_cast(types.Boolean, Vector)
+@lower_cast(types.Number, Vector)
+def _in_every_lane(
+    context: BaseContext, builder: IRBuilder, kind: Type, vector: Vector, value: Value
 ) -> Value:
-    """`value` as a vector: itself if it is one, otherwise copied into every lane."""
-    if isinstance(kind, Vector):
-        return value
-    blank = context.get_value_type(vector)(ir.Undefined)
+    """Numba calls this for a scalar that is passed where a signature below has a vector."""
+    blank = vector.llvm(ir.Undefined)
     scalar = context.cast(builder, value, kind, vector.dtype)
-    first = builder.insert_element(blank, scalar, ir.IntType(32)(0))
-    return builder.shuffle_vector(first, blank, ir.VectorType(ir.IntType(32), vector.lanes)(None))
+    first = builder.insert_element(blank, scalar, _INDEX(0))
+    return builder.shuffle_vector(first, blank, ir.VectorType(_INDEX, vector.lanes)(None))
 
 
-def _address(
-    context: BaseContext, builder: IRBuilder, signature: Signature, args: Sequence[Value]
-) -> Value:
-    data = context.make_array(signature.args[0])(context, builder, args[0]).data
-    return builder.gep(data, [args[1]])
+def _on_values(signature: Signature, emit: Callable[..., Value]) -> Definition:
+    """An intrinsic whose instructions come from `emit(builder, *arguments)`."""
+    return signature, lambda context, builder, signature, args: emit(builder, *args)
 
 
-def _llvm(builder: IRBuilder, name: str, *args: Value) -> Value:
+def _on_memory(signature: Signature, emit: Callable[..., Value]) -> Definition:
+    """Likewise, where the first two arguments, an array and an index, become one address."""
+
+    def addressed(
+        context: BaseContext, builder: IRBuilder, signature: Signature, args: Sequence[Value]
+    ) -> Value:
+        data = context.make_array(signature.args[0])(context, builder, args[0]).data
+        return emit(builder, builder.gep(data, [args[1]]), *args[2:])
+
+    return signature, addressed
+
+
+def _lanewise(emit: Callable[..., Value], *kinds: Type) -> Definition:
+    """Likewise, for an operation on vectors, all but one of which may be given as scalars."""
+    vector = next(kind for kind in kinds if isinstance(kind, Vector))
+    return _on_values(vector(*[vector] * len(kinds)), emit)
+
+
+def _llvm(name: str, builder: IRBuilder, *args: Value) -> Value:
+    """Call one of LLVM's own functions on vectors."""
     kind = args[0].type
-    suffix = f"v{kind.count}f{32 if isinstance(kind.element, ir.FloatType) else 64}"
     declared = ir.FunctionType(kind, [kind] * len(args))
-    function = cgutils.get_or_insert_function(builder.module, declared, f"llvm.{name}.{suffix}")
-    return builder.call(function, args)
+    full_name = f"llvm.{name}.v{kind.count}{kind.element.intrinsic_name}"
+    return builder.call(cgutils.get_or_insert_function(builder.module, declared, full_name), args)
 
 
 @intrinsic
 def lanes(typing: Context, array: Type) -> Definition:
     """How many of the array's elements fill a vector."""
-    count = Vector(array.dtype).lanes
-    return types.intp(array), lambda context, *_: context.get_constant(types.intp, count)
+    return _on_values(types.intp(array), lambda *_: cgutils.intp_t(Vector(array.dtype).lanes))
 
 
 @intrinsic
 def splat(typing: Context, array: Type, value: Type) -> Definition:
     """A vector of the array's precision with `value` in every lane."""
     vector = Vector(array.dtype)
+    return _on_values(vector(array, vector), lambda builder, array, value: value)
 
-    def emit(
-        context: BaseContext, builder: IRBuilder, signature: Signature, args: Sequence[Value]
-    ) -> Value:
-        return _as_vector(context, builder, args[1], value, vector)
 
-    return vector(array, value), emit
+@intrinsic
+def element(typing: Context, array: Type, index: Type) -> Definition:
+    """The one element at `index`."""
+    return _on_memory(array.dtype(array, types.intp), IRBuilder.load)
 
 
 @intrinsic
@@ -122,63 +135,28 @@ def load(typing: Context, array: Type, index: Type) -> Definition:
     """The consecutive elements that start at `index`."""
     vector = Vector(array.dtype)
 
-    def emit(
-        context: BaseContext, builder: IRBuilder, signature: Signature, args: Sequence[Value]
-    ) -> Value:
-        pointer = context.get_value_type(vector).as_pointer()
-        address = builder.bitcast(_address(context, builder, signature, args), pointer)
-        return builder.load(address, align=4)
+    def emit(builder: IRBuilder, address: Value) -> Value:
+        return builder.load(builder.bitcast(address, vector.llvm.as_pointer()), align=4)
 
-    return vector(array, types.intp), emit
-
-
-@intrinsic
-def broadcast(typing: Context, array: Type, index: Type) -> Definition:
-    """The element at `index`, in every lane."""
-    vector = Vector(array.dtype)
-
-    def emit(
-        context: BaseContext, builder: IRBuilder, signature: Signature, args: Sequence[Value]
-    ) -> Value:
-        value = builder.load(_address(context, builder, signature, args))
-        return _as_vector(context, builder, value, array.dtype, vector)
-
-    return vector(array, types.intp), emit
+    return _on_memory(vector(array, types.intp), emit)
 
 
 @intrinsic
 def store(typing: Context, array: Type, index: Type, value: Type) -> Definition:
     """Write a vector to the consecutive elements that start at `index`."""
 
-    def emit(
-        context: BaseContext, builder: IRBuilder, signature: Signature, args: Sequence[Value]
-    ) -> Value:
-        address = _address(context, builder, signature, args)
-        builder.store(args[2], builder.bitcast(address, args[2].type.as_pointer()), align=4)
-        return context.get_dummy_value()
+    def emit(builder: IRBuilder, address: Value, vector: Value) -> None:
+        builder.store(vector, builder.bitcast(address, vector.type.as_pointer()), align=4)
 
-    return types.void(array, types.intp, Vector(array.dtype)), emit
+    return _on_memory(types.void(array, types.intp, Vector(array.dtype)), emit)
 
 
-def _lanewise(operation: Callable[..., Value], *kinds: Type) -> Definition:
-    """The signature and code of an operation on vectors, any of which may be a scalar."""
-    vector = next(kind for kind in kinds if isinstance(kind, Vector))
-
-    def emit(
-        context: BaseContext, builder: IRBuilder, signature: Signature, args: Sequence[Value]
-    ) -> Value:
-        pairs = zip(args, kinds, strict=True)
-        return operation(builder, *(_as_vector(context, builder, a, k, vector) for a, k in pairs))
-
-    return vector(*kinds), emit
+def _binary(emit: Callable[..., Value]) -> Callable[..., Vector]:
+    return intrinsic(lambda typing, a, b: _lanewise(emit, a, b))
 
 
-def _binary(operation: Callable[..., Value]) -> Callable[..., Vector]:
-    return intrinsic(lambda typing, a, b: _lanewise(operation, a, b))
-
-
-def _define_operator(symbol: Callable[..., object], instruction: str) -> None:
-    apply = _binary(lambda builder, a, b: getattr(builder, instruction)(a, b))
+def _define_operator(symbol: Callable[..., object], emit: Callable[..., Value]) -> None:
+    apply = _binary(emit)
 
     @overload(symbol, jit_options={"forceinline": True}, strict=False)
     def _(a: Type, b: Type) -> Callable[..., Vector] | None:
@@ -187,57 +165,58 @@ def _define_operator(symbol: Callable[..., object], instruction: str) -> None:
         return None
 
 
-_define_operator(operator.add, "fadd")
-_define_operator(operator.sub, "fsub")
-_define_operator(operator.mul, "fmul")
-_define_operator(operator.truediv, "fdiv")
+_define_operator(operator.add, IRBuilder.fadd)
+_define_operator(operator.sub, IRBuilder.fsub)
+_define_operator(operator.mul, IRBuilder.fmul)
+_define_operator(operator.truediv, IRBuilder.fdiv)
 
 
-def _larger(builder: IRBuilder, a: Value, b: Value) -> Value:
-    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+def _pick(comparison: str, builder: IRBuilder, a: Value, b: Value) -> Value:
+    """In each lane, `a` if it compares so with `b`, and otherwise `b`."""
+    return builder.select(builder.fcmp_ordered(comparison, a, b), a, b)
 
 
-def _smaller(builder: IRBuilder, a: Value, b: Value) -> Value:
-    return builder.select(builder.fcmp_ordered("<", a, b), a, b)
-
-
-maximum, minimum = _binary(_larger), _binary(_smaller)
-copysign = _binary(lambda builder, a, b: _llvm(builder, "copysign", a, b))
+maximum = _binary(partial(_pick, ">"))
+minimum = _binary(partial(_pick, "<"))
+copysign = _binary(partial(_llvm, "copysign"))
 
 
 @intrinsic
 def fma(typing: Context, a: Type, b: Type, c: Type) -> Definition:
     """a * b + c, fused where the processor can."""
-    return _lanewise(lambda builder, *args: _llvm(builder, "fmuladd", *args), a, b, c)
+    return _lanewise(partial(_llvm, "fmuladd"), a, b, c)
+
+
+@intrinsic
+def sqrt(typing: Context, a: Type) -> Definition:
+    return _lanewise(partial(_llvm, "sqrt"), a)
 
 
 @intrinsic
 def any_above(typing: Context, a: Type, b: Type) -> Definition:
     """Whether any lane of `a` exceeds that of `b`."""
 
-    def emit(
-        context: BaseContext, builder: IRBuilder, signature: Signature, args: Sequence[Value]
-    ) -> Value:
+    def emit(builder: IRBuilder, *args: Value) -> Value:
         bits = builder.bitcast(builder.fcmp_ordered(">", *args), ir.IntType(a.lanes))
-        return builder.icmp_unsigned("!=", bits, bits.type(0))
+        return cgutils.is_not_null(builder, bits)
 
-    return types.boolean(a, b), emit
-
-
-@intrinsic
-def sqrt(typing: Context, a: Type) -> Definition:
-    return _lanewise(lambda builder, value: _llvm(builder, "sqrt", value), a)
+    return _on_values(types.boolean(a, b), emit)
 
 
 @helper
-def broadcast_four(array: Array, at: int, step: int) -> Four:
-    """Four evenly spaced elements, each in every lane of its own vector."""
+def four_elements(array: Array, at: int, step: int) -> Four:
+    """Four evenly spaced elements. As scalars, each stands for a vector that is full of it."""
     return (
-        broadcast(array, at),
-        broadcast(array, at + step),
-        broadcast(array, at + 2 * step),
-        broadcast(array, at + 3 * step),
+        element(array, at),
+        element(array, at + step),
+        element(array, at + 2 * step),
+        element(array, at + 3 * step),
     )
+
+
+@helper
+def four_times(vector: Vector) -> Four:
+    return vector, vector, vector, vector
 
 
 @helper
@@ -262,49 +241,40 @@ def exp2(typing: Context, x: Type) -> Definition:
     mantissa, bias = (23, 127) if bits == 32 else (52, 1023)
     integers = ir.VectorType(ir.IntType(bits), x.lanes)
 
-    def operation(builder: IRBuilder, value: Value) -> Value:
-        def constant(number: float) -> Value:
-            return value.type([float(number)] * x.lanes)
-
-        value = _larger(builder, value, constant(-bias))
+    def emit(builder: IRBuilder, value: Value) -> Value:
+        constant = value.type  # it puts a number in every lane
+        value = _pick(">", builder, value, constant(-bias))
         # Adding this rounds to an integer and leaves the biased exponent in the lowest bits.
         shifter = constant(2**mantissa + bias)
         shifted = builder.fadd(value, shifter)
         fraction = builder.fsub(value, builder.fsub(shifted, shifter))
         *lower, result = map(constant, _exp2_coefficients(bits))
         for coefficient in reversed(lower):
-            result = _llvm(builder, "fmuladd", result, fraction, coefficient)
-        power = builder.shl(builder.bitcast(shifted, integers), integers([mantissa] * x.lanes))
+            result = _llvm("fmuladd", builder, result, fraction, coefficient)
+        power = builder.shl(builder.bitcast(shifted, integers), integers(mantissa))
         return builder.fmul(result, builder.bitcast(power, value.type))
 
-    return _lanewise(operation, x)
+    return _lanewise(emit, x)
 
 
 def _reduction(combine: Callable[..., Value], widen: bool = False) -> Callable[..., Vector]:
     """Fold the lanes pairwise into one float64; `widen` converts them before folding."""
 
-    def define(typing: Context, vector: Type) -> Definition:
-        def emit(
-            context: BaseContext, builder: IRBuilder, signature: Signature, args: Sequence[Value]
-        ) -> Value:
-            value, count, kind = args[0], vector.lanes, vector.dtype
-            if widen and kind != types.float64:
-                value = builder.fpext(value, ir.VectorType(ir.DoubleType(), count))
-                kind = types.float64
-            while count > 1:
-                count //= 2
-                mask = ir.VectorType(ir.IntType(32), count)
-                low = builder.shuffle_vector(value, value, mask(list(range(count))))
-                high = builder.shuffle_vector(value, value, mask(list(range(count, 2 * count))))
-                value = combine(builder, low, high)
-            only = builder.extract_element(value, ir.IntType(32)(0))
-            return context.cast(builder, only, kind, types.float64)
+    def emit(builder: IRBuilder, value: Value) -> Value:
+        count = value.type.count
+        if widen:
+            value = builder.fpext(value, ir.VectorType(ir.DoubleType(), count))
+        while count > 1:
+            count //= 2
+            indices = ir.VectorType(_INDEX, count)
+            low = builder.shuffle_vector(value, value, indices(list(range(count))))
+            high = builder.shuffle_vector(value, value, indices(list(range(count, 2 * count))))
+            value = combine(builder, low, high)
+        return builder.fpext(builder.extract_element(value, _INDEX(0)), ir.DoubleType())
 
-        return types.float64(vector), emit
-
-    return intrinsic(define)
+    return intrinsic(lambda typing, vector: _on_values(types.float64(vector), emit))
 
 
-lane_sum = _reduction(lambda builder, a, b: builder.fadd(a, b))
-lane_product = _reduction(lambda builder, a, b: builder.fmul(a, b), widen=True)
-lane_max = _reduction(_larger)
+lane_sum = _reduction(IRBuilder.fadd)
+lane_product = _reduction(IRBuilder.fmul, widen=True)
+lane_max = _reduction(partial(_pick, ">"))

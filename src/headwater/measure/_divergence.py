@@ -11,6 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from scipy.linalg import eigvalsh
 from scipy.special import logsumexp, softmax
 
 from headwater.core.arrays import Array
@@ -25,6 +26,7 @@ from headwater.measure._generators import (
     Generator,
     from_log_integral,
     log_expm1,
+    log_integrals,
     make_generator,
     tilt,
 )
@@ -35,7 +37,6 @@ from headwater.measure._mixture.monte_carlo import (
     Average,
     MonteCarlo,
     heavy_tailed,
-    overall_gaussian,
     to_target_stderr,
     within,
 )
@@ -77,13 +78,12 @@ def tilted_mixture(q: Mixture, prior: Components, a: float) -> Mixture | None:
     Half of the weight suits components that do not overlap, and half those that do.
     """
     kept = q._parts.subset(np.flatnonzero(q.weights))
-    change = partial(tilt, prior=prior, a=a)
-    changed = change(kept) if isinstance(kept, Components) else kept.changed(change)
-    if changed is None:
+    logs = log_integrals(kept, prior, a)
+    if logs.max() == math.inf:
         return None
-    tilted, log_integrals = changed
-    apart = a * tilted.log_weights + log_integrals
-    together = tilted.log_weights + log_integrals / a
+    tilted = kept.mapped(partial(tilt, prior=prior, a=a))
+    apart = a * kept.log_weights + logs
+    together = kept.log_weights + logs / a
     return Mixture._of(tilted.reweighted((softmax(apart) + softmax(together)) / 2), q.backend)
 
 
@@ -201,9 +201,13 @@ def _lower_limit(mc: MonteCarlo, f: Generator, prior: PriorDensity, log_prior: A
 
 def _too_wide(parts: AnyComponents, prior: Components) -> bool:
     """Whether, were q Gaussian, ∫ q³/p² would be infinite or nearly, and so χ²'s variance."""
-    overall = overall_gaussian(parts)
-    whitener = prior.whitener[0] if prior.full else np.diag(prior.whitener[0])
-    return bool(np.linalg.norm(whitener @ overall.root[0], 2) ** 2 > 1.35)
+    centre = parts.total(lambda shard: shard.weights @ shard.mean)
+
+    def covariance(shard: Components) -> Array:
+        offsets = shard.mean - centre
+        return shard.mean_covariance(shard.weights) + (offsets.T * shard.weights) @ offsets
+
+    return eigvalsh(parts.total(covariance), prior.mean_covariance(prior.weights))[-1] > 1.35
 
 
 def _tail_warning(

@@ -6,10 +6,8 @@ would leave the divergence as it is and change only the variance of its estimate
 
 import math
 import numbers
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -19,7 +17,7 @@ from headwater.core.arrays import Array
 from headwater.core.errors import InputError, listing, suggestion
 from headwater.measure._estimate import Estimate
 from headwater.measure._mixture import Mixture, Posteriors, as_mixture
-from headwater.measure._mixture.components import Components
+from headwater.measure._mixture.components import AnyComponents, Components, namespace
 from headwater.measure._mixture.priors import prior_of
 
 # What users pass as `f`: a name, or the generator itself.
@@ -27,14 +25,6 @@ Divergence = str | Callable[..., ArrayLike]
 
 LOG_2 = math.log(2)
 USER_RANGE = 300.0  # the largest |log q/p| at which a user's f is evaluated
-
-
-def namespace(array: object) -> ModuleType:
-    """NumPy, `jax.numpy` or PyTorch: the library that an array belongs to."""
-    torch = sys.modules.get("torch")
-    if torch and isinstance(array, torch.Tensor):
-        return torch
-    return array.__array_namespace__() if hasattr(array, "__array_namespace__") else np
 
 
 def _exp(x: Array) -> Array:
@@ -203,8 +193,8 @@ def component_kl(parts: Components, prior: Components) -> Array:
     return parts.log_peak - prior.own_log_prob(parts.mean) + (trace - parts.dim) / 2
 
 
-def tilt(parts: Components, prior: Components, a: float) -> tuple[Components, Array] | None:
-    """Each q_k^a p^(1-a) as a Gaussian and the log of its integral; None if one is infinite."""
+def tilt(parts: Components, prior: Components, a: float) -> Components | None:
+    """Each q_k^a p^(1-a), normalised, which is Gaussian; None if one has no finite integral."""
     gap = prior.mean - parts.mean
     if parts.full or prior.full:
         pull = (1 - a) * _precision(prior)
@@ -223,9 +213,20 @@ def tilt(parts: Components, prior: Components, a: float) -> tuple[Components, Ar
             return None
         shift = pull * gap / precision
         root = precision**-0.5
-    tilted = Components(parts.mean + shift, root, parts.weights)
-    height = a * parts.own_log_prob(tilted.mean) + (1 - a) * prior.own_log_prob(tilted.mean)
-    return tilted, height - tilted.log_peak
+    return Components(parts.mean + shift, root, parts.weights)
+
+
+def log_integrals(parts: AnyComponents, prior: Components, a: float) -> Array:
+    """log ∫ q_k^a p^(1-a) of each component. If one is infinite, so are those of its shard."""
+
+    def of_shard(shard: Components) -> Array:
+        tilted = tilt(shard, prior, a)
+        if tilted is None:
+            return np.full(len(shard.mean), math.inf)
+        height = a * shard.own_log_prob(tilted.mean) + (1 - a) * prior.own_log_prob(tilted.mean)
+        return height - tilted.log_peak
+
+    return parts.per_row(of_shard)
 
 
 def log_expm1(x: float) -> float:
@@ -275,10 +276,9 @@ def gaussian_divergence(
         )
     only = q._parts.take(np.arange(1))
     if generator.power is None:
-        value = max(float(component_kl(only, normal)[0]), 0.0)
+        value = max(component_kl(only, normal).item(), 0.0)
         return Estimate(generator.name, value, (value, value))
-    tilted = tilt(only, normal, generator.power)
-    log_integral = math.inf if tilted is None else float(tilted[1][0])
+    log_integral = log_integrals(only, normal, generator.power).item()
     value = max(from_log_integral(generator, log_integral), 0.0)
     exact = Estimate(generator.name, value, (value, value))
     if generator.power < 1:

@@ -66,7 +66,7 @@ def _control(mc: MonteCarlo, terms: Array) -> Array | float:
     if not isinstance(mc.parts, Components) or len(mc.q) == 1 or mc.own_share < 0.5:
         return 0.0
     normal = mc.parts.diagonal
-    control = mc.log_own - normal.log_sum(mc.points, None, False, "numba")
+    control = mc.log_own - normal.log_prob(mc.points)
     centred = control - control.mean()
     slope = centred @ terms / max(centred @ centred, 1e-20)
     return slope * (control - mc.q.weights @ component_kl(mc.parts, normal))
@@ -159,7 +159,7 @@ def measure_split(mc: MonteCarlo, prior: PriorDensity) -> KLSplit:
     if prior.gaussian is not None and mc.q._gaussian:
         # The total is known exactly, so each part is corrected by its regression on the draws'
         # error in it. The slopes sum to 1, which makes the parts add up.
-        exact = np.concatenate(mc.parts.each_shard(partial(component_kl, prior=prior.gaussian)))
+        exact = mc.parts.per_row(partial(component_kl, prior=prior.gaussian))
         total = mc.exact_average(exact)
         error = total.value - whole.mean()
         whole -= whole.mean()
@@ -341,14 +341,10 @@ def kl_split(
 
 def _unit_variances(parts: AnyComponents) -> tuple[Array, Array]:
     """Each mean's variance over the data, and its standard error."""
-
-    def total(term: Callable[[Components], Array]) -> Array:
-        return np.sum(parts.each_shard(term), axis=0)
-
     rows = effective_count(parts.weights)
-    centre = total(lambda p: p.weights @ p.mean)
-    variance = total(lambda p: p.weights @ (p.mean - centre) ** 2)
-    spread = total(lambda p: p.weights**2 @ ((p.mean - centre) ** 2 - variance) ** 2)
+    centre = parts.total(lambda p: p.weights @ p.mean)
+    variance = parts.total(lambda p: p.weights @ (p.mean - centre) ** 2)
+    spread = parts.total(lambda p: p.weights**2 @ ((p.mean - centre) ** 2 - variance) ** 2)
     return variance, np.sqrt(spread * rows / max(rows - 1, 1))
 
 
@@ -356,7 +352,7 @@ def measure_active_units(q: Mixture, threshold: float = ACTIVE_VARIANCE) -> Esti
     if not q._gaussian:
         q = Mixture(q.mean, std=1.0, weights=q.weights)  # only the means count
     variance, error = robust = _unit_variances(q._parts)
-    outliers = np.concatenate(q._parts.each_shard(lambda p: outlying_rows(p.mean)))
+    outliers = q._parts.per_row(lambda p: outlying_rows(p.mean))
     notes = []
     kept = q.weights * ~outliers
     if outliers.any() and kept.sum() > 0.5:

@@ -15,7 +15,7 @@ from headwater.core.arrays import Array
 from headwater.core.errors import InputError
 from headwater.core.result import Result, Section
 from headwater.measure._estimate import json_ready
-from headwater.measure._generators import make_generator, tilt
+from headwater.measure._generators import log_integrals, make_generator
 from headwater.measure._mixture import Mixture, Posteriors, as_mixture
 from headwater.measure._mixture.priors import OUTSIDE, Prior, PriorDensity, prior_of
 
@@ -148,10 +148,7 @@ def _log_integrals(q: Mixture, prior: PriorDensity, a: float) -> Array | None:
     normal = prior.gaussian
     if normal is None or not q._gaussian:
         return np.array([math.inf]) if power_diverges(q, prior, a) else None
-    parts = q._parts.subset(np.flatnonzero(q.weights))
-    return np.concatenate(
-        parts.each_shard(lambda shard: (tilt(shard, normal, a) or (0, [math.inf]))[1])
-    )
+    return log_integrals(q._parts.subset(np.flatnonzero(q.weights)), normal, a)
 
 
 def _condition(logs: Array | None, bounded: bool) -> str:

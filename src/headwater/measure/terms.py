@@ -22,10 +22,9 @@ from headwater.measure._generators import (
     Divergence,
     Generator,
     make_generator,
-    namespace,
 )
 from headwater.measure._ima import pointwise_contrast as pointwise_contrast
-from headwater.measure._mixture.components import LOG_2PI
+from headwater.measure._mixture.components import LOG_2PI, namespace
 
 if TYPE_CHECKING:
     from jax import Array as JaxArray

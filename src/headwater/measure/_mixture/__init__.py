@@ -13,7 +13,13 @@ from headwater.core.errors import InputError, listing
 from headwater.core.parallel import BACKENDS, device_for
 from headwater.core.shards import Shards, is_sharded, with_known_shape
 from headwater.core.validation import RandomState, as_real, check_choice, check_count, generator
-from headwater.measure._mixture.components import AnyComponents, Components, ShardedComponents
+from headwater.measure._mixture.components import (
+    AnyComponents,
+    Components,
+    ShardedComponents,
+    log_rest,
+    namespace,
+)
 from headwater.measure._mixture.encoders import (
     EncodedComponents,
     Encoder,
@@ -84,23 +90,32 @@ def _cholesky(cov: Array) -> Array:
         ) from None
 
 
-def _root(kind: str, spread: Array) -> Array:
-    if kind == "cov":
-        return _cholesky(spread)
-    if kind != "logvar" and spread.min() <= 0:
-        raise InputError(
-            f"{_first(kind, spread, spread <= 0)}; every {kind} must be above 0. "
-            "If these are log-variances, pass them as logvar."
-        )
-    power = {"logvar": 0, "var": 1, "std": 2}[kind]
-    ends = np.array([spread.min(), spread.max()])
-    logvar = power * np.log(ends) if power else ends
+def _check_variances(kind: str, spread: Array) -> None:
+    logvar = np.array([spread.min(), spread.max()])
+    if kind != "logvar":
+        if spread.min() <= 0:
+            raise InputError(
+                f"{_first(kind, spread, spread <= 0)}; every {kind} must be above 0. "
+                "If these are log-variances, pass them as logvar."
+            )
+        logvar = np.log(logvar) * (2 if kind == "std" else 1)
     if np.abs(logvar).max() > _LOGVAR_LIMIT:
         raise InputError(
             f"The log-variances run from {logvar[0]:g} to {logvar[1]:g}, and must lie within "
             f"±{_LOGVAR_LIMIT}. Check that the spread really is a {kind}."
         )
-    return np.exp(spread / 2) if kind == "logvar" else spread ** (power / 2)
+
+
+def _root(kind: str, spread: Array, shape: tuple[int, ...]) -> Array:
+    """As `Components` holds it, for means of this shape. Values that JAX traces are unchecked."""
+    xp = namespace(spread)
+    if kind == "cov":
+        root = _cholesky(spread) if xp is np else xp.linalg.cholesky(spread)
+        return xp.broadcast_to(root, (*shape, shape[1]))
+    if xp is np:
+        _check_variances(kind, spread)
+    root = xp.exp(spread / 2) if kind == "logvar" else spread ** (0.5 if kind == "var" else 1.0)
+    return xp.broadcast_to(root, shape)
 
 
 def _weights(weights: Any, count: int) -> Array:
@@ -108,7 +123,7 @@ def _weights(weights: Any, count: int) -> Array:
         return np.full(count, 1 / count)
     if is_sharded(weights):
         weights = as_real("weights", weights.compute())
-    if weights.min() < 0 or weights.max() == 0:
+    if not _traced(weights) and (weights.min() < 0 or weights.max() == 0):
         raise InputError(
             f"{_first('weights', weights, weights == weights.min())}; weights must be 0 or more, "
             "and not all 0. If they are logarithms, exponentiate them."
@@ -117,16 +132,10 @@ def _weights(weights: Any, count: int) -> Array:
     return scaled / scaled.sum()
 
 
-def _components(mean: Array, spread: Array, kind: str, weights: Array) -> Components:
-    shape = (*mean.shape, mean.shape[1]) if kind == "cov" else mean.shape
-    parts = Components(mean.copy(), np.broadcast_to(_root(kind, spread), shape), weights)
-    parts.mean.flags.writeable = parts.weights.flags.writeable = False
-    return parts
-
-
 def _shard(mean: Array, spread: Array, kind: str, count: int) -> Components:
-    weights = np.full(len(mean), 1 / count)
-    return _components(as_real("mean", mean), as_real(kind, spread), kind, weights)
+    mean = as_real("mean", mean).copy()
+    root = _root(kind, as_real(kind, spread), mean.shape)
+    return Components(mean, root, np.full(len(mean), 1 / count))
 
 
 def _sharded(mean: Array, spread: Array, kind: str, weights: Array | None) -> AnyComponents:
@@ -138,17 +147,18 @@ def _sharded(mean: Array, spread: Array, kind: str, weights: Array | None) -> An
     else:
         shards = Shards.of(partial(build, spread=np.asarray(spread)), mean)
     parts = ShardedComponents(shards.kept(), _weights(None, count), mean.shape[1])
-    parts.each_shard(bool)  # waits for the checks
-    if weights is not None:
-        parts = parts.reweighted(_weights(weights, count))
-    parts.weights.flags.writeable = False
-    return parts
+    parts.shards.map(bool).collect()  # waits for the checks
+    return parts if weights is None else parts.reweighted(_weights(weights, count))
 
 
 def _given(name: str, value: Any, stays: bool) -> Any:
     if stays and is_sharded(value):
         return with_known_shape(value)
     return value if value is None or _traced(value) else as_real(name, value)
+
+
+def _read_only(array: Array) -> Array:
+    return array if is_sharded(array) else np.broadcast_to(array, array.shape)
 
 
 @final
@@ -179,6 +189,8 @@ class Mixture:
     array([-1.4189])
     """
 
+    _is_traced = False  # whether its arrays are JAX's stand-ins, whose values are not known yet
+
     def __init__(
         self,
         mean: Any,
@@ -200,21 +212,15 @@ class Mixture:
         kind = given[0]
         self.backend = check_choice("backend", backend, BACKENDS)
         arrays = {"mean": mean, kind: spreads[kind], "weights": weights}
-        traced = _traced(*arrays.values())
-        mean, spread, weights = (_given(name, value, not traced) for name, value in arrays.items())
+        self._is_traced = _traced(*arrays.values())
+        mean, spread, weights = (_given(*given, not self._is_traced) for given in arrays.items())
         _check_shapes(mean, kind, spread, weights)
-        self._shape: tuple[int, ...] = mean.shape
-        self._traced: tuple[Any, ...] | None = None
-        if traced:
-            from headwater.measure._mixture.jax_densities import traced_components
-
-            self._traced = traced_components(mean, kind, spread, weights)
-            return
         if is_sharded(mean) or is_sharded(spread):
             self._known: AnyComponents | EncodedComponents = _sharded(mean, spread, kind, weights)
-            return
-        device_for(backend)
-        self._known = _components(mean, spread, kind, _weights(weights, len(mean)))
+        else:
+            device_for(backend)
+            root = _root(kind, spread, mean.shape)
+            self._known = Components(mean.copy(), root, _weights(weights, len(mean)))
 
     @classmethod
     def from_distribution(
@@ -285,19 +291,17 @@ class Mixture:
         """Wrap components that need no checking."""
         mixture = cls.__new__(cls)
         mixture._known = parts
-        mixture._traced = None
         mixture.backend = backend
-        mixture._shape = len(parts.weights), parts.dim
         return mixture
 
     @property
     def _gaussian(self) -> bool:
-        return self._traced is not None or not isinstance(self._known, EncodedComponents)
+        return not isinstance(self._known, EncodedComponents)
 
     @property
     def _parts(self) -> Any:
         """`AnyComponents`, or `EncodedComponents` unless `_gaussian`."""
-        if self._traced is not None:
+        if self._is_traced:
             raise InputError(
                 "Inside jax.grad or jax.jit, a Mixture offers only log_prob and marginal_log_prob."
             )
@@ -306,7 +310,7 @@ class Mixture:
     @property
     def mean(self) -> Array:
         """The components' means, (components, d)."""
-        return self._parts.mean
+        return _read_only(self._parts.mean)
 
     @property
     def var(self) -> Array:
@@ -316,15 +320,15 @@ class Mixture:
     @property
     def weights(self) -> Array:
         """The components' weights, (components,), which sum to 1."""
-        return self._parts.weights
+        return _read_only(self._parts.weights)
 
     @property
     def dim(self) -> int:
         """The number of dimensions, d."""
-        return self._shape[1]
+        return self._known.dim
 
     def __len__(self) -> int:
-        return self._shape[0]
+        return len(self._known.weights)
 
     def __repr__(self) -> str:
         kind = "Gaussians" if self._gaussian else "posteriors"
@@ -376,7 +380,9 @@ class Mixture:
         return self._parts.draw(rng.choice(len(self), check_count("n", n), p=self.weights), rng)[0]
 
     def _checked_leave_out(self, leave_out: Any, count: int) -> Any:
-        if leave_out is None or _traced(leave_out):
+        if leave_out is None:
+            return np.full(count, -1)
+        if _traced(leave_out):
             return leave_out
         without = as_real("leave_out", leave_out)
         if (
@@ -396,36 +402,31 @@ class Mixture:
                 f"points has shape {points.shape}, where (points, {self.dim}) is needed."
             )
         without = self._checked_leave_out(leave_out, len(points))
-        if self._traced is not None or _traced(points, without):
-            from headwater.measure._mixture.jax_densities import traced_log_prob
+        parts = self._known
+        weights = parts.weights
+        traced = self._is_traced or _traced(points, without)
+        if not traced:
+            total = parts.log_sum(points, without, marginal, self.backend)
+        elif isinstance(parts, Components):
+            import jax.numpy as jnp
 
-            return traced_log_prob(self._traced or self._for_jax(), points, without, marginal)
-        if without is None:
-            return self._parts.log_sum(points, None, marginal, self.backend)
-        rest = self._log_rest(without)
-        if np.isinf(rest).any():
-            raise InputError("Leaving out the only component with any weight leaves no mixture.")
-        total = self._parts.log_sum(points, without, marginal, self.backend)
-        return total - (rest[:, None] if marginal else rest)
+            from headwater.measure._mixture.jax_densities import log_sum
 
-    def _for_jax(self) -> tuple[Array, Array, Array]:
-        if not self._gaussian:
-            raise InputError("Only a Mixture of Gaussians can be used inside jax.grad or jax.jit.")
-        parts = self._parts
-        if isinstance(parts, ShardedComponents):
+            log_weights = jnp.asarray(parts.log_weights, jnp.result_type(parts.mean, parts.root))
+            weights = jnp.exp(log_weights)
+            total = log_sum(parts.mean, parts.root, log_weights, points, without, marginal)
+        else:
             raise InputError(
-                "A Mixture of Dask arrays cannot be used inside jax.grad or jax.jit. Build it "
-                "from mean.compute() and the spread's, or from a sample of the rows."
+                "Only a Mixture of Gaussians in memory can be used inside jax.grad or jax.jit. "
+                "For Dask arrays, build it from mean.compute() and the spread's, or from a sample "
+                "of the rows."
             )
-        return parts.mean, parts.root, parts.log_weights
-
-    def _log_rest(self, without: Array) -> Array:
-        """The log of the weight that is left without each of these components."""
-        rest = 1 - self.weights
-        heaviest = self.weights.argmax()
-        rest[heaviest] = np.delete(self.weights, heaviest).sum()
-        with np.errstate(divide="ignore"):
-            return np.log(rest)[without]
+        if leave_out is None:
+            return total
+        rest = log_rest(weights, without)
+        if not traced and np.isinf(rest).any():
+            raise InputError("Leaving out the only component with any weight leaves no mixture.")
+        return (total.T - rest).T
 
 
 def as_mixture(q: Posteriors) -> Mixture:

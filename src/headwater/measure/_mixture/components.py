@@ -4,10 +4,12 @@
 and one log-sum-exp for each point comes back.
 """
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from operator import attrgetter, itemgetter
+from operator import attrgetter
+from types import ModuleType
 from typing import TypeVar
 
 import numpy as np
@@ -27,6 +29,14 @@ _TRUSTED_TAIL = 1e-7  # of the summed peaks; what condensing cuts off is 1e-11 o
 _STEP_OPERATIONS = 2e10  # between chances to show progress or be interrupted
 
 
+def namespace(array: object) -> ModuleType:
+    """NumPy, `jax.numpy` or PyTorch: the library that an array belongs to."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(array, torch.Tensor):
+        return torch
+    return array.__array_namespace__() if hasattr(array, "__array_namespace__") else np
+
+
 def _times(matrices: Array, vectors: Array) -> Array:
     """Each matrix times its vector. Matrices of shape (n, d) are diagonal."""
     return (matrices @ vectors[..., None])[..., 0] if matrices.ndim == 3 else matrices * vectors
@@ -39,10 +49,21 @@ class Weighted:
     space = "real"  # or "discrete", or "surface" for a simplex or a sphere
     has_marginals = True
 
-    @cached_property
+    @property
     def log_weights(self) -> Array:
-        with np.errstate(divide="ignore"):
-            return np.log(self.weights)
+        """The inner `where` keeps JAX's gradient at a weight of 0 from being NaN."""
+        xp = namespace(self.weights)
+        live = self.weights > 0
+        return xp.where(live, xp.log(xp.where(live, self.weights, 1.0)), -np.inf)
+
+
+def log_rest(weights: Array, without: Array) -> Array:
+    """The log of the weight that is left without each of these components."""
+    xp = namespace(weights)
+    heaviest = xp.arange(len(weights)) == weights.argmax()  # 1 - w would lose its digits
+    rest = xp.where(heaviest, weights @ ~heaviest, 1 - weights)
+    with np.errstate(divide="ignore"):
+        return xp.log(rest[without])
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,11 +102,11 @@ class Components(Weighted):
         diagonal = np.einsum("kii->ki", self.root) if self.full else self.root
         return -np.log(diagonal).sum(axis=1) - self.dim * LOG_2PI / 2
 
-    def covariances(self) -> Array:
-        """(n, d, d), whichever way they are held."""
+    def mean_covariance(self, shares: Array) -> Array:
+        """(..., d, d): the components' own covariances, summed with (..., n) `shares`."""
         if self.full:
-            return self.root @ self.root.mT
-        return self.root[:, :, None] ** 2 * np.eye(self.dim)
+            return np.tensordot(shares, self.root @ self.root.mT, 1)
+        return (shares @ self.root**2)[..., None] * np.eye(self.dim)
 
     def take(self, rows: Array) -> "Components":
         return _rows_of(self, rows, self.weights[rows].sum())
@@ -95,19 +116,21 @@ class Components(Weighted):
     def reweighted(self, weights: Array) -> "Components":
         return replace(self, weights=weights)
 
-    def each_shard(self, function: Callable[["Components"], R]) -> list[R]:
-        return [function(self)]
+    def mapped(self, function: Callable[["Components"], R]) -> R:
+        return function(self)
 
-    def log_sum(self, points: Array, without: Array | None, marginal: bool, backend: str) -> Array:
+    per_row = total = mapped  # they differ only in how they combine shards
+
+    def log_prob(self, points: Array, marginal: bool = False) -> Array:
+        return self.log_sum(points, np.full(len(points), -1), marginal, "numba")
+
+    def log_sum(self, points: Array, without: Array, marginal: bool, backend: str) -> Array:
         """The log-density at each point, less its component `without`, if that is not -1."""
         if backend == "numba" or not len(points):
             return (_marginal_log_sums if marginal else _joint_log_sum)(self, points, without)
         from headwater.measure._mixture.jax_densities import evaluate
 
-        centred = points - self.centre
-        near = np.abs(centred).max() < 1e15 * self.std.min()
-        arrays = [self.mean - self.centre, self.root, self.log_weights, centred]
-        return evaluate(arrays, without, marginal, self.precision if near else np.float64, backend)
+        return evaluate(self, points, without, marginal, backend)
 
     def draw(self, rows: Array, rng: np.random.Generator) -> tuple[Array, Array]:
         """A point from each of these components, and its log-density under that one alone."""
@@ -166,7 +189,7 @@ class Components(Weighted):
         from headwater.kernels.mixture import pack
 
         height = self.log_weights + self.log_peak
-        return pack(height, self.mean, self.centre, self.whitener, dtype)
+        return pack(height, self.mean - self.centre, self.whitener, dtype)
 
     @cached_property
     def tiles(self) -> Array:
@@ -185,7 +208,7 @@ def _in_steps(work: Callable[[int, int], object], count: int, cost: float) -> No
             advance()
 
 
-def _log_sum(parts: Components, points: Array, without: Array | None = None) -> Array:
+def _log_sum(parts: Components, points: Array, without: Array) -> Array:
     """By the kernel, and again in float64 at any point that is too far out for float32."""
     from headwater.kernels.mixture import log_sum
 
@@ -193,25 +216,24 @@ def _log_sum(parts: Components, points: Array, without: Array | None = None) -> 
     out = log_sum(parts.tiles, centred, parts.full, without)
     lost = np.isinf(out)
     if parts.tiles.dtype == np.float32 and lost.any():
-        without = None if without is None else without[lost]
-        out[lost] = log_sum(parts.packed(np.float64), centred[lost], parts.full, without)
+        out[lost] = log_sum(parts.packed(np.float64), centred[lost], parts.full, without[lost])
     return out
 
 
-def _joint_log_sum(parts: Components, points: Array, without: Array | None) -> Array:
+def _joint_log_sum(parts: Components, points: Array, without: Array) -> Array:
     """log Σ_k w_k q_k(point), over all k but `without[point]`."""
     out = np.empty(len(points))
 
     def work(start: int, stop: int) -> None:
         for block in row_blocks(stop - start, parts.dim):
             rows = slice(start + block.start, start + block.stop)
-            out[rows] = _log_sum(parts, points[rows], None if without is None else without[rows])
+            out[rows] = _log_sum(parts, points[rows], without[rows])
 
     _in_steps(work, len(points), parts.tiles.size + 20 * len(parts.mean))
     return out
 
 
-def _one_marginal(parts: Components, points: Array, without: Array | None) -> Array:
+def _one_marginal(parts: Components, points: Array, without: Array) -> Array:
     """From fewer components that stand for them all, except at points where that loses digits."""
     from headwater.kernels.mixture import condense
 
@@ -221,18 +243,18 @@ def _one_marginal(parts: Components, points: Array, without: Array | None) -> Ar
     if nodes is None:
         return _log_sum(parts, points, without)
     places, widths, weights = nodes
-    total = rest = np.exp(_log_sum(Components(places[:, None], widths[:, None], weights), points))
-    if without is not None:
-        density = np.exp(parts.own_marginals(points, without)[:, 0])
-        rest = total - parts.weights[without] * density * (without >= 0)
+    condensed = Components(places[:, None], widths[:, None], weights)
+    total = np.exp(_log_sum(condensed, points, np.full_like(without, -1)))
+    density = np.exp(parts.own_marginals(points, without)[:, 0])
+    rest = total - parts.weights[without] * density * (without >= 0)
     redo = rest <= np.maximum(total / 2, _TRUSTED_TAIL * parts.weights @ (1 / std))
     out = np.log(np.where(redo, 1.0, rest))
     if redo.any():
-        out[redo] = _log_sum(parts, points[redo], None if without is None else without[redo])
+        out[redo] = _log_sum(parts, points[redo], without[redo])
     return out
 
 
-def _marginal_log_sums(parts: Components, points: Array, without: Array | None) -> Array:
+def _marginal_log_sums(parts: Components, points: Array, without: Array) -> Array:
     """As `_joint_log_sum`, for each dimension alone: (points, d)."""
     out = np.empty(points.shape[::-1])
     columns = np.ascontiguousarray(points.T)
@@ -250,18 +272,12 @@ def _rows_of(parts: Components, rows: Array, total: float = 1.0) -> Components:
 
 
 def _partial_sum(
-    points: Array,
-    without: Array | None,
-    marginal: bool,
-    backend: str,
-    parts: Components,
-    start: int,
+    points: Array, without: Array, marginal: bool, backend: str, parts: Components, start: int
 ) -> Array:
     """A shard's `log_sum`, where `without` counts the whole mixture's components."""
-    if without is not None:
-        within = without - start
-        without = np.where((within >= 0) & (within < len(parts.mean)), within, -1)
-    return parts.log_sum(points, without, marginal, backend)
+    within = without - start
+    here = (within >= 0) & (within < len(parts.mean))
+    return parts.log_sum(points, np.where(here, within, -1), marginal, backend)
 
 
 @dataclass(frozen=True, eq=False)
@@ -304,20 +320,19 @@ class ShardedComponents(Weighted):
         shards = self.shards.map(Components.reweighted, np.split(weights, self.shards.edges[1:-1]))
         return ShardedComponents(shards.kept(), weights, self.dim)
 
-    def each_shard(self, function: Callable[[Components], R]) -> list[R]:
-        return self.shards.map(function).collect()
+    def per_row(self, function: Callable[[Components], Array]) -> Array:
+        """The shards' values of `function`, end to end."""
+        return np.concatenate(self.shards.map(function).collect())
 
-    def changed(
-        self, change: Callable[[Components], tuple[Components, Array] | None]
-    ) -> tuple["ShardedComponents", Array] | None:
-        """`change` of the whole: new components and a number for each, or None if a shard's is."""
-        results = self.shards.map(change).kept()
-        numbers = results.map(lambda result: result and result[1]).collect()
-        if any(part is None for part in numbers):
-            return None
-        return replace(self, shards=results.map(itemgetter(0))), np.concatenate(numbers)
+    def total(self, function: Callable[[Components], Array]) -> Array:
+        """Their sum."""
+        return self.shards.map(function).reduce(np.add)
 
-    def log_sum(self, points: Array, without: Array | None, marginal: bool, backend: str) -> Array:
+    def mapped(self, change: Callable[[Components], object]) -> "ShardedComponents":
+        """With each shard replaced by its `change`, which keeps the weights."""
+        return replace(self, shards=self.shards.map(change))
+
+    def log_sum(self, points: Array, without: Array, marginal: bool, backend: str) -> Array:
         edges = self.shards.edges
         live = np.flatnonzero(np.add.reduceat(self.weights, edges[:-1])).tolist()
         shards = self.shards.only(live)
@@ -326,8 +341,7 @@ class ShardedComponents(Weighted):
         blocks = list(row_blocks(len(points), self.dim + 1))
         with progress("Measuring", len(blocks)) as advance:
             for rows in blocks:
-                left_out = None if without is None else without[rows]
-                asked = partial(_partial_sum, points[rows], left_out, marginal, backend)
+                asked = partial(_partial_sum, points[rows], without[rows], marginal, backend)
                 out[rows] = shards.map(asked, starts).reduce(np.logaddexp)
                 advance()
         return out

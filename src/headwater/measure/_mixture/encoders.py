@@ -195,20 +195,21 @@ class EncodedComponents(Weighted):
         self._need_marginals()
         return self._own(points, rows)
 
-    def log_sum(self, points: Array, without: Array | None, marginal: bool, backend: str) -> Array:
+    def log_sum(self, points: Array, without: Array, marginal: bool, backend: str) -> Array:
         if marginal:
             self._need_marginals()
         out = np.empty((len(points), self.dim if marginal else 1))
         blocks = self._blocks(points)
+        log_weights = self.log_weights[:, None]
         with progress("Measuring", len(blocks)) as advance:
             for block in blocks:
                 terms = self.encoder.terms(points[block])
                 if not marginal:
                     terms = np.einsum("mkj->mk", terms)[:, :, None]
                 terms = terms[:, self.rows].astype(np.result_type(terms, np.float32), copy=False)
-                terms += self.log_weights[:, None].astype(terms.dtype)
-                if without is not None:
-                    terms[np.arange(len(terms)), without[block]] = -np.inf
+                terms += log_weights.astype(terms.dtype)
+                lacking = np.flatnonzero(without[block] >= 0)
+                terms[lacking, without[block][lacking]] = -np.inf
                 out[block] = _log_sum_exp(terms)
                 advance()
         return out if marginal else out[:, 0]

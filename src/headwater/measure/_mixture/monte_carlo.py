@@ -14,14 +14,15 @@ import numpy as np
 from scipy import stats
 from scipy.special import softmax
 from sklearn.cluster import kmeans_plusplus
+from sklearn.metrics import pairwise_distances_argmin
 
-from headwater.core.arrays import Array, row_blocks
+from headwater.core.arrays import Array
 from headwater.core.errors import InputError, counted
 from headwater.core.parallel import serial_blas
 from headwater.core.validation import RandomState, check_count, check_positive, generator
 from headwater.measure._estimate import Estimate
 from headwater.measure._mixture import Mixture, Posteriors, as_mixture
-from headwater.measure._mixture.components import AnyComponents, Components
+from headwater.measure._mixture.components import Components, log_rest
 from headwater.measure._tables import outlying_rows
 
 Z = 1.959964  # the normal quantile of a 95% interval
@@ -168,17 +169,13 @@ def _moments(parts: Components, shares: Array) -> Components:
     weights = mass.sum(axis=0)
     mass = mass / weights
     means = mass.T @ parts.mean
-    if parts.full:
-        cov = np.tensordot(mass.T, parts.covariances(), 1)
-    else:
-        cov = (mass.T @ parts.root**2)[:, :, None] * np.eye(d)
+    cov = parts.mean_covariance(mass.T)
     for k, mean in enumerate(means):
-        members = np.flatnonzero(mass[:, k] > 1e-4 * mass[:, k].max())
-        for block in row_blocks(len(members), 16 * d):
-            scaled = parts.mean[members[block]]
-            scaled -= mean
-            scaled *= np.sqrt(mass[members[block], k, None])
-            cov[k] += scaled.T @ scaled
+        members = mass[:, k] > 1e-4 * mass[:, k].max()
+        scaled = parts.mean[members]
+        scaled -= mean
+        scaled *= np.sqrt(mass[members, k, None])
+        cov[k] += scaled.T @ scaled
     trust = (rows * weights / (rows * weights + d))[:, None, None]
     weights /= weights.sum()
     cov = trust * cov + (1 - trust) * np.tensordot(weights, cov, 1)
@@ -186,42 +183,21 @@ def _moments(parts: Components, shares: Array) -> Components:
     return Components(means, np.linalg.cholesky(cov), weights)
 
 
-def _single_gaussian(parts: Components) -> Components:
-    return _moments(parts, np.ones((len(parts.mean), 1)))
-
-
-def _pooled(shard: Components) -> Components | None:
-    """One Gaussian with the moments and the whole weight of these components."""
-    weight = shard.weights.sum()
-    if not weight:
-        return None
-    return _single_gaussian(shard.reweighted(shard.weights / weight)).reweighted(weight[None])
-
-
-def overall_gaussian(parts: AnyComponents) -> Components:
-    """`_single_gaussian`, from that of each shard."""
-    pooled = [(p.mean, p.root, p.weights) for p in parts.each_shard(_pooled) if p is not None]
-    return _single_gaussian(Components(*map(np.concatenate, zip(*pooled, strict=True))))
-
-
 def _clustered(parts: Components, count: int, rng: np.random.Generator) -> Components:
     """Expectation-maximisation. scikit-learn's would ignore each component's own covariance."""
     rows, d = parts.mean.shape
     if count == 1:
-        return _single_gaussian(parts)
+        return _moments(parts, np.ones((rows, 1)))
     scale = parts.diagonal.std[0]
     x = ((parts.mean - parts.centre) / scale).astype(np.float32)
     seeds = kmeans_plusplus(x[:_MOST_SEEDING_ROWS], count, random_state=int(rng.integers(2**31)))[0]
-    nearest = (x @ seeds.T - (seeds**2).sum(axis=1) / 2).argmax(axis=1)
-    fitted = _moments(parts, np.eye(count)[nearest])
+    fitted = _moments(parts, np.eye(count)[pairwise_distances_argmin(x, seeds)])
     for _ in range(int(np.clip(_OPERATIONS / (rows * count * (d * d + 200)), *_STEPS))):
-        scores = np.empty((rows, len(fitted.mean)))
-        stacked = (fitted.whitener * scale).reshape(-1, d).T.astype(np.float32)
-        offsets = (fitted.whitener @ (fitted.mean - parts.centre)[:, :, None]).astype(np.float32)
-        for block in row_blocks(rows, 8 * stacked.shape[1]):
-            white = (x[block] @ stacked).reshape(-1, *offsets.shape[:2]) - offsets[:, :, 0]
-            scores[block] = -np.einsum("ikj,ikj->ik", white, white) / 2
-        fitted = _moments(parts, softmax(scores + fitted.log_peak + fitted.log_weights, axis=1))
+        centres = ((fitted.mean - parts.centre) / scale).astype(np.float32)
+        whiteners = (fitted.whitener * scale).astype(np.float32)
+        whitened = ((x - c) @ w.T for c, w in zip(centres, whiteners, strict=True))
+        squares = np.column_stack([np.vecdot(white, white) for white in whitened])
+        fitted = _moments(parts, softmax(fitted.log_weights + fitted.log_peak - squares / 2, 1))
     return fitted
 
 
@@ -240,7 +216,7 @@ class CrossFit:
         out = np.empty(points.shape if marginal else len(points))
         for half, density in enumerate(self.densities):
             mine = self.scorer == half
-            out[mine] = density.log_sum(points[mine], None, marginal, "numba")
+            out[mine] = density.log_prob(points[mine], marginal)
         return out
 
     def sample(self, rng: np.random.Generator) -> Array:
@@ -303,13 +279,11 @@ class MonteCarlo(Draws):
 
     def _bracket(self, log_own: Array, marginal: bool) -> Bracket:
         others = self.parts.log_sum(self.points, self.rows, marginal, self.q.backend)
-        log_weight = self.parts.log_weights[self.rows]
-        log_rest = self.q._log_rest(self.rows)
-        if marginal:
-            log_weight = log_weight[:, None]
-            log_rest = log_rest[:, None]
-        high = np.logaddexp(others, log_weight + log_own)
-        return Bracket(high, np.maximum(others, -1e100) - log_rest if self.population else high)
+        # Transposed, the draws come last, whether or not there is a value for each dimension.
+        high = np.logaddexp(others.T, self.parts.log_weights[self.rows] + log_own.T).T
+        if not self.population:
+            return Bracket(high, high)
+        return Bracket(high, (np.maximum(others.T, -1e100) - log_rest(self.q.weights, self.rows)).T)
 
     @cached_property
     def joint(self) -> Bracket:

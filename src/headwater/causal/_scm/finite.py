@@ -1,15 +1,19 @@
-"""Exact inference in finite models: variable elimination, or listing the noise if that is less."""
+"""Exact inference in finite models: variable elimination, or listing the noise if that is less.
+
+Elimination is a contraction of the model's tables, whose order opt_einsum plans.
+"""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import opt_einsum
 from scipy.linalg import block_diag
 
-from headwater.causal._scm.arithmetic import Function, Rounded, Values, compute
+from headwater.causal._scm.arithmetic import Rounded, Values, compute
 from headwater.causal._scm.refusals import check_known
 from headwater.causal._scm.solving import Cycle, check_defined
 from headwater.causal._scm.structure import Block, Structure, written_name
@@ -19,6 +23,7 @@ from headwater.core.errors import InputError, listing
 
 MAX_STATES = 2**24
 _MOST_LISTED = 2**26  # combinations of the noise, times names
+_MOST_WORK = 512  # operations in all, for each state that the largest table may have
 _MOST_AXES = 60  # NumPy's arrays have at most 64
 _MOST_UNSPLIT = 1024  # an expression with more combinations of inputs is split into its parts
 
@@ -27,7 +32,7 @@ class IntractableError(InputError):
     """A method cannot be used here; the message says why."""
 
 
-def _check_size(sizes: Sequence[int], limit: float = MAX_STATES) -> None:
+def _check_size(sizes: Sequence[float], limit: float = MAX_STATES) -> None:
     if math.prod(sizes) > limit:
         raise IntractableError(
             f"Exact inference needs a table of {math.prod(sizes):.3g} states, and the limit is "
@@ -75,15 +80,11 @@ class Outcomes(NamedTuple):
     @classmethod
     def merged(cls, columns: Iterable[Iterable[Rounded]], chances: Array) -> "Outcomes":
         """From outcomes that may repeat. Each variable's values may come in several parts."""
-        values, codes = zip(*(distinct(*parts) for parts in columns), strict=True)
-        kinds = np.zeros(chances.shape[-1], np.int64)
-        for row in codes:
-            if kinds.max() >= 2**36:  # numbered afresh, so that the next step cannot overflow
-                kinds = np.unique(kinds, return_inverse=True)[1]
-            kinds = kinds * (row.max() + 1) + row
-        _, first, inverse = np.unique(kinds, return_index=True, return_inverse=True)
-        totals = np.apply_along_axis(lambda row: np.bincount(inverse, row), -1, chances)
-        return cls(values, np.array(codes)[:, first], totals)
+        values, rows = zip(*(distinct(*parts) for parts in columns), strict=True)
+        order = np.lexsort(rows[::-1])
+        codes = np.array(rows)[:, order]
+        first = np.flatnonzero(np.diff(codes, prepend=-1).any(axis=0))
+        return cls(values, codes[:, first], np.add.reduceat(chances[..., order], first, axis=-1))
 
     def at(self, outcome: int) -> list[float]:
         codes = self.codes[:, outcome]
@@ -124,13 +125,19 @@ def _solved(cycle: Cycle) -> tuple[list[Rounded], Array]:
     return solution, np.isfinite(solution[0].value)
 
 
+class _SmallestFirst(opt_einsum.paths.PathOptimizer):
+    """The next two tables to multiply are always those whose result is smallest."""
+
+    __call__ = staticmethod(partial(opt_einsum.paths.greedy, cost_fn=lambda size, *_: size))
+
+
 class _Factors:
     """A Bayesian network as tables over named axes. `domains` holds the values along each axis."""
 
     def __init__(self, fixed: Values, limit: float) -> None:
         self.limit = limit
         self.domains = dict(fixed)
-        self.factors: list[tuple[list[str], Array]] = []
+        self.factors = [np.ones(()), []]  # each table and then its axes, as `einsum` takes them
 
     def sizes(self, names: Iterable[str]) -> list[int]:
         return [len(self.domains[key].value) for key in names]
@@ -140,7 +147,7 @@ class _Factors:
 
     def add(self, scope: list[str], table: Array) -> None:
         scope = self.varying(scope)
-        self.factors.append((scope, table.reshape(self.sizes(scope))))
+        self.factors += 1.0 * table.reshape(self.sizes(scope)), scope
 
     def grid(self, names: list[str]) -> tuple[Values, int]:
         """Every combination of the names' values, and how many there are."""
@@ -197,51 +204,17 @@ class _Factors:
         else:
             self.add_expression(key, node)
 
-    def _product(self, factors: list[tuple[list[str], Array]], keep: list[str]) -> Array:
-        """The product of the factors, summed over all but these axes."""
-        axes = list(dict.fromkeys(key for scope, _ in factors for key in scope))
-        _check_size(self.sizes(axes), self.limit)
-        einsum: Function = np.einsum  # its stubs lack the form with numbered axes
-        table = np.ones(())
-        done: list[int] = []
-        for scope, factor in sorted(factors, key=lambda factor: factor[1].size):
-            labels = list(map(axes.index, scope))
-            merged = sorted({*done, *labels})
-            table = einsum(table, done, factor, labels, merged)
-            done = merged
-        return einsum(table, done, list(map(axes.index, keep)))
-
     def eliminate(self, keep: list[str]) -> Outcomes:
-        """Sum out all other names, always taking next the one whose product is smallest."""
+        """Multiply the tables and sum out all other names, in an order that keeps them small."""
         _check_size(self.sizes(keep), self.limit)
-        left = set(range(len(self.factors)))
-        holders = defaultdict(set)
-        for k, (scope, _) in enumerate(self.factors):
-            for key in scope:
-                holders[key].add(k)
-
-        def neighbours(key: str) -> list[str]:
-            return sorted({other for k in holders[key] for other in self.factors[k][0]} - {key})
-
-        def cost(key: str) -> int:
-            return math.prod(self.sizes(neighbours(key)))
-
-        costs = {key: cost(key) for key in holders if key not in keep}
-        while costs:
-            key = min(costs, key=costs.__getitem__)
-            del costs[key]
-            scope = neighbours(key)
-            used = holders.pop(key)
-            new = {len(self.factors)}
-            self.add(scope, self._product([self.factors[k] for k in used], scope))
-            left = left - used | new
-            for k in used:
-                self.factors[k] = [], np.ones(())  # frees the table
-            for other in scope:
-                holders[other] = holders[other] - used | new
-            costs |= {other: cost(other) for other in scope if other in costs}
-        table = self._product([self.factors[k] for k in left], self.varying(keep))
-        table = table.reshape(self.sizes(keep))
+        operands = *self.factors, self.varying(keep)
+        for order in (_SmallestFirst(), "greedy"):  # on some networks either is far the better
+            path, plan = opt_einsum.contract_path(*operands, optimize=order)
+            size = float(max(plan.largest_intermediate, plan.opt_cost / _MOST_WORK))
+            if size <= self.limit:
+                break
+        _check_size([size], self.limit)
+        table = opt_einsum.contract(*operands, optimize=path).reshape(self.sizes(keep))
         possible = [np.unique(row, return_inverse=True) for row in table.nonzero()]
         values = [self.domains[key][kept] for key, (kept, _) in zip(keep, possible, strict=True)]
         return Outcomes(values, np.array([codes for _, codes in possible]), table[table != 0])

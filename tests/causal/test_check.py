@@ -229,3 +229,21 @@ def test_ranges_that_only_touch_leave_one_pair_to_keep_in_order():
     micro = SEM({"A": "0", "B": "0"}, None, ["do(A=a)", "do(A=b, B=2*b - 2)"], ranges=ranges)
     macro = SEM({"T": "0"}, None, ["do(T=t)"], ranges={"t": between(0, 4)})
     assert check(Transformation(micro, macro, {"T": "A + B"})).verdict == "exact"
+
+
+def test_parameters_of_very_different_sizes_cover_their_sum():
+    ranges = {"a": between(0, 1e6), "b": between(0, 1e-3)}
+    micro = SEM({"A": "0", "B": "0"}, None, ["do(A=a, B=b)"], ranges=ranges)
+    macro = SEM({"T": "0"}, None, ["do(T=t)"], ranges={"t": between(0, 1e6 + 1e-3)})
+    assert check(Transformation(micro, macro, {"T": "A + B"})).verdict == "exact"
+
+
+def test_an_endless_family_is_not_within_a_bounded_one():
+    result = chain(["do(X=a)"], ["do(Y=y)"], ({"a": between(0, 1)}, {"y": {"min": 0}}))
+    assert result.witness.kind == "unreached"
+
+
+def test_one_intervention_cannot_stand_for_two_that_it_matches():
+    micro = SEM({"A": "0"})
+    result = check(Transformation(micro, micro.allowing(["do()", "do(A=0)"]), {"A": "A"}))
+    assert "too few micro interventions" in result.reason

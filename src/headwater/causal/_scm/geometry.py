@@ -1,6 +1,6 @@
 """Questions about families of interventions, answered for all their members at once.
 
-A family is the image of a box under an affine map, so each is linear algebra or a linear programme.
+A family is the image of a box under an affine map, so each is linear algebra within bounds.
 One intervention precedes another if the other sets the same targets to the same values, and more.
 """
 
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.linalg import lstsq
 from numpy.random import Generator
 from scipy.linalg import null_space
-from scipy.optimize import linprog
+from scipy.optimize import lsq_linear
 
 from headwater.causal._scm.interventions import Family
 from headwater.core.arrays import Array
@@ -41,29 +41,13 @@ def _find_point(
     """A point within bounds at which `base + matrix @ point` is `target`, if there is one."""
     start = near + np.zeros(len(bounds))
     sizes = row_sizes(matrix)
-    point = start + lstsq(matrix / sizes, (target - base - matrix @ start) / sizes[:, 0])[0]
-
-    def holds(x: Array) -> bool:
-        reach = abs(x) + 1e-4 * np.abs([*x, *start, 0]).max()
-        return close(base + matrix @ x, target, abs(base) + abs(matrix) @ reach)
-
-    if not holds(point):
-        return None
-    if not holds(np.clip(point, *bounds.T)):
-        # In units near 1, since the solver's tolerances are absolute.
-        units = np.nan_to_num(abs(bounds), posinf=0).max(axis=1)
-        units[units == 0] = np.abs([*units, *point]).max() or 1.0
-        scaled = matrix * units / row_sizes(matrix * units)
-        programme = linprog(
-            0 * point,
-            A_eq=scaled,
-            b_eq=scaled @ (point / units),
-            bounds=bounds / units[:, None],
-            options={"primal_feasibility_tolerance": 1e-10},
-        )
-        point = programme.x * units if programme.success else point
-    point = np.clip(point, *bounds.T)
-    return point if holds(point) else None
+    wanted = (target - base - matrix @ start) / sizes[:, 0]
+    # The solver's tolerance is absolute, so it is set aside: it stops when it gains no more.
+    steps = 5 * (len(start) + 1)
+    fit = lsq_linear(matrix / sizes, wanted, bounds.T - start, "bvls", tol=1e-100, max_iter=steps)
+    point = np.clip(start + fit.x, *bounds.T)
+    reach = abs(point) + 1e-4 * np.abs([*point, *start, 0]).max()
+    return point if close(base + matrix @ point, target, abs(base) + abs(matrix) @ reach) else None
 
 
 def locate(family: Family, single: Family, near: Array | float = 0.0) -> Array | None:
@@ -95,13 +79,14 @@ def contains(outer: Family, inner: Family) -> bool:
     ends = [list(filter(math.isfinite, pair)) or [0.0] for pair in inner.bounds]
     if math.prod(map(len, ends)) > _MOST_CORNERS:
         return False
-    cone = np.where(np.isinf(outer.bounds), outer.bounds, 0.0)
+    endless = np.isinf(outer.bounds).any(axis=1)
+    cone = np.where(np.isinf(outer.bounds), outer.bounds, 0.0)[endless]
     directions = (
         np.sign(inner.bounds[k, end]) * inner.slope[:, k]
         for k, end in np.argwhere(np.isinf(inner.bounds))
     )
     return all(has_member(outer, inner.at(corner)) for corner in product(*ends)) and all(
-        _find_point(outer.slope, 0 * direction, direction, cone) is not None
+        _find_point(outer.slope[:, endless], 0 * direction, direction, cone) is not None
         for direction in directions
     )
 

@@ -127,7 +127,7 @@ class _Matcher:
         images = filter(self.is_allowed, self.images(item))
         if item.parameters:
             return [image for image in images if self.test.serves(item, image)]
-        return [image for image in images if not self.test.compare(item, image).description]
+        return [image for image in images if not self.test.compare(item, image)]
 
     def neighbours(self, item: Family) -> list[Family]:
         """The macro interventions that may come closest, even if none matches."""
@@ -211,12 +211,12 @@ class _Inquiry:
 
     def _is_proven(self, item: Family, image: Family) -> bool:
         """For one of the item's options."""
-        return bool(item.parameters) or self.test.compare(item, image).is_proven_equal
+        return bool(item.parameters) or self.test.compare(item, image) == ""
 
     def _solved(self, search: OmegaSearch) -> Pairs:
         """Each item with its image under an ω that keeps the order and is onto, if any does."""
-        images = None if self.splits_family else search.solve(self.required)
-        return list(zip(self.items, images or (), strict=False))
+        images = [] if self.splits_family else search.solve(self.required)
+        return list(zip(self.items, images, strict=False))
 
     def _written(self, pairs: Pairs) -> dict[str, str]:
         return {self.problem.micro._text(a): self.problem.macro._text(b, 14) for a, b in pairs}
@@ -250,7 +250,7 @@ class _Inquiry:
         micro = self.micro(single)
         macro = self.macro(image)
         shown = test.describe(test.micro, single), test.describe(test.macro, image)
-        difference = test.compare(single, image).description
+        difference = test.compare(single, image)
         if not self.matcher.allowed(image):
             reason = f"ω sends {micro} to {macro}, which the macro model does not allow."
         elif self.matcher.is_given:
@@ -293,11 +293,10 @@ class _Inquiry:
         search = self.probed
         if not all(search.options):
             return self._mismatch(search.items[search.options.index([])])
-        for i, j in search.pairs:
-            if not search.links[i][j]:
-                return self._disorder((i, j))
+        if search.disordered:
+            return self._disorder(search.disordered[0])
         wanted = self._left_to_singles()
-        if missed := search.missed(wanted):
+        if missed := search.missed(wanted, search.options):
             cause = (
                 "ω sends nothing to it"
                 if self.matcher.is_given
@@ -309,7 +308,7 @@ class _Inquiry:
             return None
         count = next(k for k in range(len(wanted) + 1) if not search.solve(wanted[:k]))
         if not count:
-            linked = tuple(map(self.micro, compress(search.items, search.links)))
+            linked = tuple(map(self.micro, compress(search.items, search.clashes)))
             return Witness("order", linked, ()), (
                 "Each distribution can be matched, but no choice keeps the order among "
                 f"{listing(linked)}."

@@ -22,7 +22,7 @@ from headwater.causal._scm.arithmetic import Rounded
 from headwater.causal._scm.finite import Outcomes, distinct, finite_outcomes
 from headwater.causal._scm.geometry import FINE, TOLERANCE, far_members, has_member
 from headwater.causal._scm.interventions import Family, Targets
-from headwater.causal._scm.linear import Response, bures, contrast
+from headwater.causal._scm.linear import Difference, Response, bures, contrast
 from headwater.causal._scm.solving import solve
 from headwater.causal._scm.syntax import spell
 from headwater.causal._scm.transformation import Side, Transformation
@@ -41,15 +41,6 @@ _MOST_SUSPECTS = 4  # members of a family that are tried for each kind of doubt
 _COMBINATIONS = {"sum": np.add, "difference": np.subtract, "product": np.multiply}  # of two ranks
 
 Interval = tuple[float, float]
-
-
-class Difference(NamedTuple):
-    description: str  # empty if none was found
-    bound: float = 0.0  # after sampling, how large an unseen difference could be
-
-    @property
-    def is_proven_equal(self) -> bool:
-        return not any(self)
 
 
 class Marginals(NamedTuple):
@@ -78,7 +69,8 @@ class DistributionTest(ABC):
     def _marginals(self, side: Side, single: Family) -> Marginals: ...
 
     @abstractmethod
-    def _compare(self, single: Family, image: Family) -> Difference: ...
+    def _compare(self, single: Family, image: Family) -> Difference:
+        """How the two distributions differ."""
 
     @abstractmethod
     def distance(self, single: Family, image: Family) -> float:
@@ -154,9 +146,9 @@ class Enumeration(DistributionTest):
         gap = np.ptp(both.chances, axis=0)
         gap *= gap > np.maximum(TOLERANCE * both.chances.max(axis=0), 1e-15)
         if not gap.any():
-            return Difference("")
+            return ""
         k = gap.argmax()
-        return Difference(f"{self._probability(both, k)} is {contrast(*both.chances[:, k])}")
+        return f"{self._probability(both, k)} is {contrast(*both.chances[:, k])}"
 
     def distance(self, single: Family, image: Family) -> float:
         return float(np.ptp(self._both(single, image).chances, axis=0).sum() / 2)
@@ -242,13 +234,12 @@ class Sampling(DistributionTest):
         title, gap = max(self.gaps(single, image).items(), key=lambda entry: entry[1])
         chance = self._chance(single, image)
         if gap > chance:
-            return Difference(
+            return (
                 f"in {self.draws:,} draws from each, the distribution functions of {title} are "
                 f"{gap:.3f} apart, where chance allows {chance:.3f}"
             )
-        bound = self.distance_range(single, image)[1]
-        self.largest_bound = max(self.largest_bound, bound)
-        return Difference("", bound)
+        self.largest_bound = max(self.largest_bound, self.distance_range(single, image)[1])
+        return None
 
     def distance(self, single: Family, image: Family) -> float:
         return max(self.gaps(single, image).values())
@@ -275,7 +266,7 @@ class Algebra(DistributionTest):
     def _responses(self, micro: Targets, macro: Targets) -> tuple[Response, Response]:
         return self.respond(self.micro, micro), self.respond(self.macro, macro)
 
-    def _noise_difference(self, micro: Targets, macro: Targets) -> str | None:
+    def _noise_difference(self, micro: Targets, macro: Targets) -> Difference:
         ours, theirs = self._responses(micro, macro)
         return ours.noise.difference(theirs.noise, self.names)
 
@@ -335,11 +326,9 @@ class Algebra(DistributionTest):
         gaps = self._mean_gaps(single, image)[:, 0]
         for k in np.flatnonzero(abs(gaps) > TOLERANCE * ours.deviation):
             means = contrast(ours.mean.value[k], theirs.mean.value[k])
-            return Difference(f"the mean of {self.names[k]} is {means}")
+            return f"the mean of {self.names[k]} is {means}"
         difference = self.noise_difference(single.targets, image.targets)
-        return (
-            self.fallback.compare(single, image) if difference is None else Difference(difference)
-        )
+        return self.fallback.compare(single, image) if difference is None else difference
 
     def distance(self, single: Family, image: Family) -> float:
         ours, theirs = self._responses(single.targets, image.targets)
@@ -404,22 +393,22 @@ class Symbolic(DistributionTest):
     def distance_range(self, item: Family, image: Family) -> Interval:
         if item.parameters:
             return super().distance_range(item, image)
-        is_equal = self.compare(item, image).is_proven_equal
+        is_equal = self.compare(item, image) == ""
         return (0.0, 0.0) if is_equal else self.fallback.distance_range(item, image)
 
     def _compare(self, single: Family, image: Family) -> Difference:
-        if isinstance(self.fallback, Sampling):
-            pairing = self.pairing(single, image)
-            difference = pairing.refuted_by_residuals()
-            if difference or not pairing.proven or pairing.is_partial:
-                # A model that is visibly undefined is bad input, whatever the algebra says.
-                self.marginals(self.micro, single)
-                self.marginals(self.macro, image)
-            if not difference and pairing.proven:
-                return Difference("")
-            if difference := difference or pairing.refuted_by_dominance():
-                return Difference(difference)
-        return self.fallback.compare(single, image)
+        if not isinstance(self.fallback, Sampling):
+            return self.fallback.compare(single, image)
+        pairing = self.pairing(single, image)
+        difference = pairing.refuted_by_residuals()
+        is_proven = not difference and pairing.proven
+        if not is_proven or pairing.is_partial:
+            # A model that is visibly undefined is bad input, whatever the algebra says.
+            self.marginals(self.micro, single)
+            self.marginals(self.macro, image)
+        if is_proven:
+            return ""
+        return difference or pairing.refuted_by_dominance() or self.fallback.compare(single, image)
 
     def image(self, family: Family, targets: Targets) -> Family | None:
         nodes = (as_node(self.terms, self._side(family).as_effects[key]) for key in targets)

@@ -4,9 +4,11 @@ Questions about whole families go to linear algebra where that can tell, and oth
 """
 
 import math
-from collections.abc import Iterator
-from functools import cache
-from itertools import product
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from itertools import chain, product
 
 import numpy as np
 from z3 import Abs, ExprRef, Not
@@ -22,7 +24,8 @@ from headwater.causal._symbolic.translation import Expressions
 _MOST_PIECES = 64  # families that Z3 is asked to put together
 _MOST_STEPS = 50_000  # of one search
 
-Domains = list[list[int]]  # for each item, the options that are still open
+# For each item, the images that are still open. None stands for leaving the item out.
+Domains = Sequence[Sequence[Family | None]]
 
 
 class _Member:
@@ -123,86 +126,83 @@ class SearchLimitError(Exception):
 class OmegaSearch:
     """A constraint problem: `options[i]` are the images that `items[i]` may have.
 
-    `links[i][j]` holds the pairs of their options that keep the order between items i and j.
+    `clashes[i][j]` holds the pairs of their options that break the order between items i and j.
+    `disordered` lists the (lower, upper) items for which every pair does.
     """
 
     def __init__(self, items: Families, options: list[list[Family]]) -> None:
         self.items = items
         self.options = options
-        self.pairs = geometry.order_pairs(items)
-        self.links: list[dict[int, set[tuple[int, int]]]] = [{} for _ in items]
-        self._open = [list(range(len(images))) for images in options]
+        self.clashes: list[dict[int, set[object]]] = [defaultdict(set) for _ in items]
+        self.disordered = []
         self._covered = cache(covered)
-        for i, j in self.pairs:
-            fitting = {
-                (a, b)
-                for a, b in self.links[i].get(j, product(self._open[i], self._open[j]))
-                if _keeps_order(items[i], items[j], options[i][a], options[j][b])
-            }
-            self.links[i][j] = fitting
-            self.links[j][i] = {(b, a) for a, b in fitting}
+        for i, j in geometry.order_pairs(items):
+            for a, b in product(options[i], options[j]):
+                if not _keeps_order(items[i], items[j], a, b):
+                    self.clashes[i][j].add((a, b))
+                    self.clashes[j][i].add((b, a))
+            if self.clashes[i].get(j) == set(product(options[i], options[j])):
+                self.disordered.append((i, j))
 
-    def _propagate(self, domains: Domains, changed: list[int]) -> bool:
-        """Close the options that fit none of a neighbour's; False if an item has none left."""
+    def _narrowed(self, domains: Domains, changed: list[int]) -> Domains | None:
+        """Without images that clash with all of a neighbour's; None if an item has none left."""
+        domains = list(domains)
         while changed:
             i = changed.pop()
             if not domains[i]:
-                return False
-            for j, fitting in self.links[i].items():
-                kept = [b for b in domains[j] if any((a, b) in fitting for a in domains[i])]
-                if kept != domains[j]:
+                return None
+            for j, clashes in self.clashes[i].items():
+                kept = [b for b in domains[j] if any((a, b) not in clashes for a in domains[i])]
+                if len(kept) < len(domains[j]):
                     domains[j] = kept
                     changed.append(j)
-        return True
+        return domains
 
-    def missed(self, required: Families, domains: Domains | None = None) -> Family | None:
+    def _maps(self, start: Domains, is_hopeless: Callable[[Domains], object]) -> Iterator[Domains]:
+        """Depth first, each way to leave every item one image, so that none of them clash."""
+        stack = [self._narrowed(start, list(range(len(start))))]
+        for _ in range(_MOST_STEPS):
+            if not stack:
+                return
+            domains = stack.pop()
+            if not domains or is_hopeless(domains):
+                continue
+            i = next((i for i, domain in enumerate(domains) if domain[1:]), None)
+            if i is None:
+                yield domains
+                continue
+            for image in reversed(domains[i]):
+                stack.append(self._narrowed([*domains[:i], [image], *domains[i + 1 :]], [i]))
+        raise SearchLimitError
+
+    def missed(self, required: Families, domains: Domains) -> Family | None:
         """A required macro intervention or family that the open images do not surely cover."""
-        rows = zip(self.options, domains or self._open, strict=True)
-        images = dict.fromkeys(options[a] for options, domain in rows for a in domain)
+        images = dict.fromkeys(filter(None, chain(*domains)))
         for family in required:
             pieces = (image for image in images if image.targets == family.targets)
             if family not in images and not self._covered(family, tuple(pieces)):
                 return family
         return None
 
-    def solve(self, required: Families) -> list[Family] | None:
-        """Images that keep the order and cover all that is required, or None if there are none."""
-        stack = [(self._open.copy(), list(range(len(self.items))))]
-        for _ in range(_MOST_STEPS):
-            if not stack:
-                return None
-            domains, changed = stack.pop()
-            if not self._propagate(domains, changed) or self.missed(required, domains):
-                continue
-            i = next((i for i, domain in enumerate(domains) if domain[1:]), None)
-            if i is None:
-                return [options[a] for options, (a,) in zip(self.options, domains, strict=True)]
-            stack += [([*domains[:i], [a], *domains[i + 1 :]], [i]) for a in domains[i][::-1]]
-        raise SearchLimitError
-
-    def _extensions(self, chosen: dict[int, int], i: int) -> Iterator[dict[int, int]]:
-        yield chosen
-        for a in self._open[i][::-1]:
-            if all((a, chosen[j]) in self.links[i][j] for j in self.links[i].keys() & chosen):
-                yield chosen | {i: a}
+    def solve(self, required: Families) -> list[Family]:
+        """Images that keep the order and cover all that is required; none if there are none."""
+        maps = self._maps(self.options, partial(self.missed, required))
+        return list(filter(None, chain(*next(maps, ()))))
 
     def largest(self) -> tuple[list[int], bool]:
         """The most items that have images in order, and whether the search was complete."""
-        sizes = list(map(len, self.options))
-        contested = [
-            i
-            for i, links in enumerate(self.links)
-            if any(len(fitting) < sizes[i] * sizes[j] for j, fitting in links.items())
+
+        def kept(domains: Domains) -> list[int]:
+            return [i for i, domain in enumerate(domains) if domain[0]]
+
+        # An item without clashes has nothing to gain from another image, or from being left out.
+        start = [
+            [*images, None][: None if clashes else 1]
+            for images, clashes in zip(self.options, self.clashes, strict=True)
         ]
-        best: dict[int, int] = {}
-        stack = [(0, best)]
-        for _ in range(_MOST_STEPS):
-            if not stack:
-                break
-            depth, chosen = stack.pop()
-            best = max(best, chosen, key=len)
-            if len(chosen) + len(contested) - depth > len(best):
-                stack += [(depth + 1, more) for more in self._extensions(chosen, contested[depth])]
-        return sorted(
-            set(np.flatnonzero(sizes).tolist()).difference(contested).union(best)
-        ), not stack
+        best: list[int] = []
+        with suppress(SearchLimitError):
+            for domains in self._maps(start, lambda domains: len(kept(domains)) <= len(best)):
+                best[:] = kept(domains)
+            return best, True
+        return best, False

@@ -29,6 +29,10 @@ from headwater.core.arrays import Array
 _DENSE_CYCLE = 300  # up to this many members, a cycle's matrix is factorised as it stands
 _SYMMETRIC = ("uniform", "logistic", "student_t", "cauchy")
 
+# How two distributions differ, in words. It is empty if they are proven equal, and None if neither
+# a difference nor a proof was found.
+Difference = str | None
+
 
 @dataclass(frozen=True, eq=False)
 class Noise:
@@ -97,8 +101,7 @@ class Noise:
         terms = np.where(along == 0, 0.0, along ** ORDERS[3:] * table)
         return terms.sum(axis=1), abs(terms).sum(axis=1)
 
-    def difference(self, other: "Noise", names: Sequence[str]) -> str | None:
-        """How the two provably differ; empty if they are proven equal, and None if neither is."""
+    def difference(self, other: "Noise", names: Sequence[str]) -> Difference:
         for k in np.flatnonzero((self.deviation == 0) != (other.deviation == 0)).tolist():
             return f"{names[k]} is constant in one model and varies in the other"
         if self.has_variance != other.has_variance:

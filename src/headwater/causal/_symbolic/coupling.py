@@ -28,7 +28,7 @@ from headwater.causal._scm.arithmetic import ROUNDING, Rounded
 from headwater.causal._scm.finite import Outcomes
 from headwater.causal._scm.geometry import FINE, TOLERANCE, close
 from headwater.causal._scm.interventions import Family
-from headwater.causal._scm.linear import Noise, contrast
+from headwater.causal._scm.linear import Difference, Noise, contrast
 from headwater.causal._scm.structure import Block, written_name
 from headwater.causal._scm.syntax import names_in
 from headwater.causal._scm.transformation import Transformation
@@ -89,11 +89,8 @@ class Link(NamedTuple):
     micro: Poly
 
 
-def _difference(terms: Terms, links: Sequence[Link], names: Sequence[str]) -> str | None:
-    """How the links' two sides provably differ in their joint distribution.
-
-    It is empty if they are proven equal, and None if neither is proven.
-    """
+def _difference(terms: Terms, links: Sequence[Link], names: Sequence[str]) -> Difference:
+    """How the links' two sides provably differ in their joint distribution."""
     macro, micro = zip(*links, strict=True)
     if all(_is_affine(terms, poly) for poly in micro + macro):
         noise = centred(terms, *micro)

@@ -15,10 +15,34 @@ from headwater.causal._scm.distributions import Distribution
 from headwater.causal._scm.finite import IntractableError
 from headwater.causal._scm.interventions import Family
 from headwater.causal._scm.structure import MAX_EXPONENT, Block, Names, Structure
-from headwater.causal._scm.syntax import Node, combine, number
+from headwater.causal._scm.syntax import Node, number, parse
 from headwater.causal._symbolic.polynomials import ONE, Poly, Terms, constant, single, total
 
 _MOST_WRITTEN = 40  # atoms in an expression for ω
+
+# Each function's arguments are x, y and z. These are rewritten, to leave few kinds of atom.
+_MEANINGS = {
+    "abs": "max(x, -x)",
+    "ceil": "-floor(-x)",
+    "clip": "min(max(x, y), z)",
+    "log1p": "log(1 + x)",
+    "log2": "log(x)/log(2)",
+    "log10": "log(x)/log(10)",
+    "sigmoid": "1/(1 + exp(-x))",
+    "sign": "(x > 0) - (x < 0)",
+    "softplus": "log(1 + exp(x))",
+}
+_UNDEFINED_WHERE = {
+    "acos": "x*x > 1",
+    "asin": "x*x > 1",
+    "log": "x <= 0",
+    "log1p": "x <= -1",
+    "log2": "x <= 0",
+    "log10": "x <= 0",
+    "sqrt": "x < 0",
+}
+# The atoms that are no function of the language, as it would write them.
+_WRITTEN = {"group": "x", "inverse": "1/x", "positive": "x > 0", "power": "x**y", "zero": "x == 0"}
 
 Polys = Mapping[str, Poly]
 
@@ -60,42 +84,26 @@ class Expressions:
             self._fails(terms.zero(base))
         return terms.atom("power", base, exponent)
 
-    def _call(self, title: str, x: Poly, *others: Poly) -> Poly:
-        """Each function in terms of as few kinds of atom as can be."""
+    def _call(self, title: str, *args: Poly) -> Poly:
         terms = self.terms
+
+        def formula(text: str) -> Poly:
+            return Expressions(terms).of(parse(text, title), dict(zip("xyz", args, strict=False)))
+
+        if title in _UNDEFINED_WHERE:
+            self._fails(formula(_UNDEFINED_WHERE[title]))
+        if title in _MEANINGS:
+            return formula(_MEANINGS[title])
         match title:
             case "max":
-                return reduce(lambda a, b: b + terms.relu(a - b), others, x)
+                return reduce(lambda a, b: b + terms.relu(a - b), args)
             case "min":
-                return reduce(lambda a, b: a - terms.relu(a - b), others, x)
-            case "clip":
-                return self._call("min", self._call("max", x, others[0]), others[1])
-            case "abs":
-                return self._call("max", x, -x)
-            case "relu":
-                return terms.relu(x)
-            case "sign":
-                return terms.positive(x) - terms.positive(-x)
+                return reduce(lambda a, b: a - terms.relu(a - b), args)
             case "xor":
-                truths = map(terms.truth, (x, *others))
-                return reduce(lambda a, b: a + b - terms.times(a, b) * 2, truths)
-            case "ceil":
-                return -terms.function("floor", -x)
-            case "sigmoid":
-                return terms.inverse(ONE + terms.function("exp", -x))
-            case "softplus":
-                return terms.function("log", ONE + terms.function("exp", x))
-            case "log1p":
-                return self._call("log", ONE + x)
-            case "log2" | "log10":
-                return self._call("log", x) * (1 / np.log(int(title[3:])))
-            case "log":
-                self._fails(ONE - terms.positive(x))
-            case "sqrt":
-                self._fails(terms.positive(-x))
-            case "asin" | "acos":
-                self._fails(terms.positive(terms.times(x, x) - ONE))
-        return terms.function(title, x)
+                return reduce(lambda a, b: a + b - terms.times(a, b) * 2, map(terms.truth, args))
+            case "relu":
+                return terms.relu(*args)
+        return terms.function(title, *args)
 
     def _compared(self, symbol: str, sides: tuple[Poly, Poly]) -> Poly:
         a, b = sides
@@ -302,19 +310,13 @@ def as_node(terms: Terms, poly: Poly) -> Node | None:
     for k in closure:
         kind, label, args, _ = terms.atoms[k]
         inner = tuple(map(written, args))
-        match kind:
-            case "parameter":
-                nodes[k] = syntax.name(label)
-            case "group":
-                nodes[k] = inner[0]
-            case "positive" | "zero":
-                nodes[k] = combine(inner[0], ">" if kind == "positive" else "==", number(0))
-            case "inverse":
-                nodes[k] = combine(number(1), "/", inner[0])
-            case "power":
-                nodes[k] = Node("power", inner)
-            case _ if kind in FUNCTIONS:
-                nodes[k] = Node("call", inner, kind)
-            case _:
-                return None
+        if kind == "parameter":
+            nodes[k] = syntax.name(label)
+        elif kind in FUNCTIONS:
+            nodes[k] = Node("call", inner, kind)
+        elif kind in _WRITTEN:
+            arguments = dict(zip("xy", inner, strict=False))
+            nodes[k] = syntax.substitute(parse(_WRITTEN[kind], kind), arguments)
+        else:
+            return None
     return written(poly)

@@ -4,6 +4,7 @@ import math
 import os
 import re
 import tomllib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,12 @@ import tomli_w
 from headwater.causal._scm import syntax
 from headwater.causal._scm.distributions import Table
 from headwater.causal._scm.finite import MAX_STATES
-from headwater.causal._scm.refusals import check_known, inside
+from headwater.causal._scm.refusals import check_known, check_limit, inside
 from headwater.causal._scm.sem import SEM
 from headwater.causal._scm.structure import Names
 from headwater.causal._scm.transformation import Transformation
 from headwater.core.arrays import Array
-from headwater.core.errors import InputError, listing, suggestion, warn
+from headwater.core.errors import InputError, listing, warn
 from headwater.core.storage.atomic import staged_file
 from headwater.core.text import read_as_text
 from headwater.core.validation import check_choice
@@ -34,10 +35,12 @@ _PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 _LONG_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_PART}\.){{{_MOST_PARTS},}}+{_PART}[=\]]", re.MULTILINE)
 
 _MOST_PARENTS = 29  # with two states each, more would pass the limit on a table's size anyway
-_BIF_BLANK = re.compile(r"(?:\s+|//[^\n]*|/\*.*?(?:\*/|\Z))*+", re.DOTALL)
-_BIF_TOKEN = re.compile(r'"[^"\n]*"|[^\s{}()\[\];,|"]+|.?')
+_BLANK = r"(?:\s+|//[^\n]*|/\*.*?(?:\*/|\Z))*+"  # space and comments
+_WORD = r'"[^"\n]*"|[^\s{}()\[\];,|"]+|.?'  # or else one mark, or nothing at the end
 # Binning leaves states such as (0_20], [0, 20) and low(1) without quotes.
-_BIF_STATE = re.compile(r'(?:[^\s{}()\[\];,|"]++|[(\[][^{}()\[\];"\n]*+[)\]])++')
+_STATE = r'(?:[^\s{}()\[\];,|"]++|[(\[][^{}()\[\];"\n]*+[)\]])++'
+_BIF_WORD = re.compile(f"{_BLANK}({_WORD})", re.DOTALL)
+_BIF_STATE = re.compile(f"{_BLANK}({_STATE}|{_WORD})", re.DOTALL)
 _QUOTE = " Put a state in double quotes if it holds spaces or punctuation."
 
 Document = dict[str, Any]
@@ -62,38 +65,35 @@ class _BifReader:
 
     def __init__(self, text: str) -> None:
         self.text = text
-        self.start = self.end = self.entries = 0  # of the last token; and of all the tables
+        self.end = 0  # of the last token
+        self.entries = 0  # of all the tables
         self.states: dict[str, dict[str, int]] = {}
         self.tables: dict[str, tuple[list[str], Array]] = {}
 
-    def fail(self, message: str) -> InputError:
-        line = self.text.count("\n", 0, self.start) + 1
-        return InputError(f"line {line}: {message}")
+    def __str__(self) -> str:
+        """The place, for a message."""
+        line = self.text.count("\n", 0, self.end) + 1
+        return f"line {line}"
 
-    def match(self, pattern: re.Pattern[str]) -> str:
-        match = pattern.match(self.text, self.end)
-        token = match[0] if match else ""
-        self.start = self.end
-        self.end += len(token)
-        return token
-
-    def take(self, *expected: str, state: bool = False) -> str:
-        """The next token, which is empty at the end."""
-        self.match(_BIF_BLANK)
-        token = (state and self.match(_BIF_STATE)) or self.match(_BIF_TOKEN)
+    def take(self, *expected: str, pattern: re.Pattern[str] = _BIF_WORD) -> str:
+        """The next token, which must be one of those expected, or else anything but the end."""
+        match = next(pattern.finditer(self.text, self.end))
+        token = match[1]
+        self.end = match.end()
         if token not in (expected or [token or None]):
             wanted = " or ".join(map(repr, filter(None, expected))) or "more"
-            raise self.fail(
+            raise InputError(
                 f"expected {wanted}, but found {repr(token[:30]) if token else 'the end'}."
             )
         return token
 
-    def words(self, end: str, state: bool = False) -> list[str]:
+    def words(self, end: str, pattern: re.Pattern[str] = _BIF_WORD) -> list[str]:
         """Up to and past `end`; commas and bars between them are optional."""
         words = []
-        while (token := self.take(state=state)) != end:
+        for token in iter(lambda: self.take(pattern=pattern), end):
             if token in set('{}()[];"'):
-                raise self.fail(f"expected {end!r}, but found {token!r}.{_QUOTE if state else ''}")
+                hint = _QUOTE if pattern is _BIF_STATE else ""
+                raise InputError(f"expected {end!r}, but found {token!r}.{hint}")
             if token not in (",", "|"):
                 words.append(token.strip('"'))
         return words
@@ -105,7 +105,7 @@ class _BifReader:
     def variable(self) -> None:
         key = self.take().strip('"')
         if key in self.states:
-            raise self.fail(f"{key} is declared twice. Remove one.")
+            raise InputError(f"{key} is declared twice. Remove one.")
         self.take("{")
         while (word := self.take("type", "property", "}")) != "}":
             if word == "type":
@@ -113,47 +113,46 @@ class _BifReader:
                 self.take("[")
                 size = listing(self.words("]"))
                 self.take("{")
-                states = self.words("}", state=True)
-                if size != str(len(states)):
-                    raise self.fail(f"{key} lists {len(states)} states, not {size}.{_QUOTE}")
+                states = self.words("}", _BIF_STATE)
                 self.states[key] = {state: k for k, state in enumerate(states)}
-                if len(self.states[key]) < len(states):
-                    raise self.fail(f"two states of {key} have the same name. Rename one.")
+                if not size == str(len(states)) == str(len(self.states[key])):
+                    raise InputError(
+                        f"{key} needs {size} different states, and has {listing(states)}.{_QUOTE}"
+                    )
             self.skip(";")
 
     def fill(self, cells: Array, what: str) -> None:
         """Read a probability for each of these cells, which must not have one yet."""
         words = self.words(";")
         if not np.isnan(cells).all():
-            raise self.fail(f"{what} is given twice.")
+            raise InputError(f"{what} is given twice.")
         try:
-            cells[...] = np.array(words, np.float64).reshape(cells.shape)
+            cells[...] = np.reshape(words, cells.shape)
         except ValueError:
-            raise self.fail(
+            raise InputError(
                 f"expected {cells.size} probabilities, but found {listing(words) or 'none'}."
             ) from None
 
-    def check_known(self, key: str, known: Names, what: str) -> str:
-        if key not in known:
-            raise self.fail(f"{key!r} is not {what}." + suggestion(key, known))
-        return key
+    def row(self, parents: list[str]) -> Iterator[int]:
+        """The position of each state in `(yes, no)`."""
+        states = self.words(")", _BIF_STATE)
+        if len(states) != len(parents):
+            raise InputError(f"expected a state for each of {listing(parents)}.{_QUOTE}")
+        for parent, state in zip(parents, states, strict=True):
+            check_known([state], self.states[parent], f"{parent} has no state")
+            yield self.states[parent][state]
 
     def probability(self) -> None:
         self.take("(")
-        key, *parents = (
-            self.check_known(word, self.states, "a declared variable")
-            for word in self.words(")") or [""]
-        )
+        key, *parents = names = self.words(")") or [""]
+        check_known(names, self.states, "no variable is declared as")
         shape = [len(self.states[name]) for name in (*parents, key)]
         self.entries += math.prod(shape)  # one `default` row can stand for any number of them
         if key in self.tables:
-            raise self.fail(f"{key} must have one table, and it has two. Remove one.")
-        if self.entries > MAX_STATES or len(parents) > _MOST_PARENTS:
-            raise self.fail(
-                f"{key} has {len(parents):,} parents, and with it the tables have {self.entries:,} "
-                f"entries. The limits are {_MOST_PARENTS} and {MAX_STATES:,}. Give it fewer "
-                "parents or states."
-            )
+            raise InputError(f"{key} must have one table, and it has two. Remove one.")
+        fix = "Give it fewer parents or states."
+        check_limit(f"{key} has", len(parents), "parents", _MOST_PARENTS, fix)
+        check_limit(f"with {key} the tables have", self.entries, "entries", MAX_STATES, fix)
         table = np.full(shape, np.nan)
         default = np.full(shape[-1], np.nan)
         self.take("{")
@@ -163,32 +162,26 @@ class _BifReader:
             elif word == "default":
                 self.fill(default, f"the default of {key}")
             elif word == "(":
-                states = self.words(")", state=True)
-                if len(states) != len(parents):
-                    raise self.fail(f"expected a state for each of {listing(parents)}.{_QUOTE}")
-                row = [
-                    self.states[p][self.check_known(state, self.states[p], f"a state of {p}")]
-                    for state, p in zip(states, parents, strict=True)
-                ]
-                self.fill(table[*row], f"the row ({', '.join(states)}) of {key}")
+                self.fill(table[*self.row(parents)], f"this row of {key}")
             else:
                 self.skip(";")
         table = np.where(np.isnan(table), default, table)
         for cell in np.argwhere(np.isnan(table)):
             states = [list(self.states[p])[k] for p, k in zip(parents, cell, strict=False)]
-            raise self.fail(f"the table of {key} lacks the row ({', '.join(states)}). Add it.")
+            raise InputError(f"the table of {key} lacks the row ({', '.join(states)}). Add it.")
         self.tables[key] = parents, table
 
     def model(self) -> SEM:
-        while word := self.take("network", "variable", "probability", ""):
-            if word == "network":
-                self.skip("}")
-            else:
-                getattr(self, word)()
-        if missing := [key for key in self.states if key not in self.tables]:
-            raise InputError(f"there is no table for {listing(missing)}. Add a probability block.")
+        with inside(self):
+            while word := self.take("network", "variable", "probability", ""):
+                if word == "network":
+                    self.skip("}")
+                else:
+                    getattr(self, word)()
         names = {}
         for key in self.states:
+            if key not in self.tables:
+                raise InputError(f"there is no table for {key}. Add a probability block.")
             plain = re.sub(r"\W", "_", key)
             names[key] = plain if syntax.is_name(plain) else f"_{plain}"
         if len(set(names.values())) < len(names):

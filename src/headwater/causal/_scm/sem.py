@@ -12,7 +12,7 @@ from numpy.random import default_rng
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from headwater.causal._scm.distributions import SIGNATURES, Table
+from headwater.causal._scm.distributions import Table
 from headwater.causal._scm.finite import FiniteDistribution, IntractableError, finite_outcomes
 from headwater.causal._scm.geometry import order_pairs, probes
 from headwater.causal._scm.interventions import Family, Intervention, Ranges, Vocabulary
@@ -20,7 +20,6 @@ from headwater.causal._scm.linear import LinearSystem
 from headwater.causal._scm.refusals import check_known
 from headwater.causal._scm.solving import counterfactual, solve
 from headwater.causal._scm.structure import (
-    CONSTANTS,
     Equation,
     Equations,
     Resolver,
@@ -35,7 +34,6 @@ from headwater.causal._scm.syntax import (
     name,
     names_in,
     substitute,
-    walk,
     weighted_sum,
 )
 from headwater.causal.measurements import fresh
@@ -296,16 +294,15 @@ class SEM:
         assigned |= self._vocabulary.assignments(values, place)
         known = {key for nodes in self._source.values() for key in nodes}
         noise, definitions, equations = map(dict.copy, self._source.values())
+        resolver = Resolver(known, self._states, random=True)  # it gives each draw a name
         hard = {}
         for key, node in assigned.items():
-            names = names_in(node)
-            is_random = any(n.op == "call" and n.value in SIGNATURES for n in walk(node))
-            is_constant = all(other in CONSTANTS and other not in known for other in names)
-            if is_constant and not is_random and node.op not in ("table", "python"):
+            is_state = node.op == "text"
+            is_varying = not is_state and names_in(resolver.resolve(node, place))
+            if not is_varying and node.op not in ("table", "python"):
                 hard[key] = node
                 continue
-            Resolver(known, self._states, random=True).resolve(node, place)
-            if key in names:
+            if key in names_in(node):
                 old = fresh(f"{key}_before", known)
                 definitions[old] = equations[key]
                 node = renamed(node, {key: old})

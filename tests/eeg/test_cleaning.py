@@ -1,14 +1,16 @@
 """What `hw.clean` removes, spares and checks."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy import signal
 
 import headwater as hw
 from headwater.eeg import CleanOptions, DamagedRecordingError, Session, overruled, prepare
-from headwater.eeg._evidence import Sensors, Stretches
+from headwater.eeg._evidence import Stretches
 from headwater.eeg._preparation import recorded_reference
-from headwater.eeg._removal import Sources
+from headwater.eeg._removal import Artefacts
 from headwater.eeg._reports import flagged
 from tests.eeg.heads import NAMES, RATE, bumps, cap, head, left_of, mne
 from tests.support import data_file
@@ -76,25 +78,58 @@ def test_a_rhythm_that_shares_a_component_with_an_artefact_is_spared(rng, kind, 
         signal.butter(2, [hertz - 1, hertz + 1], "band", fs=RATE, output="sos"), rhythm
     )
     rhythm, source = rhythm / rhythm.std(), (artefact + rhythm / rhythm.std())[:, None]
-    sensors = Sensors(mne.create_info(4, RATE, "eeg"))
-    sources = Sources(time.band(source, 1.0), np.ones((4, 1)), time, sensors, [], [])
-    left = time.band(source - sources.artefacts(source, {0: part.split(", ")})[0], 1.0)[:, 0]
+    leads = {"ECG": time.band(artefact, 1.0)}
+    info = mne.create_info(4, RATE, "eeg")
+    sources = Artefacts(time.band(source, 1.0), np.eye(4, 1), time, info, {}, leads)
+    left = time.band(source - sources.removal(source, {0: part.split(", ")})[0], 1.0)[:, 0]
     shares = np.linalg.lstsq(np.c_[time.band(artefact, 1.0), rhythm], left)[0]
     assert abs(shares[0]) < 0.1
     assert shares[1] > 0.9
 
 
-def test_blinks_that_stay_or_alpha_that_goes_fail_the_check_unless_the_user_chose_so(cleaning):
+def test_an_edit_waives_only_the_checks_that_it_bears_on(cleaning):
     session = resumed(head()[0], cleaning)
     sound = session.decomposition
     by_label = {each.label: each.component for each in cleaning.components[::-1]}
-    for edit, name in (({by_label["eye"]: ""}, "blinks"), ({by_label["brain"]: "all"}, "alpha")):
-        session.decomposition = overruled(sound, edit)
+    for label, name in (("eye", "blinks"), ("heart", "heartbeats")):
+        session.decomposition = overruled(sound, {by_label[label]: ""})
         assert session.cleanings()[0].passed
-        object.__setattr__(session.decomposition, "edited", False)
-        (failed,) = session.cleanings()
-        assert not failed.passed
-        assert failed.summary.startswith(f"The cleaning failed its check: {name}")
+        components = list(sound.components)  # the same, as if it were not the user's choice
+        components[by_label[label]] = replace(components[by_label[label]], part="")
+        faulty = replace(sound, components=components)
+        session.decomposition = overruled(faulty, {by_label["muscle"]: ""})
+        assert session.cleanings()[0].summary.startswith(f"The cleaning failed its check: {name}")
+
+
+def test_alpha_that_goes_fails_the_check_unless_the_user_removed_it(cleaning, monkeypatch):
+    session = resumed(head()[0], cleaning)
+    sound = session.decomposition
+    first, second = (each.component for each in cleaning.components if each.label == "brain")
+    session.decomposition = overruled(sound, {first: "all", second: "all"})
+    assert session.cleanings()[0].passed
+    monkeypatch.setattr(Artefacts, "_mains", lambda self, sources: sources / 2)
+    session.decomposition = overruled(sound, {first: "all"})
+    assert "alpha lost" in session.cleanings()[0].failure
+
+
+def test_hum_goes_though_no_component_is_mostly_hum(rng):
+    time = Stretches(RATE, np.zeros(1, int), np.ones(8000, bool))
+    brain = time.band(rng.normal(size=(8000, 4)), 1.0)
+    hum = 0.4 * np.sin(2 * np.pi * 60.05 * np.arange(8000)[:, None] / RATE + np.arange(4))
+    info = mne.create_info(4, RATE, "eeg")
+    sources = Artefacts(brain + hum, np.eye(4), time, info, {}, {})
+    assert list(sources.events(["line"], 0.8)) == ["mains"]
+    removed = sources.removal(brain + hum, {0: ["mains"]})[0]
+    assert np.vdot(hum, hum - removed) < 0.3 * np.vdot(hum, hum)
+    assert np.vdot(brain, removed) < 0.03 * np.vdot(brain, brain)
+    assert not Artefacts(brain, np.eye(4), time, info, {}, {}).hum
+
+
+def test_options_go_by_the_commands_names():
+    raw = head(seconds=12)[0].pick(NAMES[::3])
+    assert hw.clean(raw, seed=1).model.random_state == 1
+    with pytest.raises(hw.InputError, match="Did you mean 'highpass'"):
+        hw.clean(raw, high_pass=1)
 
 
 def test_a_recording_of_mostly_bad_channels_is_refused():
@@ -150,7 +185,7 @@ def test_the_recordings_own_reference_is_told_from_a_dead_channel(rng):
         x = field - field[info["ch_names"].index("Cz")]
         x[info["ch_names"].index(dead)] = 0
         raw = mne.io.RawArray(x, info).drop_channels([] if dead == "Cz" else ["Cz"])
-        assert recorded_reference(raw) == expected
+        assert recorded_reference(raw.info, raw.get_data().std(axis=1)) == expected
 
 
 @pytest.mark.slow
@@ -169,12 +204,13 @@ def test_a_montage_lets_a_bad_channel_be_interpolated(rng):
 
 
 @pytest.mark.slow
-def test_meg_without_leads_or_positions_loses_its_blinks_and_pulse_in_epochs_too():
+def test_epochs_without_positions_or_leads_lose_their_blinks_and_keep_a_pulse_that_is_named():
     raw, sources, maps = head()
     meg = mne.io.RawArray(raw.get_data(NAMES), mne.create_info(NAMES, RATE, "mag"))
-    epochs = hw.clean(mne.make_fixed_length_epochs(meg, 4.0, preload=True)).cleaned
+    with pytest.warns(hw.HeadwaterWarning, match="was kept. It beats 75 times a minute"):
+        epochs = hw.clean(mne.make_fixed_length_epochs(meg, 4.0, preload=True)).cleaned
     cleaned = mne.io.RawArray(np.hstack(epochs.get_data()), meg.info)
-    np.testing.assert_allclose(left_of(cleaned, sources, maps)[:6], [0, 0, 0, 0, 1, 1], atol=0.2)
+    np.testing.assert_allclose(left_of(cleaned, sources, maps)[:6], [0, 1, 0, 0, 1, 1], atol=0.2)
 
 
 @pytest.mark.slow

@@ -5,8 +5,8 @@ from scipy import signal
 import headwater as hw
 from headwater.core import eeg
 from headwater.eeg import ARTEFACTS, _iclabel
-from headwater.eeg._evidence import Sensors, Stretches, find_blinks
-from headwater.eeg._labels import Examiner, combined
+from headwater.eeg._evidence import Sensors, Sources, Stretches, find_beats, find_waves
+from headwater.eeg._labels import UNTOLD, combined, signs_of
 from headwater.eeg._preparation import bad_channels, bad_spans
 from tests.eeg.heads import KINDS, RATE, bumps, cap, head, mne
 from tests.support import data_file
@@ -145,31 +145,53 @@ def test_a_majority_of_flat_channels_makes_no_other_bad(fitted):
 
 TIME = Stretches(RATE, np.zeros(1, int), np.ones(8000, bool))
 INFO, PLACES = cap()
+
+
+def around(name):
+    return np.exp(-np.square(PLACES - PLACES[INFO.ch_names.index(name)]).sum(axis=1) / 0.005)
+
+
 MAPS = {
     "gradient": PLACES @ [1.0, 0.4, 0.3],
-    "temporal": np.exp(-np.square(PLACES - PLACES[INFO.ch_names.index("T7")]).sum(axis=1) / 0.005),
-    "frontal": np.exp(-np.square(PLACES - [0, 0.11, 0]).sum(axis=1) / 0.005),
+    "temporal": around("T7"),
+    "frontal": around("Fp1") + around("Fp2"),
+    "left frontal": around("F7") + around("Fp1"),
+    "mid frontal": around("Fz"),
+    "glance": around("F7") + around("Fp1") - around("F8") - around("Fp2"),
     "lone": np.eye(32)[INFO.ch_names.index("O2")] + 0.02,
 }
 
 
-def label_of(source, where, network=None, placed=True):
+def labelled(source, where, network=None, placed=True):
     """`network` is the label that ICLabel is sure of."""
     info = INFO if placed else mne.create_info(32, RATE, "eeg")
-    examiner = Examiner(TIME, Sensors(info), info.ch_names, {}, {}, maps_are_wide=True)
     source = TIME.band(source + 0.01 * np.random.default_rng(1).normal(size=8000), 1.0)
+    maps = np.column_stack([MAPS[where], *[MAPS["gradient"]] * 4])  # most maps are wide
     belief = network and 1.0 * (np.array(_iclabel.CLASSES) == network)
-    label = combined(0, belief, examiner.signs(source, MAPS[where]))
+    return combined(0, belief, signs_of(Sources(source[:, None], maps, TIME, info, {}, {}), 0))
+
+
+def label_of(*arguments, **options):
+    label = labelled(*arguments, **options)
     return label.label if label.probability >= 0.8 else None
 
 
-@pytest.mark.parametrize("placed", [True, False])
 @pytest.mark.parametrize("network", [None, "heart"])
-def test_a_heart_beats_unevenly_and_has_a_far_field(network, placed, rng):
+def test_a_heart_beats_unevenly_and_has_a_far_field(network, rng):
     beats, clicks = (bumps(np.cumsum(rng.normal(0.7, sd, 60)), 0.012) for sd in (0.03, 0))
-    assert label_of(beats, "gradient", network, placed) == "heart"
-    assert label_of(clicks, "gradient", network, placed) not in ARTEFACTS
-    assert label_of(beats, "temporal", network, placed) not in ARTEFACTS
+    assert label_of(beats, "gradient", network) == "heart"
+    assert label_of(clicks, "gradient", network) not in ARTEFACTS
+    assert label_of(beats, "temporal", network) not in ARTEFACTS
+    unplaced = labelled(beats, "gradient", network, placed=False)
+    assert (unplaced.probability < 0.8, UNTOLD in unplaced.evidence) == (True, True)
+
+
+def test_a_heart_does_not_pause(rng):
+    gaps = rng.normal(0.6, 0.02, 60)
+    assert find_beats(bumps(np.cumsum(gaps), 0.012), TIME).steadiness > 0.95
+    gaps[[15, 30]] = 6
+    noise = 0.01 * rng.normal(size=8000)
+    assert label_of(bumps(np.cumsum(gaps), 0.012) + noise, "gradient") != "heart"
 
 
 @pytest.mark.parametrize("network", [None, "eye", "muscle", "channel"])
@@ -186,12 +208,37 @@ def test_discharges_and_rhythms_are_no_artefacts(where, network, rng):
 def test_blinks_are_smooth_one_sided_and_frontal(rng):
     times = np.cumsum(rng.uniform(1.5, 4, 12))
     blinks, noise = bumps(times, 0.08), 0.02 * rng.normal(size=8000)
-    np.testing.assert_allclose(find_blinks(blinks + noise, TIME) / RATE, times, atol=0.02)
-    assert find_blinks(bumps(times[::2], 0.08) - bumps(times[1::2], 0.08) + noise, TIME) is None
-    assert find_blinks(blinks - bumps(times - 0.15, 0.015) + noise, TIME) is None
+    np.testing.assert_allclose(find_waves(blinks + noise, TIME) / RATE, times, atol=0.02)
+    assert not len(find_waves(bumps(times[::2], 0.08) - bumps(times[1::2], 0.08) + noise, TIME))
     assert label_of(blinks, "frontal") == label_of(bumps(times[:1], 0.08), "frontal") == "eye"
+    assert label_of(bumps(times, 0.04), "frontal") == "eye"
+    assert label_of(blinks, "frontal", placed=False) == "eye"
     assert label_of(blinks, "temporal") != "eye"
     assert label_of(bumps(times[:1], 0.08), "frontal", placed=False) != "eye"
+
+
+@pytest.mark.parametrize(
+    ("waves", "where", "placed"),
+    [
+        ([(-1, 0, 0.08)], "frontal", True),
+        ([(-1, 0, 0.08)], "frontal", False),
+        ([(1, 0, 0.08)], "left frontal", True),
+        ([(1, 0, 0.08)], "mid frontal", True),
+        ([(1, 0, 0.08), (0.8, -0.15, 0.015)], "frontal", True),
+        ([(1, 0, 0.05), (-0.4, 0.12, 0.07)], "frontal", False),
+    ],
+)
+def test_frontal_discharges_are_kept_and_named_whatever_the_network_says(waves, where, placed, rng):
+    times = np.cumsum(rng.uniform(1.5, 4, 12))
+    source = sum(height * bumps(times + delay, width) for height, delay, width in waves)
+    label = labelled(source, where, "eye", placed)
+    assert (label.probability, UNTOLD in label.evidence) == (0.5, True)
+
+
+def test_slow_waves_are_the_eyes_only_with_their_field(rng):
+    slow = TIME.band(rng.normal(size=8000), 1, 3)
+    assert label_of(slow, "glance", "eye") == "eye"
+    assert label_of(slow, "mid frontal", "eye") is None
 
 
 @pytest.mark.parametrize(("share", "expected"), [(0.15, None), (0.9, "line")])
@@ -227,7 +274,7 @@ def test_positions_in_another_frame_give_way_to_the_standard_ones():
 @pytest.mark.parametrize(
     ("pattern", "expected"),
     [
-        ({"Fpz": 1.0, "AF7": 1.1, "F4": 0.4}, True),
+        ({"Fpz": 1.0, "AF7": 0.9, "F4": 0.4}, True),
         ({"Fpz": 0.4, "F4": 1.0}, False),
         ({"Fpz": 1.0, "O1": -1.0}, False),
     ],
@@ -239,7 +286,7 @@ def test_a_blinks_field_is_about_largest_at_the_eyes_in_any_reference(pattern, e
         [pattern.get(n, 0) for n in names],
     )
     for reference in (0, 0.5, 1):
-        assert sensors.could_be_blinks(np.array(values) - reference, 10) == expected
+        assert sensors.is_from_blinks(np.array(values) - reference) == expected
 
 
 @pytest.mark.slow
@@ -252,5 +299,5 @@ def test_the_fields_of_eyes_heart_and_brain_are_told_apart_in_a_real_helmet():
     heart = field_of(info, [(-0.03, 0.03, -0.28)], (-1, -0.3, -0.3))
     brain = field_of(info, [(0.02, -0.05, 0.03)], (1, 0, 0))
     sensors = Sensors(info)
-    assert [sensors.could_be_blinks(field, 10) for field in (eyes, brain)] == [True, False]
+    assert [sensors.is_from_blinks(field) for field in (eyes, brain)] == [True, False]
     assert [sensors.is_from_brain(field) for field in (heart, brain)] == [False, True]

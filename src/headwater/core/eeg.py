@@ -18,6 +18,7 @@ from headwater.core.errors import InputError, listing
 
 if TYPE_CHECKING:
     import mne
+    from sklearn.base import BaseEstimator
 
     Info: TypeAlias = mne.Info
     Recorded: TypeAlias = mne.io.BaseRaw | mne.BaseEpochs | mne.Evoked
@@ -87,6 +88,17 @@ def all_brain_channels(info: "Info") -> list[str]:
 def brain_channels(info: "Info") -> list[str]:
     """The channels that an ICA is fitted on: those that measure the brain, less the bad ones."""
     return [name for name in all_brain_channels(info) if name not in info["bads"]]
+
+
+def fitted_channels(model: "BaseEstimator", info: "Info") -> list[str]:
+    """The channels that a model was fitted on. If it has no names, they are the good ones."""
+    names = list(getattr(model, "feature_names_in_", brain_channels(info)))
+    if len(names) != model.n_features_in_:
+        raise InputError(
+            f"The model has {model.n_features_in_} unnamed channels and the recording has "
+            f"{len(names)} good ones. Pass exactly the fitted channels."
+        )
+    return names
 
 
 def scalp_channels(info: "Info") -> list[str]:

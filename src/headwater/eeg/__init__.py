@@ -11,12 +11,13 @@ from headwater.eeg._cleaning import (
 from headwater.eeg._labels import ARTEFACTS, SURE, Label, Labels, checked_kinds, label, labelled
 from headwater.eeg._preparation import DamagedRecordingError, Run, prepare
 from headwater.eeg._removal import PART_NAMES
-from headwater.eeg._reports import CleanedStudy, Cleaning, Component, Decomposition, Record
+from headwater.eeg._reports import Change, CleanedStudy, Cleaning, Component, Decomposition, Record
 
 __all__ = [
     "ARTEFACTS",
     "PART_NAMES",
     "SURE",
+    "Change",
     "CleanOptions",
     "CleanedStudy",
     "Cleaning",

@@ -1,6 +1,7 @@
 """`hw.clean`: fit one model to a session's recordings, decide what goes, remove it and check."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -11,17 +12,18 @@ from headwater.core.arrays import Array
 from headwater.core.errors import InputError, listing, warn
 from headwater.core.result import LimitCheck
 from headwater.core.stats.whitening import whiten
-from headwater.core.validation import Observed, as_observed, as_sequence, check_positive
-from headwater.eeg._evidence import BLINK_SECONDS, Sensors, Stretches, sphere_centre
-from headwater.eeg._labels import ARTEFACTS, SURE, checked_kinds, labelled, scaled_maps
-from headwater.eeg._preparation import FIT_HIGHPASS, Run, check_enough_good, prepare, spans
-from headwater.eeg._removal import Sources, choose, share_left
+from headwater.core.validation import as_observed, as_sequence, check_positive
+from headwater.eeg._evidence import BLINK_SECONDS, HIGHPASS, Sensors, sphere_centre
+from headwater.eeg._labels import ARTEFACTS, SURE, UNTOLD, checked_kinds, labels_of
+from headwater.eeg._preparation import Run, check_among, check_enough_good, prepare, spans
+from headwater.eeg._removal import Artefacts, choose, share_left
 from headwater.eeg._reports import EDITED, Change, Cleaning, Component, Decomposition
 from headwater.separate import AdaptiveICA
 from headwater.trust import audit
 
 _MOST_LEFT = {"blinks": 0.25, "heartbeats": 0.5}  # of the event-locked average
 _MOST_ALPHA_LOST = 0.25  # of any channel's, between the artefacts
+_REFIT_TOLERANCE = 1e-2  # of the audit's refits; it moves the verdicts less than a seed does
 _ALPHA = (8.0, 13.0)  # Hz
 
 
@@ -68,7 +70,7 @@ class CleanOptions:
         further = ("resample", "montage", "exclude", "eog", "ecg", "interpolate")
         return {
             "Filter": f"{', '.join(filters) or 'none'}; the fit saw a copy high-passed at "
-            f"{max(self.highpass or 0, FIT_HIGHPASS):g} Hz",
+            f"{max(self.highpass or 0, HIGHPASS):g} Hz",
             "Reference": self.reference or "as recorded",
             "To remove": ", ".join(self.remove) or "nothing",
             "Threshold": str(self.threshold),
@@ -90,7 +92,7 @@ def overruled(earlier: Decomposition, parts: Mapping[int, str]) -> Decomposition
             part=part,
             status_description=EDITED,
         )
-    return replace(earlier, components=tuple(components), edited=earlier.edited or bool(parts))
+    return replace(earlier, components=tuple(components))
 
 
 def layout(run: Run) -> tuple[object, ...]:
@@ -120,36 +122,24 @@ class Session:
             check_enough_good(self.bad, runs[0].names)
         for run in runs:
             run.rereference(self.bad, options.reference)
-        self.info = eeg.sub_info(runs[0].native.info, self.names)
-        self.leads = {
-            name: kind
+        parts, self._wild = zip(*(run.fit_rows(self.names) for run in runs), strict=True)
+        self._starts = np.cumsum([0, *map(len, self._wild)])[:-1]  # each run's first row
+        self._data = replace(
+            parts[0],
+            values=np.vstack([part.values for part in parts]),
+            usable=np.concatenate([part.usable for part in parts]),
+            starts=np.concatenate([x.starts + k for x, k in zip(parts, self._starts, strict=True)]),
+        )
+        leads = [
+            (name, kind, np.vstack([eeg.rows_of(run.native, [name]) for run in runs])[:, 0])
             for name, kind in runs[0].leads.items()
             if name not in self.bad and all(name in run.leads for run in runs)
-        }
-        parts, self._wild = zip(*(run.fit_rows(self.names) for run in runs), strict=True)
-        self._ends = np.cumsum([len(part.values) for part in parts])
-        offsets = zip(parts, [0, *self._ends], strict=False)
-        values = np.vstack([part.values for part in parts])
-        usable = np.concatenate([part.usable for part in parts])
-        starts = np.concatenate([part.starts + offset for part, offset in offsets])
-        self._data = replace(parts[0], values=values, usable=usable, starts=starts)
-        gaps = np.flatnonzero(np.diff(np.isfinite(values).all(axis=1))) + 1
-        self._time = Stretches(self.info["sfreq"], np.union1d(starts, gaps), usable)
-        self._lead_rows = np.empty((len(values), 0))  # (rows, leads), high-passed
-        if self.leads:
-            rows = np.vstack([eeg.rows_of(run.native, list(self.leads)) for run in runs])
-            self._lead_rows = self._time.band(np.nan_to_num(rows), FIT_HIGHPASS)
+        ]
         model = earlier.model if earlier else self._fit()
-        self.sources = self._sources(model)
+        info = eeg.sub_info(runs[0].native.info, self.names)
+        self.sources = Artefacts.of(model, info, self._data, leads)
         self._events = self.sources.events(options.remove, options.threshold)
         self.decomposition = earlier or self._decide(model)
-
-    def _sources(self, model: AdaptiveICA) -> Sources:
-        highpassed = np.nan_to_num(self._data.values @ model.components_.T)
-        kinds = np.array(list(self.leads.values()), str)
-        eog, ecg = (list(self._lead_rows.T[kinds == kind]) for kind in ("eog", "ecg"))
-        maps = scaled_maps(model, self.info)
-        return Sources(highpassed, maps, self._time, Sensors(self.info), eog, ecg)
 
     def means(self) -> Array:
         """Of the fitted channels in the first run, which the model keeps as its centre."""
@@ -162,20 +152,19 @@ class Session:
         return AdaptiveICA(count, random_state=self.options.seed).fit(self._data)
 
     def _decide(self, model: AdaptiveICA) -> Decomposition:
-        data = self._data
         options = self.options
-        trust = audit(model, data, n_splits=2, random_state=options.seed)
-        with_leads = Observed(
-            np.hstack([data.values, self._lead_rows]), None, data.usable, data.starts
-        )
-        labels = labelled(model, self.info, with_leads, self.leads)
-        if "not used" in labels.method and set(self.info.get_channel_types()) == {"eeg"}:
+        rough = copy(model).set_params(tol=_REFIT_TOLERANCE)
+        trust = audit(rough, self._data, n_splits=2, random_state=options.seed)
+        labels = labels_of(self.sources)
+        if "not used" in labels.method and set(self._data.kinds or ()) == {"eeg"}:
             warn(labels.method)
         model.centre_on(self.means(), model.rank_)
         components = []
         shares = model.explained_variance_ratio_.tolist()
         for label, finding, share in zip(labels, trust.findings, shares, strict=True):
             part, reason = choose(label, self._events, options.remove, options.threshold)
+            if options.remove and not part and UNTOLD in label.evidence:
+                warn(f"Component {label.component} was kept. {label.evidence} See its card.")
             components.append(
                 Component(
                     **asdict(label),
@@ -215,49 +204,40 @@ class Session:
             _drop_eeg_projectors(cleaned)
         return cleaned, interpolated
 
-    def _checks(self, before: Array, after: Array, time: Stretches) -> Iterator[LimitCheck]:
-        """What is left of the events, in the rows of the channels that `time` calls usable."""
-        for name, events in self._events.items():
-            left = share_left(before, after, events, time)
-            if left is not None:
-                yield LimitCheck.at_most(f"{name} left", left, _MOST_LEFT[name])
-
     def cleanings(self) -> list[Cleaning]:
         """Each run, cleaned and checked."""
         shared = self.decomposition
         sources = self.sources
-        time = self._time
+        time = sources.time
         parts = {each.component: each.part.split(", ") for each in shared.components if each.part}
         unfiltered = np.vstack([self._unfiltered_sources(run) for run in self.runs])
-        removed, pulse = sources.artefacts(unfiltered, parts)
-        # Both get one filter, so that they differ only by what was removed.
-        shown = time.band(unfiltered, FIT_HIGHPASS)
-        shown_removed = time.band(removed, FIT_HIGHPASS)
-        before = shown @ sources.maps.T
-        after = (shown - shown_removed) @ sources.maps.T
+        removed, pulse = sources.removal(unfiltered, parts)
+        taken = time.band(removed, HIGHPASS)
+        before = sources.highpassed @ sources.maps.T
+        after = before - taken @ sources.maps.T
+        # The user answers for what an edit, or a label that is no artefact, keeps or removes.
+        by_user = [x.status_description == EDITED or x.part == "all" for x in shared.components]
         alpha_before, alpha_meant, alpha_after = (
-            (time.band(shown - part, *_ALPHA) @ sources.maps.T) ** 2 + 1e-300
-            for part in (0, pulse, shown_removed)
+            (time.band(sources.highpassed - part, *_ALPHA) @ sources.maps.T) ** 2 + 1e-300
+            for part in (0, np.where(by_user, taken, pulse), taken)
         )
         # What was not meant to go is judged between the blinks, away from the local artefacts.
         between = ~time.near(sources.blinks.rows if sources.blinks else [], 2 * BLINK_SECONDS)
         local = [k for k in parts if shared.components[k].label in ("eye", "muscle", "channel")]
         weights = abs(sources.maps[:, local])
         judged = (weights < 0.5 * weights.max(axis=0)).all(axis=1)
-        # The user answers for what an edit, or a label that is no artefact, keeps or removes.
-        by_user = shared.edited or not set(self.options.remove) <= set(ARTEFACTS)
         cleanings = []
-        rows = np.arange(len(before))
-        for run, wild, span in zip(
-            self.runs, self._wild, np.split(rows, self._ends[:-1]), strict=True
-        ):
-            here = replace(time, usable=time.usable & np.isin(rows, span))
+        for run, wild, start in zip(self.runs, self._wild, self._starts, strict=True):
+            span = start + np.arange(len(wild))
+            here = replace(time, usable=time.usable & np.isin(np.arange(len(before)), span))
+            checks = []
+            for name, events in self._events.items():
+                left = share_left(before, after, events, here)
+                if left is not None and not by_user[events.component]:
+                    checks.append(LimitCheck.at_most(f"{name} left", left, _MOST_LEFT[name]))
             quiet = here.usable & between
             lost = 1 - np.min((quiet @ alpha_after / (quiet @ alpha_meant))[judged], initial=1)
-            checks = (
-                *self._checks(before, after, here),
-                LimitCheck.at_most("alpha lost between blinks", lost, _MOST_ALPHA_LOST),
-            )
+            checks.append(LimitCheck.at_most("alpha lost between blinks", lost, _MOST_ALPHA_LOST))
             alpha = here.usable @ alpha_after / (here.usable @ alpha_before)
             old = before[here.usable]
             new = after[here.usable]
@@ -266,15 +246,14 @@ class Session:
                 Cleaning(
                     **vars(shared),
                     cleaned=cleaned,
-                    passed=by_user or all(check.passed for check in checks),
-                    checks=checks,
+                    checks=tuple(checks),
                     channels=run.names,
                     interpolated=interpolated,
                     bad_spans=spans(wild, time.rate),
                     seconds=len(span) / time.rate,
                     variance_removed=float(np.square(old - new).sum() / np.square(old).sum()),
                     alpha_change=float(np.median(alpha[sources.sensors.posterior()]) - 1),
-                    _change=Change(shown, shown_removed, sources, self.info, here),
+                    _change=Change(sources, taken, here),
                 )
             )
         return cleanings
@@ -331,7 +310,10 @@ def clean_together(recordings: Sequence["eeg.Recorded"], **options: Any) -> list
 
     if not recordings:
         raise InputError("There are no recordings to clean. Pass a list of one or more.")
-    chosen = CleanOptions(seed=options.pop("random_state", 0), **options)
+    if "random_state" in options:
+        options["seed"] = options.pop("random_state")
+    check_among("The option", options, asdict(CleanOptions()))
+    chosen = CleanOptions(**options)
     with mne.use_log_level("error"):
         runs = [prepare(recording, chosen) for recording in recordings]
         cleanings = Session(runs, chosen).cleanings()
@@ -354,7 +336,7 @@ def clean(recording: "eeg.Recorded", **options: Any) -> Cleaning:
     **options
         The command's, by the same names: `remove`, `highpass`, `lowpass`, `notch`, `resample`,
         `reference`, `montage`, `exclude`, `eog`, `ecg`, `interpolate`, `threshold` and
-        `components`; and `random_state`, a whole number.
+        `components`; and `random_state` or `seed`, a whole number.
 
     Returns
     -------

@@ -1,37 +1,47 @@
 """What marks an artefact, whatever a classifier says: its events, its field and its spectrum."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise, product
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.linalg import lstsq, norm, pinv
-from scipy import fft, ndimage, signal, stats
+from scipy import fft, ndimage, signal
 
 from headwater.core import eeg
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, cross_correlation
 from headwater.core.stats.filtering import mean_power
+from headwater.core.validation import Observed
 
+HIGHPASS = 1.0  # Hz; slower drift spoils a fit, and hides the evidence
 MAINS = (50, 60)  # Hz
 QRS_BAND = (8.0, 35.0)  # Hz: above the T wave and blinks, and below the mains
 BLINK_SECONDS = 0.25  # to either side of its peak
-STEADY = 0.75  # the share of a heart's intervals that are like the one before, at least
+STEADY = 0.75  # the least share of the time in which a heart's interval is like the one before
 
 _BLINK_BAND = 10.0  # Hz: a blink has next to no power above it
+_TALL = 4.0  # standard deviations of a trace between its peaks
 _BLINK_WIDTHS = (0.05, 0.6)  # seconds, at half height
-_USUAL_BLINK_WIDTH = 0.08  # seconds, which most blinks exceed and epileptic sharp waves do not
 _MOST_BLINKS_A_SECOND = 1.0
 _MOST_SPIKE = 0.018  # of a blink's energy, above 15 Hz; real blinks had 0.003 and 0.007
-_FEWEST_BLINKS = 3  # fewer count only if they are twice as tall, and known to be frontal
+_SHARP_WAVE = 0.12  # seconds at half height, at most: a sharp wave lasts up to 0.2 s in all
+_AFTER_WAVE = 0.2  # of a peak's height, how much deeper it dips after than before; blinks had 0.11
+FEWEST_BLINKS = 3  # fewer count only if they are twice as tall, and known to be frontal
 _FEWEST_BEATS = 8
 _BEAT_INTERVALS = (0.33, 1.7)  # seconds: 180 to 35 beats a minute
 _STEP = 0.2  # the most by which a heart's interval changes from one beat to the next, as a share
 _CLOCKWORK = 0.01  # a stimulator's intervals vary by less than this share, and a heart's by more
 _FEWEST_FOR_A_FIELD = 8  # sensors; with fewer, a dipole fits anything
-# How far ahead of the head's centre, in radii, the eyes' field is large: between the FC and F rows
-# of electrodes, and back to the ears in MEG.
-_FRONT = {"eeg": 0.35, "mag": 0.0, "grad": 0.0}
+_FRONT = 0.35  # radii ahead of the head's centre, between the FC and F rows of electrodes
+# Where the eyes' potential peaks on the scalp: to the right, forward and up, in radii.
+_EYES = np.array([[-0.3, 0.95, -0.1], [0.3, 0.95, -0.1]])
+_FALL_OFFS = (0.2, 0.4, 0.8)  # radii from there, over which it may fall by 1 / e
+_LIKE_BLINKS = 0.85  # a map's correlation with that; real blinks had 0.93 or more in any 8 channels
+_LIKE_EYES = 0.75  # the same for either eye or a glance aside; real ones had 0.82 or more
+# Of a map's range, how far its median may lie above its least value. Real blinks had about 0.12.
+_MOST_MEDIAN = 0.25
 _FOCAL = 0.8  # of a map's energy, in a fifth of the sensors; a heart's field puts half there
 
 
@@ -53,7 +63,7 @@ class Stretches:
             size = fft.next_fast_len(stop - start, real=True)
             padding = [(0, 0)] * (values.ndim - 1) + [(0, size - stop + start)]
             spectrum = fft.dct(np.pad(values[start:stop].T, padding, "symmetric"))
-            spectrum *= gain(np.arange(size) * self.rate / (2 * size))
+            spectrum *= gain(np.arange(size) * self.rate / (2 * size)).T
             parts.append(fft.idct(spectrum).T[: stop - start])
         return np.concatenate(parts)
 
@@ -66,7 +76,8 @@ class Stretches:
 
     def noise(self, trace: Array) -> float:
         """The standard deviation between events, from the median absolute deviation."""
-        return 1.48 * float(stats.median_abs_deviation(self.sample(trace))) + 1e-300
+        sample = self.sample(trace)
+        return 1.48 * float(np.median(abs(sample - np.median(sample)))) + 1e-300
 
     def stretch_of(self, rows: Array) -> Array:
         return np.searchsorted(self.starts, rows, "right")
@@ -93,7 +104,7 @@ class Stretches:
 
 def below(hertz: Array, edge: float) -> Array:
     """The gain of a fourth-order Butterworth low-pass that is run both ways."""
-    return 1 / (1 + (hertz / edge) ** 8) if edge else np.zeros_like(hertz)
+    return 1 / (1 + (((hertz / edge) ** 2) ** 2) ** 2) if edge else 0 * hertz  # ** 8 is slow
 
 
 def upright(trace: Array, time: Stretches) -> Array:
@@ -103,47 +114,33 @@ def upright(trace: Array, time: Stretches) -> Array:
     return trace if (kept * kept) @ kept > 0 else -trace
 
 
-def find_blinks(trace: Array, time: Stretches, height: float = 4.0) -> Array | None:
-    """The rows of a high-passed trace's peaks, if they are tall, smooth and all on one side.
-
-    `height` is in standard deviations of the trace between them.
-    """
+def find_waves(trace: Array, time: Stretches) -> Array:
+    """The rows of a high-passed trace's peaks, if they are tall, smooth and all on one side."""
     slow = upright(time.band(trace, 0, _BLINK_BAND), time)
-    least = height * time.noise(slow)
+    least = _TALL * time.noise(slow)
     apart = time.rows(BLINK_SECONDS)
     widths = [time.rate * seconds for seconds in _BLINK_WIDTHS]
-    peaks, shapes = signal.find_peaks(
-        slow, least, distance=apart, prominence=least, width=widths, wlen=6 * apart
-    )
+    peaks = signal.find_peaks(slow, least, None, apart, least, widths, wlen=6 * apart)[0]
     sure = peaks[time.usable[peaks]]
-    if not len(sure) or np.median(shapes["widths"]) < _USUAL_BLINK_WIDTH * time.rate:
-        return None
+    if not len(sure):
+        return sure
     tall = np.quantile(slow[sure], 0.75)
     peaks = peaks[slow[peaks] > 0.3 * tall]
     sure = sure[slow[sure] > 0.3 * tall]
     opposite = signal.find_peaks(-slow * time.usable, 0.6 * tall, distance=apart)[0]
     too_many = len(sure) > _MOST_BLINKS_A_SECOND * time.usable.sum() / time.rate
-    too_few = len(sure) < _FEWEST_BLINKS and tall < 2 * least
-    unlike = too_many or too_few or len(sure) < 3 * len(opposite)
-    return None if unlike or has_spikes(trace, sure, time) else peaks
-
-
-def has_spikes(trace: Array, waves: Array, time: Stretches) -> bool:
-    """Whether slow waves come with fast ones, as in a spike and wave and not in a blink."""
-    fast = time.band(trace, 15, 40)
-    during = time.near(waves, BLINK_SECONDS) & time.usable
-    excess = np.mean(fast[during] ** 2) - np.mean(fast[time.usable] ** 2)
-    return bool(excess >= _MOST_SPIKE * (1 - during.mean()) * np.mean(trace[during] ** 2))
+    too_few = len(sure) < FEWEST_BLINKS and tall < 2 * least
+    return peaks[:0] if too_many or too_few or len(sure) < 3 * len(opposite) else peaks
 
 
 class Beats(NamedTuple):
     rows: Array
     interval: float  # the median, in seconds
-    steadiness: float  # the share of intervals that are like the one before
+    steadiness: float  # the share of the time in which an interval is like the one before
 
 
-def find_beats(trace: Array, time: Stretches, steadiness: float = STEADY) -> Beats | None:
-    """The brief peaks of a high-passed trace, if they come as a heart's do."""
+def find_beats(trace: Array, time: Stretches) -> Beats | None:
+    """The brief peaks of a high-passed trace, if they come roughly as a heart's do."""
     fast = upright(time.band(trace, *QRS_BAND), time)
     starts = np.arange(0, len(fast), time.rows(_BEAT_INTERVALS[1]))
     tall = np.median(np.maximum.reduceat(fast, starts)[time.usable[starts]])
@@ -151,16 +148,17 @@ def find_beats(trace: Array, time: Stretches, steadiness: float = STEADY) -> Bea
         return None
     peaks = signal.find_peaks(fast, 0.55 * tall, distance=time.rows(0.25))[0]
     sure = peaks[time.usable[peaks]]
-    gaps = np.diff(sure)[np.diff(time.stretch_of(sure)) == 0]
+    gaps = np.diff(time.usable.cumsum()[sure])[np.diff(time.stretch_of(sure)) == 0]
     if len(gaps) < _FEWEST_BEATS:
         return None
     usual = np.median(gaps)
-    steady = float(np.mean(abs(np.diff(np.log(gaps))) < _STEP))
+    # Pauses count by their length, since discharges come in runs and a heart never stops.
+    steady = np.average(abs(np.diff(np.log(gaps))) < _STEP, weights=gaps[1:])
     varied = np.ptp(np.quantile(gaps, [0.1, 0.9])) > max(1, _CLOCKWORK * usual)
     shape = abs(time.average(trace, sure, 0.05, 0.05))
     brief = min(shape[0], shape[-1]) < 0.5 * shape.max()  # blinks can be regular too
     paced = _BEAT_INTERVALS[0] <= usual / time.rate <= _BEAT_INTERVALS[1]
-    if steady >= steadiness and varied and brief and paced:
+    if steady >= 0.5 and varied and brief and paced:
         return Beats(peaks, float(usual / time.rate), steady)
     return None
 
@@ -189,20 +187,24 @@ class Spectrum:
         return float(self.power[inside].sum() / (self.power.sum() + 1e-300))
 
     def slope(self, low: float, high: float) -> float:
-        """Of log power on log frequency; NaN if the recording lacks that band."""
+        """Of log power on log frequency; -2, as is usual, if the recording lacks that band."""
         inside = (self.hertz >= low) & (self.hertz <= high) & (self.power > 1e-4 * self.power.max())
         if inside.sum() < 8 or self.hertz[inside][-1] < 3 * low:
-            return np.nan
+            return -2.0
         return float(np.polyfit(np.log(self.hertz[inside]), np.log(self.power[inside]), 1)[0])
 
-    def rhythms(self) -> Array:
-        """A mask of the frequencies from 4 to 30 Hz that stand out of the spectrum as peaks."""
-        power = self.power.copy()
+    @cached_property
+    def excess(self) -> Array:
+        """The share of each frequency's power that stands out as a peak, or 0."""
+        power = self.power + 1e-300
         power[:3] = power[:3].max()  # which the high-pass lowered
-        floor = ndimage.grey_opening(power, 9, mode="nearest")  # without peaks under 9 Hz wide
+        floor = ndimage.grey_opening(power, 9)  # without peaks under 9 Hz wide
         chance = 4 / np.sqrt(self._seconds)
-        peaks = (power > (1.5 + chance) * floor) & (self.hertz > 3.5) & (self.hertz < 30.5)
-        return ndimage.binary_dilation(peaks)
+        return (1 - floor / power) * (power > (1.5 + chance) * floor)
+
+    def rhythms(self) -> Array:
+        """A mask of the peaks from 4 to 30 Hz."""
+        return ndimage.binary_dilation(self.excess * (self.hertz > 3.5) * (self.hertz < 30.5))
 
 
 def sphere_centre(places: Array) -> Array:
@@ -239,28 +241,34 @@ class Sensors:
             return self.picks
         return self.picks[np.argsort(self.directions[:, 1])[: len(self.picks) // 3]]
 
-    def frontal(self) -> Array:
-        """The channels in which a blink can be largest, foremost first."""
-        if self.directions is None:
-            return np.empty(0, int)
-        _, forward, up = self.directions.T
-        # Its potential peaks at the frontal pole, and its magnetic field low on either side.
-        near = forward > forward.max() - 0.22 if self.kind == "eeg" else up < 0.4
-        near &= forward > _FRONT[self.kind]
-        return self.picks[near][np.argsort(-forward[near])]
+    def _likeness(self, field: Array, eyes: list[int]) -> float:
+        """Its best correlation with the potential of the left and right eye, with these weights."""
+        assert self.directions is not None
+        distances = norm(self.directions[:, None] - _EYES, axis=2, keepdims=True)
+        expected = eyes @ np.exp(-distances / _FALL_OFFS)
+        return cross_correlation(field[self.picks, None], expected).max()
 
-    def could_be_blinks(self, pattern: Array, count: int) -> bool:
-        """Whether so many peaks with this map can be blinks, which are largest near the eyes."""
-        if self.directions is None:
-            return count >= _FEWEST_BLINKS
-        values = pattern[self.picks]
-        behind = self.directions[:, 1] < _FRONT[self.kind] - 0.3
-        if self.kind == "eeg" and behind.any():  # free of the reference
-            values = values - np.median(values[behind])
+    def could_be_eyes(self, pattern: Array) -> bool:
+        """Whether some movement of the eyes has this map, as far as electrodes can tell."""
+        moves = map(list, product((-1, 0, 1), repeat=2))
+        return self.kind != "eeg" or any(self._likeness(pattern, x) > _LIKE_EYES for x in moves)
+
+    def is_from_blinks(self, field: Array) -> bool:
+        """Whether the channels' values at a peak are those of a blink.
+
+        The cornea is positive, and the lid carries that to the forehead. So the potential is
+        positive, alike on both sides, and falls off quickly. Discharges are mostly negative.
+        """
+        values = field[self.picks]
+        if self.directions is None:  # a few channels are high, and the rest level
+            return np.median(values) - values.min() <= _MOST_MEDIAN * np.ptp(values)
+        _, forward, up = self.directions.T
+        if self.kind == "eeg":
+            return forward.max() > _FRONT and self._likeness(field, [1, 1]) > _LIKE_BLINKS
+        # Its magnetic field is about largest low at the front. A mere gradient is as large behind.
         sizes = abs(values)
-        at_eyes = sizes[np.isin(self.picks, self.frontal())].max(initial=0)
-        # Their neighbours may be a little larger. A mere gradient is as large at the back.
-        return at_eyes > max(0.75 * sizes.max(), 1.2 * sizes[behind].max(initial=0))
+        at_eyes = sizes.max(initial=0, where=(forward > 0) & (up < 0.4))
+        return at_eyes > max(0.75 * sizes.max(), 1.2 * sizes.max(initial=0, where=forward < -0.3))
 
     def _unexplained(self, values: Array, places: Array) -> float:
         """The share of a map that the best dipole at one of these places leaves."""
@@ -276,13 +284,16 @@ class Sensors:
         fitted = np.einsum("psk,pk->ps", fields, moments)
         return float(np.square(fitted - values).sum(axis=1).min() / (values @ values + 1e-300))
 
+    @property
+    def tell_depth(self) -> bool:
+        """Whether they can tell a source in the head from the heart."""
+        return bool(self.kind) and len(self.picks) >= _FEWEST_FOR_A_FIELD
+
     def is_from_brain(self, pattern: Array) -> bool:
         """Whether a map is that of a source in the brain, rather than of the heart."""
         values = pattern[self.picks]
         count = len(self.picks)
-        if count < _FEWEST_FOR_A_FIELD:
-            return False
-        if self.kind not in ("eeg", "mag"):
+        if self.kind == "grad":
             values = values - np.median(values)
             return np.sort(values**2)[-(count // 5) :].sum() > _FOCAL * (values @ values)
         places = _grid(0.9, 0.15)
@@ -292,3 +303,65 @@ class Sensors:
         in_body = self._unexplained(values, np.vstack([chest, 10 * chest]))  # near, and far
         by_chance = 1 - 7 / count  # a dipole and a reference have seven parameters
         return self._unexplained(values, brain) < min(0.8 * in_body, 0.35 * by_chance)
+
+
+@dataclass(frozen=True)
+class Sources:
+    """A model's components over some recordings, end to end, and the events in each."""
+
+    highpassed: Array  # (rows, components)
+    maps: Array  # (channels, components), with every type of channel scaled like the first
+    time: Stretches
+    info: "eeg.Info"  # of the fitted channels
+    eog: Mapping[str, Array]  # high-passed leads, by name
+    ecg: Mapping[str, Array]
+
+    @classmethod
+    def of(
+        cls, model: Any, info: "eeg.Info", data: Observed, leads: Iterable[tuple[str, str, Array]]
+    ) -> Self:
+        """In high-passed channels. Each lead has a name, the type eog or ecg, and its samples."""
+        assert data.usable is not None
+        time = Stretches(info["sfreq"], data.starts, data.usable)
+        by_type: dict[str, dict[str, Array]] = {"eog": {}, "ecg": {}}
+        for name, kind, trace in leads:
+            by_type[kind][name] = time.band(np.nan_to_num(trace), HIGHPASS)
+        scale = eeg.scale_by_kind(model.scale_, info.get_channel_types())
+        maps = model.mixing_ * scale[0] / scale[:, None]
+        return cls((model.components_ @ data.values.T).T, maps, time, info, **by_type)
+
+    @cached_property
+    def sensors(self) -> Sensors:
+        return Sensors(self.info)
+
+    @cached_property
+    def spectra(self) -> list[Spectrum]:
+        return [Spectrum(source, self.time) for source in self.highpassed.T]
+
+    @cached_property
+    def waves(self) -> list[Array]:
+        return [find_waves(source, self.time) for source in self.highpassed.T]
+
+    @cached_property
+    def rhythmic_peaks(self) -> list[Beats | None]:
+        return [find_beats(source, self.time) for source in self.highpassed.T]
+
+    def unlike_blinks(self, k: int, waves: Array, field: Array) -> str:
+        """Why a component's waves may be no blinks, if so. `field` is the channels at the peak."""
+        source = self.highpassed[:, k]
+        time = self.time
+        if not self.sensors.is_from_blinks(field):
+            return "their field is not a blink's, which is positive at the eyes and fades behind"
+        fast = time.band(source, 15, 40)
+        during = time.near(waves, BLINK_SECONDS) & time.usable
+        excess = np.mean(fast[during] ** 2) - np.mean(fast[time.usable] ** 2)
+        if excess >= _MOST_SPIKE * (1 - during.mean()) * np.mean(source[during] ** 2):
+            return "they come with spikes"
+        shape = time.average(source, waves, BLINK_SECONDS, BLINK_SECONDS)
+        middle = len(shape) // 2
+        shape /= shape[middle]
+        brief = (shape > 0.5).sum() < _SHARP_WAVE * time.rate
+        sharp = brief and shape[:middle].min() - shape[middle:].min() > _AFTER_WAVE
+        if not self.sensors.kind and (sharp or len(waves) < FEWEST_BLINKS):
+            return "only --montage can show that they come from the eyes"
+        return ""

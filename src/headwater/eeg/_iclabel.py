@@ -4,6 +4,7 @@ The network is mne-icalabel's. Its inputs are computed here, since that package 
 pixels of every map; a test holds the two to the same values.
 """
 
+from collections.abc import Iterable
 from importlib.util import find_spec
 from itertools import product
 
@@ -15,9 +16,11 @@ from scipy.special import xlogy
 
 from headwater.core import eeg
 from headwater.core.arrays import Array
-from headwater.eeg._evidence import MAINS
+from headwater.eeg._evidence import MAINS, Sources
+from headwater.separate.runs import stretches
 
 CLASSES = ("brain", "muscle", "eye", "heart", "line", "channel", "other")  # in its order
+MOST_SECONDS = 300  # of a recording, which it is shown
 _FEWEST_ELECTRODES = 16
 _LOWEST_RATE = 100  # Hz
 _FEWEST_SECONDS = 10
@@ -98,22 +101,26 @@ def features(info: "eeg.Info", patterns: Array, sources: Array) -> list[Array]:
     return [(0.99 * values[:, :, None]).astype(np.float32) for values in inputs]
 
 
-def beliefs(info: "eeg.Info", patterns: Array, sources: Array) -> tuple[Array | None, str]:
-    """The (components, classes) probabilities if ICLabel can be used, and a sentence on that."""
+def beliefs(sources: Sources) -> tuple[Iterable[Array | None], str]:
+    """Each component's probabilities of the classes, or None; and a sentence on the method."""
+    info = sources.info
+    time = sources.time
     electrodes = eeg.placed_channels(info)
-    obstacle = _obstacle(info, electrodes, len(sources) / info["sfreq"])
+    obstacle = _obstacle(info, electrodes, time.usable.sum() / time.rate)
     if obstacle:
-        return None, (
+        return [None] * sources.maps.shape[1], (
             "Labels are from plain signal features, so their probabilities are rules of thumb. "
             f"ICLabel was not used, since {obstacle}."
         )
     from mne_icalabel.iclabel import run_iclabel
 
-    patterns = patterns[electrodes]
-    volts = np.median(norm(patterns * sources.std(axis=0), axis=1))
+    courses = time.band(sources.highpassed, 0, _POINTS)[time.usable]
+    courses = courses[stretches(len(courses), round(MOST_SECONDS * time.rate))]
+    patterns = sources.maps[electrodes]
+    volts = np.median(norm(patterns * courses.std(axis=0), axis=1))
     if not _PLAUSIBLE_VOLTS[0] < volts < _PLAUSIBLE_VOLTS[1]:  # the file's unit is wrong
         patterns = patterns * _USUAL_VOLTS / volts
-    inputs = features(eeg.placed_part(info), patterns, sources)
+    inputs = features(eeg.placed_part(info), patterns, courses)
     network = run_iclabel(*inputs, backend="onnx" if find_spec("onnxruntime") else "torch")
     return np.asarray(network, float), (
         f"Labels are from ICLabel on {len(electrodes)} electrodes, with each component's own "

@@ -4,7 +4,7 @@ Damage is found by the criteria of PREP (Bigdely-Shamlo et al., 2015). Blinks an
 that a component can take must not count.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
@@ -19,17 +19,17 @@ from headwater.core import eeg
 from headwater.core.arrays import Array, cross_correlation
 from headwater.core.errors import InputError, counted, listing, suggestion, warn
 from headwater.core.validation import Observed, as_observed
+from headwater.eeg._evidence import HIGHPASS, Stretches
 
 if TYPE_CHECKING:
     from headwater.eeg._cleaning import CleanOptions
-
-FIT_HIGHPASS = 1.0  # Hz; slower drift spoils a fit
 
 _FEWEST_SECONDS = 10
 _FEWEST_GOOD_CHANNELS = 3
 _FEWEST_TO_COMPARE = 8  # channels; among fewer, only a flat one is known to be bad
 _MOST_WINDOWS = 120  # of two seconds, in which channels are compared
 _SCREENED_BELOW = 45.0  # Hz, which leaves out the mains
+_NOTCH_REACH = 1.5  # Hz, to either side
 _FLAT = 1e-3  # of the usual channel's size
 _LOUD = 8.0  # times the usual channel's size
 _UNRELATED = 0.4  # PREP's least correlation with some other channel
@@ -37,7 +37,9 @@ _MOST_UNRELATED = 0.25  # where more of the channels are, the electrodes are jus
 _OFTEN = 0.1  # the share of the time for which a good channel may fail
 _WILD = 4.0  # times the usual range
 _MOST_STATUS_LEVELS = 32  # distinct values; even 8-bit EEG has more
-_BREAK = "headwater break"  # marks, on our own copy, what no filter may cross
+_BREAK = (
+    "EDGE of a stretch"  # marks, on our own copy, what no filter may cross; it counts as a join
+)
 
 
 class DamagedRecordingError(InputError):
@@ -107,7 +109,9 @@ def bad_spans(values: Array, length: int, ringing: bool = True) -> Array:
     ranges = np.maximum.reduceat(values, starts) - np.minimum.reduceat(values, starts)
     usual = np.median(ranges[_live(ranges)], axis=0)
     typical = np.median(ranges / np.where(usual > 0, usual, 1), axis=1)
-    wild = binary_dilation(typical > _WILD) if ringing else typical > _WILD
+    wild = typical > _WILD
+    if ringing and wild.mean() < 0.25:  # or too little would be left
+        wild = binary_dilation(wild)
     return (wild | (typical < 0.05)).repeat(np.diff(starts, append=len(values)))
 
 
@@ -117,11 +121,23 @@ def spans(mask: Array, rate: float) -> list[list[float]]:
     return (edges.reshape(-1, 2) / rate).tolist()
 
 
-def check_names(option: str, names: Iterable[str], recording: "eeg.Recorded") -> None:
+def highpassed(data: Observed, rate: float, epoch: int = 0) -> tuple[Observed, Array]:
+    """The channels without their drift, and with wild rows not usable; and a mask of those.
+
+    Epochs of so many rows are judged whole, and a continuous recording by the second.
+    """
+    usable = np.ones(len(data.values), bool) if data.usable is None else data.usable
+    values = Stretches(rate, data.starts, usable).band(np.nan_to_num(data.values), HIGHPASS)
+    wild = np.zeros_like(usable)
+    wild[usable] = bad_spans(values[usable], epoch or round(rate), ringing=not epoch)
+    return replace(data, values=values, usable=usable & ~wild), wild
+
+
+def check_among(what: str, names: Iterable[str], known: Collection[str]) -> None:
     for name in names:
-        if name not in recording.ch_names:
-            hint = suggestion(name, recording.ch_names)
-            raise InputError(f"{option} names {name!r}, which is no channel here.{hint}")
+        if name not in known:
+            hint = suggestion(str(name), known)
+            raise InputError(f"{what} {name!r} is none of {listing(known, 16)}.{hint}")
 
 
 def set_montage(recording: "eeg.Recorded", montage: str) -> None:
@@ -192,55 +208,44 @@ def _mark_breaks(native: "eeg.Recorded", names: list[str]) -> list[str]:
         rate = native.info["sfreq"]
         notes = native.annotations
         gaps = missing[:, ~empty & ~np.isin(names, native.info["bads"])].sum(axis=1) > 0
-        usable = eeg.usable_rows(native)
-        if (gaps if usable is None else gaps & usable).any():
+        if gaps.any():
             count = counted(len(spans(gaps, rate)), "span")
             warn(f"Values are missing in {count}, which the fit left out.")
         for start, stop in spans(gaps, rate):
             notes.append([start + native.first_time] * 2, stop - start, ["BAD_missing", _BREAK])
+            notes.append(stop + native.first_time, 0, _BREAK)
         for row in eeg.run_starts(native)[1:]:
             notes.append(row / rate + native.first_time, 0, _BREAK)
     return list(compress(names, empty))
 
 
-def _filter(
-    native: "eeg.Recorded", names: list[str], low: float | None, high: float | None
-) -> None:
-    """In place. Epochs are too short for a finite filter."""
-    top = max(low or 0, high or 0)
-    limit = native.info["sfreq"] / 2
-    if top >= limit:
-        raise InputError(f"A filter at {top:g} Hz is past half the sampling rate, {limit:g} Hz.")
-    if eeg.is_raw(native):
-        native.filter(low, high, names, skip_by_annotation=(_BREAK, "bad_acq_skip"))
-    else:
-        native.filter(low, high, names, method="iir")
-
-
-def _notch(native: "eeg.Recorded", names: list[str], hertz: float) -> None:
+def _filter(native: "eeg.Recorded", names: list[str], options: "CleanOptions") -> None:
+    """As asked, in place. Epochs are too short for a finite filter."""
     import mne
 
     rate = native.info["sfreq"]
-    lines = np.arange(hertz, rate / 2 - 1.5, hertz)
-    if not len(lines):
-        raise InputError(f"--notch is {hertz:g} Hz, and the limit here is {rate / 2 - 1.5:g} Hz.")
+    notch = options.notch or 0
+    top = max(*options.filters().values(), notch + _NOTCH_REACH)
+    if top >= rate / 2:
+        raise InputError(f"A filter reaches {top:g} Hz, past half the sampling rate of {rate:g}.")
+    lines = np.arange(notch, rate / 2 - _NOTCH_REACH, notch) if notch else ()
     if eeg.is_raw(native):
-        native.notch_filter(lines, names, skip_by_annotation=(_BREAK, "bad_acq_skip"))
+        skipped = _BREAK, "bad_acq_skip"
+        if notch:
+            native.notch_filter(lines, names, skip_by_annotation=skipped)
+        native.filter(options.highpass, options.lowpass, names, skip_by_annotation=skipped)
         return
     for line in lines:
         native.apply_function(mne.filter.notch_filter, names, Fs=rate, freqs=line, method="iir")
+    if options.highpass or options.lowpass:
+        native.filter(options.highpass, options.lowpass, names, method="iir")
 
 
-def recorded_reference(highpassed: "eeg.Recorded") -> str | None:
+def recorded_reference(info: "eeg.Info", sizes: Array) -> str | None:
     """The electrode recorded against: all zeros, and unlike a dead one with quiet neighbours."""
-    good = eeg.brain_channels(highpassed.info)
-    info = eeg.placed_part(eeg.sub_info(highpassed.info, good))
-    if info is None or set(info.get_channel_types()) != {"eeg"}:
-        return None
-    sizes = np.nanstd(eeg.rows_of(highpassed, info["ch_names"]), axis=0)
+    places = eeg.positions(info)
     zero = np.flatnonzero(sizes == 0)
-    places = eeg.flattened(info)
-    if len(zero) != 1:
+    if len(zero) != 1 or np.isnan(places[zero]).any():
         return None
     nearest = np.argsort(norm(places - places[zero], axis=1))[1:4]
     return info["ch_names"][zero[0]] if sizes[nearest].max() < np.median(sizes) else None
@@ -264,7 +269,6 @@ class Run:
 
     given: "eeg.Recorded"  # as it came, but for a new rate or montage
     native: "eeg.Recorded"  # with true types, and filtered as asked
-    highpassed: "eeg.Recorded"  # the same, for the fit
     names: list[str]  # of the brain channels, with the bad ones
     leads: dict[str, str]  # the type of each EOG and ECG lead
     bad: dict[str, str]  # each bad channel, and why it is
@@ -273,32 +277,25 @@ class Run:
         """In place, with these bad channels, which keep their old reference."""
         electrodes = [name.strip() for name in (reference or "").split(",")]
         if reference not in (None, "average"):
-            check_names("--reference", electrodes, self.native)
+            check_among("The reference", electrodes, self.native.ch_names)
             which = listing(bad.keys() & electrodes)
             if which:
                 raise InputError(f"The reference {which} is a bad channel. Choose another.")
-        for copy in (self.native, self.highpassed):
-            copy.info["bads"] = [name for name in bad if name in copy.ch_names]
-            if reference:
-                copy.set_eeg_reference(reference if reference == "average" else electrodes)
+        self.native.info["bads"] = [name for name in bad if name in self.native.ch_names]
+        if reference:
+            self.native.set_eeg_reference(reference if reference == "average" else electrodes)
 
     def fit_rows(self, names: list[str]) -> tuple[Observed, Array]:
-        """The high-passed channels with the rows to learn from, and a mask of the wild rows."""
-        data = as_observed(self.highpassed, names)
-        continuous = eeg.is_raw(self.native)
-        usable = np.ones(len(data.values), bool) if data.usable is None else data.usable
-        window = round(self.native.info["sfreq"]) if continuous else len(self.native.times)
-        wild = np.zeros_like(usable)
-        wild[usable] = bad_spans(data.usable_values(), window, ringing=continuous)
-        return replace(data, usable=usable & ~wild), wild
+        """These channels as `highpassed` gives them."""
+        epoch = 0 if eeg.is_raw(self.native) else len(self.native.times)
+        return highpassed(as_observed(self.native, names), self.native.info["sfreq"], epoch)
 
 
 def prepare(recording: "eeg.Recorded", options: "CleanOptions") -> Run:
     """Everything that is done to a recording before it joins the others of its session."""
     if not eeg.is_mne(recording):
         raise InputError(f"Cleaning needs an MNE Raw or Epochs, not a {type(recording).__name__}.")
-    for option in ("exclude", "eog", "ecg"):
-        check_names(f"--{option}", getattr(options, option), recording)
+    check_among("The channel", [*options.exclude, *options.eog, *options.ecg], recording.ch_names)
     if options.montage or options.resample or not recording.preload:
         recording = recording.copy().load_data()
     if options.montage:
@@ -318,27 +315,21 @@ def prepare(recording: "eeg.Recorded", options: "CleanOptions") -> Run:
     seconds = len(as_observed(native).usable_values()) / info["sfreq"]
     if seconds < _FEWEST_SECONDS:
         raise InputError(
-            f"It has {seconds:.3g} s of usable data, and a fit needs {_FEWEST_SECONDS}. Clean a "
-            "longer recording, and pass its model to headwater apply, with --remove and the "
-            "numbers that its table marks as bad."
+            f"It has {seconds:.3g} s of usable data, and a fit needs {_FEWEST_SECONDS}. Join it "
+            "to other recordings of its session, as mne.concatenate_raws does."
         )
-    if options.notch:
-        _notch(native, names, options.notch)
-    if options.highpass or options.lowpass:
-        _filter(native, names, options.highpass, options.lowpass)
-    highpassed = native.copy()
-    if (options.highpass or 0) < FIT_HIGHPASS:
-        _filter(highpassed, names, FIT_HIGHPASS, None)
-    data = as_observed(highpassed)
-    values = data.usable_values()
-    good = np.array(data.names)
-    kinds = np.array(data.kinds)
-    for kind in dict.fromkeys(kinds):
-        reasons = bad_channels(values[:, kinds == kind], info["sfreq"])
-        bad |= {str(good[kinds == kind][k]): reason for k, reason in reasons.items()}
-    electrode = recorded_reference(highpassed) if options.reference else None
-    if electrode:
-        bad.pop(electrode, None)
-        warn(f"{electrode} is all zeros, and was taken for the reference. If it is dead, mark it.")
+    if options.filters():
+        _filter(native, names, options)
+    data = as_observed(native)
+    kept, wild = highpassed(data, info["sfreq"])
+    for kind in dict.fromkeys(data.kinds or ()):
+        of_kind = np.array(data.kinds) == kind
+        good = np.array(data.names)[of_kind].tolist()
+        values = kept.values[kept.usable | wild][:, of_kind]
+        bad |= {good[k]: reason for k, reason in bad_channels(values, info["sfreq"]).items()}
+        if options.reference and kind == "eeg":
+            name = recorded_reference(eeg.sub_info(info, good), values.std(axis=0))
+            if name and bad.pop(name, None):
+                warn(f"{name} is all zeros, and was taken for the reference. If dead, mark it bad.")
     check_enough_good(bad, names)
-    return Run(recording, native, highpassed, names, leads, bad)
+    return Run(recording, native, names, leads, bad)

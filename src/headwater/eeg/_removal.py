@@ -5,28 +5,25 @@ events, or its band. Rhythms that stand out of its spectrum are spared.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from numpy.linalg import norm, pinv, svd
 from scipy import ndimage, signal
+from scipy.interpolate import make_interp_spline
 
 from headwater.core.arrays import Array
 from headwater.eeg._evidence import (
     BLINK_SECONDS,
+    HIGHPASS,
     MAINS,
     QRS_BAND,
     STEADY,
     Beats,
-    Sensors,
-    Spectrum,
+    Sources,
     Stretches,
-    below,
     find_beats,
-    find_blinks,
-    has_spikes,
 )
 from headwater.eeg._labels import Label
 
@@ -47,11 +44,11 @@ _DEFLECTION = 3.0  # standard deviations of an eye component
 _TAPER_SECONDS = 0.1
 _BEAT_WINDOW = (0.3, 0.6)  # shares of the interval before and after the R peak: the P to T waves
 _HEART_RANK = 3  # the heart's field is that of a dipole that turns
-_LEAST_PULSE = 0.005  # of some channel's variance; a fainter pulse is left alone
+_FAINTEST = 0.005  # of some channel's variance; a fainter pulse or hum is left alone
 
 
 class Events(NamedTuple):
-    """The blinks or the heartbeats of a session."""
+    """The blinks or the heartbeats of a session; or its hum, which has no rows."""
 
     rows: Array
     component: int  # which holds most of them
@@ -59,16 +56,8 @@ class Events(NamedTuple):
     after: float
 
 
-@dataclass(frozen=True)
-class Sources:
-    """A session's components, over its runs end to end."""
-
-    highpassed: Array  # (rows, components)
-    maps: Array  # (channels, components), with every type of channel on one scale
-    time: Stretches
-    sensors: Sensors
-    eog: Sequence[Array]  # high-passed leads
-    ecg: Sequence[Array]
+class Artefacts(Sources):
+    """The artefacts of a session, which may be spread over its components."""
 
     def _main_component(self, average: Array) -> int:
         """That which holds most of an event-locked average of the sources."""
@@ -81,33 +70,27 @@ class Sources:
 
     @cached_property
     def blinks(self) -> Events | None:
-        """From the component, frontal channel or EOG lead in which they are largest."""
-        frontal = self.highpassed @ self.maps[self.sensors.frontal()[:8]].T
+        """From the component in which they are largest. Their field is that of all together."""
         best = None
         most = 0.0
-        for k, trace in enumerate((*self.highpassed.T, *frontal.T, *self.eog)):
-            # A channel hears the brain too, so its peaks must be taller and more.
-            is_channel = k >= self.maps.shape[1]
-            rows = find_blinks(trace, self.time, 5.0 if is_channel else 4.0)
-            if rows is None or (is_channel and len(rows) < 5):
-                continue
+        for rows in filter(len, self.waves):
             average = self.time.average(self.highpassed, rows, 0.05, 0.05)
             field = self._field(average)
             size = len(rows) * field @ field
             main = self._main_component(average)
-            plausible = size > most and self.sensors.could_be_blinks(field, len(rows))
-            if plausible and not has_spikes(self.highpassed[:, main], rows, self.time):
+            if size > most and not self.unlike_blinks(main, rows, field):
                 best = Events(rows, main, BLINK_SECONDS, BLINK_SECONDS)
                 most = size
         return best
 
     def _candidate_beats(self) -> Iterator[Beats]:
         """An ECG lead's. Or else a component's or MNE's synthetic ECG's, if the field agrees."""
-        yield from filter(None, (find_beats(lead, self.time, 0.5) for lead in self.ecg))
-        traces = list(self.highpassed.T)
-        if self.sensors.kind != "eeg":  # MNE's synthetic ECG is the mean of the sensors
-            traces.append(self.highpassed @ self.maps[self.sensors.picks].mean(axis=0))
-        rough = filter(None, (find_beats(trace, self.time, 0.5) for trace in traces))
+        yield from filter(None, (find_beats(lead, self.time) for lead in self.ecg.values()))
+        if not self.sensors.tell_depth:
+            return
+        # MNE's synthetic ECG is the mean of the sensors.
+        mean = self.highpassed @ self.maps[self.sensors.picks].mean(axis=0)
+        rough = filter(None, (*self.rhythmic_peaks, find_beats(mean, self.time)))
         for first in sorted(rough, key=lambda beats: -beats.steadiness):
             # They are found again by the filter in space and time that matches their average.
             fast = self.time.band(self.highpassed, *QRS_BAND)
@@ -115,7 +98,8 @@ class Sources:
             average = self.time.average(fast, first.rows, 0.06, 0.06)
             waveforms, _, weights = svd(average / sizes, full_matrices=False)
             matched = signal.correlate(fast @ (weights[0] / sizes), waveforms[:, 0], "same")
-            beats = find_beats(matched, self.time) or first
+            again = find_beats(matched, self.time)
+            beats = again if again and again.steadiness >= STEADY else first
             if beats.steadiness >= STEADY and not self.sensors.is_from_brain(self._field(average)):
                 yield beats
 
@@ -127,10 +111,30 @@ class Sources:
             return None
         before, after = (share * beats.interval for share in _BEAT_WINDOW)
         pulse = self._pulse(self.highpassed, Events(beats.rows, 0, before, after))
-        variances = np.square(self.maps) @ self.highpassed[self.time.usable].var(axis=0)
-        if (np.square(pulse @ self.maps.T).mean(axis=0) / variances).max() < _LEAST_PULSE:
+        if not self._shows(np.square(pulse @ self.maps.T).mean(axis=0)):
             return None
         return Events(beats.rows, self._main_component(pulse), before, after)
+
+    def _shows(self, power: Array) -> bool:
+        """Whether so much power in each channel is worth removing."""
+        variances = np.square(self.maps) @ self.highpassed[self.time.usable].var(axis=0)
+        return (power > _FAINTEST * variances).any()
+
+    @cached_property
+    def _hum(self) -> Array:
+        """(hertz, components): the share of the power that is a line at the mains or a harmonic."""
+        hertz = self.spectra[0].hertz[:, None]
+        excess = np.column_stack([spectrum.excess for spectrum in self.spectra])
+        lines = (excess * ((hertz + 2.5) % mains < 5) * (hertz > 5) for mains in MAINS)
+        return max(lines, key=np.sum)
+
+    @cached_property
+    def hum(self) -> Events | None:
+        """The mains, if they show in the channels."""
+        hum = self._hum * np.column_stack([spectrum.power for spectrum in self.spectra])
+        if not self._shows(np.square(self.maps) @ hum.sum(axis=0)):
+            return None
+        return Events(np.empty(0, int), self._main_component(np.sqrt(hum)), 0, 0)
 
     def events(self, kinds: Sequence[str], threshold: float) -> dict[str, Events]:
         """Those that are to go, by the name of their part."""
@@ -138,6 +142,7 @@ class Sources:
         events = {
             "blinks": self.blinks if "eye" in kinds else None,
             "heartbeats": self.beats if "heart" in kinds else None,
+            "mains": self.hum if "line" in kinds else None,
         }
         return {part: each for part, each in events.items() if each}
 
@@ -178,10 +183,8 @@ class Sources:
 
     def _gate(self, mask: Array) -> Array:
         """1 within the mask, falling smoothly to 0 outside it."""
-        width = self.time.rows(_TAPER_SECONDS / 2)
-        window = signal.windows.hann(2 * width + 3)
-        wide = self.time.near(mask, _TAPER_SECONDS / 2)
-        return ndimage.convolve1d(wide.astype(float), window / window.sum())
+        wide = self.time.near(mask, _TAPER_SECONDS / 2).astype(float)
+        return ndimage.gaussian_filter1d(wide, self.time.rate * _TAPER_SECONDS / 5)
 
     def _blinks(self, sources: Array, blinks: Events) -> Array:
         """The main component during the blinks, and what the others hold of that."""
@@ -190,27 +193,18 @@ class Sources:
         # The level from which each blink rises is drawn across it from either side.
         outside = np.flatnonzero(gate < 0.5)
         level = np.interp(np.arange(len(source)), outside, source[outside])
-        return self._in_all(gate * (source - self.time.band(level, 0, _EYE_BAND)), blinks.component)
+        course = gate * (source - self.time.band(level, 0, _EYE_BAND))
+        shares = (self.time.band(course, HIGHPASS) * self.time.usable) @ self.highpassed
+        return np.outer(course, shares / shares[blinks.component])
 
-    def _in_all(self, course: Array, k: int) -> Array:
-        """A part of component k, with what has leaked of it into the others, by least squares."""
-        seen = self.time.band(course, 1.0) * self.time.usable
-        return np.outer(course, seen @ self.highpassed / (seen @ self.highpassed[:, k] + 1e-300))
-
-    def _mains(self, source: Array, k: int) -> Array:
-        """Within 2 Hz of the mains and its harmonics."""
-        spectrum = Spectrum(self.highpassed[:, k], self.time)
-        mains = max(MAINS, key=lambda hertz: spectrum.share(hertz - 2, hertz + 2))
-
-        def gain(hertz: Array) -> Array:
-            return below(hertz - mains * np.maximum(np.round(hertz / mains), 1), 2)
-
-        return self._in_all(self.time.filtered(source, gain), k)
+    def _mains(self, sources: Array) -> Array:
+        """In every component, what stands out within 2 Hz of the mains and its harmonics."""
+        return self.time.filtered(sources, make_interp_spline(self.spectra[0].hertz, self._hum, 1))
 
     def _band_part(self, source: Array, k: int, part: str) -> Array:
         """A part that is a band of the source, less any rhythm in it."""
         time = self.time
-        spectrum = Spectrum(self.highpassed[:, k], self.time)
+        spectrum = self.spectra[k]
         rhythms = spectrum.rhythms()
         source = time.filtered(source, lambda hertz: np.interp(hertz, spectrum.hertz, ~rhythms))
         if part == "slow waves":  # and at every frequency while the eyes move far
@@ -220,7 +214,7 @@ class Sources:
             return slow + self._gate(moving) * (source - slow)
         return time.band(source, _MUSCLE_BAND) if part == "high band" else source
 
-    def artefacts(self, sources: Array, parts: Mapping[int, Sequence[str]]) -> tuple[Array, Array]:
+    def removal(self, sources: Array, parts: Mapping[int, Sequence[str]]) -> tuple[Array, Array]:
         """What goes from the unfiltered and centred sources; and the heartbeats' share of that."""
         wanted = {part for chosen in parts.values() for part in chosen}
         removed = np.zeros_like(sources)
@@ -228,11 +222,12 @@ class Sources:
         if "blinks" in wanted and self.blinks:
             removed += self._blinks(sources, self.blinks)
         if "heartbeats" in wanted and self.beats:
-            pulse = self._heartbeats(self.highpassed - self.time.band(removed, 1.0), self.beats)
+            pulse = self._heartbeats(
+                self.highpassed - self.time.band(removed, HIGHPASS), self.beats
+            )
             removed += pulse
-        for k, chosen in parts.items():
-            if "mains" in chosen:
-                removed += self._mains(sources[:, k] - removed[:, k], k)
+        if "mains" in wanted:
+            removed += self._mains(sources - removed)
         for k, chosen in parts.items():
             for part in chosen:
                 if part not in ("blinks", "heartbeats", "mains"):
@@ -246,16 +241,16 @@ def choose(
 ) -> tuple[str, str]:
     """The parts of a component that the evidence justifies removing, if any; and the reason."""
     parts = [part for part in events if events[part].component == label.component]
-    reasons = [f"It holds most of the {part} ({len(events[part].rows)} found)." for part in parts]
+    reasons = [f"It holds most of the {part}." for part in parts]
     said = f"It is {label.label} with probability {label.probability:.2f}"
     if label.label in kinds:
         if label.probability < threshold:
             reasons.append(f"{said}, under {threshold:g}.")
-        elif label.label != "heart":
+        elif label.label not in ("heart", "line"):
             parts.append(_PARTS.get(label.label, "all"))
             reasons.append(f"{said}.")
         elif not parts:
-            reasons.append(f"{said}; heartbeats go with the component that holds most of them.")
+            reasons.append(f"{said}; that goes with the component that holds most of it.")
     return ", ".join(parts), " ".join(reasons)
 
 

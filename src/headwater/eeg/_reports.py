@@ -15,14 +15,11 @@ from headwater.core.errors import counted, listing
 from headwater.core.result import Hyperlink, LimitCheck, Result, Section, plain
 from headwater.eeg._evidence import Stretches, upright
 from headwater.eeg._labels import ARTEFACTS, Label
-from headwater.eeg._removal import Sources
+from headwater.eeg._removal import Artefacts
 from headwater.separate import AdaptiveICA
 from headwater.trust import purity_text
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-    from mne import Info
-
     from headwater.core.eeg import Recorded
 
 Record = dict[str, Any]  # of one recording, as its JSON file holds it
@@ -75,47 +72,19 @@ class Component(Label):
 class Change:
     """What the figures show: a session's high-passed sources, of which `time` picks one run."""
 
-    before: Array
+    sources: Artefacts
     removed: Array
-    sources: Sources
-    info: "Info"
     time: Stretches
 
-    def draw_maps(self, components: Sequence[Component], figure: "Figure") -> None:
-        from headwater.plot import eeg
-
-        eeg.maps(self.info, self.sources.maps, components, figure)
-
-    def draw_channels(self, figure: "Figure") -> None:
-        from headwater.plot import eeg
-
-        before, removed = (
-            x[self.time.usable] @ self.sources.maps.T for x in (self.before, self.removed)
-        )
-        eeg.channels(self.info, before, before - removed, figure)
-
-    def draw_component(self, component: Component, figure: "Figure") -> None:
-        """For one that is kept, "without it" shows what removing all of it would do."""
-        from headwater.plot import eeg
-
-        k = component.component
+    def events(self, component: Component) -> tuple[str, Array]:
+        """What a component's average is locked to, and the rows of those events."""
         usable = self.time.usable
-        maps = self.sources.maps
-        source = self.before[:, k]
-        both = np.column_stack(
-            [source, source - self.removed[:, k] if component.part else 0 * source]
-        )
-        size = upright(source, self.time) * usable
-        peaks = signal.find_peaks(size, np.quantile(size[usable], 0.99), None, self.time.rate)[0]
-        name = "largest peaks"
         for part, events in (("blinks", self.sources.blinks), ("heartbeats", self.sources.beats)):
             if events and part in component.part:
-                name = part
-                peaks = events.rows[usable[events.rows]]
-        averages = self.time.average(both, peaks, 0.4, 0.4)
-        title = f"Mean of {len(peaks)} {name}"
-        channels = self.before[usable] @ maps.T
-        eeg.component(self.info, maps[:, k], both[usable], channels, (title, averages), figure)
+                return part, events.rows[usable[events.rows]]
+        size = upright(self.sources.highpassed[:, component.component], self.time) * usable
+        tall = np.quantile(size[usable], 0.99)
+        return "largest peaks", signal.find_peaks(size, tall, None, self.time.rate)[0]
 
 
 def _removed(components: Sequence[Mapping[str, Any]]) -> str:
@@ -150,7 +119,11 @@ class Decomposition:
     bad_channels: dict[str, str]
     groups: list[list[int]]  # of components that recur only together
     labelled_by: str
-    edited: bool = False  # a user has overruled some decision
+
+    @property
+    def edited(self) -> bool:
+        """Whether a user has overruled some decision."""
+        return any(each.status_description == EDITED for each in self.components)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -181,7 +154,6 @@ class Cleaning(Decomposition, Result):
     """
 
     cleaned: "Recorded" = field(repr=False)
-    passed: bool
     checks: tuple[LimitCheck, ...]
     channels: list[str]
     interpolated: list[str]
@@ -190,6 +162,10 @@ class Cleaning(Decomposition, Result):
     variance_removed: float
     alpha_change: float
     _change: Change = field(repr=False)
+
+    @property
+    def passed(self) -> bool:
+        return all(check.passed for check in self.checks)
 
     @property
     def removed(self) -> list[int]:
@@ -229,11 +205,13 @@ class Cleaning(Decomposition, Result):
         return " ".join(sentences)
 
     def _cards(self, components: Sequence[Component]) -> list[Section]:
+        from headwater.plot import eeg
+
         return [
             Section(
                 f"Component {each.title}",
                 f"Removed: {each.part or 'nothing'}. {each.status_description} {each.evidence}",
-                draw=partial(self._change.draw_component, each),
+                draw=partial(eeg.component, self._change, each),
                 verdict=each.verdict,
                 anchor=f"component-{each.component}",
             )
@@ -241,6 +219,8 @@ class Cleaning(Decomposition, Result):
         ]
 
     def sections(self) -> Sequence[Section]:
+        from headwater.plot import eeg
+
         removed = [each for each in self.components if each.part]
         kept = [each for each in self.components if not each.part]
         doubtful = [each for each in kept if each.artefact_probability >= _DOUBTFUL]
@@ -263,7 +243,7 @@ class Cleaning(Decomposition, Result):
             Section(
                 "Channels",
                 "High-passed, where most was removed. Only the artefacts should differ.",
-                draw=self._change.draw_channels,
+                draw=partial(eeg.channels, self._change),
                 html_only=True,
             ),
             Section(
@@ -283,7 +263,7 @@ class Cleaning(Decomposition, Result):
                 "To overrule a decision of headwater clean, edit the status in the components "
                 "table beside this report, and run the same command again.",
                 [(*heading, "why"), *rows],
-                partial(self._change.draw_maps, self.components),
+                partial(eeg.maps, self._change, self.components),
                 html_only=True,
             ),
         ]
@@ -296,7 +276,7 @@ class Cleaning(Decomposition, Result):
         -------
         dict
         """
-        names = *vars(self), "summary", "removed", "failure"
+        names = *vars(self), "summary", "removed", "edited", "passed", "failure"
         too_large = "cleaned", "model", "_change"
         record = {name: plain(getattr(self, name)) for name in names if name not in too_large}
         return record | {"method": f"adaptive ICA; {self.model.describe()}"}

@@ -17,9 +17,7 @@ from headwater.plot.scalp import Scalp
 from headwater.plot.style import INK, label
 
 if TYPE_CHECKING:
-    from mne import Info
-
-    from headwater.eeg import Component
+    from headwater.eeg import Change, Component
 
 _BEFORE = "#c8372d"
 _COLUMNS = 10  # of maps
@@ -31,9 +29,8 @@ _HIGHEST = 100  # Hz, in a spectrum
 
 def _panel(figure: Figure, box: tuple[float, float, float, float], title: str) -> Axes:
     axes = figure.add_axes(box, frameon=False)
-    axes.yaxis.set_visible(False)
-    axes.xaxis.set_visible(False)
-    axes.margins(x=0)
+    axes.set(xticks=[], yticks=[], xmargin=0)
+    axes.tick_params(length=0, labelsize=7.5)
     figure.text(box[0], box[1] + box[3], title, size=8, va="bottom")
     return axes
 
@@ -43,21 +40,16 @@ def _compare(axes: Axes, x: Array, before: Array, after: Array) -> None:
     axes.plot(x, after, color=INK, lw=0.7)
 
 
-def _marks(axes: Axes, places: Sequence[float], unit: str) -> None:
-    """Faint upright lines with their values."""
-    where = axes.get_xaxis_transform()
-    axes.vlines(places, 0, 1, transform=where, color="#d9dde2", lw=0.6, zorder=0)
-    for place in places:
-        text = f"{place:g} {unit}" if place == places[-1] else f"{place:g}"
-        axes.text(place, -0.02, text, transform=where, size=7, ha="center", va="top")
+def _marks(axes: Axes, places: Sequence[float]) -> None:
+    axes.set_xticks(places)
+    axes.grid(axis="x", color="#d9dde2", lw=0.6)
 
 
 def _lanes(axes: Axes, before: Array, after: Array, names: Sequence[str]) -> None:
     """Traces one above the other, on one scale."""
     offsets = -max(np.ptp(before, axis=0).max() / 1.5, 6 * after.std()) * np.arange(len(names))
     _compare(axes, np.arange(len(before)), before + offsets, after + offsets)
-    for offset, name in zip(offsets, names, strict=True):
-        axes.text(0, offset, f"{label(name, 12)} ", size=8, ha="right", va="center")
+    axes.set_yticks(offsets, [label(name, 12) for name in names])
 
 
 def _spectra(axes: Axes, before: Array, after: Array, rate: float) -> None:
@@ -70,7 +62,7 @@ def _spectra(axes: Axes, before: Array, after: Array, rate: float) -> None:
     band = (hertz >= 1) & (hertz <= min(_HIGHEST, hertz[-2]))
     old, new = 10 * np.log10(powers.mean(axis=1)[:, band] + 1e-300)
     _compare(axes, hertz[band], old, np.maximum(new, old.min() - 10))
-    _marks(axes, [mark for mark in (10, 30, 50, 80) if mark < hertz[-1]], "Hz")
+    _marks(axes, [mark for mark in (10, 30, 50, 80) if mark < hertz[-1]])
 
 
 def _stretch(change: Array, rate: float) -> tuple[slice, str]:
@@ -87,68 +79,71 @@ def _draw_map(axes: Axes, scalp: Scalp | None, weights: Array, x: float, y: floa
         axes.stairs(y + weights / abs(weights).max(), edges, baseline=y, fill=True, color=INK)
 
 
-def maps(info: "Info", patterns: Array, components: "Sequence[Component]", figure: Figure) -> None:
+def maps(change: "Change", components: "Sequence[Component]", figure: Figure) -> None:
     """Every component's map, with those that were removed named in bold red."""
     rows = -(-len(components) // _COLUMNS)
     figure.set_size_inches(10, 10.4 / _COLUMNS * rows)
     axes = figure.add_axes((0, 0, 1, 1))
-    scalp = Scalp.of(info)
+    scalp = Scalp.of(change.sources.info)
     cell = 2.5 * (scalp.reach if scalp else 1)
     for k, each in enumerate(components):
         x = cell * (k % _COLUMNS)
         y = -1.04 * cell * (k // _COLUMNS)
         colour, weight = (_BEFORE, "bold") if each.part else (INK, "normal")
-        _draw_map(axes, scalp, patterns[:, k], x, y)
+        _draw_map(axes, scalp, change.sources.maps[:, k], x, y)
         axes.text(x, y + 0.43 * cell, each.title, size=7, color=colour, weight=weight, ha="center")
     axes.set_xlim(-cell / 2, (_COLUMNS - 0.5) * cell)
     axes.set_ylim((0.58 - 1.04 * rows) * cell, 0.58 * cell)
     axes.set_axis_off()
 
 
-def channels(info: "Info", before: Array, after: Array, figure: Figure) -> None:
+def channels(change: "Change", figure: Figure) -> None:
     """Traces from the most changed channel to the least, and spectra."""
     figure.set_size_inches(10, 3.4)
-    order = np.argsort(-(before - after).var(axis=0), kind="stable")
-    rate = info["sfreq"]
+    sources = change.sources
+    rate = change.time.rate
+    before = sources.highpassed[change.time.usable] @ sources.maps.T
+    taken = change.removed[change.time.usable] @ sources.maps.T
+    after = before - taken
+    order = np.argsort(-taken.var(axis=0), kind="stable")
     shown = order[np.unique(np.geomspace(1, len(order), _TRACES).round().astype(int) - 1)]
-    names = [info["ch_names"][k] for k in shown]
-    rows, when = _stretch((before - after)[:, order[0]], rate)
+    names = [sources.info["ch_names"][k] for k in shown]
+    rows, when = _stretch(taken[:, order[0]], rate)
     axes = _panel(figure, (0.09, 0.02, 0.63, 0.92), f"Before in red and after in black, {when}")
     _lanes(axes, before[rows, shown], after[rows, shown], names)
-    axes = _panel(figure, (0.75, 0.06, 0.24, 0.88), "Spectrum of all the channels, in dB")
+    axes = _panel(figure, (0.75, 0.06, 0.24, 0.88), "Spectrum of all the channels, in dB by Hz")
     _spectra(axes, before, after, rate)
 
 
-def component(
-    info: "Info",
-    pattern: Array,
-    both: Array,
-    traces: Array,
-    locked: tuple[str, Array],
-    figure: Figure,
-) -> None:
+def component(change: "Change", component: "Component", figure: Figure) -> None:
     """Its map, trace, spectrum and event-locked average; and the channels where it is largest.
 
-    `both` is (rows, 2): the source with and without what is removed. `locked` is a title, and the
-    averages of those two.
+    For one that is kept, "without it" shows what removing all of it would do.
     """
-    title, averages = locked
     figure.set_size_inches(10, 2.6)
-    rate = info["sfreq"]
-    source, left = np.hsplit(both, 2)
-    _draw_map(_panel(figure, (0, 0.2, 0.15, 0.6), ""), Scalp.of(info), pattern, 0, 0)
-    rows, when = _stretch((source - left)[:, 0], rate)
-    _lanes(
-        _panel(figure, (0.23, 0.62, 0.54, 0.3), f"Its trace, {when}"),
-        source[rows],
-        left[rows],
-        [""],
-    )
-    axes = _panel(figure, (0.23, 0.02, 0.54, 0.52), "The channels with and without it")
+    sources = change.sources
+    time = change.time
+    k = component.component
+    pattern = sources.maps[:, k]
+    _draw_map(_panel(figure, (0, 0.2, 0.15, 0.6), ""), Scalp.of(sources.info), pattern, 0, 0)
+
+    source = sources.highpassed[:, [k]]
+    both = np.hstack([source, source - (change.removed[:, [k]] if component.part else source)])
+    name, events = change.events(component)
+    averages = time.average(both, events, 0.4, 0.4)
+    axes = _panel(figure, (0.8, 0.08, 0.18, 0.34), f"Mean of {len(events)} {name}, in s")
+    _compare(axes, np.linspace(-0.4, 0.4, len(averages)), *averages.T)
+    _marks(axes, [-0.3, 0, 0.3])
+
+    source, left = np.hsplit(both[time.usable], 2)
+    axes = _panel(figure, (0.8, 0.6, 0.18, 0.32), "Spectrum, in dB by Hz")
+    _spectra(axes, source, left, time.rate)
+    rows, when = _stretch((source - left)[:, 0], time.rate)
+    axes = _panel(figure, (0.23, 0.62, 0.54, 0.3), f"Its trace, {when}")
+    _lanes(axes, source[rows], left[rows], [""])
+
     shown = np.argsort(-abs(pattern))[:3]
-    without = traces[rows, shown] - (source - left)[rows] * pattern[shown]
-    _lanes(axes, traces[rows, shown], without, [info["ch_names"][k] for k in shown])
-    _spectra(_panel(figure, (0.8, 0.6, 0.18, 0.32), "Spectrum, in dB"), source, left, rate)
-    axes = _panel(figure, (0.8, 0.08, 0.18, 0.34), title)
-    _compare(axes, (np.arange(len(averages)) - len(averages) // 2) / rate, *averages.T)
-    _marks(axes, [-0.3, 0, 0.3], "s")
+    traces = sources.highpassed[time.usable][rows] @ sources.maps[shown].T
+    without = traces - (source - left)[rows] * pattern[shown]
+    axes = _panel(figure, (0.23, 0.02, 0.54, 0.52), "The channels with and without it")
+    _lanes(axes, traces, without, [sources.info["ch_names"][k] for k in shown])

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 
 DESCRIPTION = "dataset_description.json"
+_VERSION = "1.9.0"  # of the specification that a derivative follows
 _KINDS = ("eeg", "meg", "ieeg")
 _TABLES = ("channels.tsv", "channels.json", "events.tsv", "events.json")
 _POSITIONS = ("electrodes.tsv", "electrodes.json", "coordsystem.json")
@@ -180,15 +181,13 @@ def describe(root: Path, out: Path) -> None:
             (stage / ".bidsignore").write_text(_IGNORED, encoding="utf-8")
         if is_root(out):
             return
-        _library().make_dataset_description(
-            path=stage,
-            name=f"{root.resolve().name}, cleaned",
-            dataset_type="derivative",
-            generated_by=[{"Name": "Headwater", "Version": __version__}],
-            verbose="error",
-        )
         for file in root.glob("participants.*"):
             shutil.copyfile(file, stage / file.name)
-        fields = json.loads((stage / DESCRIPTION).read_text(encoding="utf-8"))
-        fields["DatasetLinks"] = {"raw": root.resolve().as_uri()}
+        fields = {
+            "Name": f"{root.resolve().name}, cleaned",
+            "BIDSVersion": _VERSION,
+            "DatasetType": "derivative",
+            "GeneratedBy": [{"Name": "Headwater", "Version": __version__}],
+            "DatasetLinks": {"raw": root.resolve().as_uri()},
+        }
         (stage / DESCRIPTION).write_text(json.dumps(fields, indent=2), encoding="utf-8")

@@ -176,7 +176,7 @@ class _Cleaner:
         record = jobs[-1].earlier
         model = load(jobs[-1].entry.model)
         components = [Component(**each) for each in record["components"]]
-        shared = (record[name] for name in ("bad_channels", "groups", "labelled_by", "edited"))
+        shared = (record[name] for name in ("bad_channels", "groups", "labelled_by"))
         earlier = Decomposition(model, components, *shared)
         edits = {k: part for job in jobs for k, part in job.edits.items()}
         disputed = {k for job in jobs for k, part in job.edits.items() if part != edits[k]}

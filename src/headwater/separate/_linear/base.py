@@ -146,13 +146,7 @@ class LinearSeparator(BaseSeparator):
         info = getattr(self, "_info", None) if info is None else info
         if info is None:
             raise InputError("The channels' details are unknown. Call to_mne(raw.info).")
-        names = list(getattr(self, "feature_names_in_", eeg.brain_channels(info)))
-        if len(names) != self.n_features_in_:
-            raise InputError(
-                f"The model has {self.n_features_in_} unnamed channels and `info` has "
-                f"{len(names)} good ones. Pass the info of exactly the fitted channels."
-            )
-        picked = eeg.sub_info(info, names)
+        picked = eeg.sub_info(info, eeg.fitted_channels(self, info))
         scale = eeg.scale_by_kind(self.scale_, picked.get_channel_types())
         mixing = self.mixing_
         unmixing = self.components_ * scale

@@ -115,29 +115,28 @@ def innovations(z: Array) -> tuple[Array, Array]:
     return tamed(z)[:2]
 
 
+def _moments(source: Array, knots: int) -> Array:
+    """Sums of the products of the scores' basis functions; in the last row, of their slopes."""
+    offsets = source - np.array(KNOTS[:knots], np.float32)[:, None]
+    inverse = 1 / np.sqrt(offsets * offsets + np.float32(ROUNDING))
+    basis = np.vstack([np.ones_like(source), source, offsets * inverse])
+    slopes = ROUNDING * np.vecdot(inverse * inverse, inverse)
+    return np.vstack([np.vecdot(basis[:, None], basis), [0, len(source), *slopes]], dtype=float)
+
+
 class Densities:
     """-log p(y) = linear y + square y² / 2 + the hyperbolas of `kernels.ica.scores`."""
 
     def __init__(self, y: Array, knots: int) -> None:
         """By score matching (Hyvärinen, 2005), which for these is least squares."""
         y = y[:, :: -(-y.shape[1] // _MOST_ROWS_FOR_DENSITY)]
-        fitted = []
         ridge = np.diag([0, 0, 1, *[_RIDGE] * (knots - 1)]) / y.shape[1] + 1e-9 * np.eye(knots + 2)
-        shares = np.r_[np.full(y.shape[1], 1 / y.shape[1]), np.full(len(_BROAD), _OF_BROAD)]
-        for source in np.hstack([y, np.tile(_BROAD, (len(y), 1))]):
-            offsets = source - np.array(KNOTS[:knots], np.float32)[:, None]
-            inverse = 1 / np.sqrt(offsets**2 + np.float32(ROUNDING))
-            basis = np.vstack([np.ones_like(source), source, offsets * inverse], dtype=float)
-            slopes = np.r_[0, 1, ROUNDING * (inverse * inverse * inverse) @ shares]
-            gram = (basis * shares) @ basis.T + ridge
-            weights = np.linalg.solve(gram, slopes)
-            if weights[1] < _LEAST_SQUARE:  # or the density might have no integral
-                free = np.arange(len(gram)) != 1
-                weights[1] = _LEAST_SQUARE
-                wanted = slopes - _LEAST_SQUARE * gram[1]
-                weights[free] = np.linalg.solve(gram[free][:, free], wanted[free])
-            fitted.append(weights)
-        table = np.array(fitted)
+        moments = np.array([_moments(source, knots) for source in y]) / y.shape[1]
+        moments += _OF_BROAD * _moments(_BROAD, knots)
+        inverse = np.linalg.inv(moments[:, :-1] + ridge)
+        table = np.vecdot(inverse, moments[:, -1:])
+        # With too little weight on y² the density might have no integral, so that is held.
+        table += np.maximum(_LEAST_SQUARE - table[:, 1:2], 0) * inverse[:, 1] / inverse[:, 1, 1:2]
         self.linear = table[:, 0]
         self.square = table[:, 1]
         self.hyperbolas = table[:, 2:]  # (sources, knots)

@@ -3,6 +3,8 @@
 A term is one column of the matrix. It belongs to up to two nodes, its `owners`; -1 is no node.
 A regression costs rows/2 log(residual variance), plus `term_cost` for each term, plus `edge_cost`
 for each node that owns one of them.
+
+The loops are written out, since array expressions double the time that Numba takes to compile.
 """
 
 import numpy as np
@@ -55,9 +57,11 @@ def _price(term: int, owners: Array, state: Array, uses: Array, last: int, edge:
 @kernel
 def _losses(factor: Array, terms: Array, k: int, y: int) -> Array:
     """How much residual variance the removal of each term would add."""
-    losses, row = np.empty(k), np.empty(k)
+    losses = np.empty(k)
+    row = np.empty(k)
     for i in range(k):
-        weight, norm = 0.0, 0.0
+        weight = 0.0
+        norm = 0.0
         for j in range(i, k):  # row i of the triangle's inverse
             value = 1.0 if i == j else 0.0
             for m in range(i, j):
@@ -81,19 +85,24 @@ def stepwise(
     chosen: Array,
 ) -> float:
     """Add terms, then drop them, while the cost falls. `chosen` is the start, and the result."""
-    count, most = len(cov), min(len(cov), _MOST_TERMS, int(rows / 2))
-    factor, terms = np.empty((most, count)), np.empty(most, np.int64)
-    variance, shared, uses = np.empty(count), np.empty(count), np.empty(len(state), np.int64)
-    floor, cost, dropped = _NOTHING * cov[y, y] + 1e-300, 0.0, False
+    count = len(cov)
+    most = min(len(cov), _MOST_TERMS, int(rows / 2))
+    factor = np.empty((most, count))
+    terms = np.empty(most, np.int64)
+    variance = np.empty(count)
+    shared = np.empty(count)
+    floor = _NOTHING * cov[y, y] + 1e-300
     for _ in range(4 * count):
-        k, cost = 0, 0.0
-        for node in range(len(uses)):
-            uses[node] = 0
+        k = 0
+        cost = 0.0
+        uses = np.zeros(len(state), np.int64)
         for t in range(count):
-            variance[t], shared[t] = cov[t, t], cov[y, t]
+            variance[t] = cov[t, t]
+            shared[t] = cov[y, t]
         waiting = 0
         while True:
-            best, gain = -1, 1e-9
+            best = -1
+            gain = 1e-9
             while waiting < count and best < 0:
                 if chosen[waiting]:
                     usable = state[owners[waiting, 0]] and state[owners[waiting, 1]]
@@ -113,24 +122,28 @@ def stepwise(
                         if rows / 2 * ratio - price > gain:  # a bound that spares the logarithm
                             net = rows / 2 * np.log1p(ratio) - price
                             if net > gain:
-                                best, gain = t, net
+                                best = t
+                                gain = net
             if best < 0:
                 break
             cost += term_cost[best] + _price(best, owners, state, uses, 0, edge_cost)
             _enter(cov, y, best, k, factor, variance, shared)
-            chosen[best], terms[k] = True, best
+            chosen[best] = True
+            terms[k] = best
             uses[owners[best, 0]] += 1
             uses[owners[best, 1]] += 1
             k += 1
         left = max(variance[y], floor)
         cost += rows / 2 * np.log(left)
-        losses, gain, dropped = _losses(factor, terms, k, y), 1e-6, False
+        losses = _losses(factor, terms, k, y)
+        gain = 1e-6
         for i in range(k):
             price = term_cost[terms[i]] + _price(terms[i], owners, state, uses, 1, edge_cost)
             net = price - rows / 2 * np.log1p(losses[i] / left)
             if net > gain:
-                best, gain, dropped = terms[i], net, True
-        if not dropped:
+                best = terms[i]
+                gain = net
+        if best < 0:
             break
         chosen[best] = False
     return cost
@@ -152,33 +165,31 @@ def best_place(
 
     Node j is term j of covs[which[j]], and has rows[j] rows. states[j] says what may be its parent.
     """
-    count, size = len(others), covs.shape[1]
-    costs, state = np.zeros(count + 1), np.empty(states.shape[1], np.int8)
-    chosen, kept = np.zeros(size, np.bool_), np.zeros(size, np.bool_)
-    placed = np.ones(states.shape[1], np.bool_)
-    for j in range(count + 1):
-        placed[j] = False
-    for place in range(count + 1):
+    count = len(others)
+    costs = np.empty(count + 1)
+    state = np.empty(states.shape[1], np.int8)
+    placed = np.ones(len(state), np.bool_)  # earlier rows come before every order
+    placed[: count + 1] = False
+    kept = np.zeros(len(owners), np.bool_)
+
+    def cost(child: int, chosen: Array) -> float:
+        """With its parents among those that are placed."""
         for j in range(len(state)):
-            state[j] = states[node, j] if placed[j] else BARRED
-        cov = covs[which[node]]
-        costs[place] += stepwise(cov, node, rows[node], owners, term_cost, edge_cost, state, kept)
-        if place == count:
-            break
-        other = others[place]
-        for j in range(len(state)):
-            state[j] = states[other, j] if placed[j] or j == node else BARRED
-        for t in range(size):
-            chosen[t] = False
-        cov, many = covs[which[other]], rows[other]
-        after = stepwise(cov, other, many, owners, term_cost, edge_cost, state, chosen)
-        used = False
-        for t in range(size):
-            used |= chosen[t] and owners[t, 0] == node
-        if used:
-            state[node] = BARRED
-            before = stepwise(cov, other, many, owners, term_cost, edge_cost, state, chosen)
-            for later in range(place + 1, count + 1):
-                costs[later] += before - after
+            state[j] = states[child, j] if placed[j] else BARRED
+        cov = covs[which[child]]
+        return stepwise(cov, child, rows[child], owners, term_cost, edge_cost, state, chosen)
+
+    lost = 0.0  # by those that `node` has passed, and can no longer be a parent of
+    for place, other in enumerate(others):
+        costs[place] = lost + cost(node, kept)
+        chosen = np.zeros(len(owners), np.bool_)
+        placed[node] = True
+        with_node = cost(other, chosen)
+        placed[node] = False
+        for t in range(len(owners)):
+            if chosen[t] and owners[t, 0] == node:
+                lost += cost(other, chosen) - with_node
+                break
         placed[other] = True
+    costs[count] = lost + cost(node, kept)
     return costs

@@ -35,7 +35,7 @@ from headwater.core.missing import missing_code
 from headwater.core.parallel import serial_blas
 from headwater.core.result import Result, Section
 from headwater.core.stats.marginals import normal_scores, ranks
-from headwater.core.validation import RandomState, as_real, generator
+from headwater.core.validation import RandomState, as_table, generator
 from headwater.measure.independence import entropy, hsic, joint_autocorrelation_time, negentropy
 
 MODELS = {"additive": additive, "location-scale": location_scale, "post-nonlinear": post_nonlinear}
@@ -50,7 +50,6 @@ ASYMMETRIES = {
     "post-nonlinear dependence": 0.16,
     "post-nonlinear likelihood": 0.03,
     "igci": 0.25,
-    "regression error": 0.19,
     "local error": 0.1,
     "noise shape": 0.03,
     "rank likelihood": 0.02,
@@ -58,9 +57,9 @@ ASYMMETRIES = {
 # Log odds from logistic regression on synthetic pairs: python -m benchmarks.causal.direction fit
 WEIGHTS = np.array(
     [
-        [0.73, 0.00, 0.28, 0.66, 0.55, 0.00, 0.09, 0.00, 0.05, 0.26, 0.00],
-        [0.00, 0.00, 0.39, 0.25, 0.23, 0.01, 0.02, 0.00, 0.35, 0.13, 0.46],
-        [1.06, 0.06, 0.46, 0.00, 0.00, 0.00, 0.00, 0.00, 1.10, 0.34, 0.00],
+        [0.73, 0.00, 0.28, 0.66, 0.55, 0.00, 0.09, 0.05, 0.26, 0.00],
+        [0.00, 0.00, 0.39, 0.25, 0.23, 0.01, 0.02, 0.35, 0.13, 0.46],
+        [1.06, 0.06, 0.46, 0.00, 0.00, 0.00, 0.00, 1.10, 0.34, 0.00],
     ]
 )
 # Log odds of about seven to one.
@@ -136,8 +135,11 @@ class OneWay(NamedTuple):
 
 
 def _one_way(cause: _Variable, effect: _Variable, seed: int) -> OneWay:
-    x, y, rows = cause.values, effect.untied, len(cause.values)
-    smoother, cause_entropy = Smoother(x), entropy(cause.untied)
+    x = cause.values
+    y = effect.untied
+    rows = len(cause.values)
+    smoother = Smoother(x)
+    cause_entropy = entropy(cause.untied)
     noises = [fit(smoother, y) for fit in MODELS.values()]
     residuals = np.column_stack([noise.values for noise in noises])
     test = hsic(x[:, None], dithered(residuals, np.random.default_rng(seed), 0.05))
@@ -145,16 +147,14 @@ def _one_way(cause: _Variable, effect: _Variable, seed: int) -> OneWay:
     for name, noise, size in zip(MODELS, noises, test.size[0], strict=True):
         costs[f"{name} dependence"] = np.log(size + 4 / rows)
         costs[f"{name} likelihood"] = cause_entropy + entropy(noise.values) + noise.log_stretch
-    error, reach = noises[0].values, np.ptp(np.quantile(y, [0.002, 0.998]))
     costs["igci"] = np.log(np.ptp(cause.untied)) - cause_entropy
-    costs["regression error"] = np.log(error.std() / reach + 1e-3)
     scaled = noises[1]
     ranked = location_scale(Smoother(normal_scores(x, 0.5)), normal_scores(y, 0.5))
     costs["local error"] = np.log(np.abs(scaled.values).mean() + 1e-3) + scaled.log_stretch
     costs["noise shape"] = -negentropy(z_scores(scaled.values))
     costs["rank likelihood"] = entropy(ranked.values) + ranked.log_stretch
     p_values = dict(zip(MODELS, test.p_value[0].tolist(), strict=True))
-    return OneWay({name: float(cost) for name, cost in costs.items()}, p_values, float(error.std()))
+    return OneWay(costs, p_values, noises[0].values.std())
 
 
 def both_ways(pair: Array, rng: np.random.Generator) -> tuple[OneWay, OneWay]:
@@ -178,17 +178,14 @@ def asymmetries(forward: OneWay, backward: OneWay) -> Array:
 def _read_pair(x: ArrayLike, y: ArrayLike) -> Array:
     if isinstance(x, pd.Series) and isinstance(y, pd.Series) and not x.index.equals(y.index):
         raise InputError("x and y have different indexes. Align them, or pass their values.")
-    columns = [as_real(name, value) for name, value in (("x", x), ("y", y))]
-    for name, column in zip("xy", columns, strict=True):
-        if column.ndim == 0 or column.size != len(column):
-            raise InputError(f"{name} has shape {column.shape}; it must be one column of values.")
-    rows = len(columns[0])
-    if rows != len(columns[1]) or rows < FEWEST_PAIRED_ROWS:
+    first = as_table("x", x, FEWEST_PAIRED_ROWS)
+    second = as_table("y", y, FEWEST_PAIRED_ROWS)
+    if not first.shape == second.shape == (len(first), 1):
         raise InputError(
-            f"x has {rows:,} values and y has {len(columns[1]):,}. They must be the same rows, "
-            f"and at least {FEWEST_PAIRED_ROWS}."
+            f"x has {first.size:,} values and y has {second.size:,}. Each must be one column, and "
+            "of the same rows."
         )
-    return np.column_stack(columns)
+    return np.hstack([first, second])
 
 
 def _arranged(pair: Array, rng: np.random.Generator) -> tuple[Array, float]:
@@ -331,12 +328,13 @@ def direction(
     given = _read_pair(x, y)
     pair, sign = _arranged(given, rng)
     with serial_blas():
-        ways, obstacle = both_ways(pair, rng), _obstacle(pair, method, rng) or _drifting(given)
+        ways = both_ways(pair, rng)
+        obstacle = _obstacle(pair, method, rng) or _drifting(given)
     if any(missing_code(x) or misreadings(x, np.zeros(len(x), int)).any() for x in given.T):
         obstacle = "Some values lie far beyond the rest. If they are codes for missing, drop them."
     forward, backward = ways = (ways[1], ways[0]) if sign < 0 else (ways[0], ways[sign > 0])
     costs = {name: f"{name} likelihood" for name in MODELS} | {"igci": "igci"}
-    scores = {name: backward.costs[key] - forward.costs[key] for name, key in costs.items()}
+    scores = {name: float(backward.costs[key] - forward.costs[key]) for name, key in costs.items()}
     score = float(np.vdot(WEIGHTS, asymmetries(*ways))) if method == "auto" else scores[method]
     if method == "auto" and _noiseless(pair):  # the models of noise see only their own error
         score = scores["igci"]

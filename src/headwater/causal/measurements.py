@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from itertools import compress
 
 import numpy as np
 
@@ -30,8 +31,8 @@ def rounded(value: float, digits: int = 4) -> str:
     return f"{value:,.0f}" if 10**digits - 0.5 <= abs(value) < 1e9 else f"{value:.{digits}g}"
 
 
-def picked(names: Sequence[str], mask: Array) -> list[str]:
-    return [name for name, wanted in zip(names, mask, strict=True) if wanted]
+def picked(names: Iterable[str], mask: Iterable[object]) -> list[str]:
+    return list(compress(names, mask))
 
 
 def varies(values: Array) -> Array:
@@ -73,6 +74,10 @@ def less_fit(values: Array, design: Array) -> Array:
     return values - design @ np.linalg.lstsq(design, values)[0]
 
 
+def spectral_radius(matrix: Array) -> float:
+    return float(abs(np.linalg.eigvals(matrix)).max(initial=0.0))
+
+
 def check_method(method: str, methods: Sequence[str]) -> None:
     if method not in methods:
         raise InputError(
@@ -96,8 +101,9 @@ def check_independent(standard: Array, names: Sequence[str]) -> None:
 
 def identifiers(names: Sequence[str]) -> list[str]:
     """Names that equations can use: 'p44/42' becomes p44_42. Those that are fit stay."""
-    fit = {n for n in names if syntax.NAME.fullmatch(n) and n not in syntax.KEYWORDS}
-    taken, usable = {*fit, *syntax.KEYWORDS}, []
+    fit = set(filter(syntax.is_name, names))
+    taken = {*fit, *syntax.KEYWORDS}
+    usable = []
     for name in names:
         if name not in fit:
             name = re.sub(r"\W+", "_", name).strip("_")

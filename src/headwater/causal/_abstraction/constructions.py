@@ -10,7 +10,7 @@ from typing import NamedTuple
 import networkx as nx
 import numpy as np
 import scipy.linalg
-from numpy.linalg import eigvals, matrix_rank, norm
+from numpy.linalg import matrix_rank, norm
 from scipy import sparse
 
 from headwater.causal._scm.arithmetic import FUNCTIONS, Function
@@ -30,7 +30,7 @@ from headwater.causal._scm.syntax import (
     weighted_sum,
 )
 from headwater.causal._scm.transformation import Transformation
-from headwater.causal.measurements import fresh
+from headwater.causal.measurements import fresh, spectral_radius
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, listing
 
@@ -409,7 +409,7 @@ def _check_contraction(dynamics: SEM) -> None:
             if np.isfinite(ends).all():  # the better of that bound and one in the Euclidean norm
                 middle = norm(ends.mean(axis=2), 2)
                 euclidean = middle + norm(np.ptp(ends, axis=2), 2) / 2
-                factor = min(_spectral_radius(abs(ends).max(axis=2)), euclidean)
+                factor = min(spectral_radius(abs(ends).max(axis=2)), euclidean)
             if factor >= 1 - TOLERANCE:
                 size = f"by a factor of {factor:.6g}" if factor < math.inf else "without bound"
                 raise InputError(
@@ -417,10 +417,6 @@ def _check_contraction(dynamics: SEM) -> None:
                     f"update of {listing(block)} may stretch a difference {size}, and that must be "
                     "below 1. Damp or bound the dynamics, or do not allow that intervention."
                 )
-
-
-def _spectral_radius(matrix: Array) -> float:
-    return abs(eigvals(matrix)).max(initial=0.0)
 
 
 def equilibrium(dynamics: SEM) -> Transformation:
@@ -454,7 +450,7 @@ def equilibrium(dynamics: SEM) -> Transformation:
     equations = LinearEquations.of(dynamics, names)
     for family in dynamics._by_targets():
         free = ~np.isin(names, family.targets)
-        radius = _spectral_radius(equations.effects[free][:, free])
+        radius = spectral_radius(equations.effects[free][:, free])
         if radius >= 1 - TOLERANCE:
             raise InputError(
                 f"Under {dynamics._label(family)} the dynamics do not settle: the block of "

@@ -221,7 +221,8 @@ def complete_rows(columns: Mapping[str, Column], notes: list[str]) -> Array:
     notes.append(f"{text}, and only those are used. Values are missing in {worst}.")
     differing = []
     for name, (values, _) in columns.items():
-        kept, lost = values[complete], values[~complete & ~gaps[name]]
+        kept = values[complete]
+        lost = values[~complete & ~gaps[name]]
         error = np.nanstd(values) * np.sqrt(1 / len(kept) + 1 / max(len(lost), 1))
         if len(lost) > FEWEST_ROWS and abs(kept.mean() - lost.mean()) > 4 * error:
             differing.append(name)

@@ -48,9 +48,13 @@ class GraphEvidence:
     def __init__(
         self, fitted: FittedGraph, optima: Sequence[Graph], wider: FittedGraph | None = None
     ) -> None:
-        self.fitted, self.optima, self.wider = fitted, optima, wider
+        self.fitted = fitted
+        self.optima = optima
+        self.wider = wider
         self.search = search = fitted.search
-        self.study, self.terms, self.count = search.study, search.terms, search.count
+        self.study = search.study
+        self.terms = search.terms
+        self.count = search.count
         self.parents = fitted.graph.parents
         self.rng = np.random.default_rng(search.seed)
 
@@ -84,7 +88,8 @@ class GraphEvidence:
                     is_turned = cause < search.count and effect in rival.parents[cause]
                     table = turned if is_turned else absent
                     table[effect, cause] = min(table[effect, cause], rival.behind(best))
-        absent, turned = absent / search.temper, turned / search.temper
+        absent = absent / search.temper
+        turned = turned / search.temper
         # An edge that vanishes when its ends change places has no rival the other way round.
         turned = np.where(np.isinf(turned), absent + _DIRECTED, turned)
         return np.array([absent, np.where(self.told, np.inf, turned)])
@@ -101,7 +106,8 @@ class GraphEvidence:
     @cached_property
     def told(self) -> Array:
         """The directions that follow from time or from knowledge."""
-        knowledge, told = self.search.knowledge, np.ones_like(self.search.allowed)
+        knowledge = self.search.knowledge
+        told = np.ones_like(self.search.allowed)
         told[:, : self.count] = knowledge.required | knowledge.ruled_out.T
         return told
 
@@ -112,13 +118,9 @@ class GraphEvidence:
         among_many = max(np.log10(len(gains)), 1) ** 2.5
         return (gains > _SHAPED * among_many) & ~self.study.coarse
 
-    @cached_property
+    @property
     def acted_on(self) -> Array:
-        """(conditions, variables): the mechanisms that each condition is found to change."""
-        acted_on = self.fitted.shifted & (not self.search.model.batches)
-        for child, regimes in enumerate(self.fitted.regimes):
-            acted_on[list(regimes.apart), child] = True
-        return acted_on
+        return self.fitted.acted_on
 
     def _reversible(self, fixed: Array) -> Array:
         """Earlier rows and conditions are causes too, and make colliders like any other."""
@@ -139,9 +141,11 @@ class GraphEvidence:
 
     def _pair(self, effect: int, cause: int) -> Array:
         """The cause and the effect as two rows, with what their other causes add taken out."""
-        fit, terms = self.fitted.numeric[effect], self.terms
+        fit = self.fitted.numeric[effect]
+        terms = self.terms
         through_cause = (terms.owners[fit.terms] == cause).any(axis=1)
-        x, columns = terms.standard[cause], terms.columns[fit.terms[through_cause]]
+        x = terms.standard[cause]
+        columns = terms.columns[fit.terms[through_cause]]
         if fit.terms[through_cause].tolist() == [cause]:  # a line carries the cause's own noise
             x = self.fitted.residual(cause)
             columns = x[None]
@@ -159,7 +163,8 @@ class GraphEvidence:
     @cached_property
     def undirected(self) -> tuple[Array, Array]:
         """The edges that an equivalent graph reverses, and those that a curved sensor would."""
-        fitted, count = self.fitted, self.count
+        fitted = self.fitted
+        count = self.count
         decisive = self.margins[1][:, :count] >= _DIRECTED
         was_set = np.array([bool(regimes.hard) for regimes in fitted.regimes])
         fixed = decisive & (was_set | was_set[:, None])
@@ -190,12 +195,13 @@ class GraphEvidence:
         dependent = self.dependent.copy()
         for link in self.explained_away:
             dependent[link] = dependent[link[::-1]] = False
-        return dependent.sum(axis=1) > 0
+        return dependent.any(axis=1)
 
     @cached_property
     def changed(self) -> Array:
         """(conditions, variables): mechanisms that differ by more than a shift, though not set."""
-        search, changed = self.search, np.zeros_like(self.study.targets)
+        search = self.search
+        changed = np.zeros_like(self.study.targets)
         sizes = np.array([len(rows) for rows in search.members])
         for child, parents in enumerate(self.parents if len(sizes) > 1 else ()):
             gains = search.misfits(child, parents, self.fitted.apart(child))
@@ -218,14 +224,18 @@ class GraphEvidence:
 
     def _explained_by_error(self, effect: int, cause: int) -> bool:
         """A parent that is measured with error leaves part of its effect to its correlates."""
-        kinds, fit = self.terms.kinds, self.fitted.numeric.get(effect)
+        kinds = self.terms.kinds
+        fit = self.fitted.numeric.get(effect)
         if fit is None or cause not in fit.terms or kinds[cause] != Kind.LINEAR:
             return False
-        at, cov = fit.terms, self.search.cov(effect)
+        at = fit.terms
+        cov = self.search.cov(self.search.excluded[effect])
         noisy = (kinds[at] == Kind.LINEAR) & (at != cause)
         if not noisy.any():
             return False
-        among, shared, place = cov[np.ix_(at, at)], cov[at, effect], at.tolist().index(cause)
+        among = cov[np.ix_(at, at)]
+        shared = cov[at, effect]
+        place = at.tolist().index(cause)
         inverse = np.linalg.pinv(among)
         sign = np.sign((inverse @ shared)[place])
         stderr = np.sqrt(inverse[place, place] * fit.residual.var() / len(fit.residual))
@@ -303,7 +313,8 @@ class GraphEvidence:
 
     def _moved_by_intervention(self, effect: int, cause: int) -> bool:
         """Whether a condition changes the cause, and reaches the effect through the cause alone."""
-        search, apart = self.search, self.fitted.apart(effect)
+        search = self.search
+        apart = self.fitted.apart(effect)
         side_effects = self.acted_on[:, effect] | self.changed[:, effect]
         instruments = self.acted_on[:, cause % search.count] & ~side_effects
         if not instruments.any() or (len(instruments) == 2 and side_effects.any()):
@@ -318,7 +329,8 @@ class GraphEvidence:
 
     def _passes_through(self, witness: int, cause: int, effect: int) -> bool:
         """Whether the witness tells of the effect while the cause is unknown, and only then."""
-        search, parents = self.search, self.parents[effect]
+        search = self.search
+        parents = self.parents[effect]
         unknown, known = (
             search.cost(effect, given) - search.cost(effect, tuple(sorted({*given, witness})))
             for given in (all_but(parents, cause), parents)
@@ -332,13 +344,15 @@ class GraphEvidence:
         That takes a witness: a neighbour of the cause that is known not to be its effect, and that
         is no neighbour of the effect. A hidden cause would leave those two independent.
         """
-        mask, count = self.fitted.mask, self.count
+        mask = self.fitted.mask
+        count = self.count
         # Within one row of a series, effects are faster than the sampling. The row then blends
         # several steps, which breaks the independences that a witness relies on.
         if self.study.lags and cause < count:
             return False
         earlier = cause - cause % count  # a lagged cause has the same neighbours, as much earlier
-        weights, total = arrowheads[cause % count], 0.0
+        weights = arrowheads[cause % count]
+        total = 0.0
         for neighbour in np.flatnonzero(weights[: len(weights) - earlier]).tolist():
             witness = neighbour + earlier
             adjacent = mask[effect, witness] or (witness < count and mask[witness, effect])
@@ -379,8 +393,10 @@ class GraphEvidence:
     # All of it, for each edge
 
     def _doubts(self, effect: int, cause: int) -> EdgeEvidence:
-        link, study = (effect, cause), self.study
-        is_lagged, presence = cause >= study.count, self._presence(effect, cause)
+        link = (effect, cause)
+        study = self.study
+        is_lagged = cause >= study.count
+        presence = self._presence(effect, cause)
         undirected, curved = (not is_lagged and mask[link] for mask in self.undirected)
         margin = 0.0 if undirected else self.margins[1][link]
         doubts = {

@@ -32,6 +32,7 @@ from headwater.causal.measurements import (
     picked,
     quoted,
     rounded,
+    spectral_radius,
     unit_scale,
 )
 from headwater.core.arrays import Array, standardise
@@ -93,7 +94,8 @@ class CyclicModel(Result):
         SEM
             With a distribution of noise fitted to each residual.
         """
-        return linear_model(self.variables, self.adjacency, self._values)
+        residuals = self._values.T - self.adjacency @ self._values.T
+        return linear_model(self.variables, self.adjacency, residuals)
 
 
 def _leaks(data: Array, mixing: Array, seed: int) -> Array:
@@ -120,7 +122,8 @@ def _pruned(row: Array, pivot: int, covariance: Array, threshold: float) -> tupl
             break
         k = left.pop(evidence.argmin())
         gain = covariance[k] / covariance[k, k]
-        row, covariance = row - gain * row[k], covariance - np.outer(gain, covariance[k])
+        row = row - gain * row[k]
+        covariance = covariance - np.outer(gain, covariance[k])
     kept = np.isin(np.arange(len(row)), [pivot, *left])
     return np.where(kept, row, 0.0), covariance * np.outer(kept, kept)
 
@@ -173,7 +176,9 @@ def _models(
     frame: pd.DataFrame, alpha: float, rng: np.random.Generator
 ) -> tuple[tuple[CyclicModel, ...], Array]:
     """The models, most stable first, and a mask of the columns whose noise stays dependent."""
-    values, names, notes = frame.to_numpy(), list(frame.columns), []
+    values = frame.to_numpy()
+    names = list(frame.columns)
+    notes = []
     data, scale = unit_scale(values)
     unmixing = _unmixing(data, names, rng)
     seeds = rng.integers(2**31, size=_RESAMPLES).tolist()
@@ -187,14 +192,14 @@ def _models(
     ]
     pruned = np.array([row for row, _ in equations])
     no_edges = np.zeros(pruned.shape, bool)
-    dependent = dependent_noise(data, data @ pruned.T, no_edges, rng).sum(axis=1) > 0
+    dependent = dependent_noise(data, data @ pruned.T, no_edges, rng).any(axis=1)
     if dependent.any():
         notes.append(
             f"The noise of {quoted(picked(names, dependent))} is still dependent. "
             "A hidden common cause or a nonlinear effect would do that, and then none of these "
             "models is right. Measure the common cause, or transform the columns."
         )
-    coarse = [name for name in names if is_coarse(frame[name].to_numpy())]
+    coarse = picked(names, map(is_coarse, values.T))
     if coarse:
         notes.append(
             f"Discrete or heavily tied: {quoted(coarse)}. Such a column looks like a cause even "
@@ -210,7 +215,7 @@ def _models(
     solutions = []
     for rows in choices:
         solved = np.stack([_solved_for(k, *equations[row]) for k, row in enumerate(rows)], axis=1)
-        radius = float(np.abs(np.linalg.eigvals(solved[0])).max())
+        radius = spectral_radius(solved[0])
         solutions.append((radius, solved * scale[:, None] / scale + 0.0))
     solutions.sort(key=lambda solution: solution[0])
     if solutions[0][0] >= 1:
@@ -272,7 +277,9 @@ def _only_stable(models: Sequence[CyclicModel]) -> SEM:
 def from_observations(study: CausalStudy, alpha: float, rng: np.random.Generator) -> Proposal:
     """The most stable of the cyclic models. Its edges are plausible at best."""
     models, dependent = _models(pd.DataFrame(study.values, columns=study.names), alpha, rng)
-    best, edges, slopes = models[0], {}, {}
+    best = models[0]
+    edges = {}
+    slopes = {}
     rivals = [model for model in models[1:] if model.stable or not best.stable]
     for link in links_of(best.adjacency):
         doubts = {
@@ -331,7 +338,8 @@ def _equation(
     x = data[rows] - data[rows].mean(axis=0)
     tools = np.column_stack([*_instruments(study, data, child, hard), *data.T[exogenous]])[rows]
     basis, strength, _ = np.linalg.svd(standardise(tools.astype(float)), full_matrices=False)
-    seen, causes = basis[:, strength > 1e-6 * strength[0]].T @ x, list(candidates)
+    seen = basis[:, strength > 1e-6 * strength[0]].T @ x
+    causes = list(candidates)
     # Each direction among the causes must be moved by the instruments far more than by chance.
     whitened = seen[:, causes] @ np.linalg.inv(np.linalg.cholesky(x[:, causes].T @ x[:, causes])).T
     moved = np.linalg.svd(whitened, compute_uv=False) ** 2 * len(x) > 10 + 2 * len(seen)
@@ -363,7 +371,8 @@ def _loops(mask: Array) -> list[list[int]]:
 
 def _equations(study: CausalStudy, data: Array, level: float, price: float) -> dict[int, _Equation]:
     """For the targets. Where some variables were never set, only a loop's members are estimated."""
-    aimed, moves = study.targets.sum(axis=0) > 0, _moves(study, data, level)
+    aimed = study.targets.sum(axis=0) > 0
+    moves = _moves(study, data, level)
     equations = {}
     for child in range(study.count) if aimed.all() else sorted(set().union(*_loops(moves))):
         others = [k for k in range(study.count) if k != child]
@@ -382,7 +391,8 @@ def _is_direct(study: CausalStudy, data: Array, child: int, causes: list[int], c
     """Whether the cause was set, and no variable that was never set could relay its effect."""
     if not study.targets[:, cause].any():
         return False
-    rows, known = standardise(data[study.targets[study.condition, cause]]), [child, *causes]
+    rows = standardise(data[study.targets[study.condition, cause]])
+    known = [child, *causes]
 
     def linked(end: int, between: int) -> bool:
         left = less_fit(rows, rows[:, [k for k in known if k != end]])
@@ -402,7 +412,8 @@ def from_interventions(
     study: CausalStudy, acyclic: Proposal, level: float, insist: bool
 ) -> Proposal:
     """The cyclic model, if it has a cycle and fits or the caller insists; else `acyclic`."""
-    (data, scale), price = unit_scale(study.values), stats.chi2.isf(level, 1) / 2
+    (data, scale) = unit_scale(study.values)
+    price = stats.chi2.isf(level, 1) / 2
     equations = _equations(study, data, level, price)
     if insist and not equations:
         raise InputError(
@@ -443,16 +454,18 @@ def from_interventions(
     adjacency = np.zeros(mask.shape)
     for link, (weight, _) in slopes.items():
         adjacency[link] = weight
-    radius = np.abs(np.linalg.eigvals(adjacency)).max()
+    radius = spectral_radius(adjacency)
     unstable = f"The feedback is unstable: its spectral radius is {radius:.3g}, not below 1."
     cycles = "; and through ".join(quoted(study.names[k] for k in loop) for loop in loops)
     text = f"Interventions show a cycle through {cycles}." if loops else "There is no cycle."
-    free = ~study.targets[study.condition]
+    left = study.values.T - adjacency @ study.values.T
+    free = ~study.targets[study.condition].T
+    residuals = [x[rows] if rows.any() else x for x, rows in zip(left, free, strict=True)]
     return acyclic._replace(
         model=f"linear with feedback, under {len(study.conditions)} conditions",
         edges=edges,
         slopes=slopes,
-        to_sem=partial(linear_model, study.names, adjacency, study.values, free),
+        to_sem=partial(linear_model, study.names, adjacency, residuals),
         confounded=(),
         targets={
             name: dict.fromkeys(picked(study.names, row), "given")

@@ -7,12 +7,18 @@ import numpy as np
 from scipy import special
 
 from headwater.causal._discovery.columns import State
-from headwater.causal._discovery.mechanisms import CategoricalFit, Kind, NumericFit, Rows
+from headwater.causal._discovery.mechanisms import (
+    CategoricalFit,
+    Kind,
+    NumericFit,
+    Rows,
+    covariance,
+)
 from headwater.causal._discovery.search import Graph, GraphSearch, Regimes
 from headwater.causal._scm import syntax
 from headwater.causal._scm.distributions import Table
 from headwater.causal._scm.sem import SEM
-from headwater.causal.equations import noise_like, variable_names
+from headwater.causal.equations import added, noise_like, variable_names, written_sum
 from headwater.causal.measurements import fresh, is_coarse, z_scores
 from headwater.core.arrays import Array
 
@@ -30,8 +36,10 @@ def _noise(fit: NumericFit | CategoricalFit, states: Array, rng: np.random.Gener
 
 class FittedGraph:
     def __init__(self, search: GraphSearch, graph: Graph) -> None:
-        self.search, self.graph = search, graph
-        self.study, self.terms = search.study, search.terms
+        self.search = search
+        self.graph = graph
+        self.study = search.study
+        self.terms = search.terms
 
     @cached_property
     def regimes(self) -> list[Regimes]:
@@ -66,13 +74,16 @@ class FittedGraph:
     @cached_property
     def noise(self) -> Array:
         """(rows, variables), standardised within each regime."""
-        search, rng = self.search, np.random.default_rng([self.search.seed, 1])
+        search = self.search
+        rng = np.random.default_rng([self.search.seed, 1])
         noise = np.zeros((search.count, len(self.study.values)))
         for child, parents in enumerate(self.graph.parents):
-            states, rows = search.terms.codes[child], self.rows(child)
+            states = search.terms.codes[child]
+            rows = self.rows(child)
             noise[child, rows] = _noise(self.fits[child], states[rows], rng)
             for k in self.apart(child):
-                rows, kept = search.members[k], k not in self.regimes[child].hard
+                rows = search.members[k]
+                kept = k not in self.regimes[child].hard
                 if len(rows) > 3:
                     fit = search.mechanisms.fit(child, parents if kept else (), rows)
                     noise[child, rows] = _noise(fit, states[rows], rng)
@@ -100,28 +111,21 @@ class FittedGraph:
         return shifted
 
     @cached_property
-    def reference(self) -> int:
-        """The first of the conditions that act on fewest variables."""
-        changes = self.shifted.sum(axis=1) * (not self.search.model.batches)
-        for regimes in self.regimes:
-            changes[list(regimes.apart)] += 1
-        return int(changes.argmin())
+    def acted_on(self) -> Array:
+        """(conditions, variables): the mechanisms that each condition is found to change."""
+        acted_on = self.shifted & (not self.search.model.batches)
+        for child, regimes in enumerate(self.regimes):
+            acted_on[list(regimes.apart), child] = True
+        return acted_on
 
     def nonlinear(self, child: int) -> bool:
         fit = self.numeric.get(child)
         return fit is not None and bool((self.terms.kinds[fit.terms] >= Kind.POWER).any())
 
     def heteroscedastic(self, child: int) -> bool:
-        fit, kinds = self.numeric.get(child), self.terms.kinds
+        fit = self.numeric.get(child)
+        kinds = self.terms.kinds
         return fit is not None and any(t < 0 or kinds[t] != Kind.SHIFT for t, _ in fit.features)
-
-
-def _sum(terms: Iterable[tuple[str, float]], constant: float = 0.0) -> str:
-    """Each text is a name, or in brackets."""
-    parts = [f"{syntax.spell(float(weight))}*{text}" for text, weight in terms if weight]
-    if constant or not parts:
-        parts.append(syntax.spell(float(constant)))
-    return " + ".join(parts).replace("+ -", "- ")
 
 
 def _squashed(z: str) -> str:
@@ -132,18 +136,24 @@ class _Writer:
     """Collects the equations, noises and definitions of an SEM, as text."""
 
     def __init__(self, fitted: FittedGraph) -> None:
-        self.fitted, self.study, self.terms = fitted, fitted.study, fitted.terms
+        self.fitted = fitted
+        self.study = fitted.study
+        self.terms = fitted.terms
         self.names = variable_names(self.study.names)
-        self.taken, count = set(self.names), self.study.count
+        self.taken = set(self.names)
+        count = self.study.count
         for node in range(count, self.terms.nodes):
             self.names.append(fresh(f"{self.names[node % count]}_lag{node // count}", self.taken))
         self.equations: dict[str, str | Table] = {}
         self.noise: dict[str, syntax.Node | str] = {}
         self.definitions: dict[str, str | Table] = {}
         self.defined: dict[str, str] = {}
-        self.shocks: dict[int, tuple[str, Array]] = {}  # each noise, as text and on every row
+        self.shocks = np.zeros(self.study.values.shape)  # each variable's noise, in its own units
+        self.shock_texts: dict[int, str] = {}
 
-    def define(self, stem: str, value: str | Table) -> str:
+    def define(self, prefix: str, node: int, value: str | Table) -> str:
+        """The name of a definition that belongs to a node, such as z_age. Each is made once."""
+        stem = f"{prefix}_{self.names[node]}"
         if stem not in self.defined:
             self.defined[stem] = fresh(stem, self.taken)
             self.definitions[self.defined[stem]] = value
@@ -158,30 +168,32 @@ class _Writer:
 
     def code(self, node: int) -> str:
         """A categorical node's state, as its number from 0."""
-        name, states = self.names[node], self.states(node)
+        name = self.names[node]
+        states = self.states(node)
         if self.keeps_codes(node):
             return name
         middles = np.add(states[1:], states[:-1]) / 2
         return self.define(
-            f"code_{name}", " + ".join(f"({name} > {syntax.spell(float(x))})" for x in middles)
+            "code", node, " + ".join(f"({name} > {syntax.spell(x)})" for x in middles)
         )
 
     def working(self, node: int) -> str:
         """A numeric node on the scale that it was fitted on."""
-        offset, name = self.terms.offsets.get(node % self.study.count), self.names[node]
-        if offset is None:
-            return name
-        return f"log({name} + {syntax.spell(offset)})" if offset else f"log({name})"
+        offset = self.terms.offsets.get(node % self.study.count)
+        name = self.names[node]
+        return name if offset is None else f"log({written_sum([(name, 1)], offset)})"
 
     def standard(self, node: int) -> str:
         value = self.code(node) if self.states(node) else self.working(node)
         scale = self.terms.scale[node]
         return self.define(
-            f"z_{self.names[node]}", _sum([(value, 1 / scale)], -self.terms.mean[node] / scale)
+            "z",
+            node,
+            written_sum([(value, 1 / scale)], -self.terms.mean[node] / scale),
         )
 
     def combination(self, at: Iterable[int], weights: Array, constant: float) -> str:
-        """A weighted sum of terms, under the reference condition."""
+        """A weighted sum of terms, under the first condition that acts on fewest variables."""
         parts: list[tuple[str, float]] = []
         for term, weight in zip(at, weights, strict=True):
             kind, node, detail = self.terms.terms[term]
@@ -189,19 +201,20 @@ class _Writer:
                 parts.append((self.working(node), weight / self.terms.scale[node]))
                 constant -= weight * self.terms.mean[node] / self.terms.scale[node]
             elif kind == Kind.SHIFT:
-                constant += weight * (detail == self.fitted.reference)
+                constant += weight * (detail == self.fitted.acted_on.sum(axis=1).argmin())
             elif kind == Kind.STATE:
                 parts.append((f"({self.code(node)} == {detail})", weight))
             elif kind == Kind.PRODUCT:
                 parts.append((f"({self.standard(node)}*{self.standard(detail)})", weight))
             else:
-                z, (level, slope, *powers) = self.standard(node), self.terms.recipes[node][detail]
-                w = self.define(f"w_{self.names[node]}", _squashed(z))
-                curve = _sum(
+                z = self.standard(node)
+                level, slope, *powers = self.terms.recipes[node][detail]
+                w = self.define("w", node, _squashed(z))
+                curve = written_sum(
                     [(z, slope), *((f"{w}**{k}", x) for k, x in enumerate(powers, 2))], level
                 )
-                parts.append((self.define(f"curve{detail}_{self.names[node]}", curve), weight))
-        return _sum(parts, constant)
+                parts.append((self.define(f"curve{detail}", node, curve), weight))
+        return written_sum(parts, constant)
 
     def size(self, child: int, fit: NumericFit) -> str:
         """The factor before a heteroscedastic noise, or nothing."""
@@ -212,31 +225,29 @@ class _Writer:
                 index = self.combination(
                     fit.terms, fit.weights / mean.std(), -mean.mean() / mean.std()
                 )
-                z = self.define(f"m_{self.names[child]}", index)
+                z = self.define("m", child, index)
             else:
                 z = f"({self.combination([term], np.ones(1), 0.0)})"
             parts.append(f"log1p({z}**2/3)" if form else _squashed(z))
-        logarithm = _sum(zip(parts, fit.scale_weights, strict=True), fit.scale_constant)
+        logarithm = written_sum(zip(parts, fit.scale_weights, strict=True), fit.scale_constant)
         return f"exp({logarithm})*" if parts else ""
 
     def shock(self, child: int, fit: NumericFit, partners: Sequence[int]) -> str:
         """Its noise, of which a hidden cause shares a part with each earlier partner."""
         rows = self.fitted.rows(child)
-        whole, parts = np.zeros(len(self.study.values)), []
-        whole[rows] = left = fit.noise * self.terms.scale[child]
-        known = [self.shocks[k] for k in partners if k in self.shocks]
-        if known:
-            design = np.column_stack([values[rows] for _, values in known])
-            weights = np.linalg.lstsq(design, left)[0]
-            parts = [(f"({text})", x) for (text, _), x in zip(known, weights, strict=True)]
-            left = left - design @ weights
-        text = noise_like(self.names[child], left, self.taken, self.noise)
-        text = f"{_sum(parts)} + {text}" if parts else text
-        self.shocks[child] = text, whole
+        noise = self.shocks[rows, child] = fit.noise * self.terms.scale[child]
+        earlier = [k for k in partners if k in self.shock_texts]
+        design = self.shocks[rows][:, earlier]
+        weights = np.linalg.lstsq(design, noise)[0]
+        shared = written_sum(zip(map(self.shock_texts.get, earlier), weights, strict=True))
+        rest = noise_like(self.names[child], noise - design @ weights, self.taken, self.noise)
+        text = added(shared, rest)
+        self.shock_texts[child] = f"({text})"
         return text
 
     def set_numeric(self, node: int, text: str) -> None:
-        column, offset = self.study.values[:, node], self.terms.offsets.get(node % self.study.count)
+        column = self.study.values[:, node]
+        offset = self.terms.offsets.get(node % self.study.count)
         if offset is not None:
             text = f"max(exp({text}) - {syntax.spell(offset)}, 0)" if offset else f"exp({text})"
         if is_coarse(column) and (column == column.round()).all():
@@ -244,65 +255,55 @@ class _Writer:
         self.equations[self.names[node]] = text
 
     def numeric(self, child: int, fit: NumericFit, partners: Sequence[int]) -> None:
-        scale, size = self.terms.scale[child], self.size(child, fit)
+        scale = self.terms.scale[child]
+        size = self.size(child, fit)
         constant = fit.intercept * scale + self.terms.mean[child]
         mean = self.combination(fit.terms, fit.weights * scale, constant)
         shock = self.shock(child, fit, partners)
-        self.set_numeric(
-            child, f"{mean} + {size}({shock})" if size else f"{mean} + {shock}".replace("+ -", "- ")
-        )
+        self.set_numeric(child, added(mean, f"{size}({shock})" if size else shock))
 
-    def set_categorical(self, node: int, table: Table) -> None:
-        name, states = self.names[node], self.states(node)
-        if self.keeps_codes(node):
-            named = [state for state in states if isinstance(state, str)]
-            self.equations[name] = Table(table.probabilities, table.parents, named)
-        else:
-            drawn = self.define(f"state_{name}", table)
-            self.equations[name] = _sum(
-                (f"({drawn} == {k})", float(x)) for k, x in enumerate(states)
-            )
+    def set_categorical(self, node: int, probabilities: Array, parents: Sequence[str] = ()) -> None:
+        states = self.states(node)
+        equation: str | Table = Table(
+            probabilities, parents, [s for s in states if isinstance(s, str)]
+        )
+        if not self.keeps_codes(node):
+            drawn = self.define("state", node, equation)
+            equation = written_sum((f"({drawn} == {k})", float(x)) for k, x in enumerate(states))
+        self.equations[self.names[node]] = equation
 
     def categorical(self, child: int, fit: CategoricalFit) -> None:
-        parents, name = self.fitted.graph.parents[child], self.names[child]
+        parents = self.fitted.graph.parents[child]
         if not len(fit.terms):
-            shape = self.terms.levels[[*parents, child]]
-            self.set_categorical(
-                child, Table(fit.weights.reshape(shape), [self.code(k) for k in parents])
-            )
+            table = fit.weights.reshape(self.terms.levels[[*parents, child]])
+            self.set_categorical(child, table, list(map(self.code, parents)))
             return
-        utilities = [  # the state with the greatest is a draw from the logit
+        # The state with the greatest utility is a draw from the logit.
+        utilities = [
             self.define(
-                f"u{k}_{name}",
-                f"{self.combination(fit.terms, x[1:], x[0])} + gumbel(0, 1)",
+                f"u{k}", child, f"{self.combination(fit.terms, x[1:], x[0])} + gumbel(0, 1)"
             )
             for k, x in enumerate(fit.weights.T)
         ]
-        most = self.define(f"most_{name}", f"max({', '.join(utilities)})")
-        drawn = self.define(
-            f"drawn_{name}", _sum((f"({u} == {most})", k) for k, u in enumerate(utilities))
-        )
-        self.set_categorical(child, Table(np.eye(len(utilities)), [drawn]))
+        most = self.define("most", child, f"max({', '.join(utilities)})")
+        position = written_sum((f"({u} == {most})", k) for k, u in enumerate(utilities))
+        self.set_categorical(child, np.eye(len(utilities)), [self.define("drawn", child, position)])
 
     def past(self) -> None:
         """The earlier values that are causes. Numbers keep their covariance."""
         count = self.study.count
-        nodes = (count + np.flatnonzero(self.fitted.mask[:, count:].any(axis=0))).tolist()
-        numeric = [node for node in nodes if not self.states(node)]
-        standard = self.terms.standard[numeric]
-        factor = np.linalg.cholesky(
-            standard @ standard.T / standard.shape[1] + 1e-10 * np.eye(len(numeric))
-        )
+        nodes = count + np.flatnonzero(self.fitted.mask[:, count:].any(axis=0))
+        numeric = nodes[self.terms.levels[nodes] == 0]
+        cov = covariance(self.terms.standard[numeric])
+        factor = np.linalg.cholesky(cov + 1e-10 * np.eye(len(cov)))
         draws = [fresh(f"E_{self.names[node]}", self.taken) for node in numeric]
         self.noise |= dict.fromkeys(draws, "normal(0, 1)")
         for node, row in zip(numeric, factor, strict=True):
-            self.set_numeric(
-                node,
-                _sum(zip(draws, row * self.terms.scale[node], strict=True), self.terms.mean[node]),
-            )
-        for node in sorted({*nodes} - {*numeric}):
+            parts = zip(draws, row * self.terms.scale[node], strict=True)
+            self.set_numeric(node, written_sum(parts, self.terms.mean[node]))
+        for node in np.setdiff1d(nodes, numeric):
             counts = np.bincount(self.terms.codes[node], minlength=self.terms.levels[node])
-            self.set_categorical(node, Table(counts / counts.sum()))
+            self.set_categorical(node, counts / counts.sum())
 
 
 def fitted_model(fitted: FittedGraph, confounded: Sequence[tuple[int, int]]) -> SEM:

@@ -46,7 +46,8 @@ def shared_cause_likelihoods(u: Array, v: Array, powers: Array) -> Array:
     With r their correlation, u = r**p h + noise and v = r**(1 - p) h + noise. At 0, u causes v; at
     1, v causes u. The distributions of h and both noises are free, and EM fits them to a histogram.
     """
-    correlation, inside = float(u @ v / len(u)), np.maximum(np.abs(u), np.abs(v)) < _GRID[-1]
+    correlation = float(u @ v / len(u))
+    inside = np.maximum(np.abs(u), np.abs(v)) < _GRID[-1]
     first, second = (
         np.rint((x[inside] - _PLACES[0]) / _FINE).astype(np.intp)
         for x in (u, v * np.sign(correlation))
@@ -85,23 +86,28 @@ class Suspicion(NamedTuple):
 
 def suspicion(fitted: FittedGraph, cause: int, effect: int, shape_can_tell: bool) -> Suspicion:
     """For an instantaneous edge between numeric variables."""
-    search, terms = fitted.search, fitted.terms
-    rows, others = fitted.rows(effect), all_but(fitted.graph.parents[effect], cause)
+    search = fitted.search
+    terms = fitted.terms
+    rows = fitted.rows(effect)
+    others = all_but(fitted.graph.parents[effect], cause)
     noise = np.nan_to_num(fitted.residual(cause))  # setting a cause cuts it off from a hidden one
-    y, noise = terms.response[effect, rows], noise[rows]
+    y = terms.response[effect, rows]
+    noise = noise[rows]
     # The cause's own parents could be real parents of the effect too, at their price.
     upstream = [k for k in fitted.graph.parents[cause] if search.allowed[effect, k]]
     at = terms.owned([*others, *upstream])
     used = np.isin(at, fitted.numeric[effect].terms)
     at, used = (part[used | (terms.kinds[at] < Kind.POWER)] for part in (at, used))
     costs = np.where(terms.kinds[at] <= Kind.STATE, search.edge_cost, search.mechanisms.costs[at])
-    columns, results = terms.columns[at][:, rows], []
+    columns = terms.columns[at][:, rows]
+    results = []
     for link in (terms.standard[cause, rows], noise):
         cov = covariance(np.vstack([columns, link, y]))
         kept, weights = selected(cov, len(y), np.append(costs, -1.0), np.append(used, True))
         left = max(cov[-1, -1] - weights @ cov[-1, :-1][kept], 1e-14)
         results.append(len(y) / 2 * np.log(left) + costs[kept[:-1]].sum())
-    structure, kept = float(results[0] - results[1]) / search.temper, kept[:-1]
+    structure = float(results[0] - results[1]) / search.temper
+    kept = kept[:-1]
     corrections = tuple(sorted(set(others) - set(terms.owners[at[kept]].ravel().tolist())))
     by_structure = Suspicion(structure, -structure, False, bool(corrections), corrections)
     if not shape_can_tell or structure < -_PLAINLY_DIRECT:

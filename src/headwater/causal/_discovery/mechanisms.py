@@ -100,13 +100,15 @@ class Regressors:
     """Term j is node j itself: its standardised values, or the indicator of its second state."""
 
     def __init__(self, study: CausalStudy, model: Model, seed: int) -> None:
-        count, values = study.count, study.values.copy("F")
+        count = study.count
+        values = study.values.copy("F")
         self.nodes = nodes = values.shape[1]
         self.conditions = len(study.conditions)
         self.levels = np.array([len(study.states[node % count]) for node in range(nodes)])
         self.offsets = {k: log_offset(values[:, k::count].ravel()) or 0.0 for k in model.logged}
         # The response has its ties spread, so that a density fitted to it bounds its probability.
-        response, rng = values[:, :count].copy("F"), np.random.default_rng(seed)
+        response = values[:, :count].copy("F")
+        rng = np.random.default_rng(seed)
         for k in np.flatnonzero(study.numeric).tolist():
             column = values[:, k]
             if len(np.unique(column)) < 0.9 * len(column):
@@ -118,7 +120,8 @@ class Regressors:
             response[:, k] = np.log(np.maximum(response[:, k] + offset, least))
             self.log_stretch += response[:, k].mean()
         standard, scale = unit_scale(values)
-        self.mean, self.scale = values.mean(axis=0), np.where(scale > 0, scale, 1.0)
+        self.mean = values.mean(axis=0)
+        self.scale = np.where(scale > 0, scale, 1.0)
         self.log_stretch += np.log(self.scale[:count]).sum()
         self.response = ((response - self.mean[:count]) / self.scale[:count]).T
         self.standard = standard.T
@@ -201,7 +204,8 @@ class CategoricalFit:
 
 def shape_gain(noise: Array) -> float:
     """What a free distribution gains over the Gaussian, in nats, less what chance would."""
-    standard, best = noise / (noise.std() + 1e-300), 0.0
+    standard = noise / (noise.std() + 1e-300)
+    best = 0.0
     for blur, chance in _BLURS:
         gain = len(noise) * negentropy(standard, blur) - chance
         if gain <= best + (best > 0):
@@ -219,7 +223,8 @@ def covariance(columns: Array) -> Array:
 def selected(cov: Array, rows: int, costs: Array, start: Array) -> tuple[Array, Array]:
     """A mask of the columns that stepwise regression of the last one keeps, and their weights."""
     chosen = np.append(start, False)
-    owners, state = np.full((len(cov), 2), -1), np.array([BARRED, FREE], np.int8)
+    owners = np.full((len(cov), 2), -1)
+    state = np.array([BARRED, FREE], np.int8)
     owners[-1, 0] = 0
     stepwise(cov, len(start), float(rows), owners, np.append(costs, 0.0), 0.0, state, chosen)
     return chosen[:-1], np.linalg.solve(cov[chosen][:, chosen], cov[-1, chosen])
@@ -234,7 +239,9 @@ def penalty(level: float, freedom: int) -> float:
 class Mechanisms:
     def __init__(self, terms: Regressors, model: Model, shift_cost: float, temper: float) -> None:
         """`temper` multiplies the evidence that a nonlinear term or a changing scale needs."""
-        self.terms, self.model, self.scale_term_cost = terms, model, _SCALE_TERM_COST * temper
+        self.terms = terms
+        self.model = model
+        self.scale_term_cost = _SCALE_TERM_COST * temper
         bic = temper * np.log(terms.columns.shape[1]) / 2
         costs = {Kind.LINEAR: 0.0, Kind.STATE: 0.0, Kind.SHIFT: shift_cost}
         self.costs = np.array([costs.get(kind, bic) for kind in terms.kinds])
@@ -258,7 +265,8 @@ class Mechanisms:
         return len(residual) / 2 * np.log(residual.var() + _LEAST_VARIANCE) - gain, gain
 
     def numeric(self, child: int, parents: Sequence[int], rows: Rows) -> NumericFit:
-        at, y = self.terms.owned(parents), self.terms.response[child, rows]
+        at = self.terms.owned(parents)
+        y = self.terms.response[child, rows]
         offered = self.terms.columns[at][:, rows]
         cov = covariance(np.vstack([offered, y]))
         kept, weights = selected(cov, len(y), self.costs[at], self.costs[at] == 0)
@@ -266,7 +274,8 @@ class Mechanisms:
         intercept = residual.mean()
         residual -= intercept
         if self.model.equal_variance:
-            cost, gain = residual @ residual / self._equal_variances[child] / 2, 0.0
+            cost = residual @ residual / self._equal_variances[child] / 2
+            gain = 0.0
         else:
             cost, gain = self._plain(residual)
         cost += self.costs[at[kept]].sum()
@@ -292,7 +301,8 @@ class Mechanisms:
         means = offered[kept].mean(axis=1)
         features = offered[kept] - means[:, None]
         inverse_gram = np.linalg.inv(cov[:-1, :-1][kept][:, kept] * len(mean))
-        weights, noise = np.zeros(len(features)), fit.residual
+        weights = np.zeros(len(features))
+        noise = fit.residual
         for _ in range(4):  # Fisher scoring, for noise between Laplace's and the Gaussian
             size = np.abs(noise) * np.sqrt(np.abs(noise))
             weights += inverse_gram @ (features @ np.minimum(size / size.mean(), 12)) / 1.5
@@ -314,15 +324,21 @@ class Mechanisms:
 
     def categorical(self, child: int, parents: Sequence[int], rows: Rows) -> CategoricalFit:
         """The BDeu score of its categorical parents, less what the numeric ones add to a logit."""
-        levels, codes = self.terms.levels, self.terms.codes
-        y, states, cells = codes[child, rows], int(levels[child]), 1
-        discrete, cell = [k for k in parents if levels[k]], np.zeros(len(y), np.intp)
+        levels = self.terms.levels
+        codes = self.terms.codes
+        y = codes[child, rows]
+        states = int(levels[child])
+        cells = 1
+        discrete = [k for k in parents if levels[k]]
+        cell = np.zeros(len(y), np.intp)
         for parent in discrete:
-            cell, cells = cell * levels[parent] + codes[parent, rows], cells * int(levels[parent])
+            cell = cell * levels[parent] + codes[parent, rows]
+            cells = cells * int(levels[parent])
             if cells * states > _MOST_CELLS:
                 return CategoricalFit(np.inf, np.arange(0), np.zeros(0), None)
         counts = np.bincount(cell * states + y, minlength=cells * states).reshape(cells, states)
-        totals, prior = counts.sum(axis=1), _PRIOR_ROWS / cells
+        totals = counts.sum(axis=1)
+        prior = _PRIOR_ROWS / cells
         cost = _log_rising(prior, totals) - _log_rising(prior / states, counts)
         if len(discrete) == len(parents):
             table = (counts + prior / states) / (totals[:, None] + prior)
@@ -330,7 +346,8 @@ class Mechanisms:
         self.effort += len(y)
         at = self.terms.owned(parents)
         at = at[self.terms.kinds[at] <= Kind.STATE]
-        columns, states_only = self.terms.columns[at][:, rows], self.terms.kinds[at] == Kind.STATE
+        columns = self.terms.columns[at][:, rows]
+        states_only = self.terms.kinds[at] == Kind.STATE
         loss, weights, probabilities = _logit(columns, y, states)
         cost += loss - _logit(columns[states_only], y, states)[0]
         return CategoricalFit(cost, at, weights, probabilities)
@@ -346,10 +363,14 @@ def _logit(columns: Array, y: Array, states: int) -> tuple[float, Array, Array]:
 
     Returns the loss, the weights as (1 + columns, states), and each row's probabilities.
     """
-    design, wanted = np.vstack([np.ones(len(y)), columns]), y == np.arange(states)[:, None]
-    weights, size = np.zeros((states, len(design))), len(design) * (states - 1)
+    design = np.vstack([np.ones(len(y)), columns])
+    wanted = y == np.arange(states)[:, None]
+    weights = np.zeros((states, len(design)))
+    size = len(design) * (states - 1)
     weights[:, 0] = np.log((wanted.sum(axis=1) + _RIDGE) / (wanted[0].sum() + _RIDGE))
-    totals, step, last = wanted @ design.T, np.zeros_like(weights), np.inf
+    totals = wanted @ design.T
+    step = np.zeros_like(weights)
+    last = np.inf
     for _ in range(30):
         logs = weights @ design
         highest = logs.max(axis=0)
@@ -370,5 +391,6 @@ def _logit(columns: Array, y: Array, states: int) -> tuple[float, Array, Array]:
         gradient = totals - probabilities @ design.T
         gradient[:, 1:] -= _RIDGE * weights[:, 1:]
         step[1:] = np.linalg.solve(hessian, gradient[1:].ravel()).reshape(states - 1, -1)
-        weights, last = weights + step, loss
+        weights = weights + step
+        last = loss
     return float(loss), weights.T, probabilities.T

@@ -90,7 +90,9 @@ def _z_limit(tests: int) -> float:
 
 def _products(fitted: FittedGraph) -> list[tuple[int, int]]:
     """The pairs of parents whose product would explain some of an effect's noise."""
-    terms, near, count = fitted.terms, fitted.mask.copy(), fitted.search.count
+    terms = fitted.terms
+    near = fitted.mask.copy()
+    count = fitted.search.count
     if count <= _SMALL:  # a product that was missed may have turned edges round
         near[:, :count] |= fitted.instantaneous.T
     near[:, terms.levels > 2] = False
@@ -112,7 +114,8 @@ def _products(fitted: FittedGraph) -> list[tuple[int, int]]:
 
 def _scale_links(fitted: FittedGraph) -> list[tuple[int, int]]:
     """The unlinked pairs in which the size of one's noise clearly follows the other."""
-    terms, possible = fitted.terms, fitted.search.allowed & ~fitted.mask
+    terms = fitted.terms
+    possible = fitted.search.allowed & ~fitted.mask
     for child in range(len(possible)):
         possible[child, list(fitted.graph.descendants(child))] = False
     sizes = np.minimum(np.abs(fitted.noise), 4)
@@ -127,14 +130,16 @@ def _scale_links(fitted: FittedGraph) -> list[tuple[int, int]]:
 
 def _has_batches(fitted: FittedGraph) -> bool:
     """Whether conditions shift more variables than interventions would account for."""
-    study, shifts = fitted.study, int(fitted.shifted.sum())
+    study = fitted.study
+    shifts = int(fitted.shifted.sum())
     others = len(study.conditions) - 1
     return shifts > (1 if study.declared else max(0.4 * others * len(fitted.numeric), others, 3))
 
 
 def _gains(fitted: FittedGraph, model: Model) -> bool:
     """Whether a wider model beats chance, once each variable has chosen its parents again."""
-    search, graph = fitted.search.under(model), fitted.graph
+    search = fitted.search.under(model)
+    graph = fitted.graph
     # Each edge offers a few more terms, and each fitted shape is uncertain by a nat or so.
     shapes = sum(fit.shape_gain > 0 for fit in fitted.numeric.values())
     chance = MARGIN / 2 + fitted.mask.sum() / 4 + shapes
@@ -164,7 +169,8 @@ def _against_widest(narrow: GraphEvidence, may_widen: bool) -> GraphEvidence:
     """With its edges reversed, a nonlinear or heteroscedastic model can pass the tests as a linear
     one whose noise is not Gaussian. So where shape may have decided, the widest model has its say.
     """
-    fitted, search = narrow.fitted, narrow.search
+    fitted = narrow.fitted
+    search = narrow.search
     widest = replace(search.model, nonlinear=True, heteroscedastic=True)
     if widest == search.model or not narrow.shaped.any():
         return narrow

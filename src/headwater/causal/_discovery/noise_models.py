@@ -38,7 +38,8 @@ def untied(values: Array, rng: np.random.Generator) -> Array:
     for end, beside, outward in ((0, 1, -1.0), (-1, -2, 0.0)):
         if len(levels) > 2 * POINT_MASS and counts[end] > POINT_MASS * counts[beside]:
             nearest = np.sort(np.abs(values - levels[end]))
-            cell[end], shift[end] = nearest[min(2 * counts[end], len(values) - 1)], outward
+            cell[end] = nearest[min(2 * counts[end], len(values) - 1)]
+            shift[end] = outward
     return values + cell[level] * (shift[level] + rng.random(len(values)))
 
 
@@ -56,10 +57,12 @@ def dependent_noise(data: Array, residuals: Array, mask: Array, rng: np.random.G
     """[i, j]: whether i's residual depends on j's, or on j itself where the mask has that edge."""
     if len(data) > _MOST_ROWS_TESTED:
         rows = rng.choice(len(data), _MOST_ROWS_TESTED, replace=False)
-        data, residuals = data[rows], residuals[rows]
+        data = data[rows]
+        residuals = residuals[rows]
     # The more of a residual's variance lies in its tails, the more a leak upsets its bulk.
     bulk = stats.iqr(standardise(residuals), axis=0, scale="normal")
-    count, noise = len(mask), dithered(residuals, rng, np.clip(0.9 - 0.7 * bulk, 0.15, 0.6))
+    count = len(mask)
+    noise = dithered(residuals, rng, np.clip(0.9 - 0.7 * bulk, 0.15, 0.6))
     level = _DEPENDENCE_LEVEL / max(count * (count - 1) / 2 + mask.sum(), 1)
     others = np.hstack([noise, data])
     size, p_value = hsic(noise, others)
@@ -145,14 +148,18 @@ def post_nonlinear(smoother: Smoother, y: Array) -> PairNoise:
     modes = smoother.modes(np.ones(len(y)))[0]
 
     def loss(logs: Array, left: Array, free: bool) -> tuple[float, Array]:
-        weights, bend = np.exp(logs), np.diff(logs)
-        residual, slope = left @ weights, slopes @ weights
+        weights = np.exp(logs)
+        bend = np.diff(logs)
+        residual = left @ weights
+        slope = slopes @ weights
         scale = np.sqrt(residual @ residual / len(y)) + 1e-9 * weights.max()
         noise = residual / scale
-        value, pull = np.log(scale) - np.log(slope).mean(), noise / len(y)
+        value = np.log(scale) - np.log(slope).mean()
+        pull = noise / len(y)
         if free:
             along = negentropy_gradient(noise)
-            value, pull = value - negentropy(noise), pull * (1 + along @ noise) - along
+            value = value - negentropy(noise)
+            pull = pull * (1 + along @ noise) - along
         gradient = weights * (pull @ left / scale - (1 / slope) @ slopes / len(y))
         return value + bend @ bend / len(y), gradient - 2 * np.diff(np.pad(bend, 1)) / len(y)
 

@@ -92,7 +92,8 @@ def find_clock(frame: pd.DataFrame, series: Array, given: str | None) -> tuple[l
             return names, times
     clock: tuple[list[str], Array] = [], np.arange(len(frame), dtype=float)
     for name in frame.columns if given is None else [given]:
-        cells, dates = frame[name], _dates(frame[name])
+        cells = frame[name]
+        dates = _dates(frame[name])
         if dates is not None and _is_series(dates, series):
             return [name], dates
         if dates is not None:  # dates that are uneven, or that repeat, still put the rows in order
@@ -143,7 +144,8 @@ def ordering_columns(values: Array) -> Array:
 
 def unordered_scores(values: Array) -> Array:
     """The normal scores of the columns that do not set the order, less curves in those that do."""
-    keys, scores = ordering_columns(values), normal_scores(values)
+    keys = ordering_columns(values)
+    scores = normal_scores(values)
     if not keys.any():
         return scores
     curves = legvander(2 * ranks(values[:, keys]) / len(values) - 1, 5).reshape(len(values), -1)
@@ -166,7 +168,9 @@ def lagged_dependence(scores: Array, longest: int) -> tuple[float, bool]:
     batches, but it does in a time series. Also returns whether some correlation differs forwards
     and backwards, which it does only if one column has a lagged effect on another.
     """
-    count, strongest, has_arrow = scores.shape[1], 0.0, False
+    count = scores.shape[1]
+    strongest = 0.0
+    has_arrow = False
     # A long stretch often spans two batches, so it takes a stronger correlation to count.
     for size, first, last, least in ((12, 1, 3, _LEAST_CORRELATION), (40, 4, MOST_LAGS, 0.25)):
         lags = range(first, min(last, longest) + 1)
@@ -182,7 +186,8 @@ def lagged_dependence(scores: Array, longest: int) -> tuple[float, bool]:
         for lag in lags:
             now = stretches[:, lag:].reshape(-1, count)
             before = stretches[:, :-lag].reshape(-1, count)
-            correlation, chance = now.T @ before / len(now), limit * np.sqrt(variance / len(now))
+            correlation = now.T @ before / len(now)
+            chance = limit * np.sqrt(variance / len(now))
             excess = np.abs(correlation - expected)
             strongest = excess[excess > np.maximum(chance, least)].max(initial=strongest)
             has_arrow |= (correlation - correlation.T > np.sqrt(2) * chance).any()
@@ -210,7 +215,8 @@ def listed_by(frame: pd.DataFrame) -> list[str]:
         return []
     steps = np.diff(standardise(codes[:, ~steady & (distinct > 1)]), axis=0)
     likeness = 1 - steps**2 / 2  # on average, the correlation between neighbours
-    within, across = likeness[~boundary].mean(axis=0), likeness[boundary].mean(axis=0)
+    within = likeness[~boundary].mean(axis=0)
+    across = likeness[boundary].mean(axis=0)
     alike = within > _LEAST_CORRELATION
     if not alike.any() or across[alike].mean() > within[alike].mean() / 2:
         return []
@@ -237,7 +243,8 @@ def _has_trend(values: Array, trend: Array) -> bool:
 def _strongest_season(values: Array, ticks: Array) -> float | None:
     """The frequency of the sharpest line in any column's spectrum, if one is beyond chance."""
     # Taking out a first-order autoregression flattens the spectrum that the lines stand on.
-    white, later = values[1:] - autocorrelation(values)[1] * values[:-1], ticks[1:]
+    white = values[1:] - autocorrelation(values)[1] * values[:-1]
+    later = ticks[1:]
     length = int(later.max()) + 1
     if not 3 * FEWEST_ROWS <= length <= 10 * len(values):
         return None
@@ -271,7 +278,8 @@ def fit_background(values: Array, ticks: Array, series: Array) -> tuple[Array, b
     centred = less_means(values, series)
     standard = standardise(centred)
     trend = less_means(legvander(2 * ticks / max(ticks.max(), 1) - 1, 3)[:, 1:], series)
-    design, periods = trend, []
+    design = trend
+    periods = []
     for _ in range(_MOST_WAVES):
         frequency = _strongest_season(less_fit(standard, design), ticks)
         if frequency is None:

@@ -6,7 +6,8 @@ on are earlier rows, which come before every order.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from functools import wraps
+from typing import NamedTuple, TypeVar
 
 import networkx as nx
 import numpy as np
@@ -23,6 +24,7 @@ from headwater.causal._discovery.mechanisms import (
     penalty,
 )
 from headwater.causal._discovery.study import CausalStudy, Knowledge
+from headwater.causal.measurements import less_fit
 from headwater.core.arrays import Array
 from headwater.kernels.graphs import ALLOWED, BARRED, FREE, best_place, stepwise
 
@@ -45,6 +47,21 @@ _SOFT_COST = 1.5
 _MOST_LOGIT_STATES = 12
 
 Parents = tuple[int, ...]
+Conditions = tuple[int, ...]
+T = TypeVar("T")
+
+
+def _remembered(method: Callable[..., T]) -> Callable[..., T]:
+    """Unlike `functools.cache`, this lets the answers go with the search, and be pickled."""
+
+    @wraps(method)
+    def recall(search: "GraphSearch", *args: object) -> T:
+        key = method.__name__, args
+        if key not in search.memory:
+            search.memory[key] = method(search, *args)
+        return search.memory[key]
+
+    return recall
 
 
 def all_but(nodes: Iterable[int], dropped: int) -> Parents:
@@ -83,18 +100,22 @@ class Regimes(NamedTuple):
     """The cost of a variable and its edges, and the conditions in which it has been set."""
 
     cost: float
-    apart: tuple[int, ...]
-    hard: tuple[int, ...]  # those of them in which it ignores its parents
+    apart: Conditions
+    hard: Conditions  # those of them in which it ignores its parents
 
 
 class GraphSearch:
     """Scores graphs under one kind of model, and improves them. It remembers every fit."""
 
     def __init__(self, study: CausalStudy, model: Model, knowledge: Knowledge, seed: int) -> None:
-        self.study, self.model, self.knowledge, self.seed = study, model, knowledge, seed
+        self.study = study
+        self.model = model
+        self.knowledge = knowledge
+        self.seed = seed
         self.terms = terms = Regressors(study, model, seed)
         self.count = count = study.count
-        rows, nodes = len(study.values), terms.nodes
+        rows = len(study.values)
+        nodes = terms.nodes
         self.level = knowledge.alpha / (count * (count - 1) / 2 + count**2 * study.lags)
         # Student's correction, since a small table's variances are uncertain too.
         least_cost = penalty(self.level, 1) * (1 + (count + 8) / rows)
@@ -116,11 +137,10 @@ class GraphSearch:
         self.set_in = [self._set_in(child) for child in range(count)]
         # A state that is of no use is dropped, but a categorical parent's first must pay its way.
         self._term_costs = np.where(terms.kinds == Kind.STATE, 1.0, self.mechanisms.costs)
-        self._rows: dict[tuple[int, ...], Rows] = {(): slice(None)}
-        self._covs: dict[tuple[int, ...], Array] = {}
-        self._regimes: dict[tuple[int, Parents], Regimes] = {}
-        self._alone: dict[tuple[int, int], float] = {}
-        self._chosen: dict[tuple[int, bytes, Parents], Parents] = {}
+        # For each variable, the conditions that its regressions leave out, and the rows left.
+        self.excluded = list(map(self.unless_all, self.set_in))
+        self._sizes = np.array(list(map(self.size, self.excluded)), float)
+        self.memory: dict = {}
 
     def under(self, model: Model) -> "GraphSearch":
         """A fresh search of the same study, under another model."""
@@ -128,7 +148,7 @@ class GraphSearch:
 
     # The cost of one variable, under interventions
 
-    def _set_in(self, child: int) -> tuple[int, ...]:
+    def _set_in(self, child: int) -> Conditions:
         """The conditions that are known to set it: those given, and any that hold it constant."""
         column = self.study.values[:, child]
         can_be_held = len(self.members) > 1 and not self.terms.levels[child]
@@ -139,28 +159,22 @@ class GraphSearch:
             or (can_be_held and len(rows) and not np.ptp(column[rows]))
         )
 
-    def rows(self, without: tuple[int, ...]) -> Rows:
+    @_remembered
+    def rows(self, without: Conditions) -> Rows:
         """The rows outside these conditions."""
-        if without not in self._rows:
-            self._rows[without] = np.flatnonzero(~np.isin(self.study.condition, without))
-        return self._rows[without]
+        return np.flatnonzero(~np.isin(self.study.condition, without)) if without else slice(None)
 
-    def size(self, without: tuple[int, ...]) -> int:
+    def size(self, without: Conditions) -> int:
         return len(self.study.condition) - sum(len(self.members[k]) for k in without)
 
-    def unless_all(self, conditions: tuple[int, ...]) -> tuple[int, ...]:
+    def unless_all(self, conditions: Conditions) -> Conditions:
         """Conditions to leave out of a fit: none, if too few rows would remain."""
         return tuple(sorted(conditions)) if self.size(conditions) >= FEWEST_ROWS else ()
 
-    def _excluded(self, child: int) -> tuple[int, ...]:
-        return self.unless_all(self.set_in[child])
-
-    def cov(self, child: int) -> Array:
-        """The covariance of all terms, over the rows in which the child is not known to be set."""
-        without = self._excluded(child)
-        if without not in self._covs:
-            self._covs[without] = covariance(self.terms.columns[:, self.rows(without)])
-        return self._covs[without]
+    @_remembered
+    def cov(self, without: Conditions) -> Array:
+        """The covariance of all terms, over the rows outside these conditions."""
+        return covariance(self.terms.columns[:, self.rows(without)])
 
     def edge_penalty(self, child: int, parent: int) -> float:
         mine, theirs = (int(self.terms.levels[k]) for k in (child, parent))
@@ -169,21 +183,23 @@ class GraphSearch:
         freedom = max(mine - 1, 1) * max(theirs - 1, 1)
         return self.edge_cost + penalty(self.level, freedom) - penalty(self.level, 1)
 
+    @_remembered
+    def _alone(self, child: int, condition: int) -> float:
+        return self.mechanisms.fit(child, (), self.members[condition]).cost
+
     def _target_cost(self, child: int, parents: Parents, condition: int) -> tuple[float, bool]:
         """The cost of a target's rows, and whether it is lower with the parents kept."""
         rows = self.members[condition]
         if len(rows) < FEWEST_ROWS or not np.ptp(self.study.values[rows, child]):
             return 0.0, False
-        if (child, condition) not in self._alone:
-            self._alone[child, condition] = self.mechanisms.fit(child, (), rows).cost
-        hard = self._alone[child, condition]
+        hard = self._alone(child, condition)
         if not parents or len(rows) < FEWEST_ROWS + 3 * len(parents):
             return hard, False
         price = 1 + _SOFT_COST * len(parents) + self.edge_cost * (1 - 1 / self.temper)
         soft = self.mechanisms.fit(child, parents, rows).cost + price
         return min(hard, soft), soft < hard
 
-    def _split(self, child: int, parents: Parents, apart: tuple[int, ...]) -> Regimes:
+    def _split(self, child: int, parents: Parents, apart: Conditions) -> Regimes:
         targeted = {k: self._target_cost(child, parents, k) for k in apart}
         cost = sum(cost for cost, _ in targeted.values())
         cost += sum(self.edge_penalty(child, k) for k in parents)
@@ -192,17 +208,19 @@ class GraphSearch:
             cost += self.mechanisms.fit(child, parents, self.rows(apart)).cost
         return Regimes(cost, apart, tuple(k for k in apart if not targeted[k][1]))
 
-    def misfits(self, child: int, parents: Parents, apart: tuple[int, ...]) -> Array:
+    def misfits(self, child: int, parents: Parents, apart: Conditions) -> Array:
         """For each condition, roughly what a mechanism of its own would gain."""
-        rows, gains = self.rows(apart), np.zeros(len(self.members))
-        condition, fit = self.study.condition[rows], self.mechanisms.fit(child, parents, rows)
+        rows = self.rows(apart)
+        gains = np.zeros(len(self.members))
+        condition = self.study.condition[rows]
+        fit = self.mechanisms.fit(child, parents, rows)
         for k in np.unique(condition):
-            inside, gain = condition == k, 0.0
+            inside = condition == k
+            gain = 0.0
             if isinstance(fit, NumericFit):
                 noise = fit.noise[inside] / (fit.noise.std() + 1e-300)
                 causes = self.terms.standard[list(parents)][:, rows][:, inside]
-                design = np.vstack([np.ones(len(noise)), causes])
-                left = noise - np.linalg.lstsq(design @ design.T, design @ noise)[0] @ design
+                left = less_fit(noise, np.c_[np.ones(len(noise)), causes.T])
                 gain = (noise @ noise - len(noise) * (1 + np.log(left.var() + 1e-12))) / 2
             elif fit.probabilities is not None:
                 seen = fit.probabilities[inside, self.terms.codes[child, rows][inside]]
@@ -210,24 +228,21 @@ class GraphSearch:
             gains[k] = gain / max(1 - inside.mean(), 0.1)
         return gains
 
+    @_remembered
     def regimes(self, child: int, parents: Parents) -> Regimes:
         """Where targets are not given, conditions are set apart while that lowers the cost."""
-        if (child, parents) not in self._regimes:
-            apart = self.set_in[child]
-            best = self._split(child, parents, apart)
-            while self.estimates_targets and len(apart) < len(self.members) - 1:
-                gains = self.misfits(child, parents, apart)
-                if len(self.members) == 2:  # the first is the reference
-                    gains[0] = 0
-                if gains.max() < self.shift_cost:
-                    break
-                apart = tuple(sorted({*apart, int(gains.argmax())}))
-                split = self._split(child, parents, apart)
-                if split.cost >= best.cost:
-                    break
-                best = split
-            self._regimes[child, parents] = best
-        return self._regimes[child, parents]
+        best = self._split(child, parents, self.set_in[child])
+        while self.estimates_targets and len(best.apart) < len(self.members) - 1:
+            gains = self.misfits(child, parents, best.apart)
+            if len(self.members) == 2:  # the first is the reference
+                gains[0] = 0
+            if gains.max() < self.shift_cost:
+                break
+            split = self._split(child, parents, tuple(sorted({*best.apart, int(gains.argmax())})))
+            if split.cost >= best.cost:
+                break
+            best = split
+        return best
 
     def cost(self, child: int, parents: Parents) -> float:
         return self.regimes(child, parents).cost
@@ -249,36 +264,37 @@ class GraphSearch:
         """The nodes that stepwise regression of one of the child's terms keeps."""
         chosen = np.zeros(len(self.terms.terms), bool)
         chosen[list(start)] = True
-        rows, owners = float(self.size(self._excluded(child))), self.terms.owners
-        costs = self._term_costs, self.edge_cost
-        stepwise(self.cov(child), term, rows, owners, *costs, state, chosen)
+        cov = self.cov(self.excluded[child])
+        owners = self.terms.owners
+        stepwise(
+            cov, term, self._sizes[child], owners, self._term_costs, self.edge_cost, state, chosen
+        )
         return set(owners[chosen].ravel().tolist()) - {-1}
 
-    def choose(self, child: int, before: Sequence[int], start: Sequence[int]) -> Parents:
-        """The best parents among `before`, looking from `start`."""
-        return self._choose(child, self._state(child, before), start)
+    def choose(
+        self, child: int, before: Sequence[int], start: Sequence[int], barred: Parents = ()
+    ) -> Parents:
+        """The best parents among `before` and the earlier rows, looking from `start`."""
+        state = self._state(child, before)
+        state[list(barred)] = BARRED
+        return self._choose(child, state.tobytes(), tuple(sorted({k for k in start if state[k]})))
 
     def without(self, child: int, parent: int, graph: Graph) -> Parents:
         """The best parents but this one, among all that are not descendants."""
-        below = graph.descendants(child)
-        state = self._state(child, [k for k in range(self.count) if k not in below])
-        state[parent] = BARRED
         fewer = all_but(graph.parents[child], parent)
-        return self._cheapest(child, [fewer, self._choose(child, state, fewer)])
+        chosen = self.choose(child, [*{*graph.order} - graph.descendants(child)], fewer, (parent,))
+        return self._cheapest(child, [fewer, chosen])
 
-    def _choose(self, child: int, state: Array, start: Sequence[int]) -> Parents:
-        start = tuple(sorted({k for k in start if state[k]}))
-        key = child, state.tobytes(), start
-        if key not in self._chosen:
-            fixed = set(np.flatnonzero(state[:-1] == FREE).tolist())
-            if self.terms.levels[child]:
-                self._chosen[key] = self._grown(child, state, fixed, start)
-            else:
-                parents = self._regressed(child, child, state, start) | fixed
-                for ends in self.model.scale_links:
-                    parents |= {k for k in ends if child in ends and state[k]}
-                self._chosen[key] = self._pruned(child, tuple(sorted(parents)), fixed)
-        return self._chosen[key]
+    @_remembered
+    def _choose(self, child: int, packed_state: bytes, start: Parents) -> Parents:
+        state = np.frombuffer(packed_state, np.int8).copy()
+        fixed = set(np.flatnonzero(state[:-1] == FREE).tolist())
+        if self.terms.levels[child]:
+            return self._grown(child, state, fixed, start)
+        parents = self._regressed(child, child, state, start) | fixed
+        for ends in self.model.scale_links:
+            parents |= {k for k in ends if child in ends and state[k]}
+        return self._pruned(child, tuple(sorted(parents)), fixed)
 
     def _pruned(self, child: int, parents: Parents, fixed: set[int]) -> Parents:
         """Drop the parents that the full cost does not want, where least squares may misjudge.
@@ -289,9 +305,11 @@ class GraphSearch:
         if not (self.model.heteroscedastic or self.estimates_targets or is_categorical):
             return parents
         at = [*parents, child]
-        precision = np.linalg.inv(self.cov(child)[np.ix_(at, at)] + 1e-12 * np.eye(len(at)))
+        precision = np.linalg.inv(
+            self.cov(self.excluded[child])[np.ix_(at, at)] + 1e-12 * np.eye(len(at))
+        )
         partial = precision[-1, :-1] ** 2 / precision.diagonal()[:-1] / precision[-1, -1]
-        gains = self.size(self._excluded(child)) * partial / 2
+        gains = self._sizes[child] * partial / 2
         can_be_sure = not (self.estimates_targets or self.terms.levels[child])
         sure = self.edge_cost * (1 if self.is_spent else 5)
         for gain, parent in sorted(zip(gains.tolist(), parents, strict=True)):
@@ -319,7 +337,8 @@ class GraphSearch:
 
     def obeying(self, order: Sequence[int]) -> list[int]:
         """The nearest order that follows the required edges, and the tiers where it can."""
-        required, tier = self.knowledge.required, self.knowledge.tier
+        required = self.knowledge.required
+        tier = self.knowledge.tier
         graph = nx.DiGraph((required | (tier[:, None] > tier)).T)
         if not nx.is_directed_acyclic_graph(graph):
             graph = nx.DiGraph(required.T)
@@ -332,12 +351,11 @@ class GraphSearch:
 
     def gaussian_order(self, rng: np.random.Generator) -> list[int]:
         """From a random order, move each variable to its best place under a Gaussian score."""
-        width, count = int((self.terms.kinds < Kind.POWER).sum()), self.count
-        excluded = [self._excluded(child) for child in range(count)]
-        distinct = list(dict.fromkeys(excluded))
-        covs = np.array([self.cov(excluded.index(key))[:width, :width] for key in distinct])
-        which = np.array([distinct.index(key) for key in excluded])
-        rows = np.array([float(self.size(key)) for key in excluded])
+        width = int((self.terms.kinds < Kind.POWER).sum())
+        count = self.count
+        distinct = list(dict.fromkeys(self.excluded))
+        covs = np.array([self.cov(without)[:width, :width] for without in distinct])
+        which = np.array(list(map(distinct.index, self.excluded)))
         states = np.array([self._state(child, range(count)) for child in range(count)])
         terms = self.terms.owners[:width], self._term_costs[:width], self.edge_cost
         order = self.shuffled(rng)
@@ -346,7 +364,7 @@ class GraphSearch:
             for node in self.shuffled(rng):
                 place = order.index(node)
                 order.remove(node)
-                costs = best_place(covs, which, rows, *terms, states, np.array(order), node)
+                costs = best_place(covs, which, self._sizes, *terms, states, np.array(order), node)
                 # Among equal places any will do, and a random one lets others move later.
                 best = int(rng.choice(np.flatnonzero(costs < costs.min() + 1e-4)))
                 gained += costs[place] - costs[best]
@@ -372,8 +390,10 @@ class GraphSearch:
 
     def _tucked(self, graph: Graph, cause: int, effect: int) -> Graph | None:
         """The effect, and those of its ancestors that follow the cause, moved before the cause."""
-        first, last = graph.order.index(cause), graph.order.index(effect)
-        between, ancestors = graph.order[first + 1 : last + 1], {effect}
+        first = graph.order.index(cause)
+        last = graph.order.index(effect)
+        between = graph.order[first + 1 : last + 1]
+        ancestors = {effect}
         for node in reversed(between):
             if node in ancestors:
                 ancestors.update(graph.parents[node])
@@ -383,7 +403,8 @@ class GraphSearch:
             return None
         passed = [cause, *(node for node in between if node not in ancestors)]
         order = [*graph.order[:first], *moved, *passed, *graph.order[last + 1 :]]
-        parents, cost = list(graph.parents), graph.cost
+        parents = list(graph.parents)
+        cost = graph.cost
         for at in range(first, last + 1):
             node = order[at]
             if node == cause or cause in parents[node]:

@@ -22,9 +22,8 @@ from headwater.causal._discovery.study import (
     edge_names,
     named_pairs,
 )
-from headwater.causal._scm import syntax
 from headwater.causal._scm.sem import SEM
-from headwater.causal.equations import linear_model, linear_part, model_of, variable_names
+from headwater.causal.equations import linear_model, model_of, variable_names, written_sum
 from headwater.causal.measurements import (
     check_independent,
     is_coarse,
@@ -136,10 +135,13 @@ class LiNGAM(BaseEstimator):
             labelled = pd.DataFrame(matrix, result.variables, result.variables)
             return labelled.reindex(index=names, columns=names, fill_value=0.0).to_numpy(copy=True)
 
-        self.discovery_, self._values = result, frame.to_numpy()
-        self.variables_, self.n_features_in_ = names, len(names)
+        self.discovery_ = result
+        self.variables_ = names
+        self.n_features_in_ = len(names)
         self.adjacency_ = over_all_columns(result.adjacency)
-        self.intercept_ = (np.eye(len(names)) - self.adjacency_) @ self._values.mean(axis=0)
+        values = frame.to_numpy().T
+        self._residuals = values - self.adjacency_ @ values
+        self.intercept_ = self._residuals.mean(axis=1)
         self.confidence_ = None if result.bootstrap is None else over_all_columns(result.bootstrap)
         self.order_ = np.array([names.index(name) for name in (*result.left_out, *result.order)])
         self.edges_ = tuple(
@@ -161,7 +163,7 @@ class LiNGAM(BaseEstimator):
             With a distribution of noise fitted to each residual.
         """
         check_is_fitted(self)
-        return linear_model(self.variables_, self.adjacency_, self._values)
+        return linear_model(self.variables_, self.adjacency_, self._residuals)
 
 
 def _read_graph(graph: nx.DiGraph, X: Data) -> tuple[pd.DataFrame, Array]:
@@ -188,7 +190,8 @@ def _read_graph(graph: nx.DiGraph, X: Data) -> tuple[pd.DataFrame, Array]:
 
 def _oriented(frame: pd.DataFrame, mask: Array) -> Array:
     """The graph with one direction for each edge that was given both ways."""
-    names, both = list(frame.columns), mask & mask.T & ~np.eye(len(mask), dtype=bool)
+    names = list(frame.columns)
+    both = mask & mask.T & ~np.eye(len(mask), dtype=bool)
     advice = "Regression would get its effects wrong: remove an edge, or use cyclic_models."
     directed = named_pairs(mask & ~both, names)
     check_acyclic(nx.DiGraph(directed), "The graph has", advice)
@@ -212,13 +215,13 @@ def _oriented(frame: pd.DataFrame, mask: Array) -> Array:
 
 def _polynomial(
     y: Array, parents: Array, names: Sequence[str], labels: Sequence[str], degree: int
-) -> tuple[syntax.Node, Array]:
+) -> tuple[str, Array]:
     """The least-squares polynomial less its constant, and what it leaves of y."""
     standard, scale = unit_scale(parents)
     check_independent(standard, labels)
-    if degree == 1:
+    if degree == 1:  # a line reads better in the columns' own units
         weights = np.linalg.lstsq(standard, y - y.mean())[0] / scale
-        return linear_part(names, weights), y - parents @ weights
+        return written_sum(zip(names, weights, strict=True)), y - parents @ weights
     levels = [len(np.unique(column)) for column in parents.T]
     terms = [
         term
@@ -228,19 +231,16 @@ def _polynomial(
     ]
     products = np.column_stack([standard[:, term].prod(axis=1) for term in terms])
     weights = np.linalg.lstsq(products - products.mean(axis=0), y - y.mean())[0]
-    ends = zip(names, parents.mean(axis=0).tolist(), scale.tolist(), strict=True)
-    units = [f"(({name} - {mean!r})/{size!r})" for name, mean, size in ends]
-    text = " + ".join(
-        "*".join([repr(weight), *(units[k] for k in term)])
-        for weight, term in zip(weights.tolist(), terms, strict=True)
-    )
-    return syntax.parse(text, "the fitted equation"), y - products @ weights
+    units = list(map("(({} - {})/{})".format, names, parents.mean(axis=0), scale))
+    texts = ("*".join(units[k] for k in term) for term in terms)
+    return written_sum(zip(texts, weights, strict=True)), y - products @ weights
 
 
 def _check_sizes(frame: pd.DataFrame, mask: Array, degree: int) -> None:
     if degree > _HIGHEST_DEGREE:
         raise InputError(f"degree is {degree} and the limit is {_HIGHEST_DEGREE}. Lower it.")
-    terms, rows = comb(int(mask.sum(axis=1).max()) + degree, degree), len(frame)
+    terms = comb(int(mask.sum(axis=1).max()) + degree, degree)
+    rows = len(frame)
     most = min(rows // 5, 2000)
     if degree > 1 and terms > most:
         raise InputError(
@@ -282,16 +282,19 @@ def fit_graph(graph: nx.DiGraph, X: Data, *, degree: int = 1) -> SEM:
     """
     frame, mask = _read_graph(graph, X)
     _check_sizes(frame, mask, check_count("degree", degree))
-    values, labels = frame.to_numpy(), list(frame.columns)
-    mask, names = _oriented(frame, mask), variable_names(labels)
-    parts, residuals = [syntax.number(0)] * len(names), values.copy()
+    values = frame.to_numpy()
+    labels = list(frame.columns)
+    mask = _oriented(frame, mask)
+    names = variable_names(labels)
+    parts = ["0"] * len(names)
+    residuals = values.copy()
     for child in np.flatnonzero(mask.any(axis=1)):
-        at = np.flatnonzero(mask[child])
-        called = [names[k] for k in at], [labels[k] for k in at]
+        at = mask[child]
         parts[child], residuals[:, child] = _polynomial(
-            values[:, child], values[:, at], *called, degree
+            values[:, child], values[:, at], picked(names, at), picked(labels, at), degree
         )
-    (noise, size), (data, scale) = unit_scale(residuals), unit_scale(values)
+    (noise, size) = unit_scale(residuals)
+    (data, scale) = unit_scale(values)
     exact = size <= 1e-9 * scale
     residuals[:, exact] = np.median(residuals[:, exact], axis=0)
     linked = dependent_noise(data, noise * ~exact, mask, np.random.default_rng(0))
@@ -308,4 +311,4 @@ def fit_graph(graph: nx.DiGraph, X: Data, *, degree: int = 1) -> SEM:
             f"Discrete or heavily tied: {quoted(coarse)}. Added noise will give them "
             "values that the data never have. Write such an equation yourself, or use a Table."
         )
-    return model_of(names, parts, list(residuals.T))
+    return model_of(names, parts, residuals.T)

@@ -196,7 +196,8 @@ def _estimate(
 ) -> AdjustedEstimate:
     """With an error that allows for the rows of a group, or else neighbouring rows, being alike."""
     values = np.zeros(len(group)) if adjusted_for is None else scores.values
-    value, count = float(values.mean()), group.max() + 1
+    value = float(values.mean())
+    count = group.max() + 1
     time = joint_autocorrelation_time(values) if are_alike else 1.0
     totals = np.bincount(group, values - value)
     stderr = float(np.sqrt(time * totals.var(ddof=1) * count) / len(group))
@@ -390,7 +391,8 @@ def effect(
     (-2, 'supported')
     """
     frame = as_frame(pd.DataFrame(data) if isinstance(data, Mapping) else data)
-    level, seed = check_probability("level", level), int(generator(random_state).integers(2**31))
+    level = check_probability("level", level)
+    seed = int(generator(random_state).integers(2**31))
     tier = read_tiers(tiers, frame.columns)
     group = None if groups is None else take_labels(frame, groups, "groups")[0]
     cause = column_name(cause, frame.columns, "cause")
@@ -422,7 +424,8 @@ def effect(
     rows = np.flatnonzero(complete_rows(columns, notes))
     check_size(len(rows), len(columns), MOST_VARIABLES)
     columns = {name: column.taking(rows) for name, column in columns.items()}
-    treatment, y = columns[cause], columns[outcome].as_numbers()
+    treatment = columns[cause]
+    y = columns[outcome].as_numbers()
     if y is None or not (np.ptp(y) and np.ptp(treatment.values)):
         raise InputError(
             f"{cause!r} and {outcome!r} must both vary in the rows used, and the outcome must be "

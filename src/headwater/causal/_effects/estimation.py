@@ -27,7 +27,8 @@ class Learner:
         from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
         from sklearn.preprocessing import SplineTransformer
 
-        self.seed, self.x = seed, unit_scale(x)[0]
+        self.seed = seed
+        self.x = unit_scale(x)[0]
         self.curves = self.x
         is_number = pd.DataFrame(x).nunique().to_numpy() > 2
         if is_number.any():
@@ -88,7 +89,8 @@ def contrast_scores(
     learner: Learner, cause: Column, y: Array, compared: Sequence[int], randomised: bool
 ) -> list[RowScores]:
     """Each state against the first of those compared."""
-    means, covered = {}, {}
+    means = {}
+    covered = {}
     for state in compared:
         has_state = cause.values == state
         propensity = np.full(len(y), has_state.mean())

@@ -31,8 +31,8 @@ from headwater.causal._macro.results import (
     cell_means,
     missed,
 )
-from headwater.causal._scm import syntax
 from headwater.causal._scm.refusals import check_known, check_limit
+from headwater.causal.equations import written_sum
 from headwater.causal.measurements import varies
 from headwater.core.arrays import Array, standardise
 from headwater.core.errors import InputError
@@ -134,6 +134,9 @@ class Scaling(NamedTuple):
     def __call__(self, values: Array) -> Array:
         return (values - self.centre) / self.scale
 
+    def undone(self, values: Array) -> Array:
+        return values * self.scale + self.centre
+
 
 @dataclass(frozen=True, eq=False)
 class _MacroVariable:
@@ -181,27 +184,23 @@ class Coarsening:
     def predict(self, groups: Sequence[Array]) -> Array:
         macro = self.transform(groups)
         if isinstance(self.mechanism, Perceptron):
-            return self.mechanism(macro)[:, 0] * self.target.scale + self.target.centre
+            return self.target.undone(self.mechanism(macro)[:, 0])
         return self.mechanism[*macro.T]
 
-    def expression(self, names: list[str]) -> syntax.Node:
-        """The mechanism in terms of the macro variables, up to a constant."""
-        if isinstance(self.mechanism, Perceptron):
-            (inner, outer), (biases, _), direct = self.mechanism
-            terms = list(map(syntax.name, names))
-            for weights, bias in zip(inner.T, biases, strict=True):
-                total = syntax.weighted_sum(zip(names, weights, strict=True), bias)
-                terms.append(syntax.Node("call", (total,), "tanh"))
-            return syntax.weighted_sum(
-                zip(terms, self.target.scale * np.append(direct, outer), strict=True)
+    def formula(self, names: list[str]) -> str:
+        """The mechanism in terms of the macro variables."""
+        if not isinstance(self.mechanism, Perceptron):
+            return written_sum(
+                (f"({' and '.join(map('{} == {}'.format, names, cell))})", mean)
+                for cell, mean in np.ndenumerate(self.mechanism)
             )
-        cells = (
-            " and ".join(map("{} == {}".format, names, cell))
-            for cell in np.ndindex(self.mechanism.shape)
-        )
-        return syntax.weighted_sum(
-            zip((syntax.parse(cell, "") for cell in cells), self.mechanism.flat, strict=True)
-        )
+        (inner, outer), (biases, offset), direct = self.mechanism
+        units = [
+            f"tanh({written_sum(zip(names, weights, strict=True), bias)})"
+            for weights, bias in zip(inner.T, biases, strict=True)
+        ]
+        terms = zip(names + units, self.target.scale * np.append(direct, outer), strict=True)
+        return written_sum(terms, self.target.undone(offset).item())
 
 
 def _encoded(
@@ -361,7 +360,7 @@ def _held_errors(
     predictions = (
         fit([g[seen] for g in groups], y[seen], rng).predict([g[held] for g in groups]),
         RidgeCV(np.logspace(-3, 5, 9)).fit(x[seen], y[seen]).predict(x[held]),
-        network(x[held])[:, 0] * target.scale + target.centre,
+        target.undone(network(x[held])[:, 0]),
     )
     return [(predicted - y[held]) ** 2 / y[held].var() for predicted in predictions]
 

@@ -1,6 +1,6 @@
 """What `learn_macro` returns."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -8,12 +8,10 @@ import numpy as np
 import pandas as pd
 
 from headwater.causal._macro.experiments import as_frame, columns_of, usual_deviation
-from headwater.causal._scm import syntax
-from headwater.causal._scm.arithmetic import evaluate
 from headwater.causal._scm.distributions import Table
 from headwater.causal._scm.sem import SEM
 from headwater.causal._scm.structure import Equation
-from headwater.causal.equations import linear_part, model_of, variable_names
+from headwater.causal.equations import linear_model, model_of, variable_names, written_sum
 from headwater.causal.measurements import rounded
 from headwater.core.arrays import Array
 from headwater.core.errors import listing
@@ -130,10 +128,6 @@ class _MacroResult(Result):
         return [s for s, shown in ((held_out, rows), (left_out, self.left_out)) if shown]
 
 
-def _formula(weights: Iterable[tuple[str, float]], constant: float = 0.0) -> str:
-    return syntax.show(syntax.weighted_sum(weights, constant), 4)
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
 class MacroFit(_MacroResult):
     """The result of `learn_macro` in the linear form.
@@ -161,7 +155,11 @@ class MacroFit(_MacroResult):
 
     def _sums(self) -> dict[str, str]:
         """The variables that are not a column as it stands."""
-        return {key: _formula(row.items()) for key, row in self.tau.items() if list(row) != [key]}
+        return {
+            key: written_sum(row.items(), digits=4)
+            for key, row in self.tau.items()
+            if list(row) != [key]
+        }
 
     @property
     def summary(self) -> str:
@@ -169,8 +167,10 @@ class MacroFit(_MacroResult):
         return self._summary(f"Learned a weighted sum for {listing(self._sums() or self.tau)}")
 
     def sections(self) -> list[Section]:
-        rows = (zip(self.tau, row, strict=True) for row in self.adjacency)
-        equations = zip(self.tau, map(_formula, rows, self.intercept), strict=True)
+        equations = [
+            (key, written_sum(zip(self.tau, row, strict=True), constant, 4))
+            for key, row, constant in zip(self.tau, self.adjacency, self.intercept, strict=True)
+        ]
         return [
             Section(
                 "τ",
@@ -206,8 +206,7 @@ class MacroFit(_MacroResult):
         -------
         SEM
         """
-        names = variable_names(list(self.tau))
-        return model_of(names, [linear_part(names, row) for row in self.adjacency], self._residuals)
+        return linear_model(list(self.tau), self.adjacency, self._residuals)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -334,22 +333,22 @@ class NonlinearMacroFit(_MacroResult):
         -------
         SEM
         """
-        *causes, target = names = variable_names([*self.groups, self.target])
+        names = variable_names([*self.groups, self.target])
+        causes = names[:-1]
         macro = self._model.transform(self._causes)
         y = self._target
-        mechanism = self._model.expression(causes)
-        residual = y - evaluate(mechanism, dict(zip(causes, macro.T, strict=True)))
         roots = macro[: self._first].T
-        parts = [syntax.number(0)] * len(causes) + [mechanism]
+        parts = ["0"] * len(causes) + [self._model.formula(causes)]
+        residual = y - self._model.predict(self._causes)
         if not self.states:
             return model_of(names, parts, [*roots, residual])
         sizes = list(self.states.values())
-        equations: dict[str, Equation] = {
+        tables: dict[str, Equation] = {
             key: Table(np.bincount(values, minlength=size) / self._first)
             for key, values, size in zip(causes, roots, sizes, strict=True)
         }
         if np.isin(y, range(MOST_LEVELS)).all():
             chances = cell_means(macro, sizes, y[:, None] == np.arange(y.max() + 1))
-            return SEM(equations | {target: Table(chances, causes)})
+            return SEM(tables | {names[-1]: Table(chances, causes)})
         model = model_of(names, parts, [*0.0 * roots, residual])
-        return SEM(model._equations | equations, model._source["noise"])
+        return SEM(model._equations | tables, model._source["noise"])

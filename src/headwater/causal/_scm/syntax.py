@@ -248,7 +248,7 @@ def parse_do(text: str, place: str) -> dict[str, Node]:
 
 def spell(value: float, digits: int | None = None) -> str:
     """A number as text: exactly, or to so many digits."""
-    value += 0.0  # -0.0 becomes 0.0
+    value = float(value) + 0.0  # -0.0 becomes 0.0
     return f"{value:.{digits}g}" if digits else repr(value).removesuffix(".0")
 
 

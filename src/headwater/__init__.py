@@ -31,6 +31,7 @@ if TYPE_CHECKING:  # editors and the API pages cannot run what follows
     from headwater.io import save as save
     from headwater.separate._autoencoders.estimators import VAE as VAE
     from headwater.separate._autoencoders.estimators import WAE as WAE
+    from headwater.separate._causal.estimator import CausalICA as CausalICA
     from headwater.separate._convolutive.estimator import ConvolutiveICA as ConvolutiveICA
     from headwater.separate._flows.conditional import AuxiliaryICA as AuxiliaryICA
     from headwater.separate._flows.conditional import TemporalICA as TemporalICA

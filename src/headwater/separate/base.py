@@ -20,6 +20,7 @@ from headwater.core.shards import Shards, with_known_shape
 from headwater.core.validation import Data, Observed, as_observed, check_components, check_shape
 from headwater.separate import preparation
 from headwater.separate.contract import Assumptions, State, cleaned, sources_of, unmet
+from headwater.separate.images import as_images
 from headwater.separate.runs import as_runs, is_several
 from headwater.separate.transfer import adapted
 
@@ -238,3 +239,60 @@ class BaseSeparator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseModel
                 f"{counted(self.n_components_, 'component')}. Pass what `transform` returns."
             )
         return values
+
+
+class ImageSeparator(BaseSeparator):
+    """A separator of tables or of images, which it takes and gives back in their own shape."""
+
+    _shape: list[int]  # of one sample
+
+    @property
+    def sample_shape(self) -> tuple[int, ...]:
+        return tuple(self._shape)
+
+    def read(self, X: Data) -> Observed:
+        check_is_fitted(self)
+        images = as_images(X)
+        if images is None:
+            return super().read(X)
+        if list(images.shape[1:]) != self._shape:
+            raise InputError(
+                f"Each sample has shape {images.shape[1:]}, and the model was fitted on "
+                f"{tuple(self._shape)}. Pass a stack of samples of that shape."
+            )
+        return super().read(images.reshape(len(images), -1))
+
+    def inverse_transform(self, X: Data) -> Array:
+        """Mix the components `X`, into the shape of the data fitted.
+
+        Parameters
+        ----------
+        X : (samples, n_components_)
+
+        Returns
+        -------
+        (samples, channels) or (images, height, width[, colours]) array
+        """
+        return super().inverse_transform(X).reshape(-1, *self._shape)
+
+    def remove(self, X: Data, components: int | Iterable[int]) -> Data:
+        """`X` with these components held at their mean. What the model misses stays in.
+
+        Parameters
+        ----------
+        X : (samples, channels) or (images, height, width[, colours])
+        components : int or iterable of int
+
+        Returns
+        -------
+        An array, DataFrame or MNE object like `X`
+        """
+        check_is_fitted(self)
+        images = as_images(X) if len(self._shape) > 1 else None
+        if images is None:
+            return super().remove(X, components)
+        return super().remove(images, components).reshape(images.shape)
+
+    def refit(self, data: Observed, side: Data, seed: int) -> Self:
+        samples: Any = data.values.reshape(-1, *self._shape)
+        return super().refit(samples, side, seed)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
+import pandas as pd
 from numpy.typing import DTypeLike
 
 from headwater.core.arrays import Array, release, row_blocks
@@ -34,6 +35,9 @@ Cause = Literal[
     "unshared",
     "model",
     "collapsed",
+    "untouched",
+    "soft",
+    "disputed",
 ]
 
 
@@ -57,6 +61,17 @@ class Measured(NamedTuple):
     premises: Sequence[Premise]
     steps: Mapping[Cause, str]  # what to do about a cause, in place of the usual advice
     n_sources: int | None  # if the data seem to hold another number than the model
+
+
+class Identified(NamedTuple):
+    """What interventions show of each component of a causal model."""
+
+    touched: Array  # whether it is the one target of some condition
+    cut: Array  # whether such a condition cuts it off from a cause
+    soft: Array  # whether none cuts it, and too few others are cut for it to be taken as a root
+    agreement: Array  # its least correlation with another answer that fits as well
+    noise: Array  # the share of its variance that is measured to be noise
+    most_noise: Array  # and that could be
 
 
 @dataclass(frozen=True)
@@ -184,6 +199,12 @@ class ViewSeparator(Separator, Protocol):
 
     def view(self, index: int) -> Any:
         """One view's map, with `unmixed`, `mixed`, `contribution` and its channels' names."""
+
+
+class CausalSeparator(Separator, Protocol):
+    """One that is identified by the mechanisms that its conditions change."""
+
+    def identified(self, sources: Array, conditions: pd.DataFrame) -> Identified: ...
 
 
 @runtime_checkable

@@ -1,11 +1,12 @@
 """Read tables and stacks of images alike, as rows."""
 
+
 import numpy as np
 
 from headwater.core import eeg
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError
-from headwater.core.validation import Data, check_finite, unwrapped
+from headwater.core.validation import Data, Observed, as_observed, check_finite, unwrapped
 
 MAX_FEATURES = 128 * 128 * 4  # a colour image of 128 x 128 pixels, with transparency
 _MOST_COLOURS = 4
@@ -35,6 +36,13 @@ def as_images(X: Data) -> Array | None:
     return images
 
 
+def as_rows(X: Data) -> tuple[Observed, list[int]]:
+    """A table, or images as one; and the shape of a sample."""
+    images = as_images(X)
+    observed = as_observed(X if images is None else images.reshape(len(images), -1))
+    return observed, list((observed.values if images is None else images).shape[1:])
+
+
 def image_layout(shape: tuple[int, ...]) -> tuple[tuple[int, int, int], bool]:
     """One image's height, width and colours; and whether colours come first, as in PyTorch."""
     full = (*shape, 1) if len(shape) == 2 else shape
@@ -51,6 +59,6 @@ def image_layout(shape: tuple[int, ...]) -> tuple[tuple[int, int, int], bool]:
 def check_features(count: int) -> None:
     if count > MAX_FEATURES:
         raise InputError(
-            f"Each sample has {count:,} values, and an autoencoder takes at most {MAX_FEATURES:,}, "
+            f"Each sample has {count:,} values, and this model takes at most {MAX_FEATURES:,}, "
             "as in an image of 128 x 128 x 4. Scale the images down, or choose fewer columns."
         )

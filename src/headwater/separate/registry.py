@@ -135,6 +135,13 @@ METHODS = (
         ("strength", "prior", "penalty"),
         takes="images",
     ),
+    Method(
+        "causal",
+        "causal ICA",
+        "_causal.estimator:CausalICA",
+        (*_SIDE, "mixing", "control"),
+        takes="images",
+    ),
     Method("linear", "multi-view ICA", _VIEWS, ("highpass",), (), "views", {"mixing": "linear"}),
     Method(
         "nonlinear",
@@ -160,9 +167,10 @@ SETTINGS = {
     "objective": Setting(("likelihood", "contrastive"), "what to optimise; by default likelihood"),
     "strength": Setting(float, "the weight of the penalty", 0),
     "mixing": Setting(
-        ("auto", "linear", "conformal", "flow"), "the family of maps; by default auto"
+        ("auto", "linear", "conformal", "flow", "nonlinear"), "the family of maps; by default auto"
     ),
     "principle": Setting(("orthogonality", "distortion"), "what a flow's penalty asks for"),
+    "control": Setting(str, "the condition without an intervention; by default the first"),
     "lags": Setting(int, "how many earlier rows to use", 1),
     "dereverberate": Setting(bool, "take out each source's late echoes"),
     "prior": Setting(("normal", "laplace", "uniform", "learned"), "the prior; by default normal"),

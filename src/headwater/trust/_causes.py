@@ -13,6 +13,9 @@ from headwater.trust._evidence import Evidence
 # "purity" takes its cause from the sign that weighs most in the estimate.
 _CAUSE_OF_CHECK: dict[str, Cause | None] = {
     "lost in reduction": "reduction",
+    "conditions": "untouched",
+    "soft interventions": "soft",
+    "agreement": "disputed",
     "dependent partners": "dependence",
     "delay": "delays",
     "sharing": "unshared",
@@ -86,6 +89,24 @@ WORDS = {
         "later. The mixing may change over time.",
         "Look for moved or swapped sensors, and separate each run or stretch on its own.",
     ),
+    "untouched": (
+        "No condition changes it alone, so it is known only within a subspace: it may be blended "
+        "with its causes, and with any other variable that no condition touches.",
+        "Add a condition that sets one of these alone. If a condition changes two things, record "
+        "each change by itself.",
+    ),
+    "soft": (
+        "Its condition changes its noise, but cuts it off from no cause, and hardly any condition "
+        "does. Either the variables do not cause each other, or the interventions are soft and it "
+        "is only the part of a variable that its ancestors do not explain.",
+        "Repeat these conditions in a way that holds the variable, whatever its causes do. If they "
+        "do that already, the components are right, and independent.",
+    ),
+    "disputed": (
+        "Another variable explains its conditions as well. Either two conditions disagree on it, "
+        "or one changes only a variance, which leaves two answers.",
+        "Add a condition that sets it, and moves its mean.",
+    ),
     "collapsed": (
         "It has collapsed to the prior, and encodes nothing.",
         "Ignore collapsed units. If reconstructions lack what you need, raise the precision.",
@@ -155,6 +176,8 @@ def explain_group(evidence: Evidence, members: Array, stability: float, stable: 
     inside = np.ix_(members, members)
     if evidence.links[inside].any():
         how = "depend on each other"
+    elif evidence.alike[inside].diagonal().all():
+        how = "are not told apart by any hard intervention"
     elif evidence.alike[inside].any(axis=1).all():
         how = f"{_likeness(evidence)}, so any rotation of them fits"
     else:

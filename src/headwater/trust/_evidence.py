@@ -6,7 +6,7 @@ which probes apply to it, so nothing here asks what kind of model it is.
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from scipy.special import stdtrit
@@ -17,7 +17,15 @@ from headwater.core.criteria import Criteria
 from headwater.core.result import LimitCheck
 from headwater.core.stats.marginals import looks_gaussian, normal_scores
 from headwater.separate.conditions import Coding, Conditions
-from headwater.separate.contract import Cause, Premise, cleaned, right_count, sources_of, unmet
+from headwater.separate.contract import (
+    CausalSeparator,
+    Cause,
+    Premise,
+    cleaned,
+    right_count,
+    sources_of,
+    unmet,
+)
 from headwater.separate.runs import having_past
 from headwater.separate.views import CHANCE
 from headwater.trust import _dependence, _patches, _purity, _views
@@ -61,7 +69,7 @@ class Evidence:
 
     def sign(self, name: str, values: Array, cause: Cause | None = None) -> None:
         self.signs[name] = values[: self.count].clip(0)
-        if cause and (self.case.assumed.independent or cause == "noise"):
+        if cause:
             self.causes[name] = cause
 
     def at_most(self, name: str, values: Array, limits: Array | float) -> None:
@@ -164,9 +172,8 @@ def _changes(evidence: Evidence, sources: Array) -> None:
     shares = _dependence.correlated_within(parts, evidence.rng).sum(axis=2)
     change = Excess.of(shares, evidence.criteria.alpha / evidence.count).certain
     evidence.sign("changed", change, "changing mixing")
-    if evidence.case.assumed.independent:
-        kept = np.sqrt(1 - change.clip(0, 1))
-        evidence.at_least("persistence", kept, evidence.criteria.persistence)
+    kept = np.sqrt(1 - change.clip(0, 1))
+    evidence.at_least("persistence", kept, evidence.criteria.persistence)
 
 
 def _in_patches(evidence: Evidence, tiles: Array, weights: Array | None, bounds: Array) -> None:
@@ -186,7 +193,7 @@ def _in_patches(evidence: Evidence, tiles: Array, weights: Array | None, bounds:
     limits = delay.limit(criteria.delay)
     delayed = float(np.mean(delay.value > limits))
     evidence.echoes = delayed > _NEARLY_ALL
-    if delayed > _MOST and evidence.case.assumed.independent:
+    if delayed > _MOST:
         evidence.at_most("delay", delay.value, limits)
     elif weights is not None and len(limits) <= _MOST_COUNTED and blend.certain.any():
         directions = _patches.count_directions(tiles)
@@ -228,6 +235,23 @@ def _by_views(evidence: Evidence) -> None:
         views, case.model.noise_, not case.nonlinear, evidence.rng
     )
     evidence.notes += notes
+
+
+def _by_mechanisms(evidence: Evidence) -> None:
+    """Only a cut shows that an intervention was hard. Without one, ancestors could be blended in.
+
+    The theorem for nonlinear mixing needs a condition for every variable.
+    """
+    case = evidence.case
+    model = cast(CausalSeparator, case.model)
+    shown = model.identified(case.sources, case.auxiliary.iloc[case.picks])
+    is_sure = shown.cut & (shown.touched.all() or not case.nonlinear)
+    evidence.sign("noise", shown.noise.clip(0, ALL_NOISE))
+    evidence.sign("room for noise", shown.most_noise + 1 - shown.agreement**2 + ~is_sure)
+    evidence.at_least("conditions", shown.touched, 1)
+    evidence.at_most("soft interventions", shown.soft, 0)
+    evidence.at_least("agreement", shown.agreement, evidence.criteria.stability)
+    evidence.alike = np.outer(~shown.touched, ~shown.touched) | np.outer(shown.soft, shown.soft)
 
 
 def _reduction(evidence: Evidence) -> None:
@@ -368,13 +392,13 @@ def gather(case: AuditCase, criteria: Criteria, rng: np.random.Generator) -> Evi
         case.assumed,
         case.assumed.identified_by,
     )
-    telling_apart = {"shape": _by_shape, "views": _by_views}
+    telling_apart = {"shape": _by_shape, "views": _by_views, "mechanisms": _by_mechanisms}
     if not case.nonlinear:
         telling_apart["time"] = _by_spectrum
     probes = {
         _by_the_model: assumed.measure,
         _independence: assumed.independent and not assumed.measure,
-        _noise_and_blends: not assumed.measure,
+        _noise_and_blends: assumed.independent and not assumed.measure,
         **{probe: cue in cues for cue, probe in telling_apart.items()},
         _reduction: assumed.reduces,
         _as_a_whole: case.nonlinear,

@@ -145,11 +145,14 @@ class _Task(NamedTuple):
 def _tasks(case: AuditCase, splits: int, rng: np.random.Generator) -> Iterator[_Task]:
     """The two halves of each split in turn."""
     most = max(_MOST_ROWS_A_HALF, round(_MOST_SECONDS_A_HALF * case.assumed.rate))
-    blocks = _block_count(case)
+    blocks, order = _block_count(case), np.arange(case.rows)
+    if "mechanisms" in case.assumed.identified_by:  # each half needs its share of every condition
+        labels = case.auxiliary.iloc[:, 0].to_numpy()
+        order = np.argsort(pd.Series(order).groupby(labels).rank(pct=True).to_numpy())
     for split, seed in enumerate(rng.integers(2**30, size=splits).tolist()):
         for half in (0, 1):
             if case.groups is None:
-                rows = half_of_blocks(case.rows, blocks, most, split, half, seed)
+                rows = np.sort(order[half_of_blocks(case.rows, blocks, most, split, half, seed)])
             else:
                 rows = half_of_groups(case.groups, most, half, seed)
             auxiliary = None if case.auxiliary is None else case.auxiliary.iloc[rows]

@@ -1,8 +1,8 @@
 """What `hw.VAE` and `hw.WAE` share: reading data, running the networks, and saving them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
+from typing import TYPE_CHECKING, ClassVar, Self, cast
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
@@ -14,7 +14,6 @@ from headwater.core.validation import (
     Data,
     Observed,
     RandomState,
-    as_observed,
     as_table,
     check_choice,
     check_count,
@@ -22,9 +21,9 @@ from headwater.core.validation import (
 )
 from headwater.measure import Mixture
 from headwater.measure.terms import pointwise_contrast
-from headwater.separate.base import BaseSeparator, Saved
+from headwater.separate.base import BaseSeparator, ImageSeparator, Saved
 from headwater.separate.contract import Assumptions, Cue, Premise, State
-from headwater.separate.images import as_images, check_features, image_layout
+from headwater.separate.images import as_rows, check_features, image_layout
 from headwater.separate.selection import Effort
 
 if TYPE_CHECKING:
@@ -75,7 +74,7 @@ class IndependentPrior:
         return f"<Prior of {len(self.order)} independent units>"
 
 
-class Autoencoder(BaseSeparator):
+class Autoencoder(ImageSeparator):
     """The networks see each row less `mean_` and over one common scale, which keeps angles."""
 
     _SAVED: ClassVar[Saved] = {
@@ -99,7 +98,6 @@ class Autoencoder(BaseSeparator):
     max_iter: int
     random_state: RandomState
     _fixed_kind: str | None = None
-    _shape: list[int]  # of one sample
     _prior_kind: str
 
     def _objective(self) -> "Variational | WassersteinLoss":
@@ -135,10 +133,6 @@ class Autoencoder(BaseSeparator):
     def describe(self) -> str:
         return f"{self._prior_kind} prior, {counted(self.n_active_, 'unit')} active"
 
-    @property
-    def sample_shape(self) -> tuple[int, ...]:
-        return tuple(self._shape)
-
     def _fit_draft(self, X: Data, prepare: Callable[[Self, Observed], Given]) -> Self:
         """Fit a copy and take it over, so that a failed or interrupted fit changes nothing.
 
@@ -147,10 +141,9 @@ class Autoencoder(BaseSeparator):
         from headwater.separate._autoencoders.fitting import Task, fit
 
         draft, rng = type(self)(**self.get_params()), generator(self.random_state)
-        effort, images = Effort.of(self), as_images(X)
-        observed = as_observed(X if images is None else images.reshape(len(images), -1))
+        effort, (observed, shape) = Effort.of(self), as_rows(X)
         data = observed.usable_values()
-        draft._survey(data, list((data if images is None else images).shape[1:]))
+        draft._survey(data, shape)
         given = prepare(draft, observed)
 
         def standard(rows: Array) -> Array:
@@ -279,49 +272,6 @@ class Autoencoder(BaseSeparator):
     def _source_means(self) -> Array:
         return self._centre
 
-    def read(self, X: Data) -> Observed:
-        check_is_fitted(self)
-        images = as_images(X)
-        if images is None:
-            return super().read(X)
-        if list(images.shape[1:]) != self._shape:
-            raise InputError(
-                f"Each sample has shape {images.shape[1:]}, and the model was fitted on "
-                f"{tuple(self._shape)}. Pass a stack of samples of that shape."
-            )
-        return super().read(images.reshape(len(images), -1))
-
-    def inverse_transform(self, X: Data) -> Array:
-        """The decoder's mean for the codes `X`, in the shape of the data fitted.
-
-        Parameters
-        ----------
-        X : (samples, n_components_)
-
-        Returns
-        -------
-        (samples, channels) or (images, height, width[, colours]) array
-        """
-        return super().inverse_transform(X).reshape(-1, *self._shape)
-
-    def remove(self, X: Data, components: int | Iterable[int]) -> Data:
-        """`X` with these components held at their mean. What the model misses stays in.
-
-        Parameters
-        ----------
-        X : (samples, channels) or (images, height, width[, colours])
-        components : int or iterable of int
-
-        Returns
-        -------
-        An array, DataFrame or MNE object like `X`
-        """
-        check_is_fitted(self)
-        images = as_images(X) if len(self._shape) > 1 else None
-        if images is None:
-            return super().remove(X, components)
-        return super().remove(images, components).reshape(images.shape)
-
     def posterior(self, X: Data) -> Mixture:
         """The encoder's Gaussian for each row: the aggregate posterior, for `hw.measure`.
 
@@ -367,10 +317,6 @@ class Autoencoder(BaseSeparator):
         copy = super()._unfitted().set_params(network=self._network_kind, n_init=1)
         copy._fixed_kind = "refit"
         return copy
-
-    def refit(self, data: Observed, side: Data, seed: int) -> Self:
-        samples: Any = data.values.reshape(-1, *self._shape)
-        return super().refit(samples, side, seed)
 
     def _parameters(self) -> dict[str, Array]:
         from headwater.nets import flows

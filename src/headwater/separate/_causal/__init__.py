@@ -1,0 +1,1 @@
+"""Causal representation learning: variables that cause each other, behind a mixing."""

@@ -1,0 +1,59 @@
+"""For the audit: what the conditions show of each component."""
+
+import numpy as np
+
+from headwater.core.arrays import Array, cross_correlation
+from headwater.separate._causal.mechanisms import Mechanisms, fit_mechanisms, gains, mirrored
+from headwater.separate._causal.moments import TOLERANCE
+from headwater.separate.contract import Identified
+
+# In nats a row. Noise, or a flow that is not quite right, can pass for a smaller cut.
+_LEAST_CUT = 0.05
+# Of the variables with a target, the share that must show a cut for the rest to be taken as roots.
+_LEAST_HARD = 0.25
+
+
+def _mirrors(fit: Mechanisms) -> tuple[Array, Array]:
+    """For each condition, whether its mirror direction fits as well, and the variable it gives.
+
+    The directions of the other targets are taken, so the mirror can lie only among the rest.
+    """
+    terms, d = fit.terms, fit.terms.width
+    own_axis = np.eye(d)[fit.target.clip(0)]
+    is_open = own_axis + (np.arange(d) > fit.target.max())
+    mirror = mirrored(terms, own_axis) * is_open + 1e-9 * own_axis
+    mirror /= np.linalg.norm(mirror, axis=1, keepdims=True)
+    fits = gains(terms, mirror) > gains(terms, own_axis) - terms.chance(d) - TOLERANCE
+    return fits, np.einsum("kij,kj->ki", terms.precisions, mirror)
+
+
+def identify(sources: Array, label: Array, noise: Array | None) -> Identified:
+    """Fit the mechanisms again to a model's sources, which may be of rows that it never saw."""
+    fit = fit_mechanisms(sources, label, noise)
+    d, (weights, cuts), (mirror_fits, by_mirror) = sources.shape[1], fit.freed(), _mirrors(fit)
+    # While the mirror fits, chance can pass for a cut from a variable that no condition touches.
+    from_targets = fit.freed(fit.causes & (np.arange(d) <= fit.target.max()))[1]
+    is_cut = np.where(mirror_fits, from_targets, cuts) > _LEAST_CUT + fit.white.chance(d)
+
+    # A rival comes from the mirror, or from a second condition that cuts the same target.
+    freed, mirrors = (sources @ (rows @ fit.noise_terms).T for rows in (weights, by_mirror))
+    disputes = (fit.target[:, None] == fit.target) & np.outer(is_cut, is_cut)
+    agreement = np.minimum(
+        np.where(disputes, np.abs(cross_correlation(freed, freed)), 1).min(axis=1),
+        np.where(mirror_fits, np.abs(cross_correlation(freed, mirrors)).diagonal(), 1),
+    )
+
+    match = np.abs(cross_correlation(sources, sources @ fit.unmixing().T))
+    members = fit.target == match.argmax(axis=1)[:, None]  # (components, conditions)
+    touched, cut = members.any(axis=1), members @ is_cut
+    # A variable that is set still holds its noise.
+    variances = np.array([sources[label == k].var(axis=0) for k in range(len(fit.target))])
+    most_noise = np.where(members, variances.T, 1).min(axis=1)
+    return Identified(
+        touched=touched,
+        cut=cut,
+        soft=touched & ~cut & (cut.sum() < _LEAST_HARD * touched.sum()),
+        agreement=np.where(members, agreement, 1).min(axis=1) * match.max(axis=1),
+        noise=np.zeros(d) if noise is None else noise.diagonal(),
+        most_noise=most_noise if noise is None else noise.diagonal(),
+    )

@@ -1,0 +1,107 @@
+"""How many variables lie behind the channels, in which subspace, and with how much noise."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import chdtri
+from sklearn.utils.extmath import randomized_svd
+
+from headwater.core.arrays import Array
+from headwater.core.stats.whitening import whiten
+from headwater.separate._causal.moments import LEVEL, TOLERANCE, Moments
+from headwater.separate._flows.frames import Frame, channel_frame
+from headwater.separate.selection import component_count, warn_of_glitch
+
+MOST_VARIABLES = 128  # and the most channels for which each one's noise is estimated
+_MOST_COUNTED = 64  # variables in more channels than that
+_FACTOR_STEPS = 12
+_FAINT = 0.2  # of the next direction's variance, if that is under this share of a channel's
+_CLEAR = 2.0  # a direction with this many times the variance of noise is a variable's
+
+
+class Subspace(NamedTuple):
+    entry: Frame
+    noise: Array | None  # its covariance in the subspace; None if no channel is spare to show it
+    seen: int  # how many variables the data seem to hold
+
+
+def _factors(covariance: Array, count: int, noise: Array) -> tuple[Array, Array, Array]:
+    """Factor analysis from this start.
+
+    It gives each channel's noise and, in its units, the spare variances and every direction.
+    """
+    for _ in range(_FACTOR_STEPS):
+        strengths, axes = np.linalg.eigh(covariance / np.sqrt(np.outer(noise, noise)))
+        matrix, spare = axes.T / np.sqrt(noise), axes[:, :-count] ** 2 + 1e-300
+        change = spare @ strengths[:-count] / spare.sum(axis=1)
+        if np.abs(change - 1).max() < 0.01:
+            break
+        noise = noise * change
+    return noise, strengths[:-count], matrix[::-1]
+
+
+def _is_alike(rest: Moments) -> bool:
+    """Whether each direction has one mean and one variance under every condition."""
+    variances = rest.covariances.diagonal(axis1=1, axis2=2)
+    ratios, shifts = variances / variances[0], (rest.means - rest.means[0]) ** 2 / variances[0]
+    nats = (ratios + shifts - 1 - np.log(ratios)).sum(axis=1) / 2
+    return bool((nats < rest.chance(2 * rest.width) + TOLERANCE).all())
+
+
+def _by_factors(channels: Moments) -> tuple[Array, float | None, int]:
+    """Rows for every direction, strongest first; the noise's variance in each; and the count.
+
+    That is the fewest factors that leave only noise: uncorrelated between the channels, and the
+    same under every condition. With too few channels to test the first, what is left must be faint.
+    """
+    covariance, width = channels.pooled(), channels.width
+    variances, axes = np.linalg.eigh(covariance)
+    # What the other channels cannot predict of one is at least its noise (Guttman, 1954).
+    noise = 1 / np.linalg.inv(covariance).diagonal()
+    strengths = np.linalg.eigvalsh(covariance / np.sqrt(np.outer(noise, noise)))
+    for count in range(max((strengths > _CLEAR).sum(), 1), width):
+        spare = width - count
+        if spare**2 > width + count:  # Ledermann's bound
+            noise, left, matrix = _factors(covariance, count, noise)
+            by_chance = chdtri(spare * (spare + 1) / 2, LEVEL) / (2 * channels.rows.sum())
+            is_noise = (left - 1 - np.log(left)).sum() / 2 < by_chance + TOLERANCE
+        else:
+            left, matrix = variances[:spare], axes.T[::-1]
+            is_noise = left.max() < _FAINT * min(variances[spare], _FAINT)
+        if is_noise and _is_alike(channels.through(matrix[count:])):
+            return matrix, left.mean(), count
+    return axes.T[::-1], None, width
+
+
+def _of_many_channels(standard: Array, asked: int | None) -> tuple[Array, float, int]:
+    """The same by principal components, for noise of one level."""
+    rows, width = standard.shape
+    tried = min(max(asked or 0, _MOST_COUNTED), rows - 1)
+    _, strengths, axes = randomized_svd(standard, tried, random_state=0)
+    variances = strengths**2 / rows
+    noise = max((standard.var(axis=0).sum() - variances.sum()) / (width - tried), 1e-8)
+    edge = noise * (1 + np.sqrt(width / rows)) ** 2  # of Marchenko and Pastur's distribution
+    return axes, noise, max(int((variances > _CLEAR * edge).sum()), 1)
+
+
+def linear_subspace(
+    data: Array, label: Array, standard: Array, scale: Array, asked: int | None, names: list[str]
+) -> Subspace:
+    """`standard` is the data, centred and divided by `scale`."""
+    level: float | None
+    if data.shape[1] > MOST_VARIABLES:
+        matrix, level, seen = _of_many_channels(standard, asked)
+        forward = matrix[: asked or seen] / np.where(scale > 0, scale, np.inf)
+    else:
+        white = whiten(data)
+        warn_of_glitch(data, white, names)
+        # Without a number, a low rank is no fault: it is how data without noise look.
+        asked = component_count(asked, white, names) if asked else None
+        independent = channel_frame(white)
+        matrix, level, seen = _by_factors(Moments.of(independent.apply(data), label))
+        forward = matrix[: asked or seen] @ independent.forward
+    mean = data.mean(axis=0, dtype=np.float64)
+    codes = standard @ (forward * scale).T
+    backward = np.linalg.solve(codes.T @ codes, codes.T @ standard).T * scale[:, None]
+    noise = None if level is None else level * np.eye(len(forward))
+    return Subspace(Frame(mean, forward, backward), noise, seen)

@@ -34,6 +34,7 @@ _DEFAULTS: dict[str, object] = {
     "window_": 0,
     "lag_": 0,
     "control_gain_": 0.0,
+    "_wiener_steps": 0,  # convolutive ICA: with too few microphones, masks alone separate
     "_edged_skews": [],  # VAE
     # Views: all share every source, have none of their own, and are tables.
     "n_private_": None,

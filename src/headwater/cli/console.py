@@ -93,7 +93,8 @@ def _show_warning(message: Warning | str, category: type[Warning], *_: object) -
 @contextmanager
 def _logging() -> Iterator[None]:
     """Show the library's lines of progress, which it writes only where there is no terminal."""
-    log, handler = logging.getLogger("headwater"), logging.StreamHandler(sys.stderr)
+    log = logging.getLogger("headwater")
+    handler = logging.StreamHandler(sys.stderr)
     level = log.level
     log.addHandler(handler)
     log.setLevel(logging.INFO)

@@ -75,7 +75,7 @@ def peaks(data: Array) -> Array:
 
 def every(data: Array, step: int) -> Array:
     """A copy of `data[::step]`. Read at once, that would bring in most of a memory map."""
-    return np.concatenate([data[rows][-rows.start % step :: step].copy() for rows in walk(data)])
+    return take(data, np.arange(0, len(data), step))
 
 
 def column(data: Array, k: int) -> Array:

@@ -4,10 +4,13 @@ import difflib
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from typing import TypeVar
 
-_held: ContextVar[list[str] | None] = ContextVar("held", default=None)
+T = TypeVar("T")
+
+_held: ContextVar[list[str]] = ContextVar("held")
 
 
 class InputError(ValueError):
@@ -20,25 +23,31 @@ class HeadwaterWarning(UserWarning):
 
 def warn(message: str, category: type[Warning] = HeadwaterWarning) -> None:
     """Warn, pointing at the first caller outside Headwater and scikit-learn."""
-    held = _held.get()
+    held = _held.get(None)
     if held is not None:
         held.append(message)
         return
-    frame, level = sys._getframe(), 1
+    frame = sys._getframe()
+    level = 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(("headwater", "sklearn")):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level += 1
     warnings.warn(message, category, stacklevel=level)
 
 
 @contextmanager
-def silenced() -> Iterator[list[str]]:
-    """Mute `warn` in this thread alone, which `catch_warnings` cannot do, and list its messages."""
-    held: list[str] = []
-    token = _held.set(held)
+def setting(variable: ContextVar[T], value: T) -> Iterator[T]:
+    """Within the block, and in this thread alone, the variable has this value."""
+    token = variable.set(value)
     try:
-        yield held
+        yield value
     finally:
-        _held.reset(token)
+        variable.reset(token)
+
+
+def silenced() -> AbstractContextManager[list[str]]:
+    """Mute `warn` in this thread alone, which `catch_warnings` cannot do, and list its messages."""
+    return setting(_held, [])
 
 
 def listing(items: Iterable[object], limit: int = 12) -> str:

@@ -21,7 +21,8 @@ def _uri(kind: str, content: bytes) -> str:
 
 
 def _png(pixels: Array) -> str:
-    picture, content = Image.fromarray(pixels).convert("RGB"), io.BytesIO()
+    picture = Image.fromarray(pixels).convert("RGB")
+    content = io.BytesIO()
     picture.quantize(256, Image.Quantize.FASTOCTREE).save(content, "PNG", compress_level=4)
     return _uri("image/png", content.getvalue())
 
@@ -31,7 +32,9 @@ def images(draw: Callable[[Figure], Iterable[Sequence[Artist]]]) -> list[str]:
 
     Each step gives the artists that differ between steps. All the others are rendered once.
     """
-    canvas, addresses, background = FigureCanvasAgg(Figure(dpi=120)), [], None
+    canvas = FigureCanvasAgg(Figure(dpi=120))
+    addresses = []
+    background = None
     with warnings.catch_warnings(), ThreadPoolExecutor(1) as compressing:
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the page's text has the name
         for changing in draw(canvas.figure):

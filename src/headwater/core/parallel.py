@@ -7,12 +7,13 @@ Dask is imported only once its user has done so.
 import os
 import sys
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextvars import ContextVar
 from functools import cache, partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import joblib
@@ -20,7 +21,7 @@ from joblib.parallel import BACKENDS as JOBLIB_BACKENDS
 from joblib.parallel import get_active_backend
 from threadpoolctl import ThreadpoolController
 
-from headwater.core.errors import InputError
+from headwater.core.errors import InputError, setting
 from headwater.core.progress import current_deadline, deadline, progress
 
 if TYPE_CHECKING:
@@ -50,16 +51,15 @@ R = TypeVar("R")
 
 _STOPPING_SECONDS = 1.0  # the longest that an abandoned fan-out waits for its threads
 _PIECE_BYTES = 8_000_000  # Dask warns of a submission above 10 MB
-_local = threading.local()
+_is_serial = ContextVar("is_serial", default=False)
 
 
-def _in_worker() -> bool:
-    """Whether this thread is running a task for a Dask worker."""
-    get_worker = getattr(sys.modules.get("distributed"), "get_worker", None)
+def _from_dask(getter: str) -> Any:
+    """What this function of `distributed` finds; None if nothing, or if Dask is not imported."""
     try:
-        return get_worker is not None and get_worker() is not None
-    except ValueError:
-        return False
+        return getattr(sys.modules.get("distributed"), getter)()
+    except (AttributeError, ValueError):
+        return None
 
 
 @cache
@@ -74,7 +74,7 @@ def _limit() -> int:
 
 
 def _has_one_core() -> bool:
-    return getattr(_local, "serial", False) or _in_worker()
+    return _is_serial.get() or _from_dask("get_worker") is not None
 
 
 def _cores_for(thread: int) -> int:
@@ -92,15 +92,37 @@ class _Process:
 
     def __init__(self) -> None:
         self.pool = ThreadPoolExecutor(_cores(), thread_name_prefix="headwater")
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         self.callers: set[int] = set()  # the threads among which the cores are shared
-        self.blas_users = 0
-        self.blas_limit: Any = None
+        self.users: Counter[int] = Counter()  # of each shared change
+        self.undo: dict[int, ExitStack] = {}
 
 
 @cache
 def _process(pid: int) -> _Process:
     return _Process()
+
+
+@contextmanager
+def shared_change(
+    subject: object, change: Callable[[], AbstractContextManager[None]]
+) -> Iterator[None]:
+    """Of blocks that overlap, in any threads, the first makes the change and the last undoes it."""
+    process = _process(os.getpid())
+    key = id(subject)
+    with process.lock:
+        if not process.users[key]:
+            process.undo[key] = ExitStack()
+            process.undo[key].enter_context(change())
+        process.users[key] += 1
+    try:
+        yield
+    finally:
+        with process.lock:
+            process.users[key] -= 1
+            if not process.users[key]:
+                del process.users[key]
+                process.undo.pop(key).close()
 
 
 @cache
@@ -131,60 +153,43 @@ def _sharing_cores() -> Iterator[None]:
 
 
 @contextmanager
+def _one_blas_thread() -> Iterator[None]:
+    limit = _blas().limit(limits=1)
+    _let_go_of_blas()
+    yield
+    limit.restore_original_limits()
+    _let_go_of_blas()
+
+
+@contextmanager
 def serial_blas() -> Iterator[None]:
     """Keep BLAS to one thread: its idle workers spin, and take the cores from the kernels."""
-    process = _process(os.getpid())
-    with process.lock:
-        if process.blas_users == 0:
-            process.blas_limit = _blas().limit(limits=1)
-            _let_go_of_blas()
-        process.blas_users += 1
-    try:
-        with _sharing_cores():
-            yield
-    finally:
-        with process.lock:
-            process.blas_users -= 1
-            if process.blas_users == 0:
-                process.blas_limit.restore_original_limits()
-                _let_go_of_blas()
+    with shared_change(_blas, _one_blas_thread), _sharing_cores():
+        yield
 
 
-def run_ranges(work: Callable[[int, int], object], count: int) -> None:
-    """Call `work(start, stop)` on disjoint ranges that cover `range(count)`, one a thread."""
+def run_ranges(work: Callable[[int, int], R], count: int) -> list[R]:
+    """`work(start, stop)` of consecutive ranges that cover `range(count)`, one a thread."""
     with _sharing_cores():
         threads = max(min(thread_count(), count), 1)
         first, *rest = pairwise(count * k // threads for k in range(threads + 1))
         others = [_process(os.getpid()).pool.submit(work, *span) for span in rest]
         try:
-            work(*first)
+            return [work(*first), *(future.result() for future in others)]
         finally:
             wait(others)
-    for future in others:
-        future.result()
 
 
 def map_on_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """`function` of each item, in order, with the items spread as by `run_ranges`."""
-    results = {}
-
-    def work(start: int, stop: int) -> None:
-        for k in range(start, stop):
-            results[k] = function(items[k])
-
-    run_ranges(work, len(items))
-    return [results[k] for k in sorted(results)]
+    parts = run_ranges(lambda start, stop: list(map(function, items[start:stop])), len(items))
+    return list(chain.from_iterable(parts))
 
 
 def serially(task: Callable[..., R], *args: object) -> R:
     """Run a task that has one core: its kernels and its own fan-outs stay on this thread."""
-    before = getattr(_local, "serial", False)
-    _local.serial = True
-    try:
-        with serial_blas():
-            return task(*args)
-    finally:
-        _local.serial = before
+    with setting(_is_serial, True), serial_blas():
+        return task(*args)
 
 
 class _Turns:
@@ -215,16 +220,6 @@ class _Turns:
         self.over.set()
         with self.changed:
             self.changed.wait_for(lambda: not self.running, _STOPPING_SECONDS)
-
-
-def _default_client() -> "Client | None":
-    """The Dask client that is open, if one is, and if it may be waited for."""
-    find = getattr(sys.modules.get("distributed"), "default_client", None)
-    try:
-        client = find and find()
-    except ValueError:
-        return None
-    return None if client is None or client.asynchronous else client
 
 
 def _unpickled(*pieces: bytes) -> object:
@@ -264,8 +259,9 @@ def cluster_in_use() -> "Client | None":
         return None
     backend = get_active_backend(prefer="threads")[0]
     is_chosen = type(backend) is type(get_active_backend()[0])  # the hint made no difference
-    client = getattr(backend, "client", None) if is_chosen else _default_client()
-    return client if hasattr(client, "scheduler_info") else None
+    client = getattr(backend, "client", None) if is_chosen else _from_dask("default_client")
+    # One that is asynchronous cannot be waited for.
+    return client if hasattr(client, "scheduler_info") and not client.asynchronous else None
 
 
 def _on_cluster(

@@ -15,6 +15,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
+from headwater.core.errors import setting
+
 if TYPE_CHECKING:
     from rich.progress import Progress
 
@@ -42,12 +44,9 @@ def deadline(end: float, stop: threading.Event | None = None) -> Iterator[None]:
 
     Once `stop` is set, or that of an enclosing block, it raises CancelledError.
     """
-    token = _limits.set((end, stop or _limits.get()[1]))
-    try:
+    with setting(_limits, (end, stop or _limits.get()[1])):
         _check_stop()
         yield
-    finally:
-        _limits.reset(token)
 
 
 def _check_stop() -> None:

@@ -3,40 +3,17 @@
 import inspect
 import sys
 import threading
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from headwater.core.parallel import shared_change
+
 if TYPE_CHECKING:
     from torch.nn import Module
-
-# Guards may overlap, in one thread or in several. The first to need a change makes it, and the
-# last to finish undoes it.
-_lock = threading.RLock()
-_users: Counter[int] = Counter()
-_undo: dict[int, ExitStack] = {}
-
-
-@contextmanager
-def _shared(subject: object, change: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
-    key = id(subject)
-    with _lock:
-        if not _users[key]:
-            _undo[key] = ExitStack()
-            _undo[key].enter_context(change())
-        _users[key] += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _users[key] -= 1
-            if not _users[key]:
-                del _users[key]
-                _undo.pop(key).close()
 
 
 @contextmanager
@@ -108,11 +85,11 @@ def evaluating(*networks: object) -> Iterator[None]:
             is_new = id(network) not in borrowed and threading.get_ident() == thread
             if is_new and isinstance(network, torch.nn.Module):
                 borrowed.add(id(network))
-                stack.enter_context(_shared(network, partial(_borrowed, network)))
+                stack.enter_context(shared_change(network, partial(_borrowed, network)))
                 for child in network.children():
                     borrow(child)
 
-        stack.enter_context(_shared(torch, _kept_random_state))
+        stack.enter_context(shared_change(torch, _kept_random_state))
         for network in networks:
             for candidate in _reachable(network):
                 borrow(candidate)

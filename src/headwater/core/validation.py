@@ -70,7 +70,8 @@ def check_finite(
     """Refuse NaN and infinity, naming the first one's `place(row, column)`."""
     if values.dtype.kind != "f":
         return
-    first, count = None, 0
+    first = None
+    count = 0
     for rows in walk(values):
         bad = ~np.isfinite(values[rows])
         if usable is not None:
@@ -98,8 +99,7 @@ def _frame_values(frame: pd.DataFrame) -> Array:
                 f"Column {name!r} holds {column.dtype} values that are not numbers. "
                 "Pass only the measured channels, as in X.select_dtypes('number')."
             )
-    kinds = set(frame.dtypes)
-    if all(isinstance(kind, np.dtype) and kind.kind in "iufc" for kind in kinds):
+    if all(isinstance(kind, np.dtype) and kind.kind in "iufc" for kind in frame.dtypes):
         return frame.to_numpy()
     return frame.to_numpy(np.float64, na_value=np.nan)
 
@@ -121,13 +121,12 @@ def as_real(name: str, value: Data) -> Array:
         array = array.astype(np.float64, copy=False)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{name} must be an array of real numbers: {error}.") from None
-    if array.size:
 
-        def place(flat: int, _: int) -> str:
-            index = ", ".join(map(str, np.unravel_index(flat, array.shape)))
-            return f"{name}[{index}]" if index else name
+    def place(flat: int, _: int) -> str:
+        index = ", ".join(map(str, np.unravel_index(flat, array.shape)))
+        return f"{name}[{index}]" if index else name
 
-        check_finite(array.reshape(-1, 1), place)
+    check_finite(array.reshape(-1, 1), place)
     return array
 
 
@@ -143,47 +142,53 @@ def as_table(name: str, value: Data, fewest: int) -> Array:
     return table
 
 
-def as_observed(data: Data, channels: Sequence[str] | None = None) -> Observed:
-    """Read an array, a DataFrame or an MNE recording; of the last, only `channels` if given."""
-    if isinstance(data, Observed):
-        return data
-    data, usable, index, starts, kinds = gathered(data), None, None, np.zeros(1, int), None
-    names: list[str] | None = None
-    filters = None
-    if eeg.is_mne(data):
-        names = eeg.brain_channels(data.info) if channels is None else list(channels)
-        if not names:
-            raise InputError(
-                "The recording has no good EEG, MEG or other brain channels. "
-                "Check info['bads'] and the channel types, or pass recording.get_data().T."
-            )
-        rows, kinds = eeg.rows_of(data, names), eeg.sub_info(data.info, names).get_channel_types()
-        filters = spatial_filters(data)
-        data, usable, starts = rows, eeg.usable_rows(data), eeg.run_starts(data)
-    elif hasattr(data, "columns"):
-        if all(isinstance(name, str) for name in data.columns):
-            names = list(data.columns)
-        if isinstance(data, pd.DataFrame):
-            data, index = _frame_values(data), (data.index, data.columns)
-    else:
-        data = unwrapped(data)
-
+def _as_matrix(data: Data) -> Array:
+    """Real numbers of shape (rows, channels), in their own type if it is a usual one."""
+    data = _frame_values(data) if isinstance(data, pd.DataFrame) else unwrapped(data)
     try:
         values = check_array(data, dtype="numeric", ensure_all_finite=False, input_name="X")
     except ValueError as error:
         raise InputError(str(error)) from None
     if values.dtype.kind not in "biuf":
         raise InputError(f"X holds {values.dtype} values. Convert them to real numbers.")
-    if values.dtype.kind == "b" or values.dtype.itemsize > 8:
-        values = values.astype(np.float64)
+    return values.astype(np.float64) if values.dtype.kind == "b" or values.itemsize > 8 else values
+
+
+def _from_mne(recording: Data, channels: Sequence[str] | None) -> Observed:
+    names = eeg.brain_channels(recording.info) if channels is None else list(channels)
+    if not names:
+        raise InputError(
+            "The recording has no good EEG, MEG or other brain channels. "
+            "Check info['bads'] and the channel types, or pass recording.get_data().T."
+        )
+    return Observed(
+        _as_matrix(eeg.rows_of(recording, names)),
+        names,
+        eeg.usable_rows(recording),
+        eeg.run_starts(recording),
+        eeg.sub_info(recording.info, names).get_channel_types(),
+        spatial_filters(recording),
+    )
+
+
+def as_observed(data: Data, channels: Sequence[str] | None = None) -> Observed:
+    """Read an array, a DataFrame or an MNE recording; of the last, only `channels` if given."""
+    if isinstance(data, Observed):
+        return data
+    data = gathered(data)
+    if eeg.is_mne(data):
+        observed = _from_mne(data, channels)
+    else:
+        named = hasattr(data, "columns") and all(isinstance(name, str) for name in data.columns)
+        observed = Observed(_as_matrix(data), list(data.columns) if named else None)
 
     def place(row: int, column: int) -> str:
-        if index is not None:
-            return f"row {index[0][row]}, column {index[1].tolist()[column]!r}"
-        return f"row {row}, column {column if names is None else repr(names[column])}"
+        if isinstance(data, pd.DataFrame):
+            return f"row {data.index[row]}, column {data.columns.tolist()[column]!r}"
+        return f"row {row}, column {observed.names[column] if observed.names else column!r}"
 
-    check_finite(values, place, usable)
-    return Observed(values, names, usable, starts, kinds, filters)
+    check_finite(observed.values, place, observed.usable)
+    return observed
 
 
 def check_shape(rows: int, channels: int, transpose: str = "pass X.T") -> None:
@@ -242,7 +247,7 @@ def check_choice(name: str, value: object, choices: Sequence[str]) -> str:
 
 def check_components(chosen: Any, count: int) -> list[int]:
     """One or several component numbers, as a sorted list without repeats."""
-    picks: list[Any] = [chosen] if np.isscalar(chosen) else list(chosen)
+    picks = as_sequence(chosen)
     wrong = [
         k
         for k in picks
@@ -252,7 +257,7 @@ def check_components(chosen: Any, count: int) -> list[int]:
         raise InputError(
             f"There is no component {listing(wrong)}: the model's are numbered 0 to {count - 1}."
         )
-    return sorted({int(k) for k in picks})
+    return sorted(set(map(int, picks)))
 
 
 def generator(random_state: RandomState) -> np.random.Generator:

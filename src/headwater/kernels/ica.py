@@ -51,18 +51,14 @@ class Sums(NamedTuple):
 
 def make_tiles(rows: int, channels: int, dtype: DTypeLike) -> Array:
     """Empty tiles, padded with zeros to whole tiles and to a multiple of four channels."""
-    return simd.aligned_zeros((-(-rows // TILE), -(-channels // 4) * 4, TILE), dtype)
+    return simd.aligned_zeros((math.ceil(rows / TILE), math.ceil(channels / 4) * 4, TILE), dtype)
 
 
 def fill_tiles(tiles: Array, start: int, block: Array) -> None:
     """Copy a block of rows into the tiles, from a row that is a multiple of TILE."""
-    whole, rest = divmod(len(block), TILE)
-    first = start // TILE
-    channels = block.shape[1]
-    stacked = block[: whole * TILE].reshape(whole, TILE, channels)
-    tiles[first : first + whole, :channels] = stacked.transpose(0, 2, 1)
-    if rest:
-        tiles[first + whole, :channels, :rest] = block[whole * TILE :].T
+    for at in range(0, len(block), TILE):
+        rows = block[at : at + TILE]
+        tiles[(start + at) // TILE, : rows.shape[1], : len(rows)] = rows.T
 
 
 @helper
@@ -125,11 +121,9 @@ def _add_gram(a: Array, b: Array, out: Array) -> None:
                 r1 = add_products(left[1], right, r1)
                 r2 = add_products(left[2], right, r2)
                 r3 = add_products(left[3], right, r3)
-            for c in range(4):
-                out[i, j + c] += lane_sum(r0[c])
-                out[i + 1, j + c] += lane_sum(r1[c])
-                out[i + 2, j + c] += lane_sum(r2[c])
-                out[i + 3, j + c] += lane_sum(r3[c])
+            for r, row in enumerate((r0, r1, r2, r3)):
+                for c in range(4):
+                    out[i + r, j + c] += lane_sum(row[c])
 
 
 @kernel

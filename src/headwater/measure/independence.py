@@ -40,7 +40,8 @@ def negentropy(values: Array, blur: float = _BLUR) -> float:
 
 
 def negentropy_gradient(values: Array) -> Array:
-    mass, cell = _blurred(values), ((values - values.min()) / _CELL).astype(np.intp)
+    mass = _blurred(values)
+    cell = ((values - values.min()) / _CELL).astype(np.intp)
     return np.diff(np.convolve(np.log(mass), _KERNEL, "valid"))[cell] / (_CELL * len(values))
 
 
@@ -57,7 +58,8 @@ def joint_autocorrelation_time(*series: Array) -> float:
     This is Bartlett's sum of autocorrelations, as far as they stay above 0. It is 1 unless
     neighbouring rows are alike in every series, by four standard errors.
     """
-    rows, shared = len(series[0]), np.ones(len(series[0]))
+    rows = len(series[0])
+    shared = np.ones(len(series[0]))
     for values in series:
         centred = values - values.mean()
         least = centred @ centred * min(4 / np.sqrt(rows), 0.6)
@@ -87,7 +89,8 @@ def hsic(first: Array, second: Array) -> HsicTest:
     The kernel is a heat kernel on ranks, cut off where its spectrum has died away, so the cost is
     linear in the rows. The null distribution is a χ² with the statistic's first three moments.
     """
-    (left, left_traces), (right, right_traces) = _rank_features(first), _rank_features(second)
+    (left, left_traces) = _rank_features(first)
+    (right, right_traces) = _rank_features(second)
     cross = np.tensordot(left, right, (2, 2)).astype(float)
     mean, square, cube = left_traces[:, :, None] * right_traces[:, None, :]
     excess = (cross**2).sum(axis=(1, 3)) / len(first) - mean

@@ -7,15 +7,8 @@ from matplotlib.figure import Figure
 
 from headwater.core.arrays import Array
 from headwater.core.result import VERDICT_COLOURS
-from headwater.plot.style import FAINT, blank, fixed_layout, tidy
+from headwater.plot.style import FAINT, blank, fixed_layout, label_ticks, legend_above, tidy
 from headwater.trust import Audit
-
-_MOST_TICKS = 32
-
-
-def _ticks(order: Sequence[int]) -> tuple[Array, list[str]]:
-    step = -(-len(order) // _MOST_TICKS)
-    return np.arange(0, len(order), step), [str(k) for k in order[::step]]
 
 
 def draw_ranked(
@@ -28,7 +21,8 @@ def draw_ranked(
 ) -> Figure:
     """For each component a line over its `span`, with a dot at the top in its verdict's colour."""
     figure = blank(figure, 10, 2.6)
-    axes, verdicts = figure.subplots(), np.take(audit.verdicts, order)
+    axes = figure.subplots()
+    verdicts = np.take(audit.verdicts, order)
     low, high = np.take(np.broadcast_arrays(*span), order, axis=1)
     for verdict, colour in VERDICT_COLOURS.items():
         places = np.flatnonzero(verdicts == verdict)
@@ -36,9 +30,9 @@ def draw_ranked(
             axes.vlines(places, low[places], high[places], color=colour, linewidth=1)
             axes.plot(places, high[places], "o", color=colour, markersize=4, label=verdict)
     axes.axhline(limit, color=FAINT, linestyle="--", label=f"limit, {limit:g}")
-    axes.set_xticks(*_ticks(order))
+    label_ticks(axes.xaxis, order)
     tidy(axes, title, "component, most trustworthy first")
-    axes.legend(fontsize=8, frameon=False, ncols=5, loc="lower right", bbox_to_anchor=(1, 1))
+    legend_above(axes)
     fixed_layout(figure, left=0.06, right=0.99, bottom=0.17, top=0.87)
     return figure
 
@@ -74,7 +68,8 @@ def dependence(audit: Audit, *, figure: Figure | None = None) -> Figure:
     Figure
     """
     figure = blank(figure, 10, 4.4)
-    count, limits = len(audit.findings), audit.criteria
+    count = len(audit.findings)
+    limits = audit.criteria
     order = [k for group in audit.groups for k in group.members]
     order = [k for k in range(count) if k not in order] + order
     panels = (
@@ -92,7 +87,6 @@ def dependence(audit: Audit, *, figure: Figure | None = None) -> Figure:
             [0, limit, 5 * limit], labels=["0", f"{limit} limit", f"{5 * limit:g}"], size=8
         )
         tidy(axes, title, "component", "component")
-        ticks, names = _ticks(order)
-        axes.set_xticks(ticks, names, size=6, rotation=90 if count > 20 else 0)
-        axes.set_yticks(ticks, names, size=6)
+        label_ticks(axes.xaxis, order, size=6, rotation=90 if count > 20 else 0)
+        label_ticks(axes.yaxis, order, size=6)
     return figure

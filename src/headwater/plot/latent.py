@@ -6,27 +6,20 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, standardise
 from headwater.measure import Comparison, Curve, Estimate, SampleComparison
-from headwater.plot.style import FAINT, INK, blank, label, thinned, tidy
+from headwater.plot.style import FAINT, INK, blank, label_ticks, legend_above, thinned, tidy
 
 _BAND = "#c9d8ea"
 _MARKED = "#c0392b"
 _COPIED = "#b36b00"
 _MOST_POINTS = 5000  # more would only cover each other
-_LEGEND_ABOVE = {
-    "fontsize": 8,
-    "frameon": False,
-    "ncols": 2,
-    "loc": "lower right",
-    "bbox_to_anchor": (1, 1),
-}
 
 
-def _limits(estimates: Sequence[Estimate]) -> tuple[Array, Array, Array]:
+def _limits(estimates: Sequence[Estimate]) -> Array:
+    """Their values, lower limits and upper limits, as three rows, with gaps for infinity."""
     values = np.array([(e.value, *e.interval) for e in estimates])
-    value, low, high = np.where(np.isfinite(values), values, np.nan).T
-    return value, low, high
+    return np.where(np.isfinite(values), values, np.nan).T
 
 
 def curve(result: Curve, *, figure: Figure | None = None) -> Figure:
@@ -54,7 +47,7 @@ def _draw_curve(result: Curve, axes: Axes) -> None:
     axes.plot(result.sizes, value, "o-", color=INK, markersize=4, label="value for these rows")
     axes.set_xscale("log")
     tidy(axes, result.estimates[-1].quantity, "rows used")
-    axes.legend(**_LEGEND_ABOVE)
+    legend_above(axes)
 
 
 def dimensions(estimate: Estimate, *, figure: Figure | None = None) -> Figure:
@@ -78,11 +71,11 @@ def dimensions(estimate: Estimate, *, figure: Figure | None = None) -> Figure:
 
 def _draw_dimensions(estimate: Estimate, axes: Axes) -> None:
     value, low, high = _limits(estimate.dimensions)
-    places = np.arange(len(value))
+    places = range(len(value))
     axes.bar(places, value, color=_BAND)
     axes.vlines(places, low, high, color=INK)
     axes.axhline(0, color=FAINT, linewidth=0.6)
-    axes.set_xticks(places[:: -(-len(places) // 32)])
+    label_ticks(axes.xaxis, places)
     counts = estimate.quantity == "active units"
     title = "Variance of the posterior mean" if counts else "KL divergence from the prior"
     tidy(axes, f"{title}, with 95% intervals", "dimension")
@@ -126,13 +119,11 @@ def comparison(
         varying = np.flatnonzero(result.correlation.any(axis=1 - side))
         order.append([*matched, *np.setdiff1d(varying, matched)])
     shown = np.abs(result.correlation[np.ix_(*order)])
-    image = axes.imshow(shown, cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
+    image = axes.imshow(shown, cmap="Blues", vmin=0, vmax=1, interpolation="nearest", aspect="auto")
     figure.colorbar(image, ax=axes, shrink=0.8).ax.tick_params(labelsize=8)
     for axis, side_names, columns in zip((axes.yaxis, axes.xaxis), names, order, strict=True):
-        places = range(0, len(columns), -(-len(columns) // 32))
-        axis.set_ticks(list(places), [label(side_names[columns[k]]) for k in places])
+        label_ticks(axis, [side_names[k] for k in columns])
     tidy(axes, "Absolute Spearman correlation; matches are on the diagonal", "second", "first")
-    axes.set_aspect("auto")
     axes.tick_params("x", labelrotation=90 if sum(map(len, names[1])) > 80 else 0)
     return figure
 
@@ -144,8 +135,7 @@ def draw_samples(result: SampleComparison, real: Array, fake: Array, figure: Fig
     if real.shape[1] > 2:
         from sklearn.decomposition import PCA
 
-        scale = np.vstack(tables).std(axis=0)
-        tables = [table / np.where(scale > 0, scale, 1.0) for table in tables]
+        tables = np.split(standardise(np.vstack(tables)), [len(real)])
         tables = list(map(PCA(2, random_state=0).fit(tables[0]).transform, tables))
         names = ["first principal axis", "second principal axis"]
     elif real.shape[1] == 1:
@@ -162,5 +152,5 @@ def draw_samples(result: SampleComparison, real: Array, fake: Array, figure: Fig
             if share.flagged:
                 marked = thinned(table[list(share.rows)], _MOST_POINTS)
                 axes.scatter(*marked.T, 6, colour, linewidths=0, label=name)
-                axes.legend(markerscale=2, **_LEGEND_ABOVE)
+                legend_above(axes, markerscale=2)
         tidy(axes, title, *names)

@@ -40,16 +40,20 @@ def line(
     With a `lane`, it is scaled to fit the strip of height 1 around that level.
     """
     long = len(values) > _MOST_POINTS
-    rows, band = np.arange(min(len(values), _MOST_POINTS)), values[None]
     if long:
         rows = np.linspace(0, len(values), 1000, endpoint=False).astype(int)
         band = np.stack([np.fmin.reduceat(values, rows), np.fmax.reduceat(values, rows)])
         release(values)
+    else:
+        rows = np.arange(len(values))
+        band = values[None]
     if lane is not None:
-        low, high = np.nanmin(band), np.nanmax(band)
+        low = np.nanmin(band)
+        high = np.nanmax(band)
         band = 0.9 * (band - (low + high) / 2) / (high - low or 1.0) + lane
-    times = (start + rows) / (rate or 1)
-    axes.set_xlim(start / (rate or 1), (start + len(values)) / (rate or 1))
+    rate = rate or 1
+    times = (start + rows) / rate
+    axes.set_xlim(start / rate, (start + len(values)) / rate)
     if long:
         return axes.fill_between(times, *band, color=colour, lw=0.5, **style)
     return axes.plot(times, band[0], color=colour, linewidth=0.7, **style)[0]
@@ -58,13 +62,15 @@ def line(
 def busiest(values: Array, length: int) -> slice:
     """The stretch of `length` rows with the most energy."""
     length = min(length, len(values))
-    start, most = 0, -np.inf
+    start = 0
+    most = -np.inf
     for starts in row_blocks(len(values) - length + 1, 1, multiple=max(length, 1)):
         squares = np.square(values[starts.start : starts.stop + length - 1], dtype=np.float64)
         total = np.concatenate([[0.0], np.nancumsum(squares)])
         energy = total[length:] - total[:-length]
         if energy.max() > most:
-            start, most = starts.start + int(energy.argmax()), energy.max()
+            start = starts.start + int(energy.argmax())
+            most = energy.max()
         release(values)
     return slice(start, start + length)
 
@@ -88,7 +94,8 @@ def distribution(axes: Axes, values: Array, colour: str) -> list[Artist]:
     density, edges = np.histogram(values, bins=60, density=True)
     release(values)
     size = np.sqrt(column_variances(values, column_means(values))) or 1.0
-    density, edges = density * size, edges / size
+    density = density * size
+    edges = edges / size
     grid = np.linspace(min(edges[0], -3) - 0.5, max(edges[-1], 3) + 0.5, 300)
     axes.set_xlim(grid[0], grid[-1])
     heights = np.maximum(np.append(density, density[-1]), 1e-30)
@@ -102,7 +109,8 @@ class Pattern:
     """How strongly a source shows in each channel: a scalp map, or else bars."""
 
     def __init__(self, axes: Axes, names: Sequence[str], info: Any) -> None:
-        self.axes, self.scalp = axes, Scalp.of(info)
+        self.axes = axes
+        self.scalp = Scalp.of(info)
         if self.scalp:
             self.map = self.scalp.draw(axes, np.zeros(len(names)))
             place = axes.inset_axes((1.12, 0.05, 0.06, 0.9))

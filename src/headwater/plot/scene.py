@@ -17,7 +17,7 @@ from headwater.core.result import VERDICT_COLOURS
 from headwater.core.shards import gathered
 from headwater.core.validation import Data, Observed, check_components
 from headwater.plot import panels
-from headwater.plot.style import FAINT, INK, blank, fixed_layout, label, tidy
+from headwater.plot.style import FAINT, INK, blank, fixed_layout, label, legend_above, tidy
 from headwater.separate.contract import Separator, ViewSeparator, cleaned, sources_of
 from headwater.separate.foreign import as_separator
 from headwater.trust import Audit
@@ -41,7 +41,8 @@ class Scene:
 
     def draw_overview(self, shown: Sequence[int], figure: Figure | None) -> Figure:
         figure = blank(figure, 10, 0.7 + len(shown) * (0.55 if len(shown) <= 12 else 0.3))
-        axes, height = figure.subplots(), figure.get_figheight()
+        axes = figure.subplots()
+        height = figure.get_figheight()
         fixed_layout(figure, left=0.11, right=0.985, bottom=0.45 / height, top=1 - 0.1 / height)
         for place, k in enumerate(shown):
             panels.line(axes, self.sources[:, k], self.rate, self.colour(k), lane=-place)
@@ -53,36 +54,39 @@ class Scene:
 
     def draw_components(self, shown: Sequence[int], figure: Figure) -> Iterator[list[Artist]]:
         """Put each component in turn on one set of axes, and give the artists that change."""
-        long, across = len(self.sources) > 4 * CLOSE_UP_ROWS, panels.time_label(self.rate)
+        long = len(self.sources) > 4 * CLOSE_UP_ROWS
+        across = panels.time_label(self.rate)
         figure.set_size_inches(10, 3.9)
         fixed_layout(figure, left=0.06, right=0.975, bottom=0.14, top=0.94, hspace=0.62, wspace=0.6)
         grid = figure.add_gridspec(2, 6, height_ratios=[1, 1.3])
-        traces = [figure.add_subplot(grid[0, k : k + 6 - 3 * long]) for k in (0, 3)[: 1 + long]]
-        first, second, third = (figure.add_subplot(grid[1, k : k + 2]) for k in (0, 2, 4))
+        places = [grid[0, :3], grid[0, 3:]] if long else [grid[0, :]]
+        traces = list(map(figure.add_subplot, places))  # all the rows, and then a close-up
+        power, histogram, weights = (figure.add_subplot(grid[1, k : k + 2]) for k in (0, 2, 4))
         for axes in traces:
             tidy(axes, xlabel=across)
         titles = [axes.set_title("", fontsize=9, loc="left", y=1) for axes in traces]
         spectra = [panels.spectrum(panels.finite(self.sources[:, k]), self.rate) for k in shown]
-        first.update_datalim(np.hstack(spectra).T)
-        first.set(xlim=(0, (self.rate or 1) / 2))
-        first.autoscale_view(scalex=False)
-        first.set_autoscale_on(False)
-        tidy(first, "Spectrum", "Hz" if self.rate else "cycles a row", "dB")
-        second.set(yscale="log", ylim=(0.5 / len(self.sources), 10))
-        second.yaxis.set_major_formatter("{x:g}")
-        second.yaxis.set_major_locator(LogLocator(numticks=4))
-        second.minorticks_off()
-        tidy(second, "Distribution (dashed: Gaussian)", "standard deviations")
-        second.xaxis.set_label_coords(0.5, -0.17)
-        second.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+        power.update_datalim(np.hstack(spectra).T)
+        power.autoscale_view()
+        power.set(xlim=(0, (self.rate or 1) / 2), autoscale_on=False)
+        tidy(power, "Spectrum", "Hz" if self.rate else "cycles a row", "dB")
+        histogram.set(yscale="log", ylim=(0.5 / len(self.sources), 10))
+        histogram.yaxis.set_major_formatter("{x:g}")
+        histogram.yaxis.set_major_locator(LogLocator(numticks=4))
+        histogram.minorticks_off()
+        tidy(histogram, "Distribution (dashed: Gaussian)", "standard deviations")
+        histogram.xaxis.set_label_coords(0.5, -0.17)
+        histogram.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
         traces[0].yaxis.set_major_locator(MaxNLocator(3, steps=[1, 2, 5, 10]))
         traces[0].yaxis.set_label_coords(0, 0)  # or it would be placed anew each time
         traces[-1].yaxis.set_visible(not long)
-        pattern, drawn = panels.Pattern(third, self.channels, self.info), list[Artist]()
+        pattern = panels.Pattern(weights, self.channels, self.info)
+        drawn = list[Artist]()
         for k, spectrum in zip(shown, spectra, strict=True):
             for artist in drawn:
                 artist.remove()
-            source, colour = self.sources[:, k], self.colour(k)
+            source = self.sources[:, k]
+            colour = self.colour(k)
             traces[0].relim()
             drawn = [panels.line(traces[0], source, self.rate, colour)]
             traces[0].autoscale_view(scalex=False)
@@ -93,10 +97,10 @@ class Scene:
                 traces[1].set_ylim(traces[0].get_ylim())
                 start = f"{rows.start / self.rate:.1f} s" if self.rate else f"row {rows.start}"
                 titles[1].set_text(f"Its most active stretch, from {start} on")
-            drawn += first.plot(*spectrum, color=colour, lw=0.9)
-            drawn += panels.distribution(second, panels.finite(source), colour)
+            drawn += power.plot(*spectrum, color=colour, lw=0.9)
+            drawn += panels.distribution(histogram, panels.finite(source), colour)
             patterned = pattern.show(self.mixing[:, k], colour)
-            yield [*drawn, *titles, *patterned, traces[0].yaxis, second.xaxis]
+            yield [*drawn, *titles, *patterned, traces[0].yaxis, histogram.xaxis]
 
     def draw_component(self, k: int, figure: Figure | None) -> Figure:
         figure = blank(figure, 10, 3.9)
@@ -113,17 +117,16 @@ def _scene(
     separated = sources_of(model, data)
     patterns = getattr(model, "patterns_", None)
     if patterns is None:
-        values, rows = data.usable_values(), slice(None) if data.usable is None else data.usable
-        patterns = covariances(values, values.mean(axis=0), standardise(separated[rows]))
-    channels, info = data.names or [str(k) for k in range(len(patterns))], None
+        values = data.usable_values()
+        usable = separated if data.usable is None else separated[data.usable]
+        patterns = covariances(values, values.mean(axis=0), standardise(usable))
+    channels = data.names or [str(k) for k in range(len(patterns))]
+    info = None
     if eeg.is_mne(X):
-        info = eeg.sub_info(X.info, data.names) if data.names else None
+        info = eeg.sub_info(X.info, channels)
         rate = rate or X.info["sfreq"]
-    return (
-        model,
-        data,
-        Scene(separated, patterns, channels, rate, info, audit.verdicts if audit else None),
-    )
+    verdicts = audit.verdicts if audit else None
+    return model, data, Scene(separated, patterns, channels, rate, info, verdicts)
 
 
 def sources(
@@ -216,7 +219,8 @@ def cleaning(
     Figure
     """
     model, data, scene = _scene(model, X, rate, None)
-    picks, names = check_components(components, scene.sources.shape[1]), list(scene.channels)
+    picks = check_components(components, scene.sources.shape[1])
+    names = list(scene.channels)
     if channel is None:
         channel = int(np.linalg.norm(scene.mixing[:, picks], axis=1).argmax())
     elif channel in names:
@@ -236,7 +240,5 @@ def cleaning(
         title = f"{label(names[channel], 40)} without component {listing(picks)}"
         whole = rows is stretches[0]
         tidy(axes, title if whole else "Where it changes most", panels.time_label(scene.rate))
-    figure.axes[0].legend(
-        fontsize=8, frameon=False, ncols=2, loc="lower right", bbox_to_anchor=(1, 1)
-    )
+    legend_above(figure.axes[0])
     return figure

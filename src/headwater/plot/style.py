@@ -1,7 +1,11 @@
 """Colours, blank figures and safe labels."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
 from headwater.core.arrays import Array
@@ -9,6 +13,7 @@ from headwater.core.text import printable
 
 INK = "#27364a"
 FAINT = "#a9b2bd"
+_MOST_TICKS = 32
 
 
 def blank(figure: Figure | None, width: float, height: float) -> Figure:
@@ -41,6 +46,21 @@ def tidy(axes: Axes, title: str = "", xlabel: str = "", ylabel: str = "") -> Non
     axes.set_title(title, fontsize=9, loc="left", y=1)  # a place saves measuring the ticks
     axes.set_xlabel(xlabel, fontsize=8)
     axes.set_ylabel(ylabel, fontsize=8)
+
+
+def legend_above(axes: Axes, **style: float) -> None:
+    """In one row, to the right of the title."""
+    axes.legend(
+        fontsize=8, frameon=False, ncols=9, loc="lower right", bbox_to_anchor=(1, 1), **style
+    )
+
+
+def label_ticks(axis: Axis, names: Sequence[object], **style: object) -> None:
+    """Name the places 0, 1, 2 and so on; or if there are too many, every so many of them."""
+    step = math.ceil(len(names) / _MOST_TICKS)
+    axis.set_ticks(
+        range(0, len(names), step), [label(str(name)) for name in names[::step]], **style
+    )
 
 
 def label(text: str, limit: int = 18) -> str:

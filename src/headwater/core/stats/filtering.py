@@ -54,9 +54,11 @@ def highpass(data: Array, cutoff: float, rate: float, pieces: Sequence[slice]) -
             f"rate, {rate / 2:g} Hz."
         )
     sections = signal.butter(4, cutoff, "highpass", fs=rate, output="sos")
-    shape = (sum(len(data[piece]) for piece in pieces), data.shape[1])
-    filtered, done = Spool(shape, working_type(shape, data.dtype)), 0
-    for values in (data[piece] for piece in pieces):
+    runs = [data[piece] for piece in pieces]
+    shape = (sum(map(len, runs)), data.shape[1])
+    filtered = Spool(shape, working_type(shape, data.dtype))
+    done = 0
+    for values in runs:
         padding = min(len(values) - 1, round(3 * rate / cutoff))
         for start, block in _both_ways(sections, values, padding):
             filtered.put(done + start, block)
@@ -78,7 +80,8 @@ def drift_share(data: Array, window: int) -> float:
 
 def mean_power(values: Array, rate: float, length: int) -> tuple[Array, Array]:
     """SciPy's `welch`, taken over a block of its half-overlapping segments at a time."""
-    hop, window = length - length // 2, signal.get_window("hann", length)
+    hop = length - length // 2
+    window = signal.get_window("hann", length)
     segments = np.lib.stride_tricks.sliding_window_view(values, length)[::hop]
     power = np.zeros(length // 2 + 1)
     for rows in row_blocks(*segments.shape):

@@ -1,7 +1,5 @@
 """One column at a time: its ranks, its autocorrelation time, and whether it looks Gaussian."""
 
-from collections.abc import Callable
-
 import numpy as np
 from scipy.special import ndtri
 
@@ -39,10 +37,10 @@ _GAUSSIAN_LIMIT = 25.0
 # A pure tone never decorrelates, so it has almost no independent rows, yet is plainly not Gaussian.
 _FEWEST_EFFECTIVE_ROWS = 500
 
-_CONTRASTS: tuple[Callable[[Array], Array], ...] = (
-    lambda y: np.exp(-(y**2) / 2),  # tails
-    lambda y: y * np.exp(-(y**2) / 2),  # skew
-)
+# For a standard normal y, the variances of exp(-y²/2) and of y exp(-y²/2), less the parts that lie
+# along 1, y and y², which standardising fixes.
+_TAILS_VARIANCE = 3**-0.5 - 9 / 16
+_SKEW_VARIANCE = 3**-1.5 - 1 / 8
 
 
 def autocorrelation_time(correlation: Array, lags: int | None = None) -> Array:
@@ -56,16 +54,11 @@ def autocorrelation_time(correlation: Array, lags: int | None = None) -> Array:
 
 def looks_gaussian(sources: Array) -> Array:
     """For each standardised column, whether its tails and its skew pass a χ² test as Gaussian."""
-    nodes, weights = np.polynomial.hermite_e.hermegauss(60)
-    weights = weights / weights.sum()
-    fixed = np.stack([np.ones_like(nodes), nodes, (nodes**2 - 1) / np.sqrt(2)])
-    statistic = np.zeros(sources.shape[1])
     rows = len(sources)
-    for contrast in _CONTRASTS:
-        # Standardising fixes the mean and variance, so their part of the contrast cannot vary.
-        parts = fixed @ (weights * contrast(nodes))
-        variance = weights @ contrast(nodes) ** 2 - parts @ parts
-        statistic += (contrast(sources).mean(axis=0) - parts[0]) ** 2 / variance
+    bell = np.exp(-(sources**2) / 2)
+    tails = bell.mean(axis=0) - 2**-0.5
+    skew = (sources * bell).mean(axis=0)
+    statistic = tails**2 / _TAILS_VARIANCE + skew**2 / _SKEW_VARIANCE
     # For a Gaussian process, these contrasts decorrelate at least as fast as the cube of it.
     correlations = (np.abs(autocorrelation(source[:, None])[:, 0]) for source in sources.T)
     times = [autocorrelation_time(rho * rho * rho) for rho in correlations]

@@ -15,8 +15,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from headwater.core.arrays import Array
 from headwater.core.errors import warn
 from headwater.core.storage.archive import DAMAGE, read_arrays, read_document, write_archive
@@ -26,7 +24,7 @@ INTERVAL_SECONDS = 10.0  # of training, which is the most that an interruption l
 _OURS = re.compile(r"[0-9a-f]{32}\.checkpoint")
 
 
-@dataclass
+@dataclass(eq=False)
 class _Store:
     folder: Path
     used: set[Path] = field(default_factory=set)
@@ -67,7 +65,7 @@ def checkpoints(folder: str | os.PathLike[str]) -> Iterator[None]:
     try:
         yield
     finally:
-        _stores[:] = [other for other in _stores if other is not store]
+        _stores.remove(store)
     with suppress(OSError):
         for file in store.used:
             file.unlink(missing_ok=True)
@@ -88,7 +86,8 @@ class Checkpoint:
     """The saved state of one run. `inputs` is read only if checkpoints are being kept."""
 
     def __init__(self, inputs: Iterable[str | Array]) -> None:
-        self._store, self._last = next(reversed(_stores), None), time.monotonic()
+        self._store = next(reversed(_stores), None)
+        self._last = time.monotonic()
         if self._store:
             digest = hashlib.sha256(__version__.encode())
             for part in inputs:
@@ -113,7 +112,7 @@ class Checkpoint:
         if self._store is None:
             return
         try:
-            write_archive(self._path, document, {k: np.asarray(v) for k, v in arrays.items()})
+            write_archive(self._path, document, arrays)
         except OSError as error:
             self._store.failed = True
             warn(

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from headwater.core.arrays import Array, release, row_blocks
-from headwater.core.errors import InputError
+from headwater.core.errors import InputError, setting
 from headwater.core.storage.limits import in_bytes
 
 _MOST_IN_MEMORY = 64 * 2**20
@@ -29,12 +29,8 @@ _place: ContextVar[tuple[Path, ExitStack] | None] = ContextVar("place", default=
 def scratch_near(out: Path) -> Iterator[None]:
     """Keep large arrays on the disk that `out` will be on. The system's own may be memory."""
     folder = next(path for path in (out, *out.absolute().parents) if path.is_dir())
-    with ExitStack() as files:
-        token = _place.set((folder, files))
-        try:
-            yield
-        finally:
-            _place.reset(token)
+    with ExitStack() as files, setting(_place, (folder, files)):
+        yield
 
 
 def goes_to_disk(shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> bool:
@@ -53,14 +49,17 @@ class Spool:
     def __init__(
         self, shape: tuple[int, int], dtype: DTypeLike, order: Literal["C", "F"] = "C"
     ) -> None:
-        self.shape, self.dtype, self.order = shape, np.dtype(dtype), order
+        self.shape = shape
+        self.dtype = np.dtype(dtype)
+        self.order = order
         self.held: Array | None = None
         place = _place.get()
         if place is None or not goes_to_disk(shape, dtype):
             self.held = np.empty(shape, dtype, order)
             return
         folder, files = place
-        size, free = math.prod(shape) * self.dtype.itemsize, shutil.disk_usage(folder).free
+        size = math.prod(shape) * self.dtype.itemsize
+        free = shutil.disk_usage(folder).free
         if size > free:
             raise InputError(
                 f"The next step needs {in_bytes(size)} of working space, and {folder} has "
@@ -99,19 +98,15 @@ class Spool:
             return np.asarray(np.memmap(self.file, self.dtype, "r", 0, self.shape, self.order))
 
 
-def by_rows(
-    function: Callable[..., Array],
-    *tables: Array,
-    dtype: DTypeLike | None = None,
-    order: Literal["C", "F"] = "C",
-) -> Array:
+def by_rows(function: Callable[..., Array], *tables: Array) -> Array:
     """`function(*tables)` in blocks, for one that makes each row from those same rows alone."""
-    rows, spool = len(tables[0]), None
+    rows = len(tables[0])
+    spool = None
     for block in row_blocks(rows, sum(math.prod(table.shape[1:]) for table in tables)):
         made = function(*(table[block] for table in tables))
         if len(made) == rows:
             return made
-        spool = spool or Spool((rows, made.shape[1]), dtype or made.dtype, order)
+        spool = spool or Spool((rows, made.shape[1]), made.dtype)
         spool.put(block.start, made)
         release(*tables)
     return function(*tables) if spool is None else spool.finish()

@@ -32,10 +32,10 @@ def test_a_single_correlated_gaussian():
 @pytest.mark.parametrize(("d", "noise", "width"), [(3, 0.5, 0.4), (6, 0.05, np.inf)])
 def test_intervals_cover_a_gaussian_population(d, noise, width):
     covered = np.zeros(4)
-    by_dimension = partial(information.measure_dimension_wise_kl, prior=PriorDensity(None, d))
     for seed in range(25):
         code = hw.datasets.linear_encoder(d, noise=noise, random_state=seed)
         q, var = Mixture(code.mean, logvar=code.logvar), np.diag(code.true_cov)
+        by_dimension = partial(information.measure_dimension_wise_kl, prior=PriorDensity(q, None))
         log_det = np.linalg.slogdet(code.true_cov)[1]
         truths = {
             information.measure_entropy: (log_det + d * np.log(2 * np.pi * np.e)) / 2,

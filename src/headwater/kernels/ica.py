@@ -56,9 +56,12 @@ def make_tiles(rows: int, channels: int, dtype: DTypeLike) -> Array:
 
 def fill_tiles(tiles: Array, start: int, block: Array) -> None:
     """Copy a block of rows into the tiles, from a row that is a multiple of TILE."""
-    for at in range(0, len(block), TILE):
-        rows = block[at : at + TILE]
-        tiles[(start + at) // TILE, : rows.shape[1], : len(rows)] = rows.T
+    whole, rest = divmod(len(block), TILE)
+    channels = block.shape[1]
+    target = tiles[start // TILE :, :channels]
+    target[:whole] = block[: whole * TILE].reshape(whole, TILE, channels).mT
+    if rest:
+        target[whole, :, :rest] = block[-rest:].T
 
 
 @helper
@@ -121,9 +124,11 @@ def _add_gram(a: Array, b: Array, out: Array) -> None:
                 r1 = add_products(left[1], right, r1)
                 r2 = add_products(left[2], right, r2)
                 r3 = add_products(left[3], right, r3)
-            for r, row in enumerate((r0, r1, r2, r3)):
-                for c in range(4):
-                    out[i + r, j + c] += lane_sum(row[c])
+            for c in range(4):
+                out[i, j + c] += lane_sum(r0[c])
+                out[i + 1, j + c] += lane_sum(r1[c])
+                out[i + 2, j + c] += lane_sum(r2[c])
+                out[i + 3, j + c] += lane_sum(r3[c])
 
 
 @kernel

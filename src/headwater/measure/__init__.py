@@ -2,11 +2,10 @@
 
 from headwater.measure._comparison import Comparison, Pair, compare
 from headwater.measure._divergence import Curve, curve, divergence
-from headwater.measure._elbo import ElboGap, elbo_gap
 from headwater.measure._estimate import Estimate
 from headwater.measure._generated import SampleComparison, Share, compare_samples
 from headwater.measure._generators import gaussian_divergence
-from headwater.measure._ima import Contrast, igci, ima_contrast
+from headwater.measure._ima import Contrast, ElboGap, elbo_gap, igci, ima_contrast
 from headwater.measure._information import (
     KLSplit,
     LatentSpace,

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from headwater.core.arrays import Array, standardise
-from headwater.core.errors import InputError, counted, listing
+from headwater.core.errors import InputError, counted, listing, silenced
 from headwater.core.labels import aligned, brief, highest, index_of, labels_of
 from headwater.core.result import Result, Section
 from headwater.core.stats.marginals import ranks
@@ -27,7 +27,12 @@ from headwater.measure._scores import (
     numbered_factors,
     varying,
 )
-from headwater.measure._tables import column_names, outlying_rows, paired, without_outliers
+from headwater.measure._tables import (
+    column_names,
+    outlying_rows,
+    paired,
+    robust_score,
+)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -245,11 +250,14 @@ def _compared(
         notes.append(f"Some columns are redundant: the two span {listing(spans)} dimensions.")
     weakest = {kind: float(values.min()) for kind, values in scores.items()}
     # Columns can all correlate through one shared direction, or a few shared outliers.
-    by_rank = 1.0
-    if scores["element-wise maps"].min() >= threshold:
-        by_rank = ranked.canonical_correlations(floor).min()
-    backed = dict(zip(_SIMPLEST_FIRST, (weakest["a linear map"], by_rank, 1.0), strict=True))
-    trusted: dict[str, float] = {k: weakest[k] if backed[k] >= 0.5 else 0.0 for k in backed}
+    trusted = dict(weakest)
+    if weakest["a linear map"] < 0.5:
+        trusted["order and scale"] = 0.0
+    if (
+        weakest["element-wise maps"] >= threshold
+        and ranked.canonical_correlations(floor).min() < 0.5
+    ):
+        trusted["element-wise maps"] = 0.0
     if any(weakest[kind] >= threshold > trusted[kind] for kind in weakest):
         notes.append("Columns correlate in pairs only through a few shared directions or outliers.")
     agreement = _simplest(trusted, threshold)
@@ -351,7 +359,8 @@ def compare(
         tables = [a, b] if rows.all() else [a[rows], b[rows]]
         return _compared(tables, half[rows], threshold, list(compress(known, rows)))
 
-    result, notes = without_outliers(of, outlying_rows(a, b), _figures)
+    with silenced() as notes:
+        result = robust_score(of, outlying_rows(a, b), _figures)
     scores = {}
     if factors:
         scores["mutual_information_gap"] = mutual_information_gap(varying(a), b)

@@ -40,8 +40,8 @@ from headwater.measure._mixture.monte_carlo import (
     to_target_stderr,
     within,
 )
-from headwater.measure._mixture.priors import OUTSIDE, Prior, PriorDensity, prior_of
-from headwater.measure._rates import kl_diverges, power_diverges
+from headwater.measure._mixture.priors import OUTSIDE, Prior, PriorDensity
+from headwater.measure._rates import kl_diverges, power_integrals
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -54,8 +54,8 @@ PARTS = {
 }
 
 
-def choose_proposal(asked: str, f: Generator, prior: PriorDensity, q: Mixture) -> str:
-    can_tilt = f.power is not None and prior.gaussian is not None and q._gaussian
+def _chosen_proposal(asked: str, f: Generator, prior: PriorDensity) -> str:
+    can_tilt = f.power and prior.gaussian
     if check_choice("proposal", asked, ["auto", *PARTS]) == "auto":
         if can_tilt:
             return "tilted"
@@ -72,15 +72,13 @@ def choose_proposal(asked: str, f: Generator, prior: PriorDensity, q: Mixture) -
     return asked
 
 
-def tilted_mixture(q: Mixture, prior: Components, a: float) -> Mixture | None:
-    """Where q^a p^(1-a) has its mass, which may be far from both q and p; None if infinite.
+def _tilted_mixture(q: Mixture, prior: Components, a: float) -> Mixture:
+    """Where q^a p^(1-a) has its mass, which may be far from both q and p.
 
     Half of the weight suits components that do not overlap, and half those that do.
     """
     kept = q._parts.subset(np.flatnonzero(q.weights))
     logs = log_integrals(kept, prior, a)
-    if logs.max() == math.inf:
-        return None
     tilted = kept.mapped(partial(tilt, prior=prior, a=a))
     apart = a * kept.log_weights + logs
     together = kept.log_weights + logs / a
@@ -94,42 +92,35 @@ class ImportanceSample:
     """
 
     def __init__(
-        self,
-        mc: MonteCarlo,
-        prior: PriorDensity,
-        log_prior: Array,
-        proposal: str,
-        tilted: Mixture | None,
+        self, mc: MonteCarlo, f: Generator, prior: PriorDensity, log_prior: Array, proposal: str
     ) -> None:
         self.mc = mc
         self.parts = PARTS[proposal]
         self.log_q, self.log_p = np.empty((2, len(self.parts), len(mc)))
+        sources: dict[str, Mixture | PriorDensity] = {"prior": prior}
+        if proposal == "tilted" and prior.gaussian and f.power:
+            sources["tilted"] = _tilted_mixture(mc.q, prior.gaussian, f.power)
         for k, name in enumerate(self.parts):
             if name == "mixture":
                 points = mc.points
                 densities = {"mixture": mc.joint.high, "prior": log_prior}
             else:
-                source = tilted if name == "tilted" and tilted else prior
-                points = source.sample(len(mc), random_state=mc.rng)
+                points = sources[name].sample(len(mc), random_state=mc.rng)
                 at_q = np.maximum(mc.q.log_prob(points), OUTSIDE)
                 densities = {"mixture": at_q, "prior": prior.log_prob(points)}
-            if proposal == "tilted" and tilted:
-                densities["tilted"] = tilted.log_prob(points)
-            logs = [densities[part] for part in self.parts]
-            blend = logsumexp(logs, axis=0) - math.log(len(logs))
+            if proposal == "tilted":
+                densities["tilted"] = sources["tilted"].log_prob(points)
+            blend = logsumexp([densities[part] for part in self.parts], 0, 1 / len(self.parts))
             self.log_q[k] = densities["mixture"] - blend
             self.log_p[k] = densities["prior"] - blend
 
     def average(self, terms: Array, influence: Array) -> Average:
         """The mean term. `influence` is at the draws from the mixture, even if none is a term."""
-        variance = 0.0
-        for name, values in zip(self.parts, terms, strict=True):
-            if name == "mixture":  # whose draws come in pairs
-                variance += self.mc.average(values).monte_carlo
-            else:
-                variance += values.var() / len(values)
+        variances = terms.var(axis=1) / len(self.mc)
+        if self.parts[0] == "mixture":  # whose draws come in pairs
+            variances[0] = self.mc.average(terms[0]).monte_carlo
         data = self.mc.average(influence)
-        return replace(data, value=float(terms.mean()), monte_carlo=variance / len(terms) ** 2)
+        return replace(data, value=float(terms.mean()), monte_carlo=variances.mean() / len(terms))
 
     def terms(self, f: Generator) -> Array:
         """p f(q/p) over the proposal, in the form of f that stays bounded where it can."""
@@ -145,20 +136,17 @@ class ImportanceSample:
 
 
 _LOWEST_LOG_RATIO = -8.0  # a floor that keeps the variational bound's terms bounded
+_TWICE_AS_WIDE = "a component's variance is at least twice the prior's"
+_HEAVIER_TAILS = "a posterior's tails are too heavy for the prior's"
 _HEAVY = (
     "so the variance may be infinite: the standard error is unreliable, and no upper limit holds."
 )
 
 
 def _infinite(f: Generator, reason: str) -> Estimate:
-    estimate = Estimate(
-        f.name, math.inf, (math.inf, math.inf), notes=(f"It is infinite: {reason}.",)
-    )
-    return (
-        replace(estimate, log_value=math.inf, log_interval=estimate.interval)
-        if f.power
-        else estimate
-    )
+    limits = (math.inf, math.inf)
+    estimate = Estimate(f.name, math.inf, limits, notes=(f"It is infinite: {reason}.",))
+    return replace(estimate, log_value=math.inf, log_interval=limits) if f.power else estimate
 
 
 def _variational(mc: MonteCarlo, f: Generator, at_q: Array, at_r: Array, paired: bool) -> float:
@@ -169,10 +157,9 @@ def _variational(mc: MonteCarlo, f: Generator, at_q: Array, at_r: Array, paired:
     """
     floor = np.array(_LOWEST_LOG_RATIO)
     top = USER_RANGE if f.at_infinity < math.inf else 20.0
-    at_floor = f.conjugate(floor) * np.exp(floor)
-    above = np.clip(at_r, floor, top)
-    beyond = np.exp(np.minimum(above - at_r, 0.0))
-    cost = at_floor + beyond * (f.conjugate(above) - at_floor * np.exp(-above))
+    at_floor = f.conjugate(floor)
+    excess = f.conjugate(np.clip(at_r, floor, top)) - at_floor
+    cost = at_floor + excess * np.exp(-np.maximum(at_r, floor))
     gain = f.slope(np.clip(at_q, floor, top))
     if paired:
         return mc.average(gain - cost, influence=gain).low
@@ -250,10 +237,10 @@ def _integral(weighted: ImportanceSample, a: float, ratio: Array) -> tuple[float
 
 def _scaled(f: Generator, log_integral: float, relative: Average) -> Average:
     """The divergence from the integral; past float64's range, only its logarithm means anything."""
-    size = f.scale * math.exp(min(log_integral, 300.0))
+    square = (f.scale * math.exp(min(log_integral, 300.0))) ** 2
     value = from_log_integral(f, log_integral)
     return Average(
-        value, size**2 * relative.monte_carlo, size**2 * relative.data, relative.data_quantile
+        value, square * relative.monte_carlo, square * relative.data, relative.data_quantile
     )
 
 
@@ -282,25 +269,21 @@ def _chi_squared(
 
 
 def measure_divergence(
-    mc: MonteCarlo, f: Generator, prior: PriorDensity, proposal: str
+    mc: MonteCarlo, f: Generator, prior: PriorDensity, proposal: str = "auto"
 ) -> Estimate:
+    """The divergence from these draws: whether it is infinite, its value, and then its limits."""
+    proposal = _chosen_proposal(proposal, f, prior)
     log_prior = prior.log_prob(mc.points)
-    tilted = None
-    prior.check_normalised(log_prior - mc.joint.high)
+    ratio = mc.joint.high - log_prior
+    prior.check_normalised(-ratio)
     if f.at_infinity == math.inf and log_prior.min() <= OUTSIDE:
         return _infinite(f, "q has mass where the prior has none")
-    gaussian = prior.gaussian if mc.q._gaussian else None
-    if gaussian is None and (
-        (f is KL and kl_diverges(mc.q, prior)) or (f.power == 2 and power_diverges(mc.q, prior, 2))
-    ):
-        return _infinite(f, "a posterior's tails are too heavy for the prior's")
-    if f.power is not None and gaussian is not None:
-        tilted = tilted_mixture(mc.q, gaussian, f.power)
-        if tilted is None:
-            return _infinite(f, "a component's variance is at least twice the prior's")
-    weighted = ImportanceSample(mc, prior, log_prior, proposal, tilted)
-    ratio = mc.joint.high - log_prior
+    if f.power == 2 and math.inf in power_integrals(mc.q, prior, 2):
+        return _infinite(f, _TWICE_AS_WIDE if prior.gaussian else _HEAVIER_TAILS)
+    if f is KL and not prior.gaussian and kl_diverges(mc.q, prior):
+        return _infinite(f, _HEAVIER_TAILS)
 
+    weighted = ImportanceSample(mc, f, prior, log_prior, proposal)
     log_integral = 0.0
     relative = Average(1.0, 0.0, 0.0)
     if f.power is not None:
@@ -321,16 +304,16 @@ def measure_divergence(
         # By Hölder's inequality, the most of q^a p^(1-a) that lies where no draw fell.
         exponent = f.power if proposal == "mixture" else 1 - f.power
         low = min(low, value.low - f.scale * (3 / len(ratio)) ** exponent)
-    estimate = within(mc.estimate(f.name, value, low, -math.inf), 0.0, f.ceiling)
+    estimate = within(mc.estimate(f.name, value, low), 0.0, f.ceiling)
     if f.power == 2:
         estimate = _chi_squared(estimate, log_integral, relative, bound)
-    elif f.power is not None and log_integral <= -0.5:
-        if proposal == "tilted" or relative.monte_carlo < 0.01:  # else draws missed its mass
-            estimate = replace(estimate, log_gap=math.log(f.scale) + log_integral)
-    elif f.power is not None:
+    elif f.power and log_integral > -0.5:
         estimate = replace(estimate, log_gap=math.log(f.ceiling - estimate.value))
+    elif f.power and (proposal == "tilted" or relative.monte_carlo < 0.01):  # draws found its mass
+        estimate = replace(estimate, log_gap=math.log(f.scale) + log_integral)
+
     warning = _tail_warning(mc, f, weighted, terms, ratio)
-    if f.power == 2 and mc.population and gaussian and _too_wide(mc.parts, gaussian):
+    if f.power == 2 and mc.population and prior.gaussian and _too_wide(mc.parts, prior.gaussian):
         warning = warning or f"In some direction q is much wider than the prior, {_HEAVY}"
     if warning:
         logs = estimate.log_interval and (estimate.log_interval[0], math.inf)
@@ -397,9 +380,9 @@ def divergence(
     """
     q = as_mixture(q)
     generator = make_generator(f, alpha, beta)
-    reference = prior_of(q, prior)
-    proposal = choose_proposal(proposal, generator, reference, q)
-    measure = partial(measure_divergence, f=generator, prior=reference, proposal=proposal)
+    measure = partial(
+        measure_divergence, f=generator, prior=PriorDensity(q, prior), proposal=proposal
+    )
     return with_warnings(
         to_target_stderr(measure, q, n_samples, target_stderr, population, random_state)
     )

@@ -10,10 +10,10 @@ from headwater.core.errors import listing, warn
 from headwater.core.result import Result, Section, plain
 
 
-def json_ready(value: object) -> object:
+def _json_ready(value: object) -> object:
     """As `plain`, but the measures' JSON is documented to hold null for infinity."""
     if isinstance(value, tuple):
-        return [json_ready(item) for item in value]
+        return [_json_ready(item) for item in value]
     return None if isinstance(value, float) and math.isinf(value) else plain(value)
 
 
@@ -29,8 +29,29 @@ def rounded(number: float, error: float) -> str:
     return f"{round(number, places) + 0.0:.{places}f}"
 
 
+class Noted(Result):
+    """A result of one line, with notes on what limits it."""
+
+    notes: tuple[str, ...]
+    _DERIVED: tuple[str, ...] = ()  # properties that its JSON holds too
+
+    def sections(self) -> list[Section]:
+        return [Section("", points=self.notes)]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Ready for JSON, with null for infinity.
+
+        Returns
+        -------
+        dict
+        """
+        shown = [field.name for field in fields(self) if field.repr]  # type: ignore[arg-type]
+        names = ["summary", *self._DERIVED, *shown]
+        return {name: _json_ready(getattr(self, name)) for name in names}
+
+
 @dataclass(frozen=True)
-class Estimate(Result):
+class Estimate(Noted):
     """A measured quantity. Logarithms are natural.
 
     Attributes
@@ -69,6 +90,8 @@ class Estimate(Result):
     log_interval: tuple[float, float] | None = None
     log_gap: float | None = None
 
+    _DERIVED = ("stderr",)
+
     @property
     def stderr(self) -> float:
         """The standard error: `monte_carlo_stderr` and `data_stderr` together."""
@@ -76,16 +99,6 @@ class Estimate(Result):
 
     def __float__(self) -> float:
         return self.value
-
-    def to_dict(self) -> dict[str, Any]:
-        """Ready for JSON, with null for infinity.
-
-        Returns
-        -------
-        dict
-        """
-        names = ["summary", "stderr", *(field.name for field in fields(self) if field.repr)]
-        return {name: json_ready(getattr(self, name)) for name in names}
 
     @property
     def cells(self) -> tuple[str, str, str]:
@@ -110,9 +123,6 @@ class Estimate(Result):
         if error not in ("-", "0"):
             value += f" ± {error}"
         return f"{self.quantity}: {value}, 95% interval {interval}"
-
-    def sections(self) -> list[Section]:
-        return [Section("", points=self.notes)]
 
 
 def estimate_sections(estimates: Sequence[Estimate], text: str = "") -> list[Section]:

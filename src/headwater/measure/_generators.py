@@ -6,7 +6,7 @@ would leave the divergence as it is and change only the variance of its estimate
 
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from headwater.core.errors import InputError, listing, suggestion
 from headwater.measure._estimate import Estimate
 from headwater.measure._mixture import Mixture, Posteriors, as_mixture
 from headwater.measure._mixture.components import AnyComponents, Components, namespace
-from headwater.measure._mixture.priors import prior_of
+from headwater.measure._mixture.priors import PriorDensity
 
 # What users pass as `f`: a name, or the generator itself.
 Divergence = str | Callable[..., ArrayLike]
@@ -38,6 +38,9 @@ class Generator:
     slope: Callable[[Array], Array]  # log x to f'(x)
     at_zero: float  # f(0)
     at_infinity: float  # f'(∞)
+    # How fast RAM's bias and its random error fall with the rows N, where that is proven
+    # (Rubenstein et al., 2019, theorems 2 and 3).
+    proven: Sequence[str | None] = (None, None)
     power: float | None = None  # a, if D = scale (1 - ∫ q^a p^(1-a))
     scale: float = 0.0
     custom: bool = False
@@ -47,8 +50,8 @@ class Generator:
         return self.at_zero + self.at_infinity
 
     def conjugate(self, log_ratio: Array) -> Array:
-        """f*(f'(x)) / x, which is f'(x) - f(x) / x."""
-        return self.slope(log_ratio) - self.term(np.zeros_like(log_ratio), -log_ratio)
+        """f*(f'(x)), which is x f'(x) - f(x)."""
+        return np.exp(log_ratio) * (self.slope(log_ratio) - self.term(0 * log_ratio, -log_ratio))
 
 
 KL = Generator(
@@ -57,6 +60,7 @@ KL = Generator(
     lambda r: r,
     1.0,
     math.inf,
+    ("N^(-1/3) log N", "N^(-1/6) log N"),
 )
 TV = Generator(
     "total variation",
@@ -64,16 +68,18 @@ TV = Generator(
     lambda r: np.sign(r) / 2,
     0.5,
     0.5,
+    ("N^(-1/2)", "N^(-1/2)"),
 )
 
 
-def _power(name: str, a: float, scale: float) -> Generator:
+def _power(name: str, a: float, scale: float, *proven: str | None) -> Generator:
     return Generator(
         name,
         lambda q, p: scale * (a * _exp(q) + (1 - a) * _exp(p) - _exp(a * q + (1 - a) * p)),
         lambda r: -scale * a * np.expm1((a - 1) * r),
         scale * (1 - a),
         scale * a if a < 1 else math.inf,
+        proven,
         a,
         scale,
     )
@@ -85,7 +91,9 @@ def _jensen_shannon(name: str, times: float) -> Generator:
         return times / 2 * (_exp(q) * (q - middle) + _exp(p) * (p - middle))
 
     half = times * LOG_2 / 2
-    return Generator(name, term, lambda r: times / 2 * (LOG_2 - np.logaddexp(0, -r)), half, half)
+    return Generator(
+        name, term, lambda r: times / 2 * (LOG_2 - np.logaddexp(0, -r)), half, half, KL.proven
+    )
 
 
 def _beta(b: float) -> Generator:
@@ -104,14 +112,17 @@ def _beta(b: float) -> Generator:
     def slope(r: Array) -> Array:
         return factor * (np.exp((1 / b - 1) * np.logaddexp(0, -b * r)) - level)
 
-    return Generator(name, term, slope, factor * (1 - level), factor * (1 - level))
+    generator = Generator(name, term, slope, factor * (1 - level), factor * (1 - level))
+    if b > 0.5:
+        return replace(generator, proven=TV.proven if b > 1 else ("N^(-1/3)", "N^(-1/6)"))
+    return replace(generator, proven=NAMED["hellinger"].proven) if b == 0.5 else generator
 
 
 NAMED = {
     "kl": KL,
     "tv": TV,
-    "chi2": _power("χ² divergence", 2.0, -1.0),
-    "hellinger": _power("squared Hellinger distance", 0.5, 2.0),
+    "chi2": _power("χ² divergence", 2.0, -1.0, "N^(-1)", "N^(-1/2)"),
+    "hellinger": _power("squared Hellinger distance", 0.5, 2.0, "N^(-1/5)", None),
     "js": _jensen_shannon("Jensen-Shannon divergence", 1.0),
 }
 
@@ -158,7 +169,9 @@ def _order(name: str, value: float | None, allowed: Callable[[float], bool], rul
     return float(value)
 
 
-def make_generator(f: Divergence, alpha: float | None, beta: float | None) -> Generator:
+def make_generator(
+    f: Divergence, alpha: float | None = None, beta: float | None = None
+) -> Generator:
     for name, value in (("alpha", alpha), ("beta", beta)):
         if value is not None and f != name:
             raise InputError(f'{name}= goes with f="{name}", and f is {f!r}.')
@@ -166,7 +179,9 @@ def make_generator(f: Divergence, alpha: float | None, beta: float | None) -> Ge
         return _custom(f)
     if f == "alpha":
         a = _order(f, alpha, lambda x: -1 < x < 1, "between -1 and 1")
-        return _power(f"α-divergence (α = {a:g})", (1 + a) / 2, 4 / (1 - a * a))
+        bias = f"N^({-(a + 1) / (a + 5):.3g})"
+        error = f"N^({(1 - 3 * a) / (a + 5):.3g})" if a > 1 / 3 else None
+        return _power(f"α-divergence (α = {a:g})", (1 + a) / 2, 4 / (1 - a * a), bias, error)
     if f == "beta":
         return _beta(_order(f, beta, lambda x: x >= 0.01, "of at least 0.01"))
     if not isinstance(f, str) or f not in NAMED:
@@ -184,13 +199,17 @@ def _precision(parts: Components) -> Array:
     return parts.whitener[:, :, None] ** 2 * np.eye(parts.dim)
 
 
-def component_kl(parts: Components, prior: Components) -> Array:
+def component_kl(parts: AnyComponents, prior: Components) -> Array:
     """KL from each component to one Gaussian."""
-    if parts.full and prior.full:
-        trace = ((prior.whitener @ parts.root) ** 2).sum(axis=(1, 2))
-    else:
-        trace = parts.std**2 @ np.diag(_precision(prior)[0])
-    return parts.log_peak - prior.own_log_prob(parts.mean) + (trace - parts.dim) / 2
+
+    def of_shard(shard: Components) -> Array:
+        if shard.full and prior.full:
+            trace = ((prior.whitener @ shard.root) ** 2).sum(axis=(1, 2))
+        else:
+            trace = shard.std**2 @ np.diag(_precision(prior)[0])
+        return shard.log_peak - prior.own_log_prob(shard.mean) + (trace - shard.dim) / 2
+
+    return parts.per_row(of_shard)
 
 
 def tilt(parts: Components, prior: Components, a: float) -> Components | None:
@@ -266,19 +285,17 @@ def gaussian_divergence(
     0.5
     """
     q = as_mixture(q)
-    generator = make_generator(f, alpha, None)
-    normal = prior_of(q, prior).gaussian
-    known = generator is KL or generator.power is not None
-    if len(q) != 1 or not q._gaussian or normal is None or not known:
+    generator = make_generator(f, alpha)
+    normal = PriorDensity(q, prior).gaussian
+    if len(q) != 1 or normal is None or not (generator is KL or generator.power):
         raise InputError(
             "A closed form needs q and the prior to be one Gaussian each, and f to be kl, "
             "chi2, hellinger or alpha. Otherwise use hw.measure.divergence."
         )
-    only = q._parts.take(np.arange(1))
     if generator.power is None:
-        value = max(component_kl(only, normal).item(), 0.0)
+        value = max(component_kl(q._parts, normal).item(), 0.0)
         return Estimate(generator.name, value, (value, value))
-    log_integral = log_integrals(only, normal, generator.power).item()
+    log_integral = log_integrals(q._parts, normal, generator.power).item()
     value = max(from_log_integral(generator, log_integral), 0.0)
     exact = Estimate(generator.name, value, (value, value))
     if generator.power < 1:

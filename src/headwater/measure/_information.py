@@ -14,9 +14,9 @@ from headwater.core.errors import InputError, counted, listing, warn
 from headwater.core.parallel import serial_blas
 from headwater.core.result import Result, Section
 from headwater.core.validation import RandomState, as_sequence, check_positive, generator
-from headwater.measure._divergence import Curve, choose_proposal, curve, measure_divergence
+from headwater.measure._divergence import Curve, curve, measure_divergence
 from headwater.measure._estimate import Estimate, estimate_sections, with_warnings
-from headwater.measure._generators import KL, component_kl, make_generator
+from headwater.measure._generators import KL, Generator, component_kl, make_generator
 from headwater.measure._mixture import Mixture, Posteriors, as_mixture
 from headwater.measure._mixture.components import AnyComponents, Components
 from headwater.measure._mixture.monte_carlo import (
@@ -27,7 +27,7 @@ from headwater.measure._mixture.monte_carlo import (
     to_target_stderr,
     within,
 )
-from headwater.measure._mixture.priors import OUTSIDE, Prior, PriorDensity, prior_of
+from headwater.measure._mixture.priors import OUTSIDE, Prior, PriorDensity
 from headwater.measure._rates import Rates, kl_diverges, measure_rates
 from headwater.measure._tables import outlying_rows
 
@@ -41,13 +41,13 @@ _FEW_SAMPLES = 500  # the draws that it then tries
 
 def measure_entropy(mc: MonteCarlo) -> Estimate:
     value = mc.average(-mc.joint.high)
-    return mc.estimate("entropy", value, value.low, mc.average(-mc.joint_low).high)
+    return mc.estimate("entropy", value, high=mc.average(-mc.joint_low).high)
 
 
 def measure_mutual_information(mc: MonteCarlo) -> Estimate:
     value = mc.average(mc.log_own - mc.joint.high)
     high = mc.average(mc.log_own - mc.joint_low).high
-    estimate = within(mc.estimate("mutual information", value, value.low, high), 0.0)
+    estimate = within(mc.estimate("mutual information", value, high=high), 0.0)
     ceiling = float(special.entr(mc.q.weights).sum())
     if mc.population and value.value > max(ceiling - 1, 0.8 * ceiling):
         note = (
@@ -111,7 +111,7 @@ def measure_dimension_wise_kl(mc: MonteCarlo, prior: PriorDensity) -> Estimate:
 
     def summed(quantity: str, columns: slice) -> Estimate:
         value, bound = (mc.average(x[:, columns].sum(axis=1)) for x in (high, low))
-        return within(mc.estimate(quantity, value, bound.low, value.high, joint=False), 0.0)
+        return within(mc.estimate(quantity, value, bound.low, joint=False), 0.0)
 
     each = (summed(f"KL of dimension {j}", slice(j, j + 1)) for j in range(mc.q.dim))
     return replace(summed("dimension-wise KL", slice(None)), dimensions=tuple(each))
@@ -156,11 +156,10 @@ def measure_split(mc: MonteCarlo, prior: PriorDensity) -> KLSplit:
     parts = [measure_mutual_information(mc), measure_total_correlation(mc)]
     whole = mc.log_own - prior.log_prob(mc.points)
     total = mc.average(whole)
-    if prior.gaussian is not None and mc.q._gaussian:
+    if prior.gaussian:
         # The total is known exactly, so each part is corrected by its regression on the draws'
         # error in it. The slopes sum to 1, which makes the parts add up.
-        exact = mc.parts.per_row(partial(component_kl, prior=prior.gaussian))
-        total = mc.exact_average(exact)
+        total = mc.exact_average(component_kl(mc.parts, prior.gaussian))
         error = total.value - whole.mean()
         whole -= whole.mean()
         marginals = mc.marginals.high - prior.coordinate_log_probs(mc.points)
@@ -173,7 +172,7 @@ def measure_split(mc: MonteCarlo, prior: PriorDensity) -> KLSplit:
         each = tuple(map(_shifted, by_dimension.dimensions, shifts[2:]))
         rest = total.value - sum(part.value for part in parts) - by_dimension.value
         by_dimension = replace(_shifted(by_dimension, rest), dimensions=each)
-    whole_term = mc.estimate("KL term of the ELBO", total, total.low, total.high, joint=False)
+    whole_term = mc.estimate("KL term of the ELBO", total, joint=False)
     return KLSplit(within(whole_term, 0.0), parts[0], parts[1], by_dimension)
 
 
@@ -233,9 +232,11 @@ def total_correlation(
     estimate = None
     if n_samples is None and target_stderr is None and q._gaussian and len(q) * q.dim >= _LARGE:
         estimate = _from_few_draws(q, population, rng)
-    options = DEFAULT_SAMPLES if n_samples is None else n_samples, target_stderr, population, rng
+    count = DEFAULT_SAMPLES if n_samples is None else n_samples
     measure = partial(measure_total_correlation, controlled=True)
-    return with_warnings(estimate or to_target_stderr(measure, q, *options))
+    return with_warnings(
+        estimate or to_target_stderr(measure, q, count, target_stderr, population, rng)
+    )
 
 
 def mutual_information(
@@ -299,7 +300,7 @@ def dimension_wise_kl(
         The sum in nats, with each of the d terms in `dimensions`.
     """
     q = as_mixture(q)
-    measure = partial(measure_dimension_wise_kl, prior=prior_of(q, prior))
+    measure = partial(measure_dimension_wise_kl, prior=PriorDensity(q, prior))
     return with_warnings(
         to_target_stderr(measure, q, n_samples, target_stderr, population, random_state)
     )
@@ -333,7 +334,7 @@ def kl_split(
     q = as_mixture(q)
     with serial_blas():
         mc = MonteCarlo(q, n_samples, population, random_state)
-        split = measure_split(mc, prior_of(q, prior))
+        split = measure_split(mc, PriorDensity(q, prior))
     for note in dict.fromkeys(note for part in vars(split).values() for note in part.notes):
         warn(note)
     return split
@@ -466,16 +467,16 @@ class LatentSpace(Result):
         return data | estimates
 
 
-def _parsed(name: str) -> tuple[str, float | None, float | None]:
-    """The family, alpha and beta of a name such as kl, or alpha=0.5."""
+def _named_generator(name: str) -> Generator:
+    """From a name such as kl, or alpha=0.5."""
     family, _, order = name.partition("=")
     if family not in ("alpha", "beta"):
-        return name, None, None
+        return make_generator(name)
     try:
         value = float(order)
     except ValueError:
         raise InputError(f"The divergence {name!r} needs an order, as in {family}=0.7.") from None
-    return (family, value, None) if family == "alpha" else (family, None, value)
+    return make_generator(family, **{family: value})
 
 
 def latent_space(
@@ -506,22 +507,21 @@ def latent_space(
     """
     q = as_mixture(q)
     rng = generator(random_state)
-    asked = {name: _parsed(name) for name in ("kl", *as_sequence(divergences))}
-    generators = {name: make_generator(*asked[name]) for name in asked if name != "kl"}
-    density = prior_of(q, prior)
+    generators = {name: _named_generator(name) for name in ("kl", *as_sequence(divergences))}
+    density = PriorDensity(q, prior)
     notes = []
     draws: dict[str, MonteCarlo] = {}
 
     def kl(mc: MonteCarlo) -> Estimate:
         draws["last"] = mc
-        return measure_divergence(mc, KL, density, "mixture")
+        return measure_divergence(mc, KL, density)
 
     estimates = {"kl": to_target_stderr(kl, q, n_samples, target_stderr, population, rng)}
     mc = draws["last"]
     with serial_blas():
         for name, f in generators.items():
-            proposal = choose_proposal("auto", f, density, q)
-            estimates[name] = measure_divergence(mc, f, density, proposal)
+            if f is not KL:
+                estimates[name] = measure_divergence(mc, f, density)
         estimates["entropy"] = measure_entropy(mc)
         try:
             estimates |= vars(measure_split(mc, density))
@@ -531,7 +531,7 @@ def latent_space(
             estimates["mutual_information"] = measure_mutual_information(mc)
             estimates["total_correlation"] = measure_total_correlation(mc)
     estimates["active_units"] = measure_active_units(q)
-    rates = {name: measure_rates(q, density, *asked[name]) for name in asked if mc.population}
+    rates = {name: measure_rates(q, density, f) for name, f in generators.items() if mc.population}
     if not mc.population:
         notes.append("The intervals are for this mixture itself, not for a population.")
     seed = int(rng.integers(2**31))

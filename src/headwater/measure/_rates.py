@@ -5,27 +5,31 @@ far out, where no draw would ever fall.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy.special import logsumexp
 
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError
-from headwater.core.result import Result, Section
-from headwater.measure._estimate import json_ready
-from headwater.measure._generators import log_integrals, make_generator
+from headwater.measure._estimate import Noted
+from headwater.measure._generators import Generator, log_integrals, make_generator
 from headwater.measure._mixture import Mixture, Posteriors, as_mixture
-from headwater.measure._mixture.priors import OUTSIDE, Prior, PriorDensity, prior_of
+from headwater.measure._mixture.monte_carlo import upper_tail
+from headwater.measure._mixture.priors import OUTSIDE, Prior, PriorDensity
 
 _RADII = 2.0 ** np.arange(4, 18)  # in units of the mixture's own scale
 
 
-def _along_axes(q: Mixture, prior: PriorDensity) -> tuple[Array, Array] | None:
-    """log q and log p as (2, rays), at the two furthest radii before either underflows or ends."""
+def _grows(q: Mixture, prior: PriorDensity, integrand: Callable[[Array, Array], Array]) -> bool:
+    """Whether an integrand falls no faster than 1 / distance, along some axis.
+
+    It is given as a logarithm, and as a function of log q and log p. It is judged at the two
+    furthest radii before either of those underflows or ends.
+    """
     if q._parts.space != "real":
-        return None
+        return False
     draws = q.sample(64, random_state=0)
     rays = np.diag(np.abs(draws - np.median(draws, axis=0)).mean(axis=0))
     points = np.vstack([draws[0] + sign * r * rays for r in _RADII for sign in (1, -1)])
@@ -33,45 +37,35 @@ def _along_axes(q: Mixture, prior: PriorDensity) -> tuple[Array, Array] | None:
         with np.errstate(all="ignore"):
             logs = np.stack([q.log_prob(points), prior.log_prob(points)])
     except InputError:  # a network may overflow there
-        return None
+        return False
     logs = logs.reshape(2, len(_RADII), -1)
     reach = np.cumprod((logs > OUTSIDE).all(axis=0), axis=0).sum(axis=0)
     live = np.flatnonzero(reach >= 2)
-    log_q, log_p = logs[:, reach[live] + np.array([[-2], [-1]]), live]
-    return log_q, log_p
+    near = integrand(*logs[:, reach[live] - 2, live])
+    far = integrand(*logs[:, reach[live] - 1, live])
+    return bool((far - near > -1.01 * np.log(2)).any())
 
 
-def _grows(log_integrand: Array) -> bool:
-    """It falls no faster than 1 / distance."""
-    return bool((log_integrand[1] - log_integrand[0] > -1.01 * np.log(2)).any())
+def power_integrals(q: Mixture, prior: PriorDensity, a: float) -> Array:
+    """log ∫ q(z|x)^a p^(1-a) of each row that has weight.
 
-
-def power_diverges(q: Mixture, prior: PriorDensity, a: float) -> bool:
-    """Whether ∫ q^a p^(1-a) is infinite, for a above 1."""
-    if prior.log_prob(q.sample(1000, random_state=0)).min() <= OUTSIDE:
-        return True
-    logs = _along_axes(q, prior)
-    return logs is not None and _grows(a * logs[0] + (1 - a) * logs[1])
+    Without a closed form, `a` must be above 1, and all that is known is whether some row's is
+    infinite. The result is then that one infinity, or else empty.
+    """
+    if prior.gaussian:
+        return log_integrals(q._parts.subset(np.flatnonzero(q.weights)), prior.gaussian, a)
+    outside = prior.log_prob(q.sample(1000, random_state=0)).min() <= OUTSIDE
+    infinite = outside or _grows(q, prior, lambda log_q, log_p: a * log_q + (1 - a) * log_p)
+    return np.array([math.inf] if infinite else [])
 
 
 def kl_diverges(q: Mixture, prior: PriorDensity) -> bool:
     """Whether ∫ q log p is infinite."""
-    logs = _along_axes(q, prior)
-    return logs is not None and _grows(logs[0] + np.log(np.abs(logs[1]) + 1))
-
-
-# The bias, and the random error.
-_PROVEN = {
-    "kl": ("N^(-1/3) log N", "N^(-1/6) log N"),
-    "tv": ("N^(-1/2)", "N^(-1/2)"),
-    "chi2": ("N^(-1)", "N^(-1/2)"),
-    "hellinger": ("N^(-1/5)", None),
-    "js": ("N^(-1/3) log N", "N^(-1/6) log N"),
-}
+    return _grows(q, prior, lambda log_q, log_p: log_q + np.log(np.abs(log_p) + 1))
 
 
 @dataclass(frozen=True)
-class Rates(Result):
+class Rates(Noted):
     """The result of `rates`. A condition "holds", "fails" or is "doubtful".
 
     Attributes
@@ -98,18 +92,6 @@ class Rates(Result):
     log_largest_chi2: float | None
     notes: tuple[str, ...]
 
-    def to_dict(self) -> dict[str, Any]:
-        """Ready for JSON, with null for infinity.
-
-        Returns
-        -------
-        dict
-        """
-        return {
-            name: json_ready(value)
-            for name, value in {"summary": self.summary, **vars(self)}.items()
-        }
-
     @property
     def summary(self) -> str:
         """Both rates, in a sentence."""
@@ -127,57 +109,26 @@ class Rates(Result):
         error = told("random error", self.concentration, self.concentration_condition)
         return f"For the {self.quantity}, {bias}, and {error}."
 
-    def sections(self) -> list[Section]:
-        return [Section("", points=self.notes)]
 
-
-def _proven(f: str, alpha: Any, beta: Any) -> tuple[str | None, str | None]:
-    if f == "alpha":
-        spread = f"N^({(1 - 3 * alpha) / (alpha + 5):.3g})" if alpha > 1 / 3 else None
-        return f"N^({-(alpha + 1) / (alpha + 5):.3g})", spread
-    if f != "beta":
-        return _PROVEN[f]
-    named = {0.5: "hellinger", 1.0: "js"}.get(beta, "tv" if beta > 1 else None)
-    if named:
-        return _PROVEN[named]
-    return ("N^(-1/3)", "N^(-1/6)") if beta > 0.5 else (None, None)
-
-
-def _log_integrals(q: Mixture, prior: PriorDensity, a: float) -> Array | None:
-    """log ∫ q(z|x)^a p^(1-a) of each row that has weight; None if only known to be finite."""
-    normal = prior.gaussian
-    if normal is None or not q._gaussian:
-        return np.array([math.inf]) if power_diverges(q, prior, a) else None
-    return log_integrals(q._parts.subset(np.flatnonzero(q.weights)), normal, a)
-
-
-def _condition(logs: Array | None, bounded: bool) -> str:
+def _condition(logs: Array, bounded: bool) -> str:
     """Finitely many rows always have a mean and a maximum, so their tail must vouch for more."""
-    if logs is None:
-        return "holds"
-    if logs.max() == math.inf:
+    if math.inf in logs:
         return "fails"
-    ordered = np.sort(logs)[::-1]
-    count = min(max(math.isqrt(len(logs)), 5), len(logs) - 1)
-    if count < 1:
+    if len(logs) < 2:
         return "holds"
-    if bounded:  # against a bound, the largest values crowd together
-        return "holds" if ordered[0] - ordered[count] < math.log(2) else "doubtful"
-    return "holds" if (ordered[:count] - ordered[count]).mean() < 1 else "doubtful"  # Hill's index
+    largest = upper_tail(logs)
+    excess = largest[1:] - largest[0]
+    # Against a bound, the largest values crowd together. For a mean, this is Hill's index.
+    holds = excess[-1] < math.log(2) if bounded else excess.mean() < 1
+    return "holds" if holds else "doubtful"
 
 
-def measure_rates(
-    q: Mixture, prior: PriorDensity, f: str, alpha: float | None, beta: float | None
-) -> Rates:
-    name = make_generator(f, alpha, beta).name
-    bias, spread = _proven(f, alpha, beta)
-    fourth, second = (_log_integrals(q, prior, a) for a in (4.0, 2.0))
-    first_holds = _condition(fourth, False)
-    second_holds = _condition(second, True)
-    log_mean = None
-    if fourth is not None:
-        weights = q.weights[q.weights > 0] if first_holds != "fails" else None
-        log_mean = float(logsumexp(fourth, b=weights))
+def measure_rates(q: Mixture, prior: PriorDensity, f: Generator) -> Rates:
+    fourth = power_integrals(q, prior, 4)
+    second = power_integrals(q, prior, 2)
+    first_holds = _condition(fourth, bounded=False)
+    second_holds = _condition(second, bounded=True)
+    log_mean = float(logsumexp(fourth + np.log(q.weights[q.weights > 0]))) if len(fourth) else None
     notes = []
     if "fails" in (first_holds, second_holds):
         notes.append(
@@ -187,18 +138,18 @@ def measure_rates(
         )
     elif "doubtful" in (first_holds, second_holds):
         notes.append("A few rows dominate the condition, so further rows may well break it.")
-    if fourth is None or second is None:
+    if log_mean is None or not len(second):
         notes.append("The tails were checked along each axis, for these rows alone.")
-    elif log_mean is not None and 2 * math.log(len(q)) < log_mean < math.inf:
+    elif 2 * math.log(len(q)) < log_mean < math.inf:
         notes.append(f"The bias's constant is exp({log_mean:.0f}), too large to bind at this N.")
     return Rates(
-        name,
+        f.name,
         first_holds,
-        bias if first_holds != "fails" else None,
+        f.proven[0] if first_holds != "fails" else None,
         second_holds,
-        spread if second_holds != "fails" else None,
+        f.proven[1] if second_holds != "fails" else None,
         log_mean,
-        None if second is None else float(second.max()),
+        float(second.max()) if len(second) else None,
         tuple(notes),
     )
 
@@ -235,4 +186,4 @@ def rates(
     if callable(f):
         raise InputError('Rates are proven for named divergences only. Pass one, such as f="kl".')
     q = as_mixture(q)
-    return measure_rates(q, prior_of(q, prior), f, alpha, beta)
+    return measure_rates(q, PriorDensity(q, prior), make_generator(f, alpha, beta))

@@ -66,13 +66,6 @@ class Moments:
         centred = (rows - mean) * (np.ptp(rows, axis=0) > 0)
         return cls(len(rows), mean, centred.T @ centred, width)
 
-    def __add__(self, other: "Moments") -> "Moments":
-        count = self.count + other.count
-        gap = other.mean - self.mean
-        between = np.outer(gap, gap) * (self.count * other.count / count)
-        mean = self.mean + gap * (other.count / count)
-        return Moments(count, mean, self.scatter + other.scatter + between, self.width)
-
     @property
     def sides(self) -> tuple[slice, slice]:
         return slice(self.width), slice(self.width, None)
@@ -100,7 +93,9 @@ class CrossValidated:
             self.folds = [(self.whole, self.whole)]
         else:
             first, second = (Moments.of(both[rows], a.shape[1]) for rows in (half, ~half))
-            self.whole = first + second
+            # The mean of all the rows is 0.
+            scatter = sum(h.scatter + h.count * np.outer(h.mean, h.mean) for h in (first, second))
+            self.whole = Moments(len(both), np.zeros(len(scatter)), scatter, a.shape[1])
             self.folds = [(first, second), (second, first)]
 
     def rank(self, side: int, floor: float) -> int:
@@ -187,18 +182,19 @@ def alignment(a: Array, b: Array, moments: Moments | None = None) -> float:
 
 def _scored(
     score: Callable[[Array, Array, Array | None], R],
-    tables: tuple[Array, Array],
+    a: Data,
+    b: Data,
     held_out: bool = False,
     random_state: RandomState = 0,
 ) -> R:
     """The score of the columns that vary, with a warning if outliers had to be left out."""
-    half = halves(len(tables[0]), random_state)
+    a, b = paired(a, b)
+    half = halves(len(a), random_state)
 
     def of(rows: Array) -> R:
-        a, b = (varying(table[rows]) for table in tables)
-        return score(a, b, half[rows] if held_out else None)
+        return score(varying(a[rows]), varying(b[rows]), half[rows] if held_out else None)
 
-    return robust_score(of, outlying_rows(*tables))
+    return robust_score(of, outlying_rows(a, b))
 
 
 def mcc(
@@ -242,7 +238,7 @@ def mcc(
             b = ranks(b)
         return float(CrossValidated(a, b, half).matched_correlations().mean())
 
-    return _scored(score, paired(a, b), held_out, random_state)
+    return _scored(score, a, b, held_out, random_state)
 
 
 def cca(a: Data, b: Data, *, held_out: bool = True, random_state: RandomState = 0) -> Array:
@@ -260,7 +256,7 @@ def cca(a: Data, b: Data, *, held_out: bool = True, random_state: RandomState = 
         Largest first, and as many as the lower rank. All are 1 if a linear map relates the two.
     """
     return _scored(
-        lambda *x: CrossValidated(*x).canonical_correlations(), paired(a, b), held_out, random_state
+        lambda *x: CrossValidated(*x).canonical_correlations(), a, b, held_out, random_state
     )
 
 
@@ -278,7 +274,7 @@ def linear_r2(a: Data, b: Data, *, held_out: bool = True, random_state: RandomSt
     float
         The mean over b's columns: at most 1, and on held-out rows possibly below 0.
     """
-    return _scored(lambda *x: CrossValidated(*x).affine_r2(), paired(a, b), held_out, random_state)
+    return _scored(lambda *x: CrossValidated(*x).affine_r2(), a, b, held_out, random_state)
 
 
 def cka(a: Data, b: Data) -> float:
@@ -296,7 +292,7 @@ def cka(a: Data, b: Data) -> float:
     float
         1 if the two differ by a rotation and one scale, and near 0 if unrelated, however wide.
     """
-    return _scored(lambda a, b, _: alignment(a, b), paired(a, b))
+    return _scored(lambda a, b, _: alignment(a, b), a, b)
 
 
 def amari_distance(unmixing: ArrayLike, mixing: ArrayLike) -> float:

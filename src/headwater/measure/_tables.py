@@ -89,45 +89,34 @@ def outlying_rows(*tables: Array, ratio: float = _RATIO) -> Array:
     return rows
 
 
-def describe_rows(mask: Array) -> str:
-    """'3 rows (4, 9 and 20, counting from 0)'."""
-    return f"{counted(mask.sum(), 'row')} ({listing(np.flatnonzero(mask), 6)}, counting from 0)"
-
-
-def without_outliers(
-    score: Callable[[Array], R],
-    outliers: Array,
-    figures: Callable[[R], Any],
-) -> tuple[R, tuple[str, ...]]:
-    """`score(mask)` of all the rows; or, with a note, of the rest if outliers move its figures."""
+def robust_score(
+    score: Callable[[Array], R], outliers: Array, figures: Callable[[R], Any] = np.asarray
+) -> R:
+    """`score(mask)` of all the rows; or, with a warning, of the rest if outliers matter."""
     whole = score(np.ones_like(outliers))
     if not outliers.any():
-        return whole, ()
-    if 2 * outliers.sum() > len(outliers) or (~outliers).sum() < 5:
-        return whole, (
-            f"{describe_rows(outliers)} hold extreme values, which may decide the result, and are "
-            "too many to leave out. Check for codes of missing values, or transform the columns.",
+        return whole
+    rows = (
+        f"{counted(outliers.sum(), 'row')} ({listing(np.flatnonzero(outliers), 6)}, "
+        "counting from 0)"
+    )
+    if outliers.mean() > 0.5 or (~outliers).sum() < 5:
+        warn(
+            f"{rows} hold extreme values, which may decide the result, and are too many to leave "
+            "out. Check for codes of missing values, or transform the columns."
         )
+        return whole
     rest = score(~outliers)
     before = np.ravel(figures(whole))
     after = np.ravel(figures(rest))
     change = ""
     if before.shape == after.shape:
-        if np.isclose(before, after, rtol=0, atol=_NEGLIGIBLE).all():
-            return whole, ()
+        if np.allclose(before, after, rtol=0, atol=_NEGLIGIBLE):
+            return whole
         worst = np.nan_to_num(np.abs(before - after)).argmax()
         change = f" With them, a score of {after[worst]:.3f} would be {before[worst]:.3f}."
-    return rest, (
-        f"Extreme values in {describe_rows(outliers)} would decide the result, so those rows were "
-        f"left out.{change} Check for codes of missing values, such as -9999.",
+    warn(
+        f"Extreme values in {rows} would decide the result, so those rows were left out.{change} "
+        "Check for codes of missing values, such as -9999."
     )
-
-
-def robust_score(
-    score: Callable[[Array], R], outliers: Array, figures: Callable[[R], Any] = np.asarray
-) -> R:
-    """As `without_outliers`, with a warning in place of the note."""
-    result, notes = without_outliers(score, outliers, figures)
-    for note in notes:
-        warn(note)
-    return result
+    return rest

@@ -34,8 +34,6 @@ _MOST_MMD_ROWS = 50_000  # its time grows as their square
 _MOST_PERMUTATION_CELLS = 200_000_000  # 1.6 GB of marks
 _MOST_TRANSPORTED_ROWS = 20_000  # 3.2 GB of costs
 _LEAST_MASS = 1e-12  # what a transport plan moves below this is rounding
-_EVEN = np.s_[::2]  # with `_ODD`, the two halves of shuffled rows
-_ODD = np.s_[1::2]
 _FAR = 1e5  # squared bandwidths from the centre, beyond which an expanded square loses digits
 
 
@@ -72,7 +70,9 @@ def _flat(name: str, sample: Data, fewest: int) -> Array:
 def two_samples(
     x: Data, y: Data, fewest: int, names: tuple[str, str] = ("x", "y")
 ) -> tuple[Array, Array]:
-    x, y = _flat(names[0], x, fewest), _flat(names[1], in_order_of(x, y, names), fewest)
+    y = in_order_of(x, y, names)
+    x = _flat(names[0], x, fewest)
+    y = _flat(names[1], y, fewest)
     if x.shape[1] != y.shape[1]:
         raise InputError(
             f"{names[0]} has {x.shape[1]} columns and {names[1]} has {y.shape[1]}; they must match."
@@ -245,7 +245,7 @@ def _trusted_range(f: Generator, x_rows: int, y_rows: int) -> tuple[float, float
     """The log-ratios whose terms are small enough for so few rows to average."""
     steps = np.linspace(0, 30, 601)
     low = steps[np.abs(f.slope(-steps)) <= math.sqrt(x_rows)].max()
-    high = steps[f.conjugate(steps) * np.exp(steps) <= math.sqrt(y_rows)].max()
+    high = steps[f.conjugate(steps) <= math.sqrt(y_rows)].max()
     return -float(low), float(high)
 
 
@@ -253,20 +253,20 @@ class Classified:
     """Each row's log q/p, from a classifier that has not seen it."""
 
     def __init__(self, x: Array, y: Array, rng: np.random.Generator) -> None:
-        self.clipped = _clipper(np.vstack([x, y]))  # no map of both can raise their divergence
-        x = self.clipped(x)
-        y = self.clipped(y)
-        x_order = rng.permutation(len(x))
-        y_order = rng.permutation(len(y))
-        self.at_x = np.empty(len(x))
-        self.at_y = np.empty(len(y))
-        self.ratios = []
+        pooled = np.vstack([x, y])
+        self.clipped = _clipper(pooled)  # no map of both can raise their divergence
         self.like = x[:1]
-        for held, seen in ((_EVEN, _ODD), (_ODD, _EVEN)):
-            ratio = _fit_ratio(x[x_order[seen]], y[y_order[seen]], rng)
-            self.at_x[x_order[held]] = ratio(x[x_order[held]])
-            self.at_y[y_order[held]] = ratio(y[y_order[held]])
+        self.ratios = []
+        points = self.clipped(pooled)
+        scores = np.empty(len(points))
+        of_x = rng.permutation(len(x))
+        of_y = len(x) + rng.permutation(len(y))
+        for held, seen in ((0, 1), (1, 0)):
+            ratio = _fit_ratio(points[of_x[seen::2]], points[of_y[seen::2]], rng)
+            rows = np.r_[of_x[held::2], of_y[held::2]]
+            scores[rows] = ratio(points[rows])
             self.ratios.append(ratio)
+        self.at_x, self.at_y = np.split(scores, [len(x)])
 
     def log_ratio(self, points: Data) -> Array:
         points = self.clipped(two_samples(points, self.like, fewest=1)[0])
@@ -280,11 +280,11 @@ class Classified:
         at_x = np.clip(self.at_x, low, high)
         at_y = np.clip(self.at_y, low, high)
         gain = f.slope(at_x)
-        cost = f.conjugate(at_y) * np.exp(at_y)
+        cost = f.conjugate(at_y)
         value = float(gain.mean() - cost.mean())
         stderr = math.sqrt(gain.var() / m + cost.var() / n)
         # Either sample may by chance have no row where the other shows that the terms are extreme.
-        unseen = (f.conjugate(at_x) * np.exp(at_x)).max() / n - f.slope(at_y).min() / m
+        unseen = f.conjugate(at_x).max() / n - f.slope(at_y).min() / m
         note = (
             f"The density ratio was capped at {math.exp(high):.3g} for {capped:.0%} of x, since "
             f"{n:,} rows of y cannot vouch for more. The divergence may be far larger."

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.optimize import minimize
 from scipy.special import chdtrc, expit
 
 from headwater.core.arrays import Array
@@ -17,7 +18,6 @@ from headwater.measure._tables import outlying_rows
 
 _LEVEL = 0.01  # of each test for one more product
 _PARTNERS = 8  # rows with which each is paired
-_STEPS = 40  # the most that Gauss-Newton takes
 _POINTS = 1000  # rows at which a given density is examined
 _BLOCK = 50  # of them at once
 _FEWEST_TO_FIT = 400  # rows, which leaves about 100 in each window
@@ -32,30 +32,12 @@ def _basis(x: Array, knots: int) -> Array:
     return axes[:, strength > 1e-6 * np.sqrt(len(x))]
 
 
-def _one_product(left: Array, right: Array, a: Array, b: Array) -> tuple[Array, Array]:
-    """Each pair's log-odds (left a)(right b), fitted by damped Gauss-Newton, and their Jacobian."""
-
-    def loss(a: Array, b: Array) -> float:
-        return np.logaddexp(0, -(left @ a) * (right @ b)).sum()
-
-    for _ in range(_STEPS):
-        u = left @ a
-        v = right @ b
-        jacobian = np.hstack([left * v[:, None], right * u[:, None]])
-        miss = expit(-u * v)
-        gradient = miss @ jacobian
-        information = (jacobian.T * miss * (1 - miss)) @ jacobian
-        step = np.linalg.lstsq(information, gradient, rcond=1e-12)[0]
-        if gradient @ step < 0.1:
-            break
-        step_a, step_b = np.split(step, [len(a)])
-        before = loss(a, b)
-        while loss(a + step_a, b + step_b) > before:
-            step_a /= 2
-            step_b /= 2
-        a = a + step_a
-        b = b + step_b
-    return u * v, jacobian
+def _one_product(left: Array, right: Array, weights: Array) -> tuple[Array, Array]:
+    """Each pair's log-odds (left a)(right b), and their Jacobian. `weights` is a, and then b."""
+    a, b = np.split(weights, [left.shape[1]])
+    u = left @ a
+    v = right @ b
+    return u * v, np.hstack([left * v[:, None], right * u[:, None]])
 
 
 def interaction_rank(y: Array, t: Array) -> int:
@@ -81,7 +63,13 @@ def interaction_rank(y: Array, t: Array) -> int:
         np.vstack([x - np.roll(x, k, axis=0) for k in shifts]) * rows**0.5 for x in bases
     )
     a, _, b = np.linalg.svd(cross)
-    odds, fitted = _one_product(left, right, a[:, 0], b[0])
+
+    def loss(weights: Array) -> tuple[float, Array]:
+        odds, jacobian = _one_product(left, right, weights)
+        return np.logaddexp(0, -odds).sum(), -expit(-odds) @ jacobian
+
+    best = minimize(loss, np.r_[a[:, 0], b[0]], jac=True, method="L-BFGS-B", tol=1e-5)
+    odds, fitted = _one_product(left, right, best.x)
     # A score test of the remaining products. Pairs that share a row are not independent.
     miss = expit(-odds)
     products = (left[:, :, None] * right[:, None]).reshape(len(left), -1)
@@ -160,8 +148,7 @@ def _given_ranks(log_density: Callable[..., Any], y: Array, t: Array) -> Array:
 
     def row(y: jax.Array, t: jax.Array) -> jax.Array:
         slope = jax.grad(lambda y: jnp.sum(log_density(y, t)))
-        second, first = jax.jacfwd(lambda y: (slope(y),) * 2, has_aux=True)(y)
-        return jnp.concatenate([second.diagonal(), first])
+        return jnp.concatenate([jax.jacfwd(slope)(y).diagonal(), slope(y)])
 
     d = y.shape[1]
     order = y.argsort(axis=0)

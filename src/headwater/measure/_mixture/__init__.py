@@ -43,7 +43,7 @@ def _traced(*values: object) -> bool:
     return jax is not None and any(isinstance(value, jax.core.Tracer) for value in values)
 
 
-def _check_shapes(mean: Array, kind: str, spread: Array, weights: Array | None) -> None:
+def _check_shapes(mean: Array, kind: str, spread: Array) -> None:
     if mean.ndim != 2 or 0 in mean.shape:
         raise InputError(
             f"mean has shape {mean.shape}, where (components, dimensions) is needed. Use "
@@ -58,12 +58,6 @@ def _check_shapes(mean: Array, kind: str, spread: Array, weights: Array | None) 
             f"{kind} has shape {spread.shape} and mean has {(n, d)}. "
             f"It must be one of {listing(dict.fromkeys(allowed))}."
         )
-    _check_weights(weights, n)
-
-
-def _check_weights(weights: Array | None, n: int) -> None:
-    if weights is not None and weights.shape != (n,):
-        raise InputError(f"weights has shape {weights.shape}; it must be {(n,)}, one a component.")
 
 
 def _first(name: str, values: Array, wrong: Array) -> str:
@@ -121,8 +115,11 @@ def _root(kind: str, spread: Array, shape: tuple[int, ...]) -> Array:
 def _weights(weights: Any, count: int) -> Array:
     if weights is None:
         return np.full(count, 1 / count)
-    if is_sharded(weights):
-        weights = as_real("weights", weights.compute())
+    weights = _given("weights", weights.compute() if is_sharded(weights) else weights)
+    if weights.shape != (count,):
+        raise InputError(
+            f"weights has shape {weights.shape}; it must be {(count,)}, one a component."
+        )
     if not _traced(weights) and (weights.min() < 0 or weights.max() == 0):
         raise InputError(
             f"{_first('weights', weights, weights == weights.min())}; weights must be 0 or more, "
@@ -138,7 +135,7 @@ def _shard(mean: Array, spread: Array, kind: str, count: int) -> Components:
     return Components(mean, root, np.full(len(mean), 1 / count))
 
 
-def _sharded(mean: Array, spread: Array, kind: str, weights: Array | None) -> AnyComponents:
+def _sharded(mean: Array, spread: Array, kind: str, weights: ArrayLike | None) -> AnyComponents:
     """Check the components where they lie. A spread that they all share goes to every shard."""
     count = len(mean)
     build = partial(_shard, kind=kind, count=count)
@@ -151,10 +148,11 @@ def _sharded(mean: Array, spread: Array, kind: str, weights: Array | None) -> An
     return parts if weights is None else parts.reweighted(_weights(weights, count))
 
 
-def _given(name: str, value: Any, stays: bool) -> Any:
+def _given(name: str, value: Any, stays: bool = False) -> Any:
+    """As finite numbers; unless JAX is tracing it, or it is a Dask array that `stays` one."""
     if stays and is_sharded(value):
         return with_known_shape(value)
-    return value if value is None or _traced(value) else as_real(name, value)
+    return value if _traced(value) else as_real(name, value)
 
 
 def _read_only(array: Array) -> Array:
@@ -211,10 +209,10 @@ class Mixture:
             )
         kind = given[0]
         self.backend = check_choice("backend", backend, BACKENDS)
-        arrays = {"mean": mean, kind: spreads[kind], "weights": weights}
-        self._is_traced = _traced(*arrays.values())
-        mean, spread, weights = (_given(*given, not self._is_traced) for given in arrays.items())
-        _check_shapes(mean, kind, spread, weights)
+        self._is_traced = _traced(mean, spreads[kind], weights)
+        mean = _given("mean", mean, stays=not self._is_traced)
+        spread = _given(kind, spreads[kind], stays=not self._is_traced)
+        _check_shapes(mean, kind, spread)
         if is_sharded(mean) or is_sharded(spread):
             self._known: AnyComponents | EncodedComponents = _sharded(mean, spread, kind, weights)
         else:
@@ -241,14 +239,16 @@ class Mixture:
         """
         if not is_distribution(posterior):
             raise InputError(
-                f"The posterior is a {type(posterior).__name__}, and no PyTorch distribution. "
-                "Use Mixture.from_functions."
+                f"The posteriors are a {type(posterior).__name__}, and no PyTorch distribution. "
+                "Use hw.measure.Mixture(mean, logvar=logvar) for Gaussians, or "
+                "Mixture.from_functions(log_prob, sample, rows)."
             )
         posterior = plain(posterior)
         arrays = gaussian_arrays(posterior)
         if arrays:
             return cls(**arrays, weights=weights)
-        return cls._encoded(as_encoder(posterior), weights)
+        encoder = as_encoder(posterior)
+        return cls._of(EncodedComponents.of(encoder, _weights(weights, encoder.count)))
 
     @classmethod
     def from_functions(
@@ -276,15 +276,10 @@ class Mixture:
         -------
         Mixture
         """
-        mixture = cls._encoded(Encoder(log_prob, sample, check_count("rows", rows)), weights)
-        mixture._parts.check_normalised()
-        return mixture
-
-    @classmethod
-    def _encoded(cls, encoder: Encoder, weights: ArrayLike | None) -> "Mixture":
-        weights = _given("weights", weights, stays=False)
-        _check_weights(weights, encoder.count)
-        return cls._of(EncodedComponents.of(encoder, _weights(weights, encoder.count)))
+        encoder = Encoder(log_prob, sample, check_count("rows", rows))
+        parts = EncodedComponents.of(encoder, _weights(weights, rows))
+        parts.check_normalised()
+        return cls._of(parts)
 
     @classmethod
     def _of(cls, parts: AnyComponents | EncodedComponents, backend: str = "numba") -> "Mixture":
@@ -396,7 +391,7 @@ class Mixture:
         return without.astype(np.int64)
 
     def _log_prob(self, points: Any, leave_out: Any, marginal: bool) -> Any:
-        points = points if _traced(points) else as_real("points", points)
+        points = _given("points", points)
         if points.ndim != 2 or points.shape[1] != self.dim:
             raise InputError(
                 f"points has shape {points.shape}, where (points, {self.dim}) is needed."
@@ -430,11 +425,4 @@ class Mixture:
 
 
 def as_mixture(q: Posteriors) -> Mixture:
-    if isinstance(q, Mixture):
-        return q
-    if not is_distribution(q):
-        raise InputError(
-            f"q is a {type(q).__name__}. Pass hw.measure.Mixture(mean, logvar=logvar), a PyTorch "
-            "distribution, or Mixture.from_functions(log_prob, sample, rows)."
-        )
-    return Mixture.from_distribution(q)
+    return q if isinstance(q, Mixture) else Mixture.from_distribution(q)

@@ -91,6 +91,8 @@ class Draws:
         self.q = q
         self.parts = q._parts
         self.rng = generator(random_state)
+        # Outside real space a Gaussian is no density, and so gives no bound.
+        self.can_fit = self.parts.space == "real"
         self.population = bool(population and np.count_nonzero(q.weights) > 1)
 
         count = len(q)
@@ -146,14 +148,19 @@ class Draws:
         return Average(value, 0.0, variance, self._quantile)
 
 
+def upper_tail(values: Array) -> Array:
+    """The largest values, ascending: a threshold, and the √n or at least 5 that lie above it."""
+    return np.sort(values)[-max(math.isqrt(len(values)), 5) - 1 :]
+
+
 def heavy_tailed(values: Array) -> bool:
     """Whether the largest deviations fall off too slowly for a standard error to be trusted.
 
     Hill's estimate of the tail's exponent is 1/2 where the variance stops being finite.
     """
-    count = max(math.isqrt(len(values)), 5)
-    largest = np.sort(np.abs(values - np.median(values)))[-count - 1 :]
-    if len(largest) <= count or largest[-1] < 1e-9 * max(abs(np.median(values)), 1e-3):
+    centre = np.median(values)
+    largest = upper_tail(np.abs(values - centre))
+    if len(values) <= 5 or largest[-1] < 1e-9 * max(abs(centre), 1e-3):
         return False
     return bool(largest[0] == 0 or np.log(largest[1:] / largest[0]).mean() > 0.55)
 
@@ -272,11 +279,6 @@ def _best_blend(first: Array, second: Array, rows: int) -> Array:
 class MonteCarlo(Draws):
     """The draws, and the log-densities at them, each computed when it is first needed."""
 
-    @property
-    def can_fit(self) -> bool:
-        """Outside real space a Gaussian is no density, and so gives no bound."""
-        return self.parts.space == "real"
-
     def _bracket(self, log_own: Array, marginal: bool) -> Bracket:
         others = self.parts.log_sum(self.points, self.rows, marginal, self.q.backend)
         # Transposed, the draws come last, whether or not there is a value for each dimension.
@@ -301,12 +303,11 @@ class MonteCarlo(Draws):
     def joint_low(self) -> Array:
         """The best of leaving one out, a fitted density, the product of marginals, and blends."""
         low = self.joint.left_out
-        others = [lambda: self.fitted[1]] if self.can_fit else []
-        if self.parts.has_marginals:
-            others.append(lambda: self.marginals_low.sum(axis=1))
-        for other in others:
-            if self.joint.high.mean() - low.mean() > _TIGHT:
-                low = _best_blend(low, other(), len(self.q))
+        tight = self.joint.high.mean() - _TIGHT
+        if low.mean() < tight and self.can_fit:
+            low = _best_blend(low, self.fitted[1], len(self.q))
+        if low.mean() < tight and self.parts.has_marginals:
+            low = _best_blend(low, self.marginals_low.sum(axis=1), len(self.q))
         return low
 
     @cached_property
@@ -333,10 +334,8 @@ class MonteCarlo(Draws):
         first = np.unique(self.rows, return_index=True)[1]
         return int(outlying_rows(self.points[first], ratio=_OUTLIER_RATIO).sum())
 
-    def notes(self, value: Average, low: float, high: float, joint: bool) -> list[str]:
-        """What a reader must know before trusting the value."""
-        if not self.population:
-            return []
+    def _notes(self, value: Average, width: float, joint: bool) -> list[str]:
+        """What a reader must know before trusting the value, whose interval has this width."""
         notes = []
         rows = effective_count(self.q.weights)
         if self.outliers:
@@ -360,7 +359,7 @@ class MonteCarlo(Draws):
                 f"point is its own component's. The value describes these {len(self.q):,} rows and "
                 "may be far from the population's, so rely on the interval."
             )
-        elif high - low - 2 * value.margin > max(4 * value.margin, 0.1 * abs(value.value), 0.02):
+        elif width - 2 * value.margin > max(4 * value.margin, 0.1 * abs(value.value), 0.02):
             notes.append(
                 "The value's bias may be several times its standard error, so rely on the "
                 "interval. More rows would narrow it."
@@ -368,7 +367,12 @@ class MonteCarlo(Draws):
         return notes
 
     def estimate(
-        self, quantity: str, value: Average, low: float, high: float, joint: bool = True
+        self,
+        quantity: str,
+        value: Average,
+        low: float = math.inf,
+        high: float = -math.inf,
+        joint: bool = True,
     ) -> Estimate:
         """`low` and `high` are the limits from the bounds; they are widened to hold the value's."""
         low = min(low, value.low) - _ROUNDING
@@ -380,7 +384,7 @@ class MonteCarlo(Draws):
             math.sqrt(value.monte_carlo),
             math.sqrt(value.data),
             len(self),
-            tuple(self.notes(value, low, high, joint)),
+            tuple(self._notes(value, high - low, joint)) if self.population else (),
         )
 
 

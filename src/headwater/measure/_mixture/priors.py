@@ -26,20 +26,34 @@ Prior: TypeAlias = "Mixture | Distribution | rv_frozen | Callable[[Array], Array
 OUTSIDE = -1e100
 
 
-class PriorDensity:
-    """`gaussian` holds the prior if it is one Gaussian, which has closed forms."""
+def _default_prior(q: Mixture) -> Prior:
+    space = q._parts.space
+    if space == "real":
+        return Mixture(np.zeros((1, q.dim)), std=1.0)
+    if q._parts.encoder.categories:
+        return stats.randint(0, q._parts.encoder.categories)
+    raise InputError(
+        f"The posteriors lie on a {space.replace('discrete', 'discrete set')}, so N(0, I) cannot "
+        "be their prior. Pass prior=, over the same values."
+    )
 
-    def __init__(self, prior: Any, dim: int) -> None:
-        if prior is None:
-            prior = Mixture(np.zeros((1, dim)), std=1.0)
-        if isinstance(prior, Mixture) and prior.dim != dim:
+
+class PriorDensity:
+    """The prior of the posteriors `q`; by default N(0, I), or uniform over their categories.
+
+    `gaussian` holds it if it is one Gaussian and they are Gaussian too, which gives closed forms.
+    """
+
+    def __init__(self, q: Mixture, prior: Any) -> None:
+        prior = _default_prior(q) if prior is None else prior
+        if isinstance(prior, Mixture) and prior.dim != q.dim:
             raise InputError(
-                f"The prior has {prior.dim} dimensions and q has {dim}; they must match."
+                f"The prior has {prior.dim} dimensions and q has {q.dim}; they must match."
             )
         if is_distribution(getattr(prior, "__self__", None)):  # its `log_prob`
             prior = prior.__self__
         self._prior = prior
-        self._dim = dim
+        self._dim = q.dim
         names = (name for name in ("log_prob", "logpdf", "logpmf") if hasattr(prior, name))
         self._density: Any = getattr(prior, next(names, ""), prior)
         if is_distribution(prior):
@@ -50,10 +64,22 @@ class PriorDensity:
                 f"The prior is a {type(prior).__name__}. It must be a Mixture, an object with "
                 "log_prob or logpdf, or a function from points to their log-density."
             )
-        self.gaussian: Components | None = None
+        self._normal: Components | None = None
         if isinstance(prior, Mixture) and len(prior) == 1 and prior._gaussian:
-            self.gaussian = prior._parts.take(np.arange(1))
+            self._normal = prior._parts.take(np.arange(1))
+        self.gaussian = self._normal if q._gaussian else None
         self.can_sample = hasattr(prior, "sample") or hasattr(prior, "rvs")
+        if self.can_sample and not (q._gaussian and isinstance(prior, Mixture)):
+            self._check_space(q._parts.space)
+
+    def _check_space(self, space: str) -> None:
+        """Densities over different spaces have no ratio."""
+        discrete = (self.sample(16, np.random.default_rng(0)) % 1 == 0).all()
+        if discrete != (space == "discrete"):
+            ours, theirs = ("discrete", "continuous") if discrete else ("continuous", "discrete")
+            raise InputError(
+                f"The prior is {ours} and the posteriors are {theirs}. They must be alike."
+            )
 
     def check_normalised(self, log_ratio: Array) -> None:
         """`log_ratio` is log p/q at draws from q, and the mean of p/q cannot exceed 1."""
@@ -90,7 +116,7 @@ class PriorDensity:
         """(points, d), for a prior whose coordinates are independent."""
         if self._dim == 1:
             return self.log_prob(points)[:, None]
-        normal = self.gaussian
+        normal = self._normal
         if normal and not (normal.full and np.tril(normal.root, -1).any()):
             return normal.own_marginals(points, np.zeros(len(points), int))
         values = self._evaluate(points)
@@ -123,24 +149,3 @@ class PriorDensity:
                 f"The prior's sample has shape {points.shape}, where {shape} is needed."
             )
         return points.reshape(shape)
-
-
-def prior_of(q: Mixture, prior: Prior) -> PriorDensity:
-    """The prior, or the default for q. Densities over different spaces have no ratio."""
-    if prior is None and not q._gaussian and q._parts.encoder.categories:
-        prior = stats.randint(0, q._parts.encoder.categories)
-    space = q._parts.space
-    if prior is None and space != "real":
-        raise InputError(
-            f"The posteriors lie on a {space.replace('discrete', 'discrete set')}, so N(0, I) "
-            "cannot be their prior. Pass prior=, over the same values."
-        )
-    density = PriorDensity(prior, q.dim)
-    if density.can_sample and not (q._gaussian and isinstance(density._prior, Mixture)):
-        discrete = bool((density.sample(16, np.random.default_rng(0)) % 1 == 0).all())
-        if discrete != (space == "discrete"):
-            kinds = ("discrete", "continuous")[:: 1 if discrete else -1]
-            raise InputError(
-                f"The prior is {kinds[0]} and the posteriors are {kinds[1]}. They must be alike."
-            )
-    return density

@@ -14,6 +14,7 @@ from headwater.causal._alignment.align import Alignment, align
 from headwater.causal._discovery.direction import direction
 from headwater.causal._discovery.discover import discover
 from headwater.causal._discovery.feedback import cyclic_models
+from headwater.causal._discovery.latent_result import LatentCondition, LatentDiscovery
 from headwater.causal._discovery.result import Discovery
 from headwater.causal._discovery.single_models import LiNGAM, fit_graph
 from headwater.causal._discovery.verdicts import CausalEdge
@@ -35,6 +36,8 @@ __all__ = [
     "Effect",
     "EffectCheck",
     "Groupings",
+    "LatentCondition",
+    "LatentDiscovery",
     "LiNGAM",
     "MacroFit",
     "NonlinearMacroFit",

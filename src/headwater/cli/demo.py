@@ -12,11 +12,17 @@ import headwater as hw
 from headwater.cli import options as shared
 from headwater.cli.console import check_outputs, present, say, warnings_so_far
 from headwater.cli.separate.command import FitOptions
+from headwater.core.errors import listing
 from headwater.core.result import Findings, Section
 
 if TYPE_CHECKING:
     from headwater.cli.separate.pipeline import Separation
     from headwater.core.arrays import Array
+
+_CAUSES_STORY = (
+    "Twenty sensors see a mixture of A, B, C and D, which cause each other. Each of four "
+    "conditions sets one of them. Discovery should find the variables, the targets and the graph."
+)
 
 
 @dataclass(frozen=True)
@@ -62,17 +68,31 @@ def examples(seed: int) -> Iterator[Example]:
     )
 
 
-def _scores(example: Example, sources: "Array", verdicts: Sequence[str]) -> list[dict[str, object]]:
+def _scores(
+    truth: "Array", names: Sequence[str], sources: "Array", verdicts: Sequence[str]
+) -> list[dict[str, object]]:
     """Each component's verdict, its true source, and their correlation."""
     from scipy.optimize import linear_sum_assignment
 
     from headwater.core.arrays import cross_correlation
 
-    match = abs(cross_correlation(sources, example.problem.sources))
+    match = abs(cross_correlation(sources, truth))
     return [
-        {"verdict": verdicts[k], "source": example.source_names[j], "correlation": match[k, j]}
+        {"verdict": verdicts[k], "source": names[j], "correlation": match[k, j]}
         for k, j in zip(*linear_sum_assignment(-match), strict=True)
     ]
+
+
+def _truth_section(subject: str, scores: list[dict[str, object]]) -> Section:
+    rows = [
+        (str(k), str(row["verdict"]), f"{row['correlation']:.3f}", str(row["source"]))
+        for k, row in enumerate(scores)
+    ]
+    return Section(
+        f"The truth about {subject}",
+        "Neither the fit nor the audit saw the true sources.",
+        [("component", "verdict", "correlation", "with"), *rows],
+    )
 
 
 def _run(example: Example, folder: Path, seed: int) -> "Separation":
@@ -103,21 +123,31 @@ def _run(example: Example, folder: Path, seed: int) -> "Separation":
         audited["linear ICA"] = (linear, hw.audit(linear, observed, random_state=seed))
     truth, sections = {}, list(done.findings.parts)
     for title, (model, audit) in audited.items():
-        truth[title] = _scores(example, model.transform(observed), audit.verdicts if audit else [])
-        rows = [
-            (str(k), str(row["verdict"]), f"{row['correlation']:.3f}", str(row["source"]))
-            for k, row in enumerate(truth[title])
-        ]
-        sections.append(
-            Section(
-                f"The truth about {title}",
-                "Neither the fit nor the audit saw the true sources.",
-                [("component", "verdict", "correlation", "with"), *rows],
-            )
-        )
+        sources, verdicts = model.transform(observed), audit.verdicts if audit else []
+        truth[title] = _scores(example.problem.sources, example.source_names, sources, verdicts)
+        sections.append(_truth_section(title, truth[title]))
     data = {**done.findings.data, "truth": truth, "warnings": [*warnings_so_far]}
     findings = Findings(done.findings.summary, sections, data | {"written": done.written})
     return replace(done, findings=findings)
+
+
+def _causes(folder: Path, seed: int) -> Findings:
+    """Discover hidden variables, write the report, and add how they compare with the truth."""
+    from headwater.core.render import to_page
+    from headwater.core.storage.atomic import staged_folder
+
+    warnings_so_far.clear()
+    truth, observed, conditions, edges = hw.datasets.latent_causes(4, random_state=seed)
+    result = hw.causal.discover(observed, conditions, latent=True, random_state=seed)
+    assert isinstance(result, hw.causal.LatentDiscovery)
+    scores = _scores(truth, "ABCD", result.latents.to_numpy(), result.audit.verdicts)
+    arrows = listing(f"{'ABCD'[cause]} -> {'ABCD'[effect]}" for cause, effect in sorted(edges))
+    section = replace(_truth_section("the variables", scores), points=[f"In truth, {arrows}."])
+    findings = Findings(result.summary, [*result.sections(), section], result.to_dict())
+    with staged_folder(folder) as stage:
+        page = to_page(findings, "Causes behind the demo mixture", {"Seed": str(seed)})
+        (stage / "report.html").write_text(page, encoding="utf-8")
+    return replace(findings, data={**findings.data, "truth": scores})
 
 
 def demo(
@@ -129,14 +159,15 @@ def demo(
     force: shared.Force = False,
     json: shared.Json = False,
 ) -> None:
-    """Separate, audit and report problems with known answers: linear, curved and a room."""
+    """Run problems with known answers: linear, curved, a room, and hidden causes."""
     from headwater.cli.separate.pipeline import earlier_output
 
     if out is None:
         names = (Path("headwater-demo" + (f"-{k}" if k > 1 else "")) for k in count(1))
         out = next(name for name in names if force or not name.exists())
     planned = [(out / e.name if k else out, e) for k, e in enumerate(examples(seed))]
-    for folder, _ in planned:
+    causes = out / "causes"
+    for folder in (*(folder for folder, _ in planned), causes):
         check_outputs(folder, earlier_output(folder), [], force)
     results, written = {}, []
     for number, (folder, example) in enumerate(planned, 1):
@@ -148,6 +179,11 @@ def demo(
         if not json:
             present(done.findings, "", done.settings, as_json=False, written=done.written)
             say()
-    if json:
+    results["causes"] = _causes(causes, seed)
+    written.append(causes / "report.html")
+    if not json:
+        say(str(Findings(f"{len(results)}. {_CAUSES_STORY}")) + "\n")
+        present(results["causes"], "", {}, as_json=False, written=written[-1:])
+    else:
         everything = Findings(f"{len(results)} problems with known answers.", data=results)
         present(everything, "", {}, as_json=True, written=written)

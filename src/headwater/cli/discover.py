@@ -10,7 +10,7 @@ import headwater as hw
 from headwater.cli import options as shared
 from headwater.cli.console import present
 from headwater.cli.scheduler import on_cluster
-from headwater.core.errors import listing
+from headwater.core.errors import InputError, listing
 
 _EDGE = "An edge that must {}be there; * is any column. Can be repeated."
 TiersOption = Annotated[
@@ -92,6 +92,22 @@ def discover(
         int,
         Option(min=0, metavar="N", help="Refits to resampled rows, for each edge's confidence."),
     ] = 0,
+    latent: Annotated[
+        bool,
+        Option(
+            "--latent",
+            help="The columns are mixtures of hidden variables, and each condition changes one. "
+            "Find those, and their graph. A condition may also be a folder or array of images.",
+        ),
+    ] = False,
+    control: Annotated[
+        str | None,
+        Option(metavar="NAME", help="For --latent: the control; by default the first condition."),
+    ] = None,
+    components: Annotated[
+        int | None,
+        Option(min=2, metavar="N", help="For --latent: how many variables; by default counted."),
+    ] = None,
     out: Annotated[
         Path | None, Option(metavar="FILE.toml", help="Also write the model, with its noise.")
     ] = None,
@@ -105,8 +121,11 @@ def discover(
     from headwater.cli import tables
 
     tables.check_model_and_report(out, report, files, force)
-    table, by, chosen = tables.whole_table(files, reading, by)
-    names = list(table.columns)
+    if not latent and (control or components):
+        raise InputError("--control and --components are for --latent. Add it, or leave them out.")
+    images = tables.images_by_condition(files, reading) if latent and by is None else None
+    table, by, chosen = (images, None, None) if images else tables.whole_table(files, reading, by)
+    names = list(table)
     with on_cluster(scheduler):
         result = hw.causal.discover(
             table,
@@ -122,6 +141,7 @@ def discover(
             forbidden=tables.parse_edges(forbid, names, "--forbid"),
             alpha=alpha,
             n_bootstrap=bootstrap,
+            latent=latent and hw.CausalICA(components, control=control),
             random_state=seed,
         )
     if out is not None:

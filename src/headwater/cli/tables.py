@@ -9,8 +9,10 @@ import pandas as pd
 
 from headwater.causal.measurements import quoted
 from headwater.cli.console import check_report
+from headwater.core.arrays import Array
 from headwater.core.errors import InputError, suggestion, warn
 from headwater.io.columns import column_labels, column_values
+from headwater.io.images import read_stack
 from headwater.io.options import ReadOptions
 from headwater.io.reading import read_recording
 from headwater.io.recording import Recording
@@ -53,6 +55,24 @@ def _cells(recording: Recording, name: str, as_written: bool) -> pd.Series:
     return cells.astype(object) if cells.dtype == "category" else cells
 
 
+def _condition_names(paths: Sequence[Path]) -> list[str]:
+    titles = [path.stem for path in paths]
+    return titles if len(set(titles)) == len(titles) else list(map(str, paths))
+
+
+def images_by_condition(paths: Sequence[Path], reading: ReadOptions) -> dict[str, Array]:
+    """The images in each folder or array; or nothing, if these are tables."""
+    stacks = {}
+    for name, path in zip(_condition_names(paths), paths, strict=True):
+        stack = read_stack([path], reading, colours=3)
+        if stack is None:
+            return {}
+        for note in stack.notes:
+            warn(note)
+        stacks[name] = stack.images
+    return stacks
+
+
 def stacked(
     recordings: Sequence[Recording],
     names: Sequence[str],
@@ -64,9 +84,7 @@ def stacked(
     Without `by`, each of several files is a condition, named after it. The columns in `as_written`
     are not refused for a cell that is no number.
     """
-    titles = [recording.paths[0].stem for recording in recordings]
-    if len(set(titles)) < len(titles):
-        titles = [str(recording.paths[0]) for recording in recordings]
+    titles = _condition_names([recording.paths[0] for recording in recordings])
     wanted = dict.fromkeys([*names, *([by] if by else [])])
     tables = [
         pd.DataFrame({n: _cells(recording, n, n == by or n in as_written) for n in wanted})

@@ -1,5 +1,6 @@
 """Problems whose answers are known, for trying a method before trusting it."""
 
+from headwater.datasets._causes import Intervened, latent_causes
 from headwater.datasets._encoders import Encoded, clustered_encoder, linear_encoder
 from headwater.datasets._mixtures import (
     Mixed,
@@ -25,6 +26,7 @@ from headwater.datasets._spurious import Spurious, darmois, rotated_darmois, rot
 
 __all__ = [
     "Encoded",
+    "Intervened",
     "Mixed",
     "Spurious",
     "Views",
@@ -32,6 +34,7 @@ __all__ = [
     "clustered_encoder",
     "curvilinear",
     "darmois",
+    "latent_causes",
     "linear",
     "linear_encoder",
     "many_views",

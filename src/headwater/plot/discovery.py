@@ -1,17 +1,20 @@
-"""Figures of discovered graphs."""
+"""Figures of discovered graphs, and of the hidden variables in them."""
 
 from collections.abc import Sequence
 
 import networkx as nx
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.typing import LineStyleType
 
-from headwater.causal import CausalEdge
+from headwater.causal import CausalEdge, LatentDiscovery
+from headwater.core.arrays import Array
 from headwater.core.result import VERDICT_COLOURS
 from headwater.plot.causal import Sheet
-from headwater.plot.style import FAINT, INK
+from headwater.plot.nonlinear import image_sheet
+from headwater.plot.style import FAINT, INK, blank, label, tidy
 
 _DASHES: dict[str, LineStyleType] = {
     "required": "-",
@@ -73,3 +76,46 @@ def judged_graph(
         hint += f"; only the {len(shown)} surest are drawn"
     title = {"title": hint, "title_fontsize": 8, "fontsize": 9}
     figure.legend(handles=keys, loc="outside lower center", ncols=6, frameon=False, **title)
+
+
+def _heat_map(
+    axes: Axes, values: Array, rows: Sequence[str], columns: Sequence[str], title: str
+) -> None:
+    limit = max(np.abs(values).max(), 1)
+    image = axes.imshow(values, "RdBu_r", aspect="auto", vmin=-limit, vmax=limit)
+    for axis, names in ((axes.yaxis, rows), (axes.xaxis, columns)):
+        shown = range(0, len(names), -(-len(names) // _MOST_DRAWN))
+        axis.set_ticks(shown, [label(names[k]) for k in shown])
+    tidy(axes, title)
+    axes.tick_params("x", rotation=90 * (len(columns) > 10))
+    axes.figure.colorbar(image, ax=axes, aspect=30).ax.tick_params(labelsize=8)
+
+
+def patterns(result: LatentDiscovery, figure: Figure) -> None:
+    """How each variable shows in the channels; or for images, what moving it alone does."""
+    encoder, names = result.encoder, result.variables
+    if len(encoder.sample_shape) > 1:
+        points = np.eye(len(names))[:, None] * np.linspace(-2, 2, 9)[:, None]
+        paths = np.array([encoder.mixed(path) for path in points])
+        image_sheet(encoder.sample_shape, paths, paths, names, figure)
+        return
+    channels = getattr(encoder, "feature_names_in_", np.arange(len(encoder.scale_)).astype(str))
+    axes = blank(figure, 10, 1.4 + 0.25 * min(len(names), _MOST_DRAWN)).subplots()
+    title = "Each channel's change with one variable alone, in standard deviations"
+    _heat_map(axes, encoder.patterns_.T / (encoder.scale_ + 1e-300), names, channels, title)
+
+
+def condition_effects(result: LatentDiscovery, figure: Figure) -> None:
+    """Each condition's change in the variables' means and spreads, with a dot on its target."""
+    control, *others = result.conditions
+    shifts = np.array([list(c.shifts.values()) for c in others])
+    ratios = np.array([list(c.spreads.values()) for c in others]) / list(control.spreads.values())
+    panels = {
+        "Shift in the mean, in standard deviations; a dot marks the target": shifts,
+        "Change in the spread, in doublings": np.log2(ratios.clip(1 / 16)),
+    }
+    figure = blank(figure, 10, 1.2 + 0.25 * min(len(others), _MOST_DRAWN))
+    for axes, (title, values) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+        _heat_map(axes, values, [c.name for c in others], result.variables, title)
+        targets = np.array([c.target for c in others])[:, None] == np.array(result.variables)
+        axes.plot(*np.nonzero(targets.T), "o", color="white", markeredgecolor=INK)

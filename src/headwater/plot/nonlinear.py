@@ -75,11 +75,11 @@ def sensors(model: Any, X: Data, *, figure: Figure | None = None) -> Figure:
     return draw_sensors(model, *_values_and_names(model, X), figure)
 
 
-def _sheet(
-    model: Decoding, rows: Array, like: Array, names: Sequence[str], figure: Figure | None
+def image_sheet(
+    shape: tuple[int, ...], rows: Array, like: Array, names: Sequence[str], figure: Figure | None
 ) -> Figure:
     """Flat images, (rows, columns, values), side by side and shaded over the range of `like`."""
-    (height, width, colours), first = image_layout(model.sample_shape)
+    (height, width, colours), first = image_layout(shape)
     low, high = np.quantile(like, [0.0005, 0.9995])
     shades = np.clip((rows - low) / ((high - low) or 1), 0, 1)
     tiles = shades.reshape(
@@ -110,7 +110,9 @@ def draw_reconstructions(
     values = _some(values, _IMAGES if len(model.sample_shape) > 1 else 1500)
     rebuilt = model.mixed(model.unmixed(values))
     if len(model.sample_shape) > 1:
-        return _sheet(model, np.stack([values, rebuilt]), values, ["data", "rebuilt"], figure)
+        return image_sheet(
+            model.sample_shape, np.stack([values, rebuilt]), values, ["data", "rebuilt"], figure
+        )
     shown = np.sort(np.argsort(-model.scale_, kind="stable")[:_CHANNELS])
     columns = min(len(shown), 4)
     rows = ceil(len(shown) / columns)
@@ -134,7 +136,9 @@ def draw_traversals(
     )
     paths = model.mixed(points.reshape(-1, codes.shape[1])).reshape(count, _STEPS, -1)
     if len(model.sample_shape) > 1:
-        return _sheet(model, paths, values, [f"unit {k}" for k in range(count)], figure)
+        return image_sheet(
+            model.sample_shape, paths, values, [f"unit {k}" for k in range(count)], figure
+        )
     paths -= paths[:, [_STEPS // 2]]
     shown = np.sort(np.argsort(-np.abs(paths).max(axis=(0, 1)), kind="stable")[:_CHANNELS])
     columns = min(count, 4)

@@ -1,6 +1,5 @@
 """Read tables and stacks of images alike, as rows."""
 
-
 import numpy as np
 
 from headwater.core import eeg

@@ -89,6 +89,12 @@ WORDS = {
         "later. The mixing may change over time.",
         "Look for moved or swapped sensors, and separate each run or stretch on its own.",
     ),
+    "uncut": (
+        "Its condition changes it alone, but cuts it off from no cause. That is right for a "
+        "variable with no causes. But if the intervention was soft, this is only the part of a "
+        "variable that its ancestors do not explain.",
+        "Check that its condition holds it, whatever its causes do.",
+    ),
     "untouched": (
         "No condition changes it alone, so it is known only within a subspace: it may be blended "
         "with its causes, and with any other variable that no condition touches.",
@@ -153,7 +159,8 @@ def explain(
     elif "purity" in failed and heaviest == "noise" and "sharing" not in failed:
         causes = ["noise"]
     cause = causes[0] if causes else None
-    meaning, step = WORDS[cause or str(facts["verdict"])]
+    is_uncut = "uncut" in evidence.signs and evidence.signs["uncut"][k]
+    meaning, step = WORDS[cause or ("uncut" if is_uncut else str(facts["verdict"]))]
     if cause:
         step = (_STEPS_FOR_THE_BRAIN if evidence.case.data.kinds else evidence.steps).get(
             cause, step

@@ -12,6 +12,7 @@ import numpy as np
 
 from headwater.causal._discovery import feedback
 from headwater.causal._discovery.direction import FEWEST_PAIRED_ROWS, Direction, direction
+from headwater.causal._discovery.latent import Measurements, Recovery, read_measurements
 from headwater.causal._discovery.result import Discovery, Proposal
 from headwater.causal._discovery.study import (
     CausalStudy,
@@ -29,6 +30,7 @@ from headwater.core.arrays import Array
 from headwater.core.errors import InputError
 from headwater.core.parallel import fan_out, serial_blas
 from headwater.core.validation import Data, RandomState, check_count, generator
+from headwater.separate import CausalICA
 
 if TYPE_CHECKING:
     from headwater.causal._discovery.evidence import GraphEvidence
@@ -171,6 +173,19 @@ def _discover(
     return reporting.discovery(study, knowledge, graph, shares, pair)
 
 
+def _discover_latent(
+    given: Measurements, encoder: CausalICA, alpha: float, rng: np.random.Generator
+) -> Discovery:
+    from headwater.causal._discovery import model_selection, reporting
+
+    hidden = Recovery.of(given, encoder, rng)
+    study = read_study(hidden.tables(held_out=False), targets=hidden.targets)
+    knowledge, seed = read_knowledge(study, (), (), None, alpha), int(rng.integers(2**31))
+    evidence = model_selection.linear_graph(study, knowledge, seed, is_inexact=True)
+    graph = reporting.proposal(evidence, evidence.kept, evidence.edges(), evidence.confounded)
+    return hidden.result(reporting.discovery(study, knowledge, graph, None, None), rng)
+
+
 def discover(
     data: Data,
     by: Hashable = None,
@@ -186,6 +201,7 @@ def discover(
     forbidden: Pairs = (),
     alpha: float = 0.01,
     n_bootstrap: int = 0,
+    latent: bool | CausalICA = False,
     random_state: RandomState = 0,
 ) -> Discovery:
     """Find what causes what, under the simplest model that the data allow.
@@ -226,13 +242,18 @@ def discover(
         About the chance of keeping any edge that is not there. For PC and FCI, each test's level.
     n_bootstrap : int
         If above 0, an edge's confidence is its share among so many refits to resampled rows.
+    latent : bool or CausalICA
+        Whether the columns are only mixtures of hidden variables, each condition changing one.
+        Then `CausalICA` finds those first, and the graph is among them. Pass one to name the
+        control or set their number. The data may be images, with `by` as a label for each.
     random_state : int, Generator, RandomState or None
 
     Returns
     -------
     Discovery
         Its `edges` have `cause`, `effect`, `lag`, `verdict` and `confidence`. Pairs that only share
-        a hidden cause are in `confounded`, and `to_sem()` gives the fitted model.
+        a hidden cause are in `confounded`, and `to_sem()` gives the fitted model. With `latent`
+        it is a `LatentDiscovery`, whose `latents` hold the variables that the edges name.
 
     Examples
     --------
@@ -252,6 +273,17 @@ def discover(
     if lags is not None or method != "auto":
         lags = check_count("lags", lags or 0, least=0)
     resamples, rng = check_count("n_bootstrap", n_bootstrap, least=0), generator(random_state)
+    if latent:
+        of_columns = (targets, lags, tiers, required, forbidden, resamples, method != "auto")
+        if any(of_columns):
+            raise InputError(
+                "Hidden variables have no names beforehand, so latent takes no targets, lags, "
+                "tiers, required or forbidden edges, method or bootstrap. Leave those out."
+            )
+        encoder = latent if isinstance(latent, CausalICA) else CausalICA()
+        with serial_blas():
+            given = read_measurements(data, by, groups, time, variables)
+            return _discover_latent(given, encoder, alpha, rng)
     with serial_blas():
         study = arranged(read_study(data, by, targets, groups, time, variables), lags)
         knowledge = read_knowledge(study, required, forbidden, tiers, alpha)

@@ -186,10 +186,18 @@ def _against_widest(narrow: GraphEvidence, may_widen: bool) -> GraphEvidence:
 
 
 def linear_graph(
-    study: CausalStudy, knowledge: Knowledge, seed: int, equal_variance: bool
+    study: CausalStudy,
+    knowledge: Knowledge,
+    seed: int,
+    equal_variance: bool = False,
+    is_inexact: bool = False,
 ) -> GraphEvidence:
-    """The best graph under one linear model. Wider models are only its rivals."""
-    search = GraphSearch(study, Model(equal_variance=equal_variance), knowledge, seed)
+    """The best graph under one linear model. Wider models are only its rivals.
+
+    `is_inexact` says that the variables are estimates, whose errors would make faint edges.
+    """
+    model = Model(equal_variance=equal_variance, least_gain=_LEAST_GAIN * is_inexact)
+    search = GraphSearch(study, model, knowledge, seed)
     return _against_widest(_searched(search), may_widen=False)
 
 

@@ -58,6 +58,8 @@ class CausalStudy:
     condition: Array  # of each row
     targets: Array  # (conditions, variables)
     declared: bool  # whether the targets were given
+    places: Array  # of each row, in the table as it was given
+    group: Array  # of each row
     series: Array  # of each row: one number for each group under each condition
     ticks: Array  # of each row: its step in time, or else its place in its series
     timed: bool  # whether a time column or the user says that the rows are a time series
@@ -89,7 +91,7 @@ class CausalStudy:
         return Column(self.values[:, node], self.states[node % self.count]).as_numbers()
 
     def taking(self, rows: Array) -> "CausalStudy":
-        fields = ("values", "condition", "series", "ticks")
+        fields = ("values", "condition", "places", "group", "series", "ticks")
         return replace(self, **{field: getattr(self, field)[rows] for field in fields})
 
     def without(self, dropped: Array, why: str) -> "CausalStudy":
@@ -173,6 +175,7 @@ def read_study(
     groups: Data = None,
     time: Hashable = None,
     variables: Iterable[Hashable] | None = None,
+    most_columns: int = MOST_VARIABLES,
 ) -> CausalStudy:
     """The usable rows and columns of a table, in the order of its groups and its time."""
     frame, condition, conditions = with_conditions(data, by)
@@ -184,7 +187,7 @@ def read_study(
     group = np.zeros_like(condition) if groups is None else take_labels(frame, groups, "groups")[0]
     names = list(frame.columns)
     chosen = [] if variables is None else [column_name(k, names, "variables") for k in variables]
-    check_size(len(frame), len(chosen or names), MOST_VARIABLES)
+    check_size(len(frame), len(chosen or names), most_columns)
     left_out = {name: "not chosen" for name in names if chosen and name not in chosen}
     notes: list[str] = []
 
@@ -210,7 +213,7 @@ def read_study(
     if untimed.any():
         notes.append(f"Left out {counted(untimed.sum(), 'row')} without a time.")
         rows = rows[~untimed]
-    check_size(len(rows), len(columns), MOST_VARIABLES)
+    check_size(len(rows), len(columns), most_columns)
     too_small = np.bincount(condition[rows], minlength=len(conditions)) < FEWEST_ROWS
     if too_small.any():
         raise InputError(
@@ -221,7 +224,7 @@ def read_study(
     rows = rows[np.lexsort((times[rows], series[rows]))]
     ticks = row_tests.even_ticks(times[rows], series[rows]) if clock else None
     # Without a clock, a row that was left out is still a gap in its series.
-    places = pd.Series(times).groupby(series).rank(method="first").to_numpy()[rows]
+    steps = pd.Series(times).groupby(series).rank(method="first").to_numpy()[rows]
     columns = {name: column.taking(rows) for name, column in columns.items()}
     aimed = _read_targets({} if targets is None else targets, conditions, list(columns), left_out)
     free_rows = ~aimed[condition[rows]]  # a variable that is set to one value is not thereby tied
@@ -240,8 +243,10 @@ def read_study(
         condition=condition[rows],
         targets=aimed,
         declared=targets is not None,
+        places=rows,
+        group=group[rows],
         series=series[rows],
-        ticks=places if ticks is None else ticks,
+        ticks=steps if ticks is None else ticks,
         timed=ticks is not None,
         grouped=bool(group.any()),
         listed_by=clock

@@ -36,7 +36,7 @@ from headwater.io.writing import (
     write_recording,
 )
 from headwater.separate import preparation
-from headwater.separate.contract import Decoding, ViewSeparator, sources_of
+from headwater.separate.contract import ViewSeparator, sources_of
 from headwater.separate.images import image_layout
 from headwater.separate.transfer import adapted, flat_channels
 
@@ -226,7 +226,7 @@ def apply_model(
             check_writable(out, parts[0])
             _write_sources(out, parts[0], response)
             return Applied(describe_views(parts), None)
-        shape = model.sample_shape if isinstance(model, Decoding) else ()
+        shape = getattr(model, "sample_shape", ())
         if len(shape) > 1 and (stack := read_stack(paths, reading, image_layout(shape)[0][2])):
             apply_to_images(model, stack, out, picks)
             return Applied(describe_stack(stack), picks)

@@ -14,7 +14,7 @@ from headwater.cli.scheduler import on_cluster
 from headwater.core.errors import InputError, listing
 from headwater.separate.registry import METHODS, SETTINGS, Method, Setting, methods
 
-_WITHOUT_TIME = ("auto", "linear", "post-nonlinear", "ima", "auxiliary")
+_WITHOUT_TIME = ("auto", "linear", "post-nonlinear", "ima", "auxiliary", "causal")
 _MethodName: Any = Literal[("auto", *(method.name for method in METHODS))]
 
 
@@ -48,7 +48,8 @@ class FitOptions:
         str | None,
         Option(
             metavar="LIST",
-            help="Columns of labels or covariates given which the sources are independent.",
+            help="Columns of labels or covariates given which the sources are independent; for "
+            "causal, the column of conditions. For images, a file with one label a line.",
         ),
     ] = None
     segments: Annotated[

@@ -13,6 +13,7 @@ from headwater.core.errors import InputError, warn
 from headwater.core.storage.atomic import staged_file
 from headwater.core.text import guard_cell
 from headwater.io.images import Stack
+from headwater.io.labels import read_labels
 
 # Bytes against fractions of 1 differ by 255, and most other pairs of conventions by more.
 _RANGE_RATIO = 10
@@ -42,8 +43,14 @@ def write_image_sources(folder: Path, stack: Stack, sources: Array, stem: str = 
 
 class ImagesInput(Input):
     def __init__(self, stack: Stack, paths: Sequence[Path], options: FitOptions) -> None:
-        if options.auxiliary or options.segments:
-            raise InputError("--auxiliary and --segments are for tables. For images, use hw.VAE.")
+        if options.segments or (options.method == "causal" and not options.auxiliary):
+            raise InputError(
+                "Give the images' labels or conditions as --auxiliary FILE, with one a line. "
+                "--segments is for tables."
+            )
+        if options.auxiliary:
+            labels = read_labels(options.auxiliary, len(stack.images), option="--auxiliary")
+            self.u = pd.DataFrame({"label": labels})
         if options.labels is not None:
             raise InputError("--labels is for tables and arrays of rows. Leave it out for images.")
         self.stack, self.settings, self.names = stack, describe_stack(stack), []

@@ -288,14 +288,15 @@ def with_auxiliary(
         return recording, labels, f"{count} equal segments"
     # Fewer runs than this cannot identify nonlinear mixing, so they are not worth trying unasked.
     enough = runs > (options.components or len(recording.having("signal")))
-    if runs > 1 and (options.method == "auxiliary" or (options.method == "auto" and enough)):
+    is_needed = options.method in ("auxiliary", "causal")
+    if runs > 1 and (is_needed or (options.method == "auto" and enough)):
         run = np.searchsorted(recording.runs, np.flatnonzero(usable), "right")
         labels = pd.DataFrame({"run": run - 1}, dtype="category")
         return recording, labels, f"which of the {runs} files a row came from"
-    if options.method == "auxiliary":
+    if is_needed:
         raise InputError(
-            "--method auxiliary needs an auxiliary variable: --auxiliary COLUMN, --segments N, or "
-            "several files with --as runs."
+            f"--method {options.method} needs an auxiliary variable: --auxiliary COLUMN, "
+            "--segments N, or several files with --as runs."
         )
     return recording, None, None
 

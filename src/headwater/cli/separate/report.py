@@ -179,6 +179,19 @@ def _view_details(model: Model, data: Data, titles: list[str], display: Display 
     }
 
 
+def _target_details(model: "hw.CausalICA") -> Details:
+    changes = {
+        name: "nothing" if k is None else f"component {k}" for name, k in model.targets_.items()
+    }
+    changes |= dict.fromkeys(model.unexplained_, "no single component")
+    rows = [(str(name), change) for name, change in changes.items()]
+    text = "The first is the control. 'headwater discover --latent' also finds the causal graph."
+    return [Section("The conditions", text, [("condition", "changes"), *rows])], {
+        "targets": model.targets_,
+        "unexplained": model.unexplained_,
+    }
+
+
 def _model_details(fit: FitOutcome, given: Input, display: Display | None, seed: int) -> Details:
     """What only some kinds of model have."""
     model = fit.model
@@ -186,6 +199,8 @@ def _model_details(fit: FitOutcome, given: Input, display: Display | None, seed:
         return _autoencoder_details(model, model.read(fit.data).values, given, seed)
     if isinstance(model, ViewSeparator):
         return _view_details(model, fit.data, given.names, display)
+    if hasattr(model, "targets_"):
+        return _target_details(model)
     curves = Section(
         "Sensor curves",
         "Each sensor's reading against what reached it, over the middle 99.8% of the rows. "
@@ -302,7 +317,7 @@ def findings_of(fit: FitOutcome, given: Input, seed: int, illustrated: bool) -> 
         "reference_correlations": display.references if display else {},
         "highlights": highlights,
     }
-    if fit.method.takes != "images":
+    if not isinstance(model, Decoding):
         facts["mixing"] = getattr(model, "mixing_kind_", "linear")
     if display and display.labels:
         facts |= display.labels.to_dict()

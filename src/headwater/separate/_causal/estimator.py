@@ -16,7 +16,7 @@ from headwater.core.result import LimitCheck
 from headwater.core.validation import Data, RandomState, check_choice, generator
 from headwater.separate._causal.identification import identify
 from headwater.separate._causal.mechanisms import UNEXPLAINED, Mechanisms, fit_mechanisms
-from headwater.separate._causal.moments import fewest_rows
+from headwater.separate._causal.moments import Moments, fewest_rows
 from headwater.separate._causal.subspace import MOST_VARIABLES, linear_subspace
 from headwater.separate._flows.base import MAX_COMPONENTS, check_flow_size
 from headwater.separate._flows.frames import Frame, peak_signs
@@ -63,6 +63,17 @@ def _control_first(labels: list[Hashable], control: Hashable) -> list[Hashable]:
     return list(dict.fromkeys([*named, *conditions]))
 
 
+def _central_first(conditions: list[Hashable], moments: Moments) -> list[Hashable]:
+    """For shuffled rows, where to come first means nothing."""
+    control = conditions[moments.most_central()]
+    if control != conditions[0]:
+        warn(
+            f"The conditions' rows are shuffled, so {control!r} was taken as the control: it is "
+            "the nearest to all the others. If it is not, name the control."
+        )
+    return _control_first(conditions, control)
+
+
 @dataclass(frozen=True)
 class _Fit:
     """A map from the channels to codes, and the linear model of those."""
@@ -102,7 +113,8 @@ class CausalICA(ImageSeparator):
         the rows are not Gaussian. It is kept if it needs fewer variables, or explains more
         conditions.
     control : label, optional
-        The condition without an intervention. By default it is that of the first row.
+        The condition without an intervention. By default it is the first; or, if the conditions'
+        rows are shuffled together, the one that is nearest to all the others.
     n_init, max_iter : int
         For nonlinear mixing: how many starts there are, and how many steps the best one takes.
     random_state : int, Generator, RandomState or None
@@ -148,7 +160,7 @@ class CausalICA(ImageSeparator):
         "_noise": ("n_components_", "n_components_"),  # the sensors', in the components
         "patterns_": ("n_features_in_", "n_components_"),
     }
-    _fixed_kind = None
+    _fixed_kind: str | None = None  # for a refit: whether the entry is "flat" or "learned"
 
     def __init__(
         self,
@@ -209,6 +221,9 @@ class CausalICA(ImageSeparator):
                 data, label, standard, units, asked, observed.labels()
             )
             codes = entry.apply(data)
+            if self.control is None and np.count_nonzero(np.diff(label)) > len(label) / 10:
+                conditions = _central_first(conditions, Moments.of(codes, label))
+                label = pd.Index(conditions).get_indexer(labels)
             fit = _Fit(entry, None, codes, noise, seen, fit_mechanisms(codes, label, noise))
             if mixing == "nonlinear" or (mixing == "auto" and _may_be_curved(fit)):
                 rival = _nonlinear_fit(fit, blank, data, label, asked, effort, rng)
@@ -306,7 +321,7 @@ class CausalICA(ImageSeparator):
             reduces=self._learned and len(self._shape) == 1,
             independent=False,
             premises=tuple(premises),
-            notes=(f"{which} They took no part in the fit.",) if unexplained else (),
+            notes=(f"{which} Such a condition takes no part in the fit.",) if unexplained else (),
         )
 
     def identified(self, sources: Array, conditions: pd.DataFrame) -> Identified:
@@ -317,6 +332,7 @@ class CausalICA(ImageSeparator):
 
     def _unfitted(self) -> Self:
         copy = super()._unfitted()
+        copy._fixed_kind = "learned" if self._learned else "flat"
         return copy.set_params(mixing=self.mixing_kind_, control=self.conditions_[0], n_init=1)
 
     def describe(self) -> str:
@@ -372,13 +388,14 @@ def _nonlinear_fit(
     from headwater.nets.dimension import dimension
     from headwater.separate._causal.nonlinear import fit_flow
 
-    surface, seen = dimension(data, one_unit=len(blank.shape) > 1), linear.seen
+    seen = linear.seen
+    surface = None if effort.refitting else dimension(data, one_unit=len(blank.shape) > 1)
     if surface and (surface.clear or seen > MAX_COMPONENTS):
         seen = min(surface.count, seen)
     count = asked or seen
     check_flow_size(len(data), count)
     # Where the linear model needs no more variables, the surface is flat.
-    is_flat = count >= linear.seen
+    is_flat = effort.kind == "flat" if effort.refitting else count >= linear.seen
     start = linear.entry if is_flat else replace(blank, latent=count)
     entry, flow = fit_flow(start, data, label, effort, rng)
     codes = flows.forward(flows.FREE_FORM, flow, entry.apply(data))

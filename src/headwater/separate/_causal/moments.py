@@ -69,6 +69,16 @@ class Moments:
         mean = np.average(self.means, axis=0, weights=self.rows)
         return np.average(self.squares, axis=0, weights=self.rows) - np.outer(mean, mean)
 
+    def most_central(self) -> int:
+        """The condition with the least symmetric KL divergence from the others.
+
+        If each differs from a control in a way of its own, that is the control.
+        """
+        gaps = self.means[:, None] - self.means
+        divergences = np.einsum("jab,kab->jk", self.precisions, self.covariances)
+        divergences += (gaps @ self.precisions * gaps).sum(axis=2)
+        return int((divergences + divergences.T).sum(axis=1).round(6).argmin())
+
     def through(self, matrix: Array, centre: Array | float = 0.0) -> "Moments":
         """Those of `matrix @ (x - centre)`."""
         return Moments(

@@ -82,13 +82,8 @@ class Algorithm:
         cells = np.asarray(given)
         states = self.macro._states.get(key)
         if states and cells.dtype.kind in "OUS":
-            positions = pd.Index(states).get_indexer(cells)
-            if (positions < 0).any():
-                raise InputError(
-                    f"values has {cells[positions.argmin()]!r} for {key}, whose states are "
-                    f"{listing(states)}."
-                )
-            return positions.astype(float)
+            check_known(cells.ravel().tolist(), states, f"In values, {key} has no state")
+            return pd.Index(states).get_indexer(cells).astype(float)
         numbers = as_real(f"values[{key!r}]", cells)
         warn_of_numbers(key, numbers.flat, self.macro._states, "values")
         return numbers

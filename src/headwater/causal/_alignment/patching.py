@@ -5,7 +5,9 @@ import inspect
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any, Self
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -65,7 +67,7 @@ def _parts(output: Any) -> list[Any]:
     return list(output) if isinstance(output, tuple | list) else [output]
 
 
-def _with_first(output: Any, first: Tensor) -> object:
+def _with_first(output: Any, first: object) -> object:
     if isinstance(output, dict):
         output = copy.copy(output)
         output[next(iter(output))] = first
@@ -94,20 +96,6 @@ def _hooked(modules: Iterable[nn.Module], hook: Callable[..., object]) -> Iterat
         for module in modules:
             stack.enter_context(module.register_forward_hook(hook))
         yield
-
-
-@contextmanager
-def _returning(module: nn.Module, output: object) -> Iterator[None]:
-    """The module gives this output without running."""
-    attributes = vars(module)
-    former = attributes.get("forward")  # set by wrappers such as Accelerate's
-    attributes["forward"] = lambda *_, **__: output
-    try:
-        yield
-    finally:
-        del attributes["forward"]
-        if former:
-            attributes["forward"] = former
 
 
 class Runner:
@@ -274,7 +262,7 @@ class Site:
                 f"{_MOST_ACTIVATIONS:,} activations. Give fewer inputs, or a position."
             )
         self._checked_rows = torch.arange(network.count - 1, -1, -max(network.count // 7, 1))
-        self._recalled: dict[nn.Module, Callable[[Tensor], object]] = {}
+        self._recalled: dict[nn.Module, Callable[..., object]] = {}
         self._skip(self._record(earlier))
 
     def _trace(self, batch: Inputs) -> tuple[list[nn.Module], Tensor]:
@@ -396,7 +384,7 @@ class Site:
 
         with _hooked([self.module], add), ExitStack() as stack:
             for module, recall in self._recalled.items():
-                stack.enter_context(_returning(module, recall(rows)))
+                stack.enter_context(patch.object(module, "forward", partial(recall, rows)))
             return self.network.logits(rows)
 
     def patched(self, rows: Array, shift: Tensor) -> Tensor:
@@ -404,11 +392,13 @@ class Site:
         return self.network.of_classes(self._patched(torch.from_numpy(rows), shift))
 
 
-def _recall(blocks: list[object]) -> Callable[[Tensor], object]:
-    """From a module's outputs for successive blocks of inputs, its output for any rows."""
+def _recall(blocks: list[object]) -> Callable[..., object]:
+    """From a module's outputs for successive blocks of inputs, its `forward` for any rows."""
     columns = zip(*map(_parts, blocks), strict=True)
     joined = [None if column[0] is None else torch.cat(column) for column in columns]
-    template = blocks[0]
-    if isinstance(template, tuple):
-        return lambda rows: tuple(x if x is None else x[rows] for x in joined)
-    return lambda rows: _with_first(template, joined[0][rows])  # type: ignore[index]
+
+    def forward(rows: Tensor, /, *_: object, **__: object) -> object:
+        parts = tuple(x if x is None else x[rows] for x in joined)
+        return parts if isinstance(blocks[0], tuple) else _with_first(blocks[0], parts[0])
+
+    return forward

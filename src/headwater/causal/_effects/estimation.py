@@ -42,6 +42,7 @@ class Learner:
     def predict(self, y: Array, among: Array) -> Array:
         """For every row, from the other folds' rows in `among`. Boolean y gives a probability."""
         from sklearn import ensemble, linear_model
+        from sklearn.model_selection import cross_val_predict
 
         if not self.x.any() or not y[among].std():
             return np.full(len(y), y[among].mean())
@@ -53,15 +54,14 @@ class Learner:
             boosted = ensemble.HistGradientBoostingClassifier()
         # Few and shallow trees, which need only catch what a sum of curves cannot.
         boosted.set_params(max_iter=50, max_depth=3, learning_rate=0.15, random_state=self.seed)
-        guesses = np.empty((len(y), 3))
-        for train, test in self.folds:
-            train = train[among[train]]
-            for k, (model, x) in enumerate(
-                [(line, self.x), (line, self.curves), (boosted, self.x)]
-            ):
-                model.fit(x[train], y[train])
-                guess = model.predict_proba(x[test])[:, 1] if is_class else model.predict(x[test])
-                guesses[test, k] = guess
+        folds = [(train[among[train]], test) for train, test in self.folds]
+        method = "predict_proba" if is_class else "predict"
+        guesses = np.column_stack(
+            [
+                np.c_[cross_val_predict(model, x, y, cv=folds, method=method)][:, -1]
+                for model, x in ((line, self.x), (line, self.curves), (boosted, self.x))
+            ]
+        )
         # The blend that predicts best, with weights that are positive and sum to 1 (stacking).
         errors = guesses[among] - y[among, None]
         weights = optimize.nnls(

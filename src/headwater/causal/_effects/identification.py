@@ -1,7 +1,6 @@
 """The sets of columns to adjust for, in every graph that is left open."""
 
 from collections.abc import Collection, Iterator, Mapping
-from itertools import chain, combinations
 
 import networkx as nx
 import numpy as np
@@ -11,6 +10,8 @@ from headwater.causal._discovery.study import (
     Pairs,
     check_acyclic,
 )
+from headwater.causal._scm.interventions import subsets
+from headwater.causal._scm.refusals import check_known
 from headwater.core.errors import InputError, listing, suggestion
 
 # With more undirected edges than this at the cause, there are too many graphs to try them all.
@@ -32,9 +33,9 @@ def as_digraph(given: Discovery | nx.DiGraph | Pairs, tier: Mapping[str, int]) -
             f"graph is {given!r:.60}; it must be a NetworkX DiGraph, a list of (cause, effect) "
             "pairs, or the result of discover."
         ) from None
-    graph = nx.DiGraph()
-    graph.add_nodes_from(map(str, source))
-    for cause, effect, edge in nx.relabel_nodes(source, str).edges(data=True):
+    source = nx.relabel_nodes(source, str)
+    graph = nx.empty_graph(source, nx.DiGraph)
+    for cause, effect, edge in source.edges(data=True):
         if not edge.get("lag"):
             graph.add_edge(cause, effect)
             is_told = tier.get(cause, np.nan) < tier.get(effect, np.nan)
@@ -85,9 +86,7 @@ def adjustment_sets(
     graph: nx.DiGraph, cause: str, outcome: str, measured: Collection[str]
 ) -> Iterator[Adjustment]:
     """One for each way to direct the cause's open edges, as in IDA (Maathuis et al., 2009)."""
-    for name in (cause, outcome):
-        if name not in graph:
-            raise InputError(f"The graph has no node {name!r}." + suggestion(name, graph))
+    check_known([cause, outcome], graph, "The graph has no node")
     advice = "Adjustment cannot undo feedback: randomise the cause, or remove an edge."
     check_acyclic(_one_way(graph), "The graph has", advice)
     neighbours = [k for k in graph.successors(cause) if graph.has_edge(k, cause)]
@@ -96,8 +95,7 @@ def adjustment_sets(
             f"The data leave open which of {listing(neighbours)} come before {cause}. Tiers that "
             f"say so would identify it, and so would randomising {cause}."
         )
-    sizes = range(len(neighbours) + 1)
-    for parents in chain.from_iterable(combinations(neighbours, size) for size in sizes):
+    for parents in subsets(neighbours):
         directed = graph.copy()
         directed.remove_edges_from((cause, k) if k in parents else (k, cause) for k in neighbours)
         if nx.is_directed_acyclic_graph(_one_way(directed)):

@@ -107,7 +107,7 @@ def noise_like(key: str, residual: Array, taken: set[str], noise: dict[str, Node
         distribution, factor = named
         family, shape = distribution
         noise[symbol] = distribution.expression() if shape else f"{family}(0, 1)"
-        weight = factor * scale
+        weight = factor * float(scale)
         return written_sum([(symbol, weight)], residual.mean() - weight * distribution.moments()[0])
     uniform = fresh(f"U_{key}", taken)
     noise[uniform] = "uniform(0, 1)"

@@ -3,7 +3,7 @@
 import math
 import re
 import textwrap
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from statistics import fmean
 from typing import Any
@@ -32,10 +32,10 @@ _MAP = "#1b5fa8"
 _BROKEN = "#c2272d"
 _COLOURS = VERDICT_COLOURS | {"exact": VERDICT_COLOURS["supported"], "not exact": _BROKEN}
 
-Box = tuple[int, Hashable]  # the number of a graph, and one of its nodes
+Box = tuple[int, str]  # the number of a graph, and one of its nodes
 
 
-def _layers(graph: nx.DiGraph) -> list[list[Hashable]]:
+def _layers(graph: nx.DiGraph) -> list[list[str]]:
     """Causes above effects; each layer is ordered to lie under its parents."""
     if len(graph) > MOST_NODES:
         raise InputError(
@@ -44,9 +44,9 @@ def _layers(graph: nx.DiGraph) -> list[list[Hashable]]:
         )
     merged = nx.condensation(graph)
     layers = []
-    places: dict[Hashable, float] = {}
+    places: dict[str, float] = {}
 
-    def under_parents(node: Hashable) -> float:
+    def under_parents(node: str) -> float:
         return fmean([places[parent] for parent in graph.pred[node] if parent in places] or [0.5])
 
     for generation in nx.topological_generations(merged):
@@ -77,22 +77,16 @@ class Sheet:
                     self.boxes[side, node] = self.axes.text(
                         side + 0.04 + 0.92 * (k + 0.5) / len(layer),
                         1 - (level + 0.5 + 0.2 * crowded * (-1) ** k) / len(layers),
-                        label(graph.nodes[node].get("label", str(node)), 40),
+                        label(node, 40),
                         ha="center",
                         va="center",
                         fontsize=7 if crowded else 9,
                         bbox={"boxstyle": "round,pad=0.35", "facecolor": "white", "edgecolor": INK},
                     )
-            for a, b, style in graph.edges(data=True):
+            for a, b, colour in graph.edges(data="colour", default=INK):
+                bend = 0.0 if levels[b] - levels[a] == 1 else 0.3
                 if a != b:
-                    bend = 0.0 if levels[b] - levels[a] == 1 else 0.3
-                    self.arrow(
-                        (side, a),
-                        (side, b),
-                        style.get("colour", INK),
-                        bend,
-                        linestyle=style.get("dashes", "-"),
-                    )
+                    self.arrow((side, a), (side, b), colour, bend)
             for shared in graph.graph.get("confounded", ()):
                 for a, b in pairwise(shared):
                     self.arrow(
@@ -232,13 +226,14 @@ def _examples(images: Array, bands: Array, title: str, axes: Axes) -> None:
     levels = np.unique(bands)
     framed = np.pad(images, [(0, 0), (0, 1), (0, 1)], constant_values=np.nan)
     height, width = framed.shape[1:]
-    sheet = np.full((len(levels), 7, height, width), np.nan)
-    for row, level in zip(sheet, levels, strict=True):
+    gaps = [np.nan * framed[0]] * 6
+    sheet = []
+    for level in levels:
         members = framed[bands == level]
-        row[: len(members)] = members[:7]
-        row[6] = members.mean(axis=0)
+        examples = [*members, *gaps][:6]
+        sheet.append([*examples, members.mean(axis=0)])
     colours = colormaps["gray"].with_extremes(bad="lightsteelblue")  # no pixel has that colour
-    axes.imshow(sheet.swapaxes(1, 2).reshape(-1, 7 * width), colours, interpolation="nearest")
+    axes.imshow(np.block(sheet), colours, interpolation="nearest")
     axes.set_yticks((np.arange(len(levels)) + 0.5) * height - 1, map("{:g}".format, levels))
     axes.set_xticks([3 * width, 6.5 * width - 1], ["examples", "mean"])
     tidy(axes, "", "", title)

@@ -306,6 +306,7 @@ class _Inquiry:
             return Witness("unreached", (), (self.macro(missed),)), reason
         if search.solve(wanted):
             return None
+        # The fewest macro interventions that cannot be reached together; 0 if order alone fails.
         count = next(k for k in range(len(wanted) + 1) if not search.solve(wanted[:k]))
         if not count:
             linked = tuple(map(self.micro, compress(search.items, search.clashes)))
@@ -326,6 +327,7 @@ class _Inquiry:
             yield Deviation(self.micro(single), self.macro(image), error)
         if not isinstance(self.test, Algebra):
             return
+        # In a linear model, an error that grows from one far member to a farther one has no bound.
         for family in self.families:
             low, high = np.isinf(family.bounds.T)
             direction = np.select([high, low], [1, -1]) * self.sampling.rng.uniform(1, 2, len(low))

@@ -64,9 +64,7 @@ def _as_allowed(image: Family, serial: int) -> Family:
 
 def _assemble(model: SEM, source: Source, tau: Nodes, images: Families) -> Transformation:
     allowed = [_as_allowed(image, k) for k, image in enumerate(images)]
-    macro = SEM(
-        source["equations"], source["noise"], allowed, definitions=source.get("definitions")
-    )
+    macro = SEM(interventions=allowed, ranges=None, **source)
     return Transformation(model, macro, tau)._with_omega(model._allowed, images)
 
 
@@ -215,8 +213,8 @@ def marginalise(model: SEM, keep: Iterable[str]) -> Transformation:
             {key: node for key, node in nodes.items() if key in causes}
             for nodes in model._source.values()
         )
-        source = {"noise": noise, "equations": {key: equations.pop(key) for key in kept}}
-        source = {**source, "definitions": definitions | equations}
+        variables = {key: equations.pop(key) for key in kept}
+        source = {"noise": noise, "equations": variables, "definitions": definitions | equations}
     images = [family.restricted(causes & family.targets) for family in model._allowed]
     return _assemble(model, source, identity(kept), images)
 

@@ -147,7 +147,10 @@ def _grouping(model: SEM, labels: Labels) -> Grouping:
             {m: f"v_{m}" for title in some for m in groups[title]} for some in sets
         )
     transformation = average(model, groups)
-    return Grouping(groups, transformation, check(transformation))
+    proof = check(transformation)
+    if proof.verdict != "exact":
+        raise InputError(proof.reason)
+    return Grouping(groups, transformation, proof)
 
 
 def exact_groupings(model: SEM, *, limit: int = 10) -> Groupings:
@@ -193,21 +196,16 @@ def exact_groupings(model: SEM, *, limit: int = 10) -> Groupings:
     )
     start = _numbered(tuple(key in f.targets for f in model._by_targets()) for key in names)
     exact: list[Grouping] = []
-    failures: list[str] = []
+    failures: list[InputError] = []
     for labels in _partitions(start, LinearEquations.of(model, names).effects):
         if len(exact) == limit or len(failures) == 10 * limit:
             warn(f"There are more groupings than the {len(exact)} given. Raise the limit.")
             break
         try:
             with silenced():
-                grouping = _grouping(model, labels)
+                exact.append(_grouping(model, labels))
         except InputError as error:
-            failures.append(str(error))
-            continue
-        if grouping.check.verdict == "exact":
-            exact.append(grouping)
-        else:
-            failures.append(grouping.check.reason)
+            failures.append(error)
     if failures:
         warn(
             f"Left out: {counted(len(failures), 'grouping')} with equal effects that the check "

@@ -69,7 +69,6 @@ def _relevant(family: Family, pieces: Families) -> list[Family]:
 
 def covered(family: Family, pieces: Families) -> bool:
     """Whether the pieces surely include all of the family, alone or together."""
-    pieces = [piece for piece in pieces if piece.targets == family.targets]
     # A nonlinear family lies within the one that gives its targets any values.
     hull = family if family.is_linear else Family.of(identity(family.targets), {})
     if any(piece.is_linear and geometry.contains(piece, hull) for piece in pieces):
@@ -196,8 +195,8 @@ class OmegaSearch:
             return [i for i, domain in enumerate(domains) if domain[0]]
 
         # An item without clashes has nothing to gain from another image, or from being left out.
-        start = [
-            [*images, None][: None if clashes else 1]
+        start: list[Sequence[Family | None]] = [
+            [*images, None] if clashes or not images else images[:1]
             for images, clashes in zip(self.options, self.clashes, strict=True)
         ]
         best: list[int] = []

@@ -195,7 +195,7 @@ class GraphEvidence:
         dependent = self.dependent.copy()
         for link in self.explained_away:
             dependent[link] = dependent[link[::-1]] = False
-        return dependent.any(axis=1)
+        return dependent.sum(axis=1) > 0
 
     @cached_property
     def changed(self) -> Array:

@@ -192,7 +192,7 @@ def _models(
     ]
     pruned = np.array([row for row, _ in equations])
     no_edges = np.zeros(pruned.shape, bool)
-    dependent = dependent_noise(data, data @ pruned.T, no_edges, rng).any(axis=1)
+    dependent = dependent_noise(data, data @ pruned.T, no_edges, rng).sum(axis=1) > 0
     if dependent.any():
         notes.append(
             f"The noise of {quoted(picked(names, dependent))} is still dependent. "

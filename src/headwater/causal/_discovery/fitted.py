@@ -239,7 +239,7 @@ class _Writer:
         earlier = [k for k in partners if k in self.shock_texts]
         design = self.shocks[rows][:, earlier]
         weights = np.linalg.lstsq(design, noise)[0]
-        shared = written_sum(zip(map(self.shock_texts.get, earlier), weights, strict=True))
+        shared = written_sum(zip([self.shock_texts[k] for k in earlier], weights, strict=True))
         rest = noise_like(self.names[child], noise - design @ weights, self.taken, self.noise)
         text = added(shared, rest)
         self.shock_texts[child] = f"({text})"

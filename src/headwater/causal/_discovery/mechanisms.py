@@ -255,9 +255,8 @@ class Mechanisms:
         return np.exp(shared - logs)
 
     def fit(self, child: int, parents: Sequence[int], rows: Rows) -> NumericFit | CategoricalFit:
-        return (self.categorical if self.terms.levels[child] else self.numeric)(
-            child, parents, rows
-        )
+        mechanism = self.categorical if self.terms.levels[child] else self.numeric
+        return mechanism(child, parents, rows)
 
     def _plain(self, residual: Array) -> tuple[float, float]:
         """The cost of a noise, and how much of that its shape has saved."""

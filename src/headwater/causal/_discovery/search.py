@@ -140,7 +140,7 @@ class GraphSearch:
         # For each variable, the conditions that its regressions leave out, and the rows left.
         self.excluded = list(map(self.unless_all, self.set_in))
         self._sizes = np.array(list(map(self.size, self.excluded)), float)
-        self.memory: dict = {}
+        self.memory: dict = {}  # for `_remembered`
 
     def under(self, model: Model) -> "GraphSearch":
         """A fresh search of the same study, under another model."""
@@ -252,11 +252,11 @@ class GraphSearch:
     def _cheapest(self, child: int, choices: Sequence[Parents]) -> Parents:
         return min(choices, key=lambda parents: self.cost(child, parents))
 
-    def _state(self, child: int, before: Sequence[int]) -> Array:
+    def _state(self, child: int, before: Iterable[int]) -> Array:
         """What each node may be to the child, in the form that `stepwise` takes."""
         state = np.zeros(self.terms.nodes + 1, np.int8)
-        state[np.array(before, np.intp)] = state[self.count :] = ALLOWED
-        state[:-1] *= self.allowed[child] * (1 + self.required[child])
+        state[list(before)] = state[self.count :] = ALLOWED
+        state[:-1] *= self.allowed[child] * (1 + self.required[child])  # twice ALLOWED is FREE
         state[-1] = FREE
         return state
 
@@ -272,7 +272,7 @@ class GraphSearch:
         return set(owners[chosen].ravel().tolist()) - {-1}
 
     def choose(
-        self, child: int, before: Sequence[int], start: Sequence[int], barred: Parents = ()
+        self, child: int, before: Iterable[int], start: Sequence[int], barred: Parents = ()
     ) -> Parents:
         """The best parents among `before` and the earlier rows, looking from `start`."""
         state = self._state(child, before)
@@ -282,7 +282,8 @@ class GraphSearch:
     def without(self, child: int, parent: int, graph: Graph) -> Parents:
         """The best parents but this one, among all that are not descendants."""
         fewer = all_but(graph.parents[child], parent)
-        chosen = self.choose(child, [*{*graph.order} - graph.descendants(child)], fewer, (parent,))
+        others = set(graph.order) - graph.descendants(child)
+        chosen = self.choose(child, others, fewer, barred=(parent,))
         return self._cheapest(child, [fewer, chosen])
 
     @_remembered

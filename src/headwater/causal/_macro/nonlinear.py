@@ -150,9 +150,6 @@ class _MacroVariable:
     centres: Array | None = None  # of the discrete states' responses
     axis: Array | None = None  # of a continuous variable: weights of the responses, and an offset
 
-    def code(self, columns: Array) -> Array:
-        return self.encoder(self.scaling(columns))
-
     def response(self, codes: Array, context: Array) -> Array:
         inputs = context + np.zeros((len(codes), 1))
         inputs[:, self.place] = codes
@@ -162,7 +159,7 @@ class _MacroVariable:
         return np.hstack([self.response(codes, context) for context in self.contexts])
 
     def __call__(self, columns: Array) -> Array:
-        codes = self.code(columns)
+        codes = self.encoder(self.scaling(columns))
         if self.centres is not None:
             return vq(self.responses(codes), self.centres)[0]
         if self.axis is not None:
@@ -379,8 +376,7 @@ def learn_nonlinear(
         raise InputError(f"The {form} form needs one column as its effect. Name it with target.")
     fit = partial(_discrete, _read_states(states, titles)) if form == "discrete" else _continuous
     names = [name for name in parts if name not in (aside or ())]
-    sizes = {name: len(parts[name][0]) for name in names}
-    rows = sum(sizes.values())
+    rows = sum(len(parts[name][0]) for name in names)
     if rows < _FEWEST_ROWS:
         raise InputError(
             f"There are {rows} rows to fit, and the {form} form needs {_FEWEST_ROWS}. Record more."
@@ -389,7 +385,9 @@ def learn_nonlinear(
     for key, columns in zip(groups, [*causes, y], strict=True):
         if not varies(columns).any():
             raise InputError(f"{key!r} never changes, so no effect can be seen. Leave it out.")
-    folds = [names[k::_FOLDS] for k in range(min(len(names), _FOLDS))] if aside is None else []
+    folds = [names[k::_FOLDS] for k in range(min(len(names), _FOLDS))]
+    if aside is not None or not names[1:]:
+        folds = []
     counts = {}
     with progress("Learning", len(folds) + 1) as advance:
         model = fit(causes, y, rng, starts=2)
@@ -400,11 +398,9 @@ def learn_nonlinear(
         unseen_by = dict.fromkeys(aside or (), model)
         advance()
         for fold in folds:
-            rest = [name for name in names if name not in fold]
-            if sum(map(sizes.__getitem__, rest)) >= _FEWEST_ROWS / 2 and varies(
-                _pooled(parts, rest)[1]
-            ):
-                unseen_by |= dict.fromkeys(fold, fit(*_pooled(parts, rest), rng))
+            rest_causes, rest_y = _pooled(parts, [name for name in names if name not in fold])
+            if len(rest_y) >= _FEWEST_ROWS / 2 and varies(rest_y):
+                unseen_by |= dict.fromkeys(fold, fit(rest_causes, rest_y, rng))
             advance()
     targets = [part[-1][:, 0] for part in parts.values()]
     predictions = [
@@ -450,5 +446,5 @@ def learn_nonlinear(
         _model=model,
         _causes=causes,
         _target=y,
-        _first=sizes[names[0]],
+        _first=len(parts[names[0]][0]),
     )

@@ -132,7 +132,11 @@ class _SmallestFirst(opt_einsum.paths.PathOptimizer):
 
 
 class _Factors:
-    """A Bayesian network as tables over named axes. `domains` holds the values along each axis."""
+    """A Bayesian network as tables over named axes. `domains` holds the values along each axis.
+
+    A name with one value gets no axis. An equation becomes a table of 0 and 1, and a long one
+    several small tables, through names for its parts.
+    """
 
     def __init__(self, fixed: Values, limit: float) -> None:
         self.limit = limit
@@ -244,6 +248,7 @@ def _listed(
 
 
 def _branches(node: Node) -> float:
+    """The most values that it can take, once its inputs are known."""
     if node.op == "table":
         return float((node.value.probabilities > 0).sum(axis=-1).max())
     if node.op != "draw":

@@ -78,11 +78,13 @@ class Family:
         is_linear = len(linear) == len(forms)
         used = [key for form in linear for key in form.weights] if is_linear else names_in(*nodes)
         index = {key: k for k, key in enumerate(dict.fromkeys(parameters or used))}
-        if len(targets) * len(index) > _MOST_SLOPES:
-            raise InputError(
-                f"An intervention sets {len(targets):,} variables from {len(index):,} parameters, "
-                f"and the limit on their product is {_MOST_SLOPES:,}. Use fewer parameters."
-            )
+        check_limit(
+            "An intervention has",
+            len(targets) * len(index),
+            "pairs of a target and a parameter,",
+            _MOST_SLOPES,
+            "Use fewer parameters.",
+        )
         slope = np.zeros((len(targets), len(index)))
         limits = np.reshape([bounds.get(key, (-np.inf, np.inf)) for key in index], (-1, 2))
         if not is_linear:

@@ -80,7 +80,7 @@ class _BifReader:
         match = next(pattern.finditer(self.text, self.end))
         token = match[1]
         self.end = match.end()
-        if token not in (expected or [token or None]):
+        if not (token in expected if expected else token):
             wanted = " or ".join(map(repr, filter(None, expected))) or "more"
             raise InputError(
                 f"expected {wanted}, but found {repr(token[:30]) if token else 'the end'}."

@@ -254,8 +254,7 @@ class SEM:
         -------
         SEM
         """
-        noise, definitions, equations = self._source.values()
-        return SEM(equations, noise, interventions, ranges=ranges, definitions=definitions)
+        return SEM(interventions=interventions, ranges=ranges, **self._source)
 
     def _single(self, intervention: Intervention, place: str) -> Family:
         single = Family.of(self._vocabulary.settings(intervention, place), {})
@@ -458,9 +457,9 @@ def matrix_rows(matrix: Any, names: Sequence[str], count: int) -> list[list[tupl
         raise InputError(
             f"The matrix has shape {matrix.shape}, where {(count, len(names))} is needed."
         )
-    entries = sparse.coo_array(matrix, copy=True)
-    entries.sum_duplicates()
-    rows: list[list[tuple[str, float]]] = [[] for _ in range(count)]
-    for i, j, weight in zip(*entries.coords, as_real("matrix", entries.data), strict=True):
-        rows[i].append((names[j], weight))
-    return rows
+    entries = sparse.lil_array(matrix)
+    as_real("matrix", entries.tocsr().data)
+    return [
+        [(names[j], weight) for j, weight in zip(columns, weights, strict=True)]
+        for columns, weights in zip(entries.rows, entries.data, strict=True)
+    ]

@@ -88,25 +88,22 @@ def _times(weight: float, node: Node) -> Node:
 
 def weighted_sum(terms: Iterable[tuple[str | Node, float]], constant: float = 0.0) -> Node:
     """The sum of names or expressions, each times its weight, as a person would write it."""
-    weights = []
-    parts = []
-    for term, weight in terms:
-        if weight:
-            weights.append(weight)
-            parts.append(_times(abs(weight), name(term) if isinstance(term, str) else term))
-    if constant or not parts:
-        weights.append(constant)
-        parts.append(number(abs(constant)))
+    signed = [
+        (weight, _times(abs(weight), name(term) if isinstance(term, str) else term))
+        for term, weight in terms
+        if weight
+    ]
+    if constant or not signed:
+        signed.append((constant, number(abs(constant))))
+    weights, parts = zip(*signed, strict=True)
     signs = tuple("-" if weight < 0 else "+" for weight in weights)
-    return parts[0] if signs == ("+",) else Node("sum", tuple(parts), signs)
+    return parts[0] if signs == ("+",) else Node("sum", parts, signs)
 
 
 def walk(*nodes: Node) -> Iterator[Node]:
-    stack = list(reversed(nodes))
-    while stack:
-        node = stack.pop()
+    for node in nodes:
         yield node
-        stack += reversed(node.args)
+        yield from walk(*node.args)
 
 
 def names_in(*nodes: Node) -> list[str]:

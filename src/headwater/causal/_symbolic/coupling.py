@@ -271,12 +271,15 @@ class Pairing:
         def shifted(poly: Poly) -> Link:
             return Link(unknown, poly + _mean(terms, unknown) - _mean(terms, poly))
 
-        for poly in () if not_added else reversed(terms.nested(*effects)):
+        # Noise that is added may be whatever a part of the micro equation has beyond the macro one.
+        parts = [] if not_added else terms.nested(*effects)
+        for poly in reversed(parts):
             for signed in (poly, -poly):
                 gap = signed - (innermost - unknown)
                 if _is_affine(terms, gap) or poly in effects:
                     yield Link(unknown, gap)
                     yield shifted(gap.linear_part(terms.of_kind("micro", gap)))
+        # Otherwise it may be a sum of micro noise that no link has yet, scaled to its deviation.
         used = terms.leaves(*(link.micro for link in links))
         unused = [k for k in terms.of_kind("micro", *effects) if k not in used]
         wanted = centred(terms, unknown).deviation[0]

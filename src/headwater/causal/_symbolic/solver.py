@@ -238,17 +238,19 @@ def nonzero(terms: Terms, poly: Poly, bounds: Bounds) -> Answer:
     if poly.is_constant:
         return Answer(not poly, {} if poly else None)
     point = _nonzero_among(terms, poly, scattered(terms, poly, bounds))
+    # The easiest question first: with groups folded, and constants as they stand.
     has_groups = "group" in map(terms.kind, terms.closure(poly))
     is_rounded = any(ball.radius for part in terms.nested(poly) for ball in part.values())
-    # The easiest question first: with groups folded, and constants as they stand.
-    for folded, tidy in product(sorted({has_groups, False})[::-1], sorted({False, is_rounded})):
-        if point:
-            break
+    for folded, tidy in product((True, False), (False, True)):
+        if point or (folded and not has_groups) or (tidy and not is_rounded):
+            continue
         scope = Scope(terms, bounds, folded=folded, tidy=tidy)
         answer = solve([scope(poly) != 0], scope)
-        if answer.impossible or not (folded or answer.point):
+        if answer.impossible:
             return answer
-        if answer.point and not folded:
+        if not folded:  # a point at which a folded group is free shows nothing
+            if not answer.point:
+                return answer
             point = _nonzero_among(terms, poly, _around(terms, answer.point))
     return Answer(False, point)
 

@@ -1,8 +1,12 @@
 """A small simulated head whose artefacts are known."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from scipy import signal
+
+from headwater.core.validation import Observed
 
 mne = pytest.importorskip("mne")
 NAMES = ["Fp1", "Fp2", "F3", "F4", "C3", "C4", "P3", "P4", "O1", "O2"]
@@ -19,6 +23,14 @@ def cap():
     montage = mne.channels.make_standard_montage("biosemi32")
     info = mne.create_info(montage.ch_names, RATE, "eeg").set_montage(montage)
     return info, np.array([channel["loc"][:3] for channel in info["chs"]])
+
+
+def as_components(kind, sources, maps, info, leads=()):
+    """`Sources` or `Artefacts` with these high-passed sources and maps."""
+    model = SimpleNamespace(
+        components_=np.eye(maps.shape[1]), mixing_=maps, scale_=np.ones(len(maps))
+    )
+    return kind(model, info, Observed(sources, None, np.ones(len(sources), bool)), leads)
 
 
 def head(seed=0, seconds=40):

@@ -12,7 +12,7 @@ from headwater.eeg._evidence import Stretches
 from headwater.eeg._preparation import recorded_reference
 from headwater.eeg._removal import Artefacts
 from headwater.eeg._reports import flagged
-from tests.eeg.heads import NAMES, RATE, bumps, cap, head, left_of, mne
+from tests.eeg.heads import NAMES, RATE, as_components, bumps, cap, head, left_of, mne
 from tests.support import data_file
 
 pytestmark = pytest.mark.filterwarnings("ignore:Labels are from plain")
@@ -78,9 +78,9 @@ def test_a_rhythm_that_shares_a_component_with_an_artefact_is_spared(rng, kind, 
         signal.butter(2, [hertz - 1, hertz + 1], "band", fs=RATE, output="sos"), rhythm
     )
     rhythm, source = rhythm / rhythm.std(), (artefact + rhythm / rhythm.std())[:, None]
-    leads = {"ECG": time.band(artefact, 1.0)}
+    leads = [("ECG", "ecg", artefact)]
     info = mne.create_info(4, RATE, "eeg")
-    sources = Artefacts(time.band(source, 1.0), np.eye(4, 1), time, info, {}, leads)
+    sources = as_components(Artefacts, time.band(source, 1.0), np.eye(4, 1), info, leads)
     left = time.band(source - sources.removal(source, {0: part.split(", ")})[0], 1.0)[:, 0]
     shares = np.linalg.lstsq(np.c_[time.band(artefact, 1.0), rhythm], left)[0]
     assert abs(shares[0]) < 0.1
@@ -117,12 +117,12 @@ def test_hum_goes_though_no_component_is_mostly_hum(rng):
     brain = time.band(rng.normal(size=(8000, 4)), 1.0)
     hum = 0.4 * np.sin(2 * np.pi * 60.05 * np.arange(8000)[:, None] / RATE + np.arange(4))
     info = mne.create_info(4, RATE, "eeg")
-    sources = Artefacts(brain + hum, np.eye(4), time, info, {}, {})
+    sources = as_components(Artefacts, brain + hum, np.eye(4), info)
     assert list(sources.events(["line"], 0.8)) == ["mains"]
     removed = sources.removal(brain + hum, {0: ["mains"]})[0]
     assert np.vdot(hum, hum - removed) < 0.3 * np.vdot(hum, hum)
     assert np.vdot(brain, removed) < 0.03 * np.vdot(brain, brain)
-    assert not Artefacts(brain, np.eye(4), time, info, {}, {}).hum
+    assert not as_components(Artefacts, brain, np.eye(4), info).hum
 
 
 def test_options_go_by_the_commands_names():

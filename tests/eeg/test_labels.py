@@ -8,7 +8,7 @@ from headwater.eeg import ARTEFACTS, _iclabel
 from headwater.eeg._evidence import Sensors, Sources, Stretches, find_beats, find_waves
 from headwater.eeg._labels import UNTOLD, combined, signs_of
 from headwater.eeg._preparation import bad_channels, bad_spans
-from tests.eeg.heads import KINDS, RATE, bumps, cap, head, mne
+from tests.eeg.heads import KINDS, RATE, as_components, bumps, cap, head, mne
 from tests.support import data_file
 
 
@@ -166,9 +166,10 @@ def labelled(source, where, network=None, placed=True):
     """`network` is the label that ICLabel is sure of."""
     info = INFO if placed else mne.create_info(32, RATE, "eeg")
     source = TIME.band(source + 0.01 * np.random.default_rng(1).normal(size=8000), 1.0)
-    maps = np.column_stack([MAPS[where], *[MAPS["gradient"]] * 4])  # most maps are wide
+    sources = as_components(Sources, source[:, None], MAPS[where][:, None], info)
+    sources.maps = np.column_stack([MAPS[where], *[MAPS["gradient"]] * 4])  # most maps are wide
     belief = network and 1.0 * (np.array(_iclabel.CLASSES) == network)
-    return combined(0, belief, signs_of(Sources(source[:, None], maps, TIME, info, {}, {}), 0))
+    return combined(0, belief, signs_of(sources, 0))
 
 
 def label_of(*arguments, **options):
@@ -212,6 +213,7 @@ def test_blinks_are_smooth_one_sided_and_frontal(rng):
     assert not len(find_waves(bumps(times[::2], 0.08) - bumps(times[1::2], 0.08) + noise, TIME))
     assert label_of(blinks, "frontal") == label_of(bumps(times[:1], 0.08), "frontal") == "eye"
     assert label_of(bumps(times, 0.04), "frontal") == "eye"
+    assert label_of(blinks + 9 * bumps(times[::5], 0.08), "frontal") == "eye"  # with deep dips
     assert label_of(blinks, "frontal", placed=False) == "eye"
     assert label_of(blinks, "temporal") != "eye"
     assert label_of(bumps(times[:1], 0.08), "frontal", placed=False) != "eye"

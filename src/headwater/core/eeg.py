@@ -38,6 +38,7 @@ _TYPE_NAMES = {
     r"|^(?:resp(?:iration|iratory)?|temp(?:erature)?|gsr|eda|erg|sp[o0]2|sao2|pleth\w*|plet|ppg"
     r"|pulse|hr|heart ?rate|photic|(?:air)?flow|snore|packet\w*|sample\w*)(?![a-z])",
 }
+_BRAIN_TYPES = re.compile("mag|grad|eeg|seeg|ecog|dbs|csd|hb[or]|fnirs_.*")  # as MNE names them
 _EARS = {"a1", "a2", "m1", "m2"}
 # A cap labelled A1 to D32 shares a few names with the 10-05 system by accident.
 _LEAST_STANDARD_SHARE = 1 / 3
@@ -68,21 +69,7 @@ def channel_types(info: "Info") -> dict[str, str]:
 
 def all_brain_channels(info: "Info") -> list[str]:
     """The channels that measure the brain, bad or not."""
-    import mne
-
-    picks = mne.pick_types(
-        info,
-        meg=True,
-        eeg=True,
-        seeg=True,
-        ecog=True,
-        dbs=True,
-        fnirs=True,
-        csd=True,
-        ref_meg=False,
-        exclude=[],
-    )
-    return [info["ch_names"][k] for k in picks]
+    return [name for name, kind in channel_types(info).items() if _BRAIN_TYPES.fullmatch(kind)]
 
 
 def brain_channels(info: "Info") -> list[str]:
@@ -248,8 +235,8 @@ def electrodes_of(names: Sequence[str]) -> list[str]:
     """
     bare = [re.sub(r"^eeg[\s._:-]*|[\s.]+$", "", name.casefold()) for name in names]
     pairs = [re.split(r"\s*[-:]\s*|$", name, maxsplit=1) for name in bare]
-    commonest, count = Counter(reference for _, reference in pairs).most_common(1)[0]
-    shared = {"", "ref", *_EARS, *([commonest] if count >= len(names) / 2 else [])}
+    references = Counter(reference for _, reference in pairs)
+    shared = {"", "ref", *_EARS, *(x for x in references if references[x] >= len(names) / 2)}
     return [
         electrode if reference in shared and not {electrode, reference} <= _EARS else ""
         for electrode, reference in pairs

@@ -15,7 +15,14 @@ from headwater.core.stats.whitening import whiten
 from headwater.core.validation import as_observed, as_sequence, check_positive
 from headwater.eeg._evidence import BLINK_SECONDS, HIGHPASS, Sensors, sphere_centre
 from headwater.eeg._labels import ARTEFACTS, SURE, UNTOLD, checked_kinds, labels_of
-from headwater.eeg._preparation import Run, check_among, check_enough_good, prepare, spans
+from headwater.eeg._preparation import (
+    Run,
+    check_among,
+    check_enough_good,
+    highpassed,
+    prepare,
+    spans,
+)
 from headwater.eeg._removal import Artefacts, choose, share_left
 from headwater.eeg._reports import EDITED, Change, Cleaning, Component, Decomposition
 from headwater.separate import AdaptiveICA
@@ -23,6 +30,7 @@ from headwater.trust import audit
 
 _MOST_LEFT = {"blinks": 0.25, "heartbeats": 0.5}  # of the event-locked average
 _MOST_ALPHA_LOST = 0.25  # of any channel's, between the artefacts
+_TOLERANCE = 1e-3  # of the fit's gradient, far under its sampling error
 _REFIT_TOLERANCE = 1e-2  # of the audit's refits; it moves the verdicts less than a seed does
 _ALPHA = (8.0, 13.0)  # Hz
 
@@ -122,7 +130,11 @@ class Session:
             check_enough_good(self.bad, runs[0].names)
         for run in runs:
             run.rereference(self.bad, options.reference)
-        parts, self._wild = zip(*(run.fit_rows(self.names) for run in runs), strict=True)
+        info = eeg.sub_info(runs[0].native.info, self.names)
+        epoch = 0 if eeg.is_raw(runs[0].native) else len(runs[0].native.times)
+        self._unfiltered = [as_observed(run.native, self.names) for run in runs]
+        screened = (highpassed(data, info["sfreq"], epoch) for data in self._unfiltered)
+        parts, self._wild = zip(*screened, strict=True)
         self._starts = np.cumsum([0, *map(len, self._wild)])[:-1]  # each run's first row
         self._data = replace(
             parts[0],
@@ -135,21 +147,18 @@ class Session:
             for name, kind in runs[0].leads.items()
             if name not in self.bad and all(name in run.leads for run in runs)
         ]
+        # Each run's. The model keeps the first's as its centre.
+        self.means = [data.usable_values().mean(axis=0) for data in self._unfiltered]
         model = earlier.model if earlier else self._fit()
-        info = eeg.sub_info(runs[0].native.info, self.names)
-        self.sources = Artefacts.of(model, info, self._data, leads)
+        self.sources = Artefacts(model, info, self._data, leads)
         self._events = self.sources.events(options.remove, options.threshold)
         self.decomposition = earlier or self._decide(model)
-
-    def means(self) -> Array:
-        """Of the fitted channels in the first run, which the model keeps as its centre."""
-        return as_observed(self.runs[0].native, self.names).usable_values().mean(axis=0)
 
     def _fit(self) -> AdaptiveICA:
         count = self.options.components
         if self.options.reference and not count:  # which costs a dimension, and needs no warning
             count = whiten(self._data.usable_values()).rank
-        return AdaptiveICA(count, random_state=self.options.seed).fit(self._data)
+        return AdaptiveICA(count, tol=_TOLERANCE, random_state=self.options.seed).fit(self._data)
 
     def _decide(self, model: AdaptiveICA) -> Decomposition:
         options = self.options
@@ -158,7 +167,7 @@ class Session:
         labels = labels_of(self.sources)
         if "not used" in labels.method and set(self._data.kinds or ()) == {"eeg"}:
             warn(labels.method)
-        model.centre_on(self.means(), model.rank_)
+        model.centre_on(self.means[0], model.rank_)
         components = []
         shares = model.explained_variance_ratio_.tolist()
         for label, finding, share in zip(labels, trust.findings, shares, strict=True):
@@ -180,12 +189,6 @@ class Session:
             )
         groups = [list(group.members) for group in trust.groups if group.stable]
         return Decomposition(model, tuple(components), self.bad, groups, labels.method)
-
-    def _unfiltered_sources(self, run: Run) -> Array:
-        """Centred in each run, so that cleaning keeps every channel's mean."""
-        data = as_observed(run.native, self.names)
-        centred = data.values - data.usable_values().mean(axis=0)
-        return np.nan_to_num(centred @ self.decomposition.model.components_.T)
 
     def _output(self, run: Run, removed: Array) -> tuple["eeg.Recorded", list[str]]:
         """The recording as it came, with new brain channels; and those that were interpolated."""
@@ -210,16 +213,17 @@ class Session:
         sources = self.sources
         time = sources.time
         parts = {each.component: each.part.split(", ") for each in shared.components if each.part}
-        unfiltered = np.vstack([self._unfiltered_sources(run) for run in self.runs])
+        # Centred in each run, so that cleaning keeps every channel's mean.
+        centred = [x.values - mean for x, mean in zip(self._unfiltered, self.means, strict=True)]
+        unfiltered = np.nan_to_num(np.vstack(centred) @ shared.model.components_.T)
         removed, pulse = sources.removal(unfiltered, parts)
-        taken = time.band(removed, HIGHPASS)
-        before = sources.highpassed @ sources.maps.T
-        after = before - taken @ sources.maps.T
+        pair = np.float32([sources.highpassed, sources.highpassed - time.band(removed, HIGHPASS)])
+        before, after = pair @ sources.maps.T
         # The user answers for what an edit, or a label that is no artefact, keeps or removes.
         by_user = [x.status_description == EDITED or x.part == "all" for x in shared.components]
-        alpha_before, alpha_meant, alpha_after = (
-            (time.band(sources.highpassed - part, *_ALPHA) @ sources.maps.T) ** 2 + 1e-300
-            for part in (0, np.where(by_user, taken, pulse), taken)
+        meant = np.where(by_user, pair[1], pair[0] - pulse)
+        alpha_before, alpha_after, alpha_meant = (
+            (time.band(x, *_ALPHA) @ sources.maps.T) ** 2 + 1e-300 for x in (*pair, meant)
         )
         # What was not meant to go is judged between the blinks, away from the local artefacts.
         between = ~time.near(sources.blinks.rows if sources.blinks else [], 2 * BLINK_SECONDS)
@@ -253,7 +257,7 @@ class Session:
                     seconds=len(span) / time.rate,
                     variance_removed=float(np.square(old - new).sum() / np.square(old).sum()),
                     alpha_change=float(np.median(alpha[sources.sensors.posterior()]) - 1),
-                    _change=Change(sources, taken, here),
+                    _change=Change(sources, pair, here),
                 )
             )
         return cleanings

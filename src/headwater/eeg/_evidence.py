@@ -1,10 +1,9 @@
 """What marks an artefact, whatever a classifier says: its events, its field and its spectrum."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import pairwise, product
-from typing import Any, NamedTuple, Self
+from itertools import product
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.linalg import lstsq, norm, pinv
@@ -19,18 +18,19 @@ HIGHPASS = 1.0  # Hz; slower drift spoils a fit, and hides the evidence
 MAINS = (50, 60)  # Hz
 QRS_BAND = (8.0, 35.0)  # Hz: above the T wave and blinks, and below the mains
 BLINK_SECONDS = 0.25  # to either side of its peak
-STEADY = 0.75  # the least share of the time in which a heart's interval is like the one before
 
 _BLINK_BAND = 10.0  # Hz: a blink has next to no power above it
 _TALL = 4.0  # standard deviations of a trace between its peaks
 _BLINK_WIDTHS = (0.05, 0.6)  # seconds, at half height
 _MOST_BLINKS_A_SECOND = 1.0
+_MOST_OPPOSITE = 0.3  # the share of the tall peaks that may point the other way
 _MOST_SPIKE = 0.018  # of a blink's energy, above 15 Hz; real blinks had 0.003 and 0.007
 _SHARP_WAVE = 0.12  # seconds at half height, at most: a sharp wave lasts up to 0.2 s in all
 _AFTER_WAVE = 0.2  # of a peak's height, how much deeper it dips after than before; blinks had 0.11
 FEWEST_BLINKS = 3  # fewer count only if they are twice as tall, and known to be frontal
 _FEWEST_BEATS = 8
 _BEAT_INTERVALS = (0.33, 1.7)  # seconds: 180 to 35 beats a minute
+_STEADY = 0.75  # the least share of the time in which a heart's interval is like the one before
 _STEP = 0.2  # the most by which a heart's interval changes from one beat to the next, as a share
 _CLOCKWORK = 0.01  # a stimulator's intervals vary by less than this share, and a heart's by more
 _FEWEST_FOR_A_FIELD = 8  # sensors; with fewer, a dipole fits anything
@@ -59,12 +59,11 @@ class Stretches:
     def filtered(self, values: Array, gain: Callable[[Array], Array]) -> Array:
         """With a gain that is a function of frequency, and no shift of phase."""
         parts = []
-        for start, stop in pairwise([*self.starts, len(values)]):
-            size = fft.next_fast_len(stop - start, real=True)
-            padding = [(0, 0)] * (values.ndim - 1) + [(0, size - stop + start)]
-            spectrum = fft.dct(np.pad(values[start:stop].T, padding, "symmetric"))
+        for part in np.split(values, self.starts[1:]):
+            size = fft.next_fast_len(len(part), real=True)
+            spectrum = fft.dct(np.concatenate([part, part[::-1][: size - len(part)]]).T)
             spectrum *= gain(np.arange(size) * self.rate / (2 * size)).T
-            parts.append(fft.idct(spectrum).T[: stop - start])
+            parts.append(fft.idct(spectrum).T[: len(part)])
         return np.concatenate(parts)
 
     def band(self, values: Array, low: float, high: float = np.inf) -> Array:
@@ -127,10 +126,12 @@ def find_waves(trace: Array, time: Stretches) -> Array:
     tall = np.quantile(slow[sure], 0.75)
     peaks = peaks[slow[peaks] > 0.3 * tall]
     sure = sure[slow[sure] > 0.3 * tall]
-    opposite = signal.find_peaks(-slow * time.usable, 0.6 * tall, distance=apart)[0]
+    # The dip beside a tall peak is the high-pass's doing, so only the taller of the two counts.
+    extremes = signal.find_peaks(abs(slow) * time.usable, 0.6 * tall, distance=3 * apart)[0]
+    two_sided = np.mean(slow[extremes] < 0) > _MOST_OPPOSITE
     too_many = len(sure) > _MOST_BLINKS_A_SECOND * time.usable.sum() / time.rate
     too_few = len(sure) < FEWEST_BLINKS and tall < 2 * least
-    return peaks[:0] if too_many or too_few or len(sure) < 3 * len(opposite) else peaks
+    return peaks[:0] if too_many or too_few or two_sided else peaks
 
 
 class Beats(NamedTuple):
@@ -139,8 +140,8 @@ class Beats(NamedTuple):
     steadiness: float  # the share of the time in which an interval is like the one before
 
 
-def find_beats(trace: Array, time: Stretches) -> Beats | None:
-    """The brief peaks of a high-passed trace, if they come roughly as a heart's do."""
+def find_beats(trace: Array, time: Stretches, steadiness: float = _STEADY) -> Beats | None:
+    """The brief peaks of a high-passed trace, if they come as a heart's do."""
     fast = upright(time.band(trace, *QRS_BAND), time)
     starts = np.arange(0, len(fast), time.rows(_BEAT_INTERVALS[1]))
     tall = np.median(np.maximum.reduceat(fast, starts)[time.usable[starts]])
@@ -158,7 +159,7 @@ def find_beats(trace: Array, time: Stretches) -> Beats | None:
     shape = abs(time.average(trace, sure, 0.05, 0.05))
     brief = min(shape[0], shape[-1]) < 0.5 * shape.max()  # blinks can be regular too
     paced = _BEAT_INTERVALS[0] <= usual / time.rate <= _BEAT_INTERVALS[1]
-    if steady >= 0.5 and varied and brief and paced:
+    if steady >= steadiness and varied and brief and paced:
         return Beats(peaks, float(usual / time.rate), steady)
     return None
 
@@ -180,7 +181,12 @@ class Spectrum:
     def __init__(self, trace: Array, time: Stretches) -> None:
         trace = trace[time.usable]
         self.hertz, self.power = mean_power(trace, time.rate, min(len(trace), time.rows(1) + 1))
-        self._seconds = len(trace) / time.rate
+        power = self.power + 1e-300
+        power[:3] = power[:3].max()  # which the high-pass lowered
+        floor = ndimage.grey_opening(power, 9)  # without peaks under 9 Hz wide
+        chance = 4 * np.sqrt(time.rate / len(trace))
+        # The share of each frequency's power that stands out as a peak, or 0.
+        self.excess = (1 - floor / power) * (power > (1.5 + chance) * floor)
 
     def share(self, low: float, high: float) -> float:
         inside = (self.hertz >= low) & (self.hertz <= high)
@@ -192,15 +198,6 @@ class Spectrum:
         if inside.sum() < 8 or self.hertz[inside][-1] < 3 * low:
             return -2.0
         return float(np.polyfit(np.log(self.hertz[inside]), np.log(self.power[inside]), 1)[0])
-
-    @cached_property
-    def excess(self) -> Array:
-        """The share of each frequency's power that stands out as a peak, or 0."""
-        power = self.power + 1e-300
-        power[:3] = power[:3].max()  # which the high-pass lowered
-        floor = ndimage.grey_opening(power, 9)  # without peaks under 9 Hz wide
-        chance = 4 / np.sqrt(self._seconds)
-        return (1 - floor / power) * (power > (1.5 + chance) * floor)
 
     def rhythms(self) -> Array:
         """A mask of the peaks from 4 to 30 Hz."""
@@ -230,28 +227,29 @@ class Sensors:
         placed = [kind for kind in ("eeg", "mag", "grad") if (known & (kinds == kind)).sum() >= 4]
         self.kind = placed[0] if placed else ""
         self.picks = np.flatnonzero(known & (kinds == self.kind) if placed else kinds == kinds[0])
-        self.directions = None
+        self.directions = places[self.picks]  # from the head's centre; NaN if there is no `kind`
         if placed:
-            outward = places[self.picks] - sphere_centre(places[self.picks])
-            self.directions = outward / (norm(outward, axis=1, keepdims=True) + 1e-300)
+            self.directions -= sphere_centre(self.directions)
+            self.directions /= norm(self.directions, axis=1, keepdims=True) + 1e-300
+        # Whether they can tell a source in the head from the heart.
+        self.tell_depth = placed and len(self.picks) >= _FEWEST_FOR_A_FIELD
 
     def posterior(self) -> Array:
         """The hindmost third of the channels, or all if their places are unknown."""
-        if self.directions is None:
+        if not self.kind:
             return self.picks
         return self.picks[np.argsort(self.directions[:, 1])[: len(self.picks) // 3]]
 
-    def _likeness(self, field: Array, eyes: list[int]) -> float:
-        """Its best correlation with the potential of the left and right eye, with these weights."""
-        assert self.directions is not None
+    def _likeness(self, field: Array, moves: Sequence[tuple[int, ...]]) -> float:
+        """Its best correlation with the potential of the left and right eye, with such weights."""
         distances = norm(self.directions[:, None] - _EYES, axis=2, keepdims=True)
-        expected = eyes @ np.exp(-distances / _FALL_OFFS)
-        return cross_correlation(field[self.picks, None], expected).max()
+        expected = moves @ np.exp(-distances / _FALL_OFFS)
+        return cross_correlation(field[self.picks, None], expected.reshape(len(expected), -1)).max()
 
     def could_be_eyes(self, pattern: Array) -> bool:
         """Whether some movement of the eyes has this map, as far as electrodes can tell."""
-        moves = map(list, product((-1, 0, 1), repeat=2))
-        return self.kind != "eeg" or any(self._likeness(pattern, x) > _LIKE_EYES for x in moves)
+        moves = list(product((-1, 0, 1), repeat=2))
+        return self.kind != "eeg" or self._likeness(pattern, moves) > _LIKE_EYES
 
     def is_from_blinks(self, field: Array) -> bool:
         """Whether the channels' values at a peak are those of a blink.
@@ -260,11 +258,11 @@ class Sensors:
         positive, alike on both sides, and falls off quickly. Discharges are mostly negative.
         """
         values = field[self.picks]
-        if self.directions is None:  # a few channels are high, and the rest level
+        if not self.kind:  # a few channels are high, and the rest level
             return np.median(values) - values.min() <= _MOST_MEDIAN * np.ptp(values)
         _, forward, up = self.directions.T
         if self.kind == "eeg":
-            return forward.max() > _FRONT and self._likeness(field, [1, 1]) > _LIKE_BLINKS
+            return forward.max() > _FRONT and self._likeness(field, [(1, 1)]) > _LIKE_BLINKS
         # Its magnetic field is about largest low at the front. A mere gradient is as large behind.
         sizes = abs(values)
         at_eyes = sizes.max(initial=0, where=(forward > 0) & (up < 0.4))
@@ -272,7 +270,6 @@ class Sensors:
 
     def _unexplained(self, values: Array, places: Array) -> float:
         """The share of a map that the best dipole at one of these places leaves."""
-        assert self.directions is not None
         offsets = self.directions - places[:, None]
         fields = offsets / norm(offsets, axis=2, keepdims=True) ** 3
         if self.kind == "mag":  # the radial field, by the law of Biot and Savart
@@ -283,11 +280,6 @@ class Sensors:
         moments = pinv(fields, 1e-6) @ values
         fitted = np.einsum("psk,pk->ps", fields, moments)
         return float(np.square(fitted - values).sum(axis=1).min() / (values @ values + 1e-300))
-
-    @property
-    def tell_depth(self) -> bool:
-        """Whether they can tell a source in the head from the heart."""
-        return bool(self.kind) and len(self.picks) >= _FEWEST_FOR_A_FIELD
 
     def is_from_brain(self, pattern: Array) -> bool:
         """Whether a map is that of a source in the brain, rather than of the heart."""
@@ -305,46 +297,31 @@ class Sensors:
         return self._unexplained(values, brain) < min(0.8 * in_body, 0.35 * by_chance)
 
 
-@dataclass(frozen=True)
 class Sources:
-    """A model's components over some recordings, end to end, and the events in each."""
+    """A linear model's components over some recordings, end to end, and the events in each.
 
-    highpassed: Array  # (rows, components)
-    maps: Array  # (channels, components), with every type of channel scaled like the first
-    time: Stretches
-    info: "eeg.Info"  # of the fitted channels
-    eog: Mapping[str, Array]  # high-passed leads, by name
-    ecg: Mapping[str, Array]
+    `data` are the high-passed channels of `info`. Each lead has a name, the type eog or ecg, and
+    its samples.
+    """
 
-    @classmethod
-    def of(
-        cls, model: Any, info: "eeg.Info", data: Observed, leads: Iterable[tuple[str, str, Array]]
-    ) -> Self:
-        """In high-passed channels. Each lead has a name, the type eog or ecg, and its samples."""
+    def __init__(
+        self, model: Any, info: "eeg.Info", data: Observed, leads: Iterable[tuple[str, str, Array]]
+    ) -> None:
         assert data.usable is not None
-        time = Stretches(info["sfreq"], data.starts, data.usable)
-        by_type: dict[str, dict[str, Array]] = {"eog": {}, "ecg": {}}
+        time = self.time = Stretches(info["sfreq"], data.starts, data.usable)
+        self.info = info
+        self.sensors = Sensors(info)
+        self.leads: dict[str, dict[str, Array]] = {"eog": {}, "ecg": {}}
         for name, kind, trace in leads:
-            by_type[kind][name] = time.band(np.nan_to_num(trace), HIGHPASS)
+            self.leads[kind][name] = time.band(np.nan_to_num(trace), HIGHPASS)
+        # (channels, components), with every type of channel scaled like the first.
         scale = eeg.scale_by_kind(model.scale_, info.get_channel_types())
-        maps = model.mixing_ * scale[0] / scale[:, None]
-        return cls((model.components_ @ data.values.T).T, maps, time, info, **by_type)
-
-    @cached_property
-    def sensors(self) -> Sensors:
-        return Sensors(self.info)
-
-    @cached_property
-    def spectra(self) -> list[Spectrum]:
-        return [Spectrum(source, self.time) for source in self.highpassed.T]
-
-    @cached_property
-    def waves(self) -> list[Array]:
-        return [find_waves(source, self.time) for source in self.highpassed.T]
-
-    @cached_property
-    def rhythmic_peaks(self) -> list[Beats | None]:
-        return [find_beats(source, self.time) for source in self.highpassed.T]
+        self.maps = model.mixing_ * scale[0] / scale[:, None]
+        # (rows, components), in single precision, which filters twice as fast.
+        self.highpassed = np.asfortranarray(data.values @ model.components_.T, np.float32)
+        self.spectra = [Spectrum(source, time) for source in self.highpassed.T]
+        self.waves = [find_waves(source, time) for source in self.highpassed.T]
+        self.regular_peaks = [find_beats(source, time) for source in self.highpassed.T]
 
     def unlike_blinks(self, k: int, waves: Array, field: Array) -> str:
         """Why a component's waves may be no blinks, if so. `field` is the channels at the peak."""

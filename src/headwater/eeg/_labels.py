@@ -19,7 +19,7 @@ from headwater.core.errors import InputError, counted, listing
 from headwater.core.result import Result, Section, plain
 from headwater.core.validation import Observed, as_observed
 from headwater.eeg import _iclabel
-from headwater.eeg._evidence import FEWEST_BLINKS, HIGHPASS, MAINS, STEADY, Sources, has_discharges
+from headwater.eeg._evidence import FEWEST_BLINKS, HIGHPASS, MAINS, Sources, has_discharges
 from headwater.eeg._iclabel import CLASSES, MOST_SECONDS
 from headwater.eeg._preparation import check_among, highpassed
 from headwater.separate.runs import stretches
@@ -122,12 +122,13 @@ def _above(value: float, level: float, width: float) -> float:
     return float(expit((value - level) / width))
 
 
-def _follows(sources: Sources, k: int, leads: Mapping[str, Array]) -> tuple[float, str]:
-    """A component's largest correlation with one of these leads, and that in words."""
+def _follows(sources: Sources, k: int, kind: str) -> tuple[float, str]:
+    """A component's largest correlation with a lead of this type, and that in words."""
     usable = sources.time.usable
     source = sources.highpassed[usable, k]
-    pairs = ((abs(np.corrcoef(source, lead[usable])[0, 1]), name) for name, lead in leads.items())
-    r, name = max(((r, name) for r, name in pairs if r > 0), default=(0, ""))
+    leads = sources.leads[kind]
+    pairs = ((abs(np.corrcoef(source, leads[name][usable])[0, 1]), name) for name in leads)
+    r, name = max([(0, ""), *pairs])  # a flat lead's NaN is never the larger
     return r, f"It follows {name} (r = {r:.2f})."
 
 
@@ -135,7 +136,7 @@ def _eye(sources: Sources, k: int) -> Iterator[Sign]:
     sensors = sources.sensors
     waves = sources.waves[k]
     pattern = sources.maps[:, k]
-    r, said = _follows(sources, k, sources.eog)
+    r, said = _follows(sources, k, "eog")
     slow = _above(sources.spectra[k].share(0, 8), 0.55, 0.06)
     yield Sign("eye", said, 0.98 * slow * _above(r, 0.75, 0.04))
     if len(waves):
@@ -153,12 +154,12 @@ def _eye(sources: Sources, k: int) -> Iterator[Sign]:
 
 
 def _heart(sources: Sources, k: int) -> Iterator[Sign]:
-    r, said = _follows(sources, k, sources.ecg)
+    r, said = _follows(sources, k, "ecg")
     yield Sign("heart", said, 0.98 * _above(r, 0.5, 0.05))
-    beats = sources.rhythmic_peaks[k]
+    beats = sources.regular_peaks[k]
     if r > 0.5:
         return
-    if not beats or beats.steadiness < STEADY:
+    if not beats:
         yield Sign("heart", "But it has no regular beat.", limit=_DOUBTFUL)
         return
     said = f"It beats {60 / beats.interval:.0f} times a minute"
@@ -295,7 +296,7 @@ def labelled(model: Any, fitted: "eeg.Info", data: Observed, leads: Mapping[str,
     # One burst of noise would change every component's spectrum, and so its label.
     data = highpassed(replace(data, values=channels), rate)[0]
     beside = zip(leads, leads.values(), traces.T, strict=True)
-    return labels_of(Sources.of(model, fitted, data, beside))
+    return labels_of(Sources(model, fitted, data, beside))
 
 
 def labels_of(sources: Sources) -> Labels:

@@ -154,11 +154,13 @@ def set_montage(recording: "eeg.Recorded", montage: str) -> None:
             f"The montage {montage!r} cannot be used.{suggestion(montage, known)} {error}"
         ) from None
     names = eeg.scalp_channels(recording.info)
-    electrodes = zip(names, eeg.electrodes_of(names), strict=True) if names else ()
+    pairs = zip(names, eeg.electrodes_of(names), strict=True)
     matched = {
-        name: places.get(name.casefold(), places.get(electrode)) for name, electrode in electrodes
+        name: places[key]
+        for name, bare in pairs
+        for key in (bare, name.casefold())
+        if key in places
     }
-    matched = {name: place for name, place in matched.items() if place is not None}
     if not matched:
         raise InputError(f"The montage {montage!r} has none of these electrodes' names.")
     placed = mne.channels.make_dig_montage(matched, coord_frame="head")
@@ -284,11 +286,6 @@ class Run:
         self.native.info["bads"] = [name for name in bad if name in self.native.ch_names]
         if reference:
             self.native.set_eeg_reference(reference if reference == "average" else electrodes)
-
-    def fit_rows(self, names: list[str]) -> tuple[Observed, Array]:
-        """These channels as `highpassed` gives them."""
-        epoch = 0 if eeg.is_raw(self.native) else len(self.native.times)
-        return highpassed(as_observed(self.native, names), self.native.info["sfreq"], epoch)
 
 
 def prepare(recording: "eeg.Recorded", options: "CleanOptions") -> Run:

@@ -19,7 +19,6 @@ from headwater.eeg._evidence import (
     HIGHPASS,
     MAINS,
     QRS_BAND,
-    STEADY,
     Beats,
     Sources,
     Stretches,
@@ -52,8 +51,8 @@ class Events(NamedTuple):
 
     rows: Array
     component: int  # which holds most of them
-    before: float  # seconds that each lasts before its row, and after it
-    after: float
+    before: float = 0.0  # seconds that a beat lasts before its row, and after it
+    after: float = 0.0
 
 
 class Artefacts(Sources):
@@ -79,28 +78,22 @@ class Artefacts(Sources):
             size = len(rows) * field @ field
             main = self._main_component(average)
             if size > most and not self.unlike_blinks(main, rows, field):
-                best = Events(rows, main, BLINK_SECONDS, BLINK_SECONDS)
+                best = Events(rows, main)
                 most = size
         return best
 
     def _candidate_beats(self) -> Iterator[Beats]:
         """An ECG lead's. Or else a component's or MNE's synthetic ECG's, if the field agrees."""
-        yield from filter(None, (find_beats(lead, self.time) for lead in self.ecg.values()))
-        if not self.sensors.tell_depth:
-            return
+        yield from filter(
+            None, (find_beats(lead, self.time, 0.5) for lead in self.leads["ecg"].values())
+        )
         # MNE's synthetic ECG is the mean of the sensors.
         mean = self.highpassed @ self.maps[self.sensors.picks].mean(axis=0)
-        rough = filter(None, (*self.rhythmic_peaks, find_beats(mean, self.time)))
-        for first in sorted(rough, key=lambda beats: -beats.steadiness):
-            # They are found again by the filter in space and time that matches their average.
+        regular = filter(None, (*self.regular_peaks, find_beats(mean, self.time)))
+        for beats in sorted(regular, key=lambda beats: -beats.steadiness):
             fast = self.time.band(self.highpassed, *QRS_BAND)
-            sizes = fast[self.time.usable].std(axis=0) + 1e-300
-            average = self.time.average(fast, first.rows, 0.06, 0.06)
-            waveforms, _, weights = svd(average / sizes, full_matrices=False)
-            matched = signal.correlate(fast @ (weights[0] / sizes), waveforms[:, 0], "same")
-            again = find_beats(matched, self.time)
-            beats = again if again and again.steadiness >= STEADY else first
-            if beats.steadiness >= STEADY and not self.sensors.is_from_brain(self._field(average)):
+            field = self._field(self.time.average(fast, beats.rows, 0.05, 0.05))
+            if self.sensors.tell_depth and not self.sensors.is_from_brain(field):
                 yield beats
 
     @cached_property
@@ -134,7 +127,7 @@ class Artefacts(Sources):
         hum = self._hum * np.column_stack([spectrum.power for spectrum in self.spectra])
         if not self._shows(np.square(self.maps) @ hum.sum(axis=0)):
             return None
-        return Events(np.empty(0, int), self._main_component(np.sqrt(hum)), 0, 0)
+        return Events(np.empty(0, int), self._main_component(np.sqrt(hum)))
 
     def events(self, kinds: Sequence[str], threshold: float) -> dict[str, Events]:
         """Those that are to go, by the name of their part."""
@@ -218,7 +211,7 @@ class Artefacts(Sources):
         """What goes from the unfiltered and centred sources; and the heartbeats' share of that."""
         wanted = {part for chosen in parts.values() for part in chosen}
         removed = np.zeros_like(sources)
-        pulse = np.zeros_like(sources)
+        pulse = np.zeros_like(self.highpassed)
         if "blinks" in wanted and self.blinks:
             removed += self._blinks(sources, self.blinks)
         if "heartbeats" in wanted and self.beats:

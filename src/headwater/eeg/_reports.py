@@ -73,7 +73,7 @@ class Change:
     """What the figures show: a session's high-passed sources, of which `time` picks one run."""
 
     sources: Artefacts
-    removed: Array
+    pair: Array  # (2, rows, components): before cleaning, and after
     time: Stretches
 
     def events(self, component: Component) -> tuple[str, Array]:
@@ -88,22 +88,18 @@ class Change:
 
 
 def _removed(components: Sequence[Mapping[str, Any]]) -> str:
-    """As in "0 (eye 0.99) and 7 (brain 0.85, for its heartbeats)", with any edits."""
-    named = []
-    edits = []
-    for each in components:
-        if each["status_description"] == EDITED:
-            edits.append(f"{'removed' if each['part'] else 'kept'} {each['component']}")
-        if each["status"] != "bad":
-            continue
-        why = (
-            ""
-            if each["label"] in ARTEFACTS or each["part"] == "all"
-            else f", for its {each['part']}"
-        )
-        named.append(f"{each['component']} ({each['label']} {each['probability']:.2f}{why})")
-    text = listing(named) or "none"
-    return f"{text} (your edits {listing(edits)})" if edits else text
+    """As in "0 (eye 0.99: blinks) and 7 (brain 0.85: heartbeats)", with any edits."""
+    named = listing(
+        "{component} ({label} {probability:.2f}: {part})".format_map(each)
+        for each in components
+        if each["part"]
+    )
+    edits = listing(
+        f"{'removed' if each['part'] else 'kept'} {each['component']}"
+        for each in components
+        if each["status_description"] == EDITED
+    )
+    return (named or "none") + (edits and f" (your edits {edits})")
 
 
 def _bad_time(spans: Sequence[Sequence[float]], seconds: float) -> float:
@@ -191,7 +187,7 @@ class Cleaning(Decomposition, Result):
         sentences.append(
             f"Of {counted(len(self.components), 'component')}, cleaning removed all or part of "
             f"{_removed(plain(self.components))}: {self.variance_removed:.0%} of the variance "
-            f"above 1 Hz. Posterior alpha power changed by {self.alpha_change:+.0%}."
+            f"above 1 Hz. Posterior alpha power changed by {self.alpha_change:+z.0%}."
         )
         if self.bad_channels:
             which = listing((f"{name} ({why})" for name, why in self.bad_channels.items()), 40)
@@ -242,7 +238,7 @@ class Cleaning(Decomposition, Result):
             Section("", self.labelled_by, [heading, *(row[:-1] for row in rows[: len(removed)])]),
             Section(
                 "Channels",
-                "High-passed, where most was removed. Only the artefacts should differ.",
+                "High-passed, with red before and black after. Only the artefacts should differ.",
                 draw=partial(eeg.channels, self._change),
                 html_only=True,
             ),
@@ -343,7 +339,7 @@ class CleanedStudy(Result):
                 str(len(each["bad_channels"])),
                 f"{_bad_time(each['bad_spans'], each['seconds']):.1%}",
                 f"{each['variance_removed']:.0%}",
-                "" if each["alpha_change"] is None else f"{each['alpha_change']:+.0%}",
+                "" if each["alpha_change"] is None else f"{each['alpha_change']:+z.0%}",
                 ", ".join(notes),
             )
 

@@ -1,17 +1,20 @@
 """What cleaning did to a recording: to its channels, and to each component.
 
-A study has dozens of these figures, so they have fixed layouts and few ticks, which draw quickly.
+A study has dozens of these figures, and Matplotlib's axes are slow to make. So the layouts are
+fixed, and curves go straight on the figure. A pair is (2, points, curves): before, and after.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from scipy import signal
+from matplotlib.lines import Line2D
 
 from headwater.core.arrays import Array
+from headwater.core.stats.filtering import mean_power
 from headwater.plot.panels import busiest
 from headwater.plot.scalp import Scalp
 from headwater.plot.style import INK, label
@@ -19,7 +22,10 @@ from headwater.plot.style import INK, label
 if TYPE_CHECKING:
     from headwater.eeg import Change, Component
 
+Box = tuple[float, float, float, float]  # left, bottom, width and height, as shares of a figure
+
 _BEFORE = "#c8372d"
+_FAINT = "#d9dde2"
 _COLUMNS = 10  # of maps
 _SECONDS = 12  # of a trace
 _TRACES = 6
@@ -27,47 +33,43 @@ _MOST_ROWS = 100_000  # from which a spectrum is taken
 _HIGHEST = 100  # Hz, in a spectrum
 
 
-def _panel(figure: Figure, box: tuple[float, float, float, float], title: str) -> Axes:
-    axes = figure.add_axes(box, frameon=False)
-    axes.set(xticks=[], yticks=[], xmargin=0)
-    axes.tick_params(length=0, labelsize=7.5)
-    figure.text(box[0], box[1] + box[3], title, size=8, va="bottom")
-    return axes
+def _curves(
+    figure: Figure, box: Box, title: str, x: Array, pair: Array, marks: Sequence[float] = ()
+) -> Array:
+    """Fill the box, with faint upright lines at the `marks`. Returns each curve's mean height."""
+    left, bottom, width, height = box
+    figure.text(left, bottom + height, title, size=8, va="bottom")
+    across = partial(np.interp, xp=x[[0, -1]], fp=(left, left + width))
+    for mark, place in zip(marks, across(marks), strict=True):
+        figure.add_artist(Line2D([place] * 2, (bottom, bottom + height), color=_FAINT, lw=0.6))
+        figure.text(place, bottom, f"{mark:g}", size=7, ha="center", va="top")
+    heights = np.interp(pair, (pair.min(), pair.max()), (bottom, bottom + height))
+    for curves, colour in zip(heights, (_BEFORE, INK), strict=True):
+        for curve in curves.T:
+            figure.add_artist(Line2D(across(x), curve, color=colour, lw=0.7))
+    return heights[1].mean(axis=0)
 
 
-def _compare(axes: Axes, x: Array, before: Array, after: Array) -> None:
-    axes.plot(x, before, color=_BEFORE, lw=0.7)
-    axes.plot(x, after, color=INK, lw=0.7)
+def _lanes(figure: Figure, box: Box, pair: Array, names: Iterable[str], rate: float) -> None:
+    """Traces one above the other and on one scale, where the first of them changed most."""
+    rows = busiest(pair[0, :, 0] - pair[1, :, 0], round(_SECONDS * rate))
+    title = f"{rows.start / rate:.0f} to {rows.stop / rate:.0f} s of the usable data"
+    pair = pair[:, rows]
+    step = max(np.ptp(pair, axis=1).max() / 1.5, 6 * pair[1].std())
+    pair = pair - step * np.arange(pair.shape[2])
+    heights = _curves(figure, box, title, np.arange(pair.shape[1]), pair)
+    for height, name in zip(heights, names, strict=True):
+        figure.text(box[0], height, f"{label(name, 12)} ", size=8, ha="right", va="center")
 
 
-def _marks(axes: Axes, places: Sequence[float]) -> None:
-    axes.set_xticks(places)
-    axes.grid(axis="x", color="#d9dde2", lw=0.6)
-
-
-def _lanes(axes: Axes, before: Array, after: Array, names: Sequence[str]) -> None:
-    """Traces one above the other, on one scale."""
-    offsets = -max(np.ptp(before, axis=0).max() / 1.5, 6 * after.std()) * np.arange(len(names))
-    _compare(axes, np.arange(len(before)), before + offsets, after + offsets)
-    axes.set_yticks(offsets, [label(name, 12) for name in names])
-
-
-def _spectra(axes: Axes, before: Array, after: Array, rate: float) -> None:
-    """The mean over the columns, in decibels, down to 10 below the least that there was."""
-    hertz, powers = signal.welch(
-        np.stack([before.T, after.T])[..., :_MOST_ROWS],
-        rate,
-        nperseg=min(round(2 * rate), len(before)),
-    )
+def _spectra(figure: Figure, box: Box, pair: Array, rate: float) -> None:
+    """The mean over the traces, down to a tenth of the least that there was."""
+    length = min(round(2 * rate), pair.shape[1])
+    (hertz, old), (_, new) = (mean_power(x[:_MOST_ROWS].T.ravel(), rate, length) for x in pair)
     band = (hertz >= 1) & (hertz <= min(_HIGHEST, hertz[-2]))
-    old, new = 10 * np.log10(powers.mean(axis=1)[:, band] + 1e-300)
-    _compare(axes, hertz[band], old, np.maximum(new, old.min() - 10))
-    _marks(axes, [mark for mark in (10, 30, 50, 80) if mark < hertz[-1]])
-
-
-def _stretch(change: Array, rate: float) -> tuple[slice, str]:
-    rows = busiest(change, round(_SECONDS * rate))
-    return rows, f"{rows.start / rate:.0f} to {rows.stop / rate:.0f} s of the usable data"
+    levels = np.log(np.maximum([old[band], new[band]], old[band].min() / 10 + 1e-300))
+    marks = [mark for mark in (10, 30, 50, 80) if mark < hertz[-2]]
+    _curves(figure, box, "Log power, by Hz", hertz[band], levels[..., None], marks)
 
 
 def _draw_map(axes: Axes, scalp: Scalp | None, weights: Array, x: float, y: float) -> None:
@@ -101,18 +103,12 @@ def channels(change: "Change", figure: Figure) -> None:
     """Traces from the most changed channel to the least, and spectra."""
     figure.set_size_inches(10, 3.4)
     sources = change.sources
-    rate = change.time.rate
-    before = sources.highpassed[change.time.usable] @ sources.maps.T
-    taken = change.removed[change.time.usable] @ sources.maps.T
-    after = before - taken
-    order = np.argsort(-taken.var(axis=0), kind="stable")
+    pair = change.pair[:, change.time.usable] @ sources.maps.T
+    order = np.argsort(-np.subtract(*pair).var(axis=0), kind="stable")
     shown = order[np.unique(np.geomspace(1, len(order), _TRACES).round().astype(int) - 1)]
-    names = [sources.info["ch_names"][k] for k in shown]
-    rows, when = _stretch(taken[:, order[0]], rate)
-    axes = _panel(figure, (0.09, 0.02, 0.63, 0.92), f"Before in red and after in black, {when}")
-    _lanes(axes, before[rows, shown], after[rows, shown], names)
-    axes = _panel(figure, (0.75, 0.06, 0.24, 0.88), "Spectrum of all the channels, in dB by Hz")
-    _spectra(axes, before, after, rate)
+    names = np.take(sources.info["ch_names"], shown)
+    _lanes(figure, (0.09, 0.02, 0.63, 0.92), pair[..., shown], names, change.time.rate)
+    _spectra(figure, (0.75, 0.06, 0.24, 0.88), pair, change.time.rate)
 
 
 def component(change: "Change", component: "Component", figure: Figure) -> None:
@@ -125,25 +121,22 @@ def component(change: "Change", component: "Component", figure: Figure) -> None:
     time = change.time
     k = component.component
     pattern = sources.maps[:, k]
-    _draw_map(_panel(figure, (0, 0.2, 0.15, 0.6), ""), Scalp.of(sources.info), pattern, 0, 0)
+    axes = figure.add_axes((0, 0.2, 0.15, 0.6))
+    axes.set_axis_off()
+    _draw_map(axes, Scalp.of(sources.info), pattern, 0, 0)
 
-    source = sources.highpassed[:, [k]]
-    both = np.hstack([source, source - (change.removed[:, [k]] if component.part else source)])
+    pair = change.pair[..., [k]]
+    pair[1] *= bool(component.part)
     name, events = change.events(component)
-    averages = time.average(both, events, 0.4, 0.4)
-    axes = _panel(figure, (0.8, 0.08, 0.18, 0.34), f"Mean of {len(events)} {name}, in s")
-    _compare(axes, np.linspace(-0.4, 0.4, len(averages)), *averages.T)
-    _marks(axes, [-0.3, 0, 0.3])
+    averages = np.array([time.average(trace, events, 0.4, 0.4) for trace in pair])
+    lags = np.linspace(-0.4, 0.4, averages.shape[1])
+    title = f"Mean of {len(events)} {name}, by s"
+    _curves(figure, (0.8, 0.08, 0.18, 0.34), title, lags, averages, (-0.3, 0, 0.3))
 
-    source, left = np.hsplit(both[time.usable], 2)
-    axes = _panel(figure, (0.8, 0.6, 0.18, 0.32), "Spectrum, in dB by Hz")
-    _spectra(axes, source, left, time.rate)
-    rows, when = _stretch((source - left)[:, 0], time.rate)
-    axes = _panel(figure, (0.23, 0.62, 0.54, 0.3), f"Its trace, {when}")
-    _lanes(axes, source[rows], left[rows], [""])
-
+    pair = pair[:, time.usable]
+    _spectra(figure, (0.8, 0.6, 0.18, 0.32), pair, time.rate)
     shown = np.argsort(-abs(pattern))[:3]
-    traces = sources.highpassed[time.usable][rows] @ sources.maps[shown].T
-    without = traces - (source - left)[rows] * pattern[shown]
-    axes = _panel(figure, (0.23, 0.02, 0.54, 0.52), "The channels with and without it")
-    _lanes(axes, traces, without, [sources.info["ch_names"][k] for k in shown])
+    traces = sources.highpassed[time.usable] @ sources.maps[shown].T
+    lanes = np.dstack([pair * pattern[shown[0]], traces + (pair - pair[0]) * pattern[shown]])
+    names = "component", *np.take(sources.info["ch_names"], shown)
+    _lanes(figure, (0.25, 0.02, 0.52, 0.9), lanes, names, time.rate)

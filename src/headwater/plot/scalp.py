@@ -8,7 +8,6 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.patches import Circle
 from scipy.interpolate import RBFInterpolator
-from scipy.spatial import KDTree
 
 from headwater.core import eeg
 from headwater.core.arrays import Array
@@ -47,7 +46,7 @@ class Scalp:
             return None
         radius = max(1.0, 1.03 * np.hypot(*places.T).max())
         side = np.linspace(-radius, radius, 2 * _PIXELS + 1)[1::2]
-        spacing = np.median(KDTree(places).query(places, 2)[0][:, 1])
+        spacing = 2 / np.sqrt(len(places))  # roughly, between neighbours
         spline = RBFInterpolator(
             places, np.eye(len(places)), kernel="multiquadric", epsilon=2 / spacing
         )

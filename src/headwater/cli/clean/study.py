@@ -189,7 +189,7 @@ class _Cleaner:
         # The first format has no digest, but its model is centred on its recording's means.
         if (
             record["format"] == 1
-            and (abs(session.means() - model.mean_) > 1e-6 * model.scale_).any()
+            and (abs(session.means[0] - model.mean_) > 1e-6 * model.scale_).any()
         ):
             raise jobs[0].refusal()
         return session

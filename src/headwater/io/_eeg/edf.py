@@ -20,7 +20,6 @@ import edfio
 import numpy as np
 import scipy.signal
 
-from headwater.core import eeg
 from headwater.core.arrays import Array, column
 from headwater.core.errors import InputError, counted, listing, warn
 from headwater.io.recording import Recording
@@ -354,12 +353,7 @@ def _convert(path: Path, recording: Recording, source: EdfFile | None, width: in
 
 def write_edf(path: Path, recording: Recording) -> None:
     """MNE's exporter is not used: it changes trigger codes, and pads to whole seconds."""
-    raw = recording.native
     width = 3 if path.suffix.lower() == ".bdf" else 2
-    if eeg.is_epochs(raw) or {"mag", "grad"} & set(raw.get_channel_types()):
-        raise InputError("EDF and BDF cannot hold epochs or MEG. Write .fif instead.")
-    if raw.info["bads"]:
-        warn(f"{path.name} cannot mark channels as bad; .fif keeps that.")
     source = recording.origins[0].edf if recording.origins else None
     if source and len(recording.origins) == 1 and source.width == width:
         _rewrite(path, recording, source)

@@ -86,12 +86,8 @@ def as_sources(native: "eeg.Recorded", sources: Array, names: Sequence[str]) -> 
     return holding(native, sources, info)
 
 
-def _exportable(path: Path, native: "eeg.Recorded") -> "eeg.Recorded":
+def _exportable(native: "eeg.Recorded") -> "eeg.Recorded":
     """A copy for MNE's exporters."""
-    if {"mag", "grad"} & set(native.get_channel_types()):
-        raise InputError(f"{path.name} cannot hold MEG. Write .fif instead.")
-    if native.info["bads"]:
-        warn(f"{path.name} cannot mark channels as bad; .fif keeps that.")
     native = native.copy().load_data()
     if eeg.is_raw(native):  # the exporter drops the triggers of one that came from other files
         native.filenames = [None] * len(native.filenames)
@@ -126,7 +122,7 @@ def _write_eeglab(path: Path, recording: Recording) -> None:
 
     if len(recording.origins) != 1 or recording.paths[0].suffix.lower() != ".set":
         optional("eeglabio", f"Writing {path.name}", "study")
-        _exportable(path, recording.native).export(path, verbose="error")
+        _exportable(recording.native).export(path, verbose="error")
         return
     (origin,) = recording.origins
     trials = (len(recording.native),) if eeg.is_epochs(recording.native) else ()
@@ -163,8 +159,6 @@ def _copy_brainvision(path: Path, recording: Recording, source: Path, header: by
 
 
 def _write_brainvision(path: Path, recording: Recording) -> None:
-    if eeg.is_epochs(recording.native):
-        raise InputError("BrainVision output cannot hold epochs. Write .fif or .set instead.")
     source = recording.paths[0]
     if len(recording.origins) == 1 and source.suffix.lower() == ".vhdr":
         header = source.read_bytes()
@@ -177,7 +171,7 @@ def _write_brainvision(path: Path, recording: Recording) -> None:
     optional("pybv", f"Writing {path.name}", "study")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of float32, and of units other than microvolts
-        raw = _exportable(path, recording.native)
+        raw = _exportable(recording.native)
         nudge = 0.5 / raw.info["sfreq"]  # since the exporter rounds times down
         raw.annotations.onset += nudge
         raw.annotations.duration += nudge
@@ -192,4 +186,13 @@ def write_eeg(path: Path, recording: Recording) -> None:
         ".set": _write_eeglab,
         ".vhdr": _write_brainvision,
     }
-    writers.get(path.suffix.lower(), _write_fif)(path, recording)
+    write = writers.get(path.suffix.lower(), _write_fif)
+    native = recording.native
+    if write is not _write_fif:
+        if {"mag", "grad"} & set(native.get_channel_types()):
+            raise InputError(f"{path.name} cannot hold MEG. Write .fif instead.")
+        if eeg.is_epochs(native) and write is not _write_eeglab:
+            raise InputError(f"{path.name} cannot hold epochs. Write .fif or .set instead.")
+        if native.info["bads"]:
+            warn(f"{path.name} cannot mark channels as bad; .fif keeps that.")
+    write(path, recording)

@@ -6,12 +6,11 @@ import numpy as np
 
 from headwater.core.arrays import project, take
 from headwater.core.criteria import Criteria
-from headwater.core.errors import warn
 from headwater.core.parallel import serial_blas
 from headwater.core.progress import progress
 from headwater.core.validation import Data, RandomState, check_count, check_positive, generator
 from headwater.separate._linear.base import LinearSeparator
-from headwater.separate.base import DEFAULT_CRITERIA, NotConvergedWarning, Saved
+from headwater.separate.base import DEFAULT_CRITERIA, Saved
 from headwater.separate.contract import Assumptions
 from headwater.separate.runs import stretches
 
@@ -113,15 +112,7 @@ class AdaptiveICA(LinearSeparator):
             unmixing, gradient = stages.fit(z, np.linalg.qr(rng.normal(size=(d, d)))[0])
         self._keep(X, data, white, unmixing @ forward)
         self.glitches_ = glitches
-        self.n_iter_ = stages.steps
-        self.converged_ = gradient < tol
-        if not self.converged_:
-            warn(
-                f"Adaptive ICA did not converge: the gradient reached {gradient:.2g} after "
-                f"{self.n_iter_} iterations, and the tolerance is {tol:g}. Raise max_iter or tol, "
-                "or fit fewer components.",
-                NotConvergedWarning,
-            )
+        self._conclude(stages.steps, "the gradient", gradient, tol)
         return self
 
     def assumptions(self, criteria: Criteria = DEFAULT_CRITERIA) -> Assumptions:

@@ -27,7 +27,7 @@ from headwater.core.stats.whitening import (
     whitening_from,
 )
 from headwater.core.validation import Data, Observed, as_observed, check_shape, warn_if_short
-from headwater.separate.base import BaseSeparator, Saved
+from headwater.separate.base import BaseSeparator, NotConvergedWarning, Saved
 from headwater.separate.contract import Assumptions, Cue, Premise
 from headwater.separate.selection import component_count, warn_of_glitch
 
@@ -52,8 +52,7 @@ class LinearSeparator(BaseSeparator):
     _tames_glitches = False
 
     n_components: int | None
-    n_iter_: int
-    converged_: bool
+    max_iter: int
 
     def _whitened(self, data: Observed) -> Whitening:
         """The whitening of compact data, cut to the directions in which to find sources."""
@@ -82,6 +81,22 @@ class LinearSeparator(BaseSeparator):
         self.rank_ = white.rank
         self.explained_variance_ = (self.mixing_**2).sum(axis=0)
         self.explained_variance_ratio_ = self.explained_variance_ / (white.scale**2).sum()
+
+    def _conclude(self, steps: int, what: str, size: float, tol: float, done: bool = False) -> None:
+        """Record whether `what` fell under the tolerance, or the fit was `done` otherwise."""
+        self.n_iter_ = steps
+        self.converged_ = size < tol or done
+        if not self.converged_:
+            remedy = (
+                f"Raise max_iter above {steps}, or fit fewer components."
+                if steps == self.max_iter
+                else "No step improves the fit any further, so raise tol."
+            )
+            warn(
+                f"{type(self).__name__} did not converge: {what} reached {size:.2g} after "
+                f"{steps} iterations, and the tolerance is {tol:g}. {remedy}",
+                NotConvergedWarning,
+            )
 
     def centre_on(self, means: Array, rank: int) -> None:
         """Take the offsets and rank of the data before they were filtered for the fit."""

@@ -109,9 +109,7 @@ def innovations(z: Array) -> tuple[Array, Array]:
     """Of (directions, rows) in time order: filtered white rows, and the map from z to them."""
     taps, step = _flattening(z)
     step = max(min(step, z.shape[1] // (30 * len(z) ** 2)), 1)
-    z = np.array(
-        [signal.oaconvolve(series, taps.astype(np.float32), "same")[::step] for series in z]
-    )
+    z = signal.oaconvolve(z, np.float32([taps]), "same", axes=1)[:, ::step]
     return tamed(z)[:2]
 
 
@@ -279,8 +277,8 @@ class Stages:
     def fit(self, z: Array, start: Array) -> tuple[Array, float]:
         """The unmixing of white (directions, rows) in time order, and its largest gradient."""
         likelihood, forward, unmixing = self._rough(z, start)
+        reached = _contrast(unmixing.astype(np.float32) @ likelihood.z).sum()
         for knots, goal in _FINE:
-            reached = 0.0
             for _ in range(_MOST_ROUNDS):  # a blend looks Gaussian, and so parts slowly
                 turned = _unblended(unmixing, likelihood.z)
                 unmixing = self._descend(likelihood, turned, knots, goal).unmixing

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar, Self, final
 
 from headwater.core.criteria import Criteria
-from headwater.core.errors import InputError, warn
+from headwater.core.errors import InputError
 from headwater.core.parallel import BACKENDS, serial_blas
 from headwater.core.shards import is_sharded
 from headwater.core.validation import (
@@ -16,7 +16,7 @@ from headwater.core.validation import (
     generator,
 )
 from headwater.separate._linear.base import LinearSeparator, sharded_observed
-from headwater.separate.base import DEFAULT_CRITERIA, NotConvergedWarning, Saved
+from headwater.separate.base import DEFAULT_CRITERIA, Saved
 from headwater.separate.contract import Assumptions
 
 
@@ -133,20 +133,8 @@ class ICA(LinearSeparator):
                 data.values, white, tol, max_iter, rng, backend, self.tol == "auto"
             )
         self._keep(X, data, white, solution.unmixing)
-        self.n_iter_ = solution.iterations
         self.gradient_ = solution.gradient
-        self.converged_ = self.gradient_ < tol or solution.settled
-        if not self.converged_:
-            remedy = (
-                f"Raise max_iter above {max_iter}, or fit fewer components."
-                if self.n_iter_ == max_iter
-                else "No step improves the fit any further, so raise tol."
-            )
-            warn(
-                f"ICA did not converge: the gradient reached {self.gradient_:.2g} after "
-                f"{self.n_iter_} iterations, and the tolerance is {tol:g}. {remedy}",
-                NotConvergedWarning,
-            )
+        self._conclude(solution.iterations, "the gradient", self.gradient_, tol, solution.settled)
         return self
 
     def assumptions(self, criteria: Criteria = DEFAULT_CRITERIA) -> Assumptions:

@@ -7,13 +7,13 @@ import numpy as np
 
 from headwater.core.arrays import Array, project, release, row_blocks
 from headwater.core.criteria import Criteria
-from headwater.core.errors import InputError, warn
+from headwater.core.errors import InputError
 from headwater.core.parallel import serial_blas
 from headwater.core.progress import progress
 from headwater.core.stats.whitening import Whitening
 from headwater.core.validation import Data, Observed, RandomState, check_count, check_positive
 from headwater.separate._linear.base import LinearSeparator
-from headwater.separate.base import DEFAULT_CRITERIA, NotConvergedWarning, Saved
+from headwater.separate.base import DEFAULT_CRITERIA, Saved
 from headwater.separate.contract import Assumptions
 
 USUAL_LAGS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
@@ -161,17 +161,10 @@ class SOBI(LinearSeparator):
         with serial_blas():
             white = self._whitened(data)
             covariances = lagged_covariances(data, white, lags)
-            rotation, self.n_iter_, angle = joint_diagonaliser(covariances, tol, max_iter)
+            rotation, sweeps, angle = joint_diagonaliser(covariances, tol, max_iter)
         self._keep(X, data, white, rotation)
         self.lags_ = lags
-        self.converged_ = angle < tol
-        if not self.converged_:
-            warn(
-                f"SOBI did not converge: the last of {max_iter} sweeps turned a pair by "
-                f"{angle:.2g}, and the tolerance is {tol:g}. Raise max_iter, or fit fewer "
-                "components.",
-                NotConvergedWarning,
-            )
+        self._conclude(sweeps, "the largest turn of a pair", angle, tol)
         return self
 
     def assumptions(self, criteria: Criteria = DEFAULT_CRITERIA) -> Assumptions:

@@ -125,7 +125,7 @@ def test_a_header_that_claims_too_much(tmp_path):
     (tmp_path / "x.npy").write_bytes(header.getvalue() + bytes(16))
     refused("needs 256.0 TiB, and it holds 16 bytes.*again", read, tmp_path / "x.npy")
     padded_zip(tmp_path / "x.npz", "x.npy", header.getvalue())
-    refused("128 bytes of 256.0 TiB; save it again", read, tmp_path / "x.npz")
+    refused("needs 256.0 TiB, and it holds 0 bytes.*again", read, tmp_path / "x.npz")
 
 
 def cells(path, depth, rows=1):

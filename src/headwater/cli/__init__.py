@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import logging
 import os
 import signal
 import socket
@@ -17,7 +18,7 @@ from headwater.cli.clean import clean as clean_command
 from headwater.cli.console import guarded
 from headwater.cli.options import Command
 from headwater.cli.separate import command as separate_command
-from headwater.core.progress import erase_bar
+from headwater.core.progress import LOG, erase_bar
 from headwater.core.storage.atomic import abandon_writes
 from headwater.core.version import __version__
 
@@ -136,6 +137,8 @@ def _keep_compiled_code() -> None:
 def main() -> None:
     _exit_on_interrupt()
     _keep_compiled_code()
+    LOG.addHandler(logging.StreamHandler())  # lines of progress, where there is no terminal
+    LOG.setLevel(logging.INFO)
     # The libraries' many lasting objects would be searched for cycles often, and again at the end.
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)

@@ -5,12 +5,10 @@ at which writing would lose something are refused before any work is done.
 """
 
 import functools
-import logging
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -90,27 +88,12 @@ def _show_warning(message: Warning | str, category: type[Warning], *_: object) -
     say(f"Warning: {message}", error=True)
 
 
-@contextmanager
-def _logging() -> Iterator[None]:
-    """Show the library's lines of progress, which it writes only where there is no terminal."""
-    log = logging.getLogger("headwater")
-    handler = logging.StreamHandler(sys.stderr)
-    level = log.level
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
-    try:
-        yield
-    finally:
-        log.removeHandler(handler)
-        log.setLevel(level)
-
-
 def guarded(command: Callable[..., None]) -> Callable[..., None]:
     """Show warnings as single lines, and turn bad input into one message and exit status 2."""
 
     @functools.wraps(command)
     def run(*args: Any, **kwargs: Any) -> None:
-        with warnings.catch_warnings(), _logging():
+        with warnings.catch_warnings():
             warnings.simplefilter("always", HeadwaterWarning)
             warnings.showwarning = _show_warning  # type: ignore[assignment]
             warnings_so_far.clear()

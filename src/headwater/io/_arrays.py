@@ -19,13 +19,14 @@ import scipy.io
 from headwater.core.arrays import Array, blocks_of, row_blocks, walk
 from headwater.core.errors import InputError, listing, suggestion, warn
 from headwater.core.missing import is_missing
-from headwater.core.storage.archive import npy_header, read_arrays
-from headwater.core.storage.limits import check_unpacked, in_bytes
+from headwater.core.storage.archive import holds_objects, read_arrays
+from headwater.core.storage.limits import check_unpacked
 from headwater.core.storage.scratch import Spool, by_rows, goes_to_disk
 from headwater.core.text import plain_name
 from headwater.io._matlab import check_fits_mat, check_mat, replace_in_mat
 from headwater.io.columns import from_columns
 from headwater.io.options import ReadOptions
+from headwater.io.reading import check_readable, unreadable
 from headwater.io.recording import Recording
 
 MAX_SEARCHED = 8  # levels of structs
@@ -134,42 +135,37 @@ def _tensors_in(path: Path) -> dict[str, Held]:
     return tensors
 
 
-def mapped_npy(path: Path) -> Array:
-    """A .npy file as a read-only memory map."""
-    with path.open("rb") as handle:
-        shape, dtype = npy_header(handle)
-        needed = math.prod(shape) * dtype.itemsize
-        held = path.stat().st_size - handle.tell()
-    if needed > held and not dtype.hasobject:
-        raise InputError(
-            f"{path} claims the shape {shape}, which needs {in_bytes(needed)}, and it holds "
-            f"{in_bytes(held)}. It is cut off or damaged: copy or save it again."
-        )
-    return np.lib.format.open_memmap(path, mode="r")
+def _numpy_arrays(path: Path) -> dict[str, Array | None]:
+    """Those of a .npz file, with None for Python objects; or a .npy file as a read-only map."""
+    try:
+        if path.suffix.lower() == ".npz":
+            with zipfile.ZipFile(path) as archive:
+                return read_arrays(archive)
+        with path.open("rb") as handle:
+            holds_objects(handle, path.stat().st_size, "it")  # which NumPy itself refuses to map
+        return {path.stem: np.lib.format.open_memmap(path, mode="r")}
+    except InputError as error:
+        raise InputError(f"{path} cannot be read: {error}.") from None
 
 
-def _npz_arrays(path: Path) -> dict[str, Array | None]:
-    """The arrays of a .npz file; None for those of Python objects."""
-    with zipfile.ZipFile(path) as archive:
-        try:
-            return read_arrays(archive)
-        except InputError as error:
-            raise InputError(f"{path} cannot be read: {error}.") from None
-
-
-def variables_in(path: Path) -> Mapping[str, Held | None]:
+def _variables(path: Path) -> Mapping[str, Held | None]:
     """The variables of a file in any of these formats. That of a .npy file is named after it."""
     suffix = path.suffix.lower()
-    if suffix == ".npy":
-        return {path.stem: mapped_npy(path)}
-    if suffix == ".npz":
-        return _npz_arrays(path)
+    if suffix in (".npy", ".npz"):
+        return _numpy_arrays(path)
     if suffix == ".safetensors":
         return _tensors_in(path)
     if suffix != ".mat" or h5py.is_hdf5(path):
         return dict(_datasets(path))
     check_mat(path)
     return dict(_fields(scipy.io.loadmat(path, appendmat=False, simplify_cells=True)))
+
+
+def arrays_in(path: Path) -> dict[str, Held]:
+    """Those of its variables that are arrays, with one message for a file that cannot be read."""
+    check_readable(path)
+    with unreadable(path):
+        return {name: array for name, array in _variables(path).items() if array is not None}
 
 
 def choose_variable(
@@ -247,7 +243,7 @@ def _from_vectors(vectors: Mapping[str, Held], path: Path) -> Recording:
 
 def read_array(path: Path, options: ReadOptions) -> Recording:
     """The recording among a file's variables, with the sampling rate that lies beside it."""
-    variables = variables_in(path)
+    variables = _variables(path)
     numeric = {
         name: value
         for name, value in variables.items()
@@ -408,7 +404,7 @@ def write_array(path: Path, recording: Recording) -> bool:
         with path.open("wb") as handle:
             if suffix == ".npz":
                 np.savez(handle, data=data, **rate)
-            else:
+            else:  # np.save would read all of a memory map at once
                 header = np.lib.format.header_data_from_array_1_0(data) | {"fortran_order": False}
                 np.lib.format.write_array_header_1_0(handle, header)
                 handle.writelines(block.tobytes() for block in blocks_of(data))

@@ -328,10 +328,7 @@ def _positions(token: str, recording: Recording, option: str) -> list[int]:
 
 def with_signals(recording: Recording, chosen: Sequence[int]) -> Recording:
     """The recording with exactly these columns as its signals."""
-    roles: list[Role] = ["not chosen" if role == "signal" else role for role in recording.roles]
-    for k in chosen:
-        roles[k] = "signal"
-    return replace(recording, roles=tuple(roles))
+    return recording.with_role("not chosen", recording.having("signal")).with_role("signal", chosen)
 
 
 def column_positions(recording: Recording, wanted: str, option: str) -> list[int]:

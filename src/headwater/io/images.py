@@ -11,7 +11,7 @@ from PIL import Image, ImageOps, ImageSequence
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, counted, listing
 from headwater.core.storage.limits import check_unpacked
-from headwater.io._arrays import choose_variable, loaded, variables_in
+from headwater.io._arrays import arrays_in, choose_variable, loaded
 from headwater.io.options import ReadOptions
 from headwater.io.reading import (
     EEG_ENDINGS,
@@ -33,7 +33,7 @@ class Stack:
     images: Array
     origin: str
     names: list[str] | None = None  # of each picture
-    notes: tuple[str, ...] = ()
+    notes: Sequence[str] = ()
 
 
 def _in_folder(folder: Path, notes: list[str]) -> list[Path]:
@@ -90,16 +90,12 @@ def _pictures(paths: Sequence[Path], colours: int) -> Stack:
         grey = colours == 1 and (images[..., :1] == images[..., 1:3]).all()
         images = np.ascontiguousarray(images[..., : 1 if grey else 3])
     images = images[..., 0] if images.shape[3] == 1 else images
-    return Stack(
-        images, listing((path.name or str(path) for path in paths), 4), names, tuple(notes)
-    )
+    return Stack(images, listing((path.name or str(path) for path in paths), 4), names, notes)
 
 
-def _array(path: Path, variable: str | None) -> tuple[Array, list[str]] | None:
-    """The stack of images in a file, and a note of what else it holds; None if it has none."""
-    check_readable(path)
-    with unreadable(path):
-        arrays = {name: loaded(a) for name, a in variables_in(path).items() if a is not None}
+def _array(path: Path, variable: str | None) -> Stack | None:
+    """The stack of images in a file, with a note of what else it holds; None if it has none."""
+    arrays = arrays_in(path)
     stacks = [name for name, a in arrays.items() if sum(size > 1 for size in a.shape[1:]) >= 2]
     chosen = choose_variable(path, arrays, stacks, variable) if stacks else ""
     if chosen not in stacks:
@@ -107,7 +103,8 @@ def _array(path: Path, variable: str | None) -> tuple[Array, list[str]] | None:
     if arrays[chosen].dtype.kind not in "biuf":
         raise InputError(f"{path} holds {arrays[chosen].dtype} values; images need real numbers.")
     others = listing(repr(name) for name in arrays if name != chosen)
-    return arrays[chosen], [f"Read {chosen!r} from {path.name}, not {others}."] if others else []
+    notes = [f"Read {chosen!r} from {path.name}, not {others}."] if others else []
+    return Stack(loaded(arrays[chosen]), path.name, notes=notes)
 
 
 def _holds_pictures(path: Path) -> bool:
@@ -127,18 +124,15 @@ def read_stack(paths: Sequence[Path], options: ReadOptions, colours: int = 1) ->
         stack = _pictures(paths, colours)
         unused = vars(options)
     elif all(ending(path) in (".npy", ".npz") for path in paths):
-        parts = []
-        for path in paths:
-            part = _array(path, options.variable)
-            if part is None:
-                return None
-            parts.append(part)
-        shapes = {array.shape[1:] for array, _ in parts}
+        parts = list(filter(None, (_array(path, options.variable) for path in paths)))
+        if len(parts) < len(paths):
+            return None
+        shapes = {part.images.shape[1:] for part in parts}
         if len(shapes) > 1:
             raise InputError(f"The images have the shapes {listing(shapes)}. Give them all one.")
-        images = parts[0][0] if len(parts) == 1 else np.concatenate([a for a, _ in parts])
-        notes = tuple(note for _, notes in parts for note in notes)
-        stack = Stack(images, listing((path.name for path in paths), 4), None, notes)
+        images = np.concatenate([part.images for part in parts]) if parts[1:] else parts[0].images
+        notes = [note for part in parts for note in part.notes]
+        stack = Stack(images, listing((part.origin for part in parts), 4), notes=notes)
         unused = vars(options) | {"variable": None}
     else:
         return None

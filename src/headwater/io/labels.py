@@ -117,6 +117,4 @@ def with_labels(recording: Recording, name: str | None) -> Recording:
     if k is None:
         known = recording.names if recording.named else ()
         return replace(recording, labels=("label", read_labels(name, len(recording.data), known)))
-    roles = list(recording.roles)
-    roles[k] = "text"
-    return replace(recording, roles=tuple(roles), labels=(name, column_labels(recording, k)))
+    return replace(recording.with_role("text", [k]), labels=(name, column_labels(recording, k)))

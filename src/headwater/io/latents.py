@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from headwater.core.errors import InputError, listing, suggestion
 from headwater.core.labels import aligned, is_counter
 from headwater.core.text import plain_name
 from headwater.core.validation import as_table
-from headwater.io._arrays import Held, loaded, variables_in
+from headwater.io._arrays import Held, arrays_in, loaded
 from headwater.io.columns import (
     choose_columns,
     column_labels,
@@ -29,10 +29,8 @@ from headwater.io.labels import read_labels
 from headwater.io.options import ReadOptions
 from headwater.io.reading import (
     WITH_VARIABLES,
-    check_readable,
     ending,
     read_recording,
-    unreadable,
 )
 from headwater.io.recording import Recording, Role
 from headwater.measure import Mixture
@@ -89,10 +87,7 @@ def _is_spread(name: str) -> bool:
 
 
 def _named_arrays(path: Path) -> dict[str, Held]:
-    check_readable(path)
-    with unreadable(path):
-        arrays = variables_in(path)
-    numeric = {n: a for n, a in sorted(arrays.items()) if a is not None and a.dtype.kind in "biuf"}
+    numeric = {n: a for n, a in sorted(arrays_in(path).items()) if a.dtype.kind in "biuf"}
     if not numeric:
         raise InputError(f"{path} holds no array of numbers (Python objects are never opened).")
     return numeric
@@ -100,11 +95,11 @@ def _named_arrays(path: Path) -> dict[str, Held]:
 
 def _column_groups(table: Recording) -> dict[str, list[int]]:
     """Columns such as mu_0, mu_1 and z0_logvar by their name without the number, in its order."""
-    groups: dict[str, list[tuple[int, int]]] = {}
+    groups = defaultdict(list)
     for k, name in enumerate(table.names):
         parts = re.fullmatch(r"(.*?)([0-9]{1,9})(\D*)", name)
         stem, index = (parts[1] + parts[3], int(parts[2])) if parts else (name, 0)
-        groups.setdefault(stem.replace("[]", "").strip("_ .-"), []).append((index, k))
+        groups[stem.replace("[]", "").strip("_ .-")].append((index, k))
     used = [
         sorted(i for i, _ in g) for n, g in groups.items() if _meaning(n) not in (None, "weights")
     ]
@@ -116,7 +111,7 @@ def _column_groups(table: Recording) -> dict[str, list[int]]:
     return {name: [k for _, k in sorted(group)] for name, group in groups.items()}
 
 
-def _only(names: list[str], what: str, option: str, path: Path, known: list[str]) -> str:
+def _only(names: list[str], what: str, option: str, path: Path, known: Iterable[str]) -> str:
     if len(names) == 1:
         return names[0]
     problem = f"{listing(map(repr, names))} could each be" if names else "no name clearly marks"
@@ -125,7 +120,9 @@ def _only(names: list[str], what: str, option: str, path: Path, known: list[str]
     )
 
 
-def _choose(names: list[str], mean: str | None, spread: str | None, path: Path) -> dict[str, str]:
+def _choose(
+    names: Collection[str], mean: str | None, spread: str | None, path: Path
+) -> dict[str, str]:
     """Which name holds each of the mixture's arguments."""
     kind, _, named = (spread or "").partition("=")
     if spread is not None and kind not in SPREADS:
@@ -277,9 +274,7 @@ def read_codes(
     held = _named_arrays(path)
     means = [name for name in held if _meaning(name) == "mean"]
     names = [name for name in held if name == pick] if pick else means or list(held)
-    name = _only(
-        names, pick or "representation", "Choose with --first or --second.", path, list(held)
-    )
+    name = _only(names, pick or "representation", "Choose with --first or --second.", path, held)
     values = np.atleast_1d(loaded(held[name]))
     values = values[:, None] if values.ndim == 1 else values
     notes = [f"Read {name!r} from {path.name}."] if len(held) > 1 else []

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from importlib import import_module
 from itertools import accumulate
 from pathlib import Path
+from pkgutil import resolve_name
 
 import numpy as np
 
@@ -42,11 +42,11 @@ _BESIDE = {
 WITH_VARIABLES = (".npz", ".safetensors", ".mat", ".h5", ".hdf5")
 # Imported on use, since each brings a library of its own. Any other ending is read as text.
 _READERS = {
-    **dict.fromkeys((".xlsx", ".xlsm"), ("_tables.excel", "read_excel")),
-    **dict.fromkeys((".parquet", ".pq"), ("_tables.parquet", "read_parquet")),
-    **dict.fromkeys((".npy", *WITH_VARIABLES), ("_arrays", "read_array")),
-    **dict.fromkeys((".wav", ".flac"), ("_audio", "read_audio")),
-    **dict.fromkeys(EEG_ENDINGS, ("_eeg.reading", "read_eeg")),
+    (".xlsx", ".xlsm"): "_tables.excel:read_excel",
+    (".parquet", ".pq"): "_tables.parquet:read_parquet",
+    (".npy", *WITH_VARIABLES): "_arrays:read_array",
+    (".wav", ".flac"): "_audio:read_audio",
+    EEG_ENDINGS: "_eeg.reading:read_eeg",
 }
 PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp")
 _EXPORT = "Export it as text, .mat or .edf from the program that recorded it."
@@ -141,17 +141,17 @@ def _read_file(path: Path, options: ReadOptions) -> Recording:
     for endings, advice in _UNREAD.items():
         if suffix in endings.split():
             raise InputError(f"{path} cannot be read as data: it is {advice}")
-    module, function = _READERS.get(suffix, ("_tables.text", "read_text"))
+    reader = next((_READERS[e] for e in _READERS if suffix in e), "_tables.text:read_text")
     if options.variable is not None and suffix not in (".xlsx", ".xlsm", *WITH_VARIABLES):
         raise InputError(
             f"--variable chooses within .npz, .safetensors, .mat, .h5 and .xlsx files, not "
             f"{path.name}."
         )
-    if options.transpose and module in ("_audio", "_eeg.reading", "_tables.parquet"):
+    if options.transpose and reader.endswith(("audio", "eeg", "parquet")):
         raise InputError(
             f"--transpose is for text, workbooks and arrays; {path.name} states its own layout."
         )
-    read = getattr(import_module(f"headwater.io.{module}"), function)
+    read = resolve_name(f"headwater.io.{reader}")
     with unreadable(path):
         recording: Recording = read(path, options)
     if not len(recording.data):

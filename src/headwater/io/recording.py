@@ -1,6 +1,6 @@
 """A recording as read from files: every column, with the part that each one plays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
@@ -84,6 +84,11 @@ class Recording:
     def having(self, *roles: Role) -> list[int]:
         """The positions of the columns with any of these roles."""
         return [k for k, role in enumerate(self.roles) if role in roles]
+
+    def with_role(self, role: Role, columns: Container[int]) -> Self:
+        """The recording with this role for these columns."""
+        roles = tuple(role if k in columns else old for k, old in enumerate(self.roles))
+        return replace(self, roles=roles)
 
     def values(self, columns: list[int]) -> Array:
         """These columns, which must be finite outside BAD spans; no copy if they are all."""

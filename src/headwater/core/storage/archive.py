@@ -31,12 +31,19 @@ DAMAGE = (
 )
 
 
-def npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], Any]:
-    """The shape and type that a .npy file claims."""
+def holds_objects(stream: IO[bytes], size: int, name: str) -> bool:
+    """Whether a .npy file of `size` bytes holds Python objects. If it is cut off, it is refused."""
     npy = np.lib.format
     old = npy.read_magic(stream) == (1, 0)
     shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(stream)
-    return shape, dtype
+    needed = math.prod(shape) * dtype.itemsize
+    held = size - stream.tell()
+    if needed > held and not dtype.hasobject:
+        raise InputError(
+            f"{name} claims the shape {shape}, which needs {in_bytes(needed)}, and it holds "
+            f"{in_bytes(held)}; copy or save it again"
+        )
+    return dtype.hasobject
 
 
 def read_arrays(archive: zipfile.ZipFile) -> dict[str, Array | None]:
@@ -50,19 +57,12 @@ def read_arrays(archive: zipfile.ZipFile) -> dict[str, Array | None]:
         )
     arrays: dict[str, Array | None] = {}
     for member in archive.infolist():
-        if not member.filename.endswith(".npy"):
-            continue
-        with archive.open(member) as stream:
-            shape, dtype = npy_header(stream)
-            needed = math.prod(shape) * dtype.itemsize
-            if needed > member.file_size and not dtype.hasobject:
-                raise InputError(
-                    f"{member.filename} is shorter than its shape {shape} needs, with "
-                    f"{in_bytes(member.file_size)} of {in_bytes(needed)}; save it again"
-                )
-            stream.seek(0)
-            array = None if dtype.hasobject else np.lib.format.read_array(stream, False)
-        arrays[member.filename.removesuffix(".npy")] = array
+        name = member.filename
+        if name.endswith(".npy"):
+            with archive.open(member) as stream:
+                objects = holds_objects(stream, member.file_size, name)
+                stream.seek(0)
+                arrays[name.removesuffix(".npy")] = None if objects else np.load(stream)
     return arrays
 
 

@@ -70,7 +70,7 @@ def _word_vectors(raw: bytes, path: Path, encoding: str) -> Recording | None:
         return None
     recording = from_columns("table", path, np.insert(data, 0, np.nan, axis=1))
     words = np.array(tokens, dtype=object)
-    return replace(recording, roles=("text", *recording.roles[1:]), text={0: words})
+    return replace(recording.with_role("text", [0]), text={0: words})
 
 
 def _lines(text: str) -> Iterator[str]:

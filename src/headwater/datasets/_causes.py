@@ -79,4 +79,4 @@ def latent_causes(
     x = standardise(z @ rng.normal(size=(d, check_count("n_channels", n_channels, d))))
     x = standardise(smooth_mixing(x, layers, rng)) if layers else x
     x += check_positive("noise", noise, or_zero=True) * rng.normal(size=x.shape)
-    return Intervened(z, x, conditions, set(map(tuple, np.argwhere(weights).tolist())))
+    return Intervened(z, x, conditions, {(i, j) for i, j in np.argwhere(weights).tolist()})

@@ -99,10 +99,16 @@ def patterns(result: LatentDiscovery, figure: Figure) -> None:
         paths = np.array([encoder.mixed(path) for path in points])
         image_sheet(encoder.sample_shape, paths, paths, names, figure)
         return
-    channels = getattr(encoder, "feature_names_in_", np.arange(len(encoder.scale_)).astype(str))
+    channels = getattr(encoder, "feature_names_in_", range(len(encoder.scale_)))
     axes = blank(figure, 10, 1.4 + 0.25 * min(len(names), _MOST_DRAWN)).subplots()
     title = "Each channel's change with one variable alone, in standard deviations"
-    _heat_map(axes, encoder.patterns_.T / (encoder.scale_ + 1e-300), names, channels, title)
+    _heat_map(
+        axes,
+        encoder.patterns_.T / (encoder.scale_ + 1e-300),
+        names,
+        list(map(str, channels)),
+        title,
+    )
 
 
 def condition_effects(result: LatentDiscovery, figure: Figure) -> None:

@@ -242,8 +242,8 @@ def _by_mechanisms(evidence: Evidence) -> None:
 
     The theorem for nonlinear mixing needs a condition for every variable.
     """
-    case = evidence.case
-    model = cast(CausalSeparator, case.model)
+    case, model = evidence.case, cast(CausalSeparator, evidence.case.model)
+    assert case.auxiliary is not None
     shown = model.identified(case.sources, case.auxiliary.iloc[case.picks])
     is_sure = shown.cut & (shown.touched.all() or not case.nonlinear)
     evidence.sign("noise", shown.noise.clip(0, ALL_NOISE))

@@ -146,7 +146,8 @@ def _tasks(case: AuditCase, splits: int, rng: np.random.Generator) -> Iterator[_
     """The two halves of each split in turn."""
     most = max(_MOST_ROWS_A_HALF, round(_MOST_SECONDS_A_HALF * case.assumed.rate))
     blocks, order = _block_count(case), np.arange(case.rows)
-    if "mechanisms" in case.assumed.identified_by:  # each half needs its share of every condition
+    if case.auxiliary is not None and not case.assumed.independent:
+        # Each half needs its share of every condition.
         labels = case.auxiliary.iloc[:, 0].to_numpy()
         order = np.argsort(pd.Series(order).groupby(labels).rank(pct=True).to_numpy())
     for split, seed in enumerate(rng.integers(2**30, size=splits).tolist()):

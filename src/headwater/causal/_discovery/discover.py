@@ -188,7 +188,7 @@ def _discover_latent(
 
 def discover(
     data: Data,
-    by: Hashable = None,
+    by: Data = None,
     targets: Targets | None = None,
     lags: int | None = None,
     *,
@@ -214,8 +214,8 @@ def discover(
     ----------
     data : DataFrame or array of (samples, variables), or a mapping from conditions to such tables
         Columns may be numbers, counts or categories. Rows with missing values are left out.
-    by : str, optional
-        The column that names each row's condition.
+    by : str or array of (samples,), optional
+        The column that names each row's condition, or the labels themselves.
     targets : mapping, optional
         For a condition, the variables that it set, wholly or in part. A condition that it leaves
         out is observational. Without it, the targets are estimated.

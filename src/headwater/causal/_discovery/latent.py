@@ -6,7 +6,7 @@ under ω of that condition. A quarter of the rows is held out to check that.
 """
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +23,7 @@ from headwater.causal._macro.effects import EffectVerdict, Gap
 from headwater.causal._macro.experiments import critical
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, warn
-from headwater.core.result import VERDICTS
+from headwater.core.result import VERDICTS, Verdict
 from headwater.core.validation import Data
 from headwater.measure.independence import joint_autocorrelation_time
 from headwater.separate import CausalICA
@@ -64,7 +64,7 @@ def read_measurements(
     parts = list(data.values()) if isinstance(data, Mapping) else [data]
     if parts and all(np.ndim(part) > 2 for part in parts):
         images = as_images([image for part in parts for image in part])
-        frame = pd.DataFrame(index=range(len(images)))
+        frame = pd.DataFrame(index=range(sum(map(len, parts))))
         if isinstance(data, Mapping):
             by = np.repeat(list(map(as_label, data)), list(map(len, parts)))
         label, names = take_labels(frame, by, "by")
@@ -86,7 +86,7 @@ def read_measurements(
     )
 
 
-def _capped(edge: CausalEdge, verdicts: Mapping[str, str], is_indirect: bool) -> CausalEdge:
+def _capped(edge: CausalEdge, verdicts: Mapping[str, Verdict], is_indirect: bool) -> CausalEdge:
     """No edge is better supported than its two ends."""
     weakest = max(edge.cause, edge.effect, key=lambda name: VERDICTS.index(verdicts[name]))
     verdict, reason = verdicts[weakest], f"{weakest} is itself {verdicts[weakest]}"
@@ -179,7 +179,7 @@ class Recovery:
             yield LatentCondition(name, target, setting, verdict, gap, shifts, spreads)
 
     def result(self, graph: Discovery, rng: np.random.Generator) -> LatentDiscovery:
-        given, verdicts = self.given, dict(zip(self.latents, self.audit.verdicts, strict=True))
+        given, verdicts = self.given, {f"z{f.component}": f.verdict for f in self.audit.findings}
         # What is known of an unidentified variable is its noise, so its causes seem to skip it.
         skipping = {edge.effect for edge in graph.edges if verdicts[edge.cause] == "ambiguous"}
         edges = tuple(_capped(edge, verdicts, edge.effect in skipping) for edge in graph.edges)
@@ -187,16 +187,17 @@ class Recovery:
         for note in (*unused, *given.notes):
             warn(note)
         latents = self.latents.set_axis(given.places).reindex(range(len(given.index)))
-        inherited = {item.name: getattr(graph, item.name) for item in fields(graph)} | {
-            "edges": edges,
-            "next_intervention": None,
-            "settles": (),
-            "rows_given": len(given.index),
-            "left_out": given.left_out,
-            "notes": (*unused, *given.notes, *graph.notes),
-        }
+        capped = replace(
+            graph,
+            edges=edges,
+            next_intervention=None,
+            settles=(),
+            rows_given=len(given.index),
+            left_out=given.left_out,
+            notes=(*unused, *given.notes, *graph.notes),
+        )
         return LatentDiscovery(
-            **inherited,
+            **vars(capped),
             audit=self.audit,
             conditions=tuple(self._conditions(graph, rng)),
             encoder=self.encoder,

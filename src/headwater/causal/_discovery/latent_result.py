@@ -200,9 +200,9 @@ class LatentDiscovery(Discovery):
             columns = [*(c.shifts for c in pair), both - neither]
             rows = [(name, *(f"{shifts[name]:.2f}" for shifts in columns)) for name in usable]
             yield Section(
-                "A pair that was never seen together",
+                "A pair that the fit never saw together",
                 "How far each variable's mean moves under two of the conditions, and what the "
-                "model predicts for both at once. `under` gives any other set.",
+                "model predicts for both at once.",
                 [("variable", *(c.name for c in pair), "both"), *rows],
             )
 

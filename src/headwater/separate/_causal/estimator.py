@@ -15,8 +15,8 @@ from headwater.core.parallel import serial_blas
 from headwater.core.result import LimitCheck
 from headwater.core.validation import Data, RandomState, check_choice, generator
 from headwater.separate._causal.identification import identify
-from headwater.separate._causal.mechanisms import UNEXPLAINED, Mechanisms, fit_mechanisms
-from headwater.separate._causal.moments import Moments, fewest_rows
+from headwater.separate._causal.mechanisms import UNEXPLAINED, TargetFit, fit_mechanisms
+from headwater.separate._causal.moments import ConditionMoments, fewest_rows
 from headwater.separate._causal.subspace import MOST_VARIABLES, linear_subspace
 from headwater.separate._flows.base import MAX_COMPONENTS, check_flow_size
 from headwater.separate._flows.frames import Frame, peak_signs
@@ -63,7 +63,7 @@ def _control_first(labels: list[Hashable], control: Hashable) -> list[Hashable]:
     return list(dict.fromkeys([*named, *conditions]))
 
 
-def _central_first(conditions: list[Hashable], moments: Moments) -> list[Hashable]:
+def _central_first(conditions: list[Hashable], moments: ConditionMoments) -> list[Hashable]:
     """For shuffled rows, where to come first means nothing."""
     control = conditions[moments.most_central()]
     if control != conditions[0]:
@@ -83,7 +83,7 @@ class _Fit:
     codes: Array
     noise: Array | None
     seen: int
-    mechanisms: Mechanisms
+    mechanisms: TargetFit
 
     @property
     def explained(self) -> int:
@@ -152,7 +152,7 @@ class CausalICA(ImageSeparator):
         **ImageSeparator._SAVED,
         "_shape": list,
         "conditions_": list,
-        "_target": list,  # of each condition, as `Mechanisms` has it
+        "_target": list,  # of each condition, as `TargetFit` has it
         "mixing_kind_": str,
         "_learned": bool,  # whether the entry is a learned reduction
         "_seen": int,  # how many variables the data seem to hold
@@ -222,7 +222,7 @@ class CausalICA(ImageSeparator):
             )
             codes = entry.apply(data)
             if self.control is None and np.count_nonzero(np.diff(label)) > len(label) / 10:
-                conditions = _central_first(conditions, Moments.of(codes, label))
+                conditions = _central_first(conditions, ConditionMoments.of(codes, label))
                 label = pd.Index(conditions).get_indexer(labels)
             fit = _Fit(entry, None, codes, noise, seen, fit_mechanisms(codes, label, noise))
             if mixing == "nonlinear" or (mixing == "auto" and _may_be_curved(fit)):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from headwater.core.arrays import Array, cross_correlation
-from headwater.separate._causal.mechanisms import Mechanisms, fit_mechanisms, gains, mirrored
+from headwater.separate._causal.mechanisms import TargetFit, fit_mechanisms, gains, mirrored
 from headwater.separate._causal.moments import TOLERANCE
 from headwater.separate.contract import Identified
 
@@ -13,7 +13,7 @@ _LEAST_CUT = 0.05
 _LEAST_HARD = 0.25
 
 
-def _mirrors(fit: Mechanisms) -> tuple[Array, Array]:
+def _mirrors(fit: TargetFit) -> tuple[Array, Array]:
     """For each condition, whether its mirror direction fits as well, and the variable it gives.
 
     The directions of the other targets are taken, so the mirror can lie only among the rest.

@@ -17,7 +17,7 @@ from scipy.optimize import minimize
 
 from headwater.core.arrays import Array
 from headwater.core.stats.whitening import whitener
-from headwater.separate._causal.moments import TOLERANCE, Moments
+from headwater.separate._causal.moments import TOLERANCE, ConditionMoments
 
 # In place of a condition's target.
 UNCHANGED = -1
@@ -39,12 +39,12 @@ def _form(matrices: Array, vectors: Array) -> Array:
     return np.einsum("...i,...ij,...j->...", vectors, matrices, vectors)
 
 
-def gains(white: Moments, directions: Array) -> Array:
+def gains(white: ConditionMoments, directions: Array) -> Array:
     """How much of each condition's divergence a change along its unit direction explains."""
     return (_form(white.squares, directions) - 1 + np.log(_form(white.precisions, directions))) / 2
 
 
-def best_directions(white: Moments) -> Array:
+def best_directions(white: ConditionMoments) -> Array:
     """The direction of greatest gain for each condition.
 
     With S the second moments and P the precision, it is the leading eigenvector c of S + P / t
@@ -63,7 +63,7 @@ def best_directions(white: Moments) -> Array:
     return options[gains(white, options).argmax(axis=0), np.arange(len(axes))]
 
 
-def mirrored(white: Moments, directions: Array) -> Array:
+def mirrored(white: ConditionMoments, directions: Array) -> Array:
     """The other direction that explains each covariance. Only a shift in the mean rules it out.
 
     A change along c adds c uᵀ + u cᵀ to the second moments, which is symmetric in c and u.
@@ -73,11 +73,11 @@ def mirrored(white: Moments, directions: Array) -> Array:
     return _unit(np.einsum("kij,kj->ki", change, directions) - along)
 
 
-def _misfit_limits(white: Moments) -> Array:
+def _misfit_limits(white: ConditionMoments) -> Array:
     return white.chance() + TOLERANCE + _TOLERATED_SHARE * white.divergences()
 
 
-def _agreeing(white: Moments, best: Array, used: Array) -> Array:
+def _agreeing(white: ConditionMoments, best: Array, used: Array) -> Array:
     """Each direction or its mirror, so that any two of those used are parallel or orthogonal."""
     options = np.array([best, mirrored(white, best)])
     losses, chosen = -gains(white, options), best.copy()
@@ -89,7 +89,7 @@ def _agreeing(white: Moments, best: Array, used: Array) -> Array:
     return chosen
 
 
-def _proposal(white: Moments) -> tuple[Array, Array]:
+def _proposal(white: ConditionMoments) -> tuple[Array, Array]:
     """Each condition's target, and the nearest orthonormal noise terms, from one at a time."""
     best = best_directions(white)
     gain = gains(white, best)
@@ -109,7 +109,7 @@ def _proposal(white: Moments) -> tuple[Array, Array]:
     return target, np.vstack([left @ right[: len(axes)], right[len(axes) :]])
 
 
-def _regressions(terms: Moments, target: Array, causes: Array) -> Array:
+def _regressions(terms: ConditionMoments, target: Array, causes: Array) -> Array:
     """Under each condition, the weights that leave its target's noise term free of its `causes`."""
     own_axis = np.eye(terms.width)[target.clip(0)]
     allowed = (causes[target.clip(0)] + own_axis) > 0
@@ -118,7 +118,9 @@ def _regressions(terms: Moments, target: Array, causes: Array) -> Array:
     return weights / (weights * own_axis).sum(axis=1, keepdims=True)
 
 
-def _likeliest(signal: Moments, target: Array, causes: Array, start: Array) -> tuple[Array, Array]:
+def _likeliest(
+    signal: ConditionMoments, target: Array, causes: Array, start: Array
+) -> tuple[Array, Array]:
     """The rows that give the noise terms, and those terms' means, by maximum likelihood.
 
     `causes[i, j]` is whether an intervention on variable i may cut it off from noise term j.
@@ -151,7 +153,7 @@ def _likeliest(signal: Moments, target: Array, causes: Array, start: Array) -> t
     return matrix @ start, (matrix * means).sum(axis=1)
 
 
-def _earlier(terms: Moments, target: Array) -> Array:
+def _earlier(terms: ConditionMoments, target: Array) -> Array:
     """[i, j]: whether j comes before i, in the causal order that the cuts agree with best.
 
     Variables that no condition touches come first, since only their noise terms are known.
@@ -168,19 +170,21 @@ def _earlier(terms: Moments, target: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Mechanisms:
+class TargetFit:
     """A fit, in the coordinates of the moments that it was given."""
 
     target: Array  # of each condition: a variable's number, UNCHANGED or UNEXPLAINED
     noise_terms: Array  # (d, d): each row gives one
-    terms: Moments  # of those noise terms, without the sensors' noise
-    white: Moments  # with that noise, where the fitted control is standard normal
+    terms: ConditionMoments  # of those noise terms, without the sensors' noise
+    white: ConditionMoments  # with that noise, where the fitted control is standard normal
     axes: Array  # (d, d): each row is a variable's direction in `white`
     causes: Array  # [i, j]: whether variable j comes before i
     kurtosis: float = 1.0  # of the rows within a condition, as a multiple of the Gaussian's
 
     @classmethod
-    def of(cls, moments: Moments, target: Array, causes: Array, start: Array) -> "Mechanisms":
+    def of(
+        cls, moments: ConditionMoments, target: Array, causes: Array, start: Array
+    ) -> "TargetFit":
         signal = moments.denoised()
         rows, means = _likeliest(signal, target, causes, start)
         centre = np.linalg.solve(rows, means)
@@ -224,12 +228,12 @@ class Mechanisms:
         return np.vstack([*rows, np.linalg.svd(taken)[2][len(taken) :]]) @ self.noise_terms
 
 
-def fit_mechanisms(codes: Array, label: Array, noise: Array | None) -> Mechanisms:
+def fit_mechanisms(codes: Array, label: Array, noise: Array | None) -> TargetFit:
     """Fit rows whose `label` is 0 for the control, and whose sensor noise has this covariance.
 
     Conditions that the joint fit does not explain are set aside, the worst first.
     """
-    moments = Moments.of(codes, label)
+    moments = ConditionMoments.of(codes, label)
     kurtoses = moments.kurtoses(codes, label)
     kurtosis = float(np.average(kurtoses, weights=moments.rows))
     # Heavy tails make a covariance less certain, as fewer rows would (Browne, 1984).
@@ -242,8 +246,8 @@ def fit_mechanisms(codes: Array, label: Array, noise: Array | None) -> Mechanism
         # The variables go in the order of their first conditions, and then those with none.
         order = list(dict.fromkeys([*target[target >= 0], *range(moments.width)]))
         target = np.where(target < 0, target, np.argsort(order)[target.clip(0)])
-        free = Mechanisms.of(moments, target, anything, start[order])
-        fit = Mechanisms.of(moments, target, _earlier(free.terms, target), free.noise_terms)
+        free = TargetFit.of(moments, target, anything, start[order])
+        fit = TargetFit.of(moments, target, _earlier(free.terms, target), free.noise_terms)
         misfits = (fit.misfits() / _misfit_limits(fit.white) * (target != UNEXPLAINED))[1:]
         if misfits.max() < 1:
             return replace(fit, kurtosis=kurtosis)

@@ -20,7 +20,7 @@ def fewest_rows(width: int) -> int:
 
 
 @dataclass(frozen=True)
-class Moments:
+class ConditionMoments:
     """The control comes first."""
 
     rows: Array  # (conditions,): how many Gaussian rows would be as informative
@@ -29,7 +29,7 @@ class Moments:
     noise: Array  # (d, d): the sensors' part of each covariance
 
     @classmethod
-    def of(cls, values: Array, label: Array) -> "Moments":
+    def of(cls, values: Array, label: Array) -> "ConditionMoments":
         parts = [values[label == k] for k in range(label.max() + 1)]
         means = np.array([part.mean(axis=0) for part in parts])
         centred = [part - mean for part, mean in zip(parts, means, strict=True)]
@@ -79,16 +79,16 @@ class Moments:
         divergences += (gaps @ self.precisions * gaps).sum(axis=2)
         return int((divergences + divergences.T).sum(axis=1).round(6).argmin())
 
-    def through(self, matrix: Array, centre: Array | float = 0.0) -> "Moments":
+    def through(self, matrix: Array, centre: Array | float = 0.0) -> "ConditionMoments":
         """Those of `matrix @ (x - centre)`."""
-        return Moments(
+        return ConditionMoments(
             self.rows,
             (self.means - centre) @ matrix.T,
             matrix @ self.covariances @ matrix.T,
             matrix @ self.noise @ matrix.T,
         )
 
-    def denoised(self) -> "Moments":
+    def denoised(self) -> "ConditionMoments":
         """Without the sensors' noise, or without as much of it as leaves a covariance."""
         shares = np.linalg.eigvals(self.precisions @ self.noise).real.max(axis=1)
         taken = np.minimum(1, (1 - _LEAST_SIGNAL) / shares.clip(1e-12))[:, None, None]

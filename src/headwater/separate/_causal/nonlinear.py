@@ -19,7 +19,7 @@ from headwater.nets.layers import Fixed
 from headwater.nets.objectives import Likelihood
 from headwater.nets.reduction import Reduced
 from headwater.nets.training import Plan, Rows, train, train_best
-from headwater.separate._causal.moments import Moments
+from headwater.separate._causal.moments import ConditionMoments
 from headwater.separate._flows.frames import Frame, principal_weights, rotation
 from headwater.separate._flows.reduction import Reduction, sample_of
 from headwater.separate.selection import Effort
@@ -58,7 +58,7 @@ def fit_flow(
 
     def start(codes: Array) -> Params:
         """The linear model, in coordinates of its own, so that starts bend in unrelated ways."""
-        moments, d = Moments.of(codes, label), codes.shape[1]
+        moments, d = ConditionMoments.of(codes, label), codes.shape[1]
         matrix = rotation(d, rng) @ whitener(moments.pooled()).T
         white, params = moments.through(matrix, codes.mean(axis=0)), objective.init(d, rng)
         params["flow"][0] = Fixed.of(matrix, codes.mean(axis=0))

@@ -8,7 +8,7 @@ from sklearn.utils.extmath import randomized_svd
 
 from headwater.core.arrays import Array
 from headwater.core.stats.whitening import whiten
-from headwater.separate._causal.moments import LEVEL, TOLERANCE, Moments
+from headwater.separate._causal.moments import LEVEL, TOLERANCE, ConditionMoments
 from headwater.separate._flows.frames import Frame, channel_frame
 from headwater.separate.selection import component_count, warn_of_glitch
 
@@ -40,7 +40,7 @@ def _factors(covariance: Array, count: int, noise: Array) -> tuple[Array, Array,
     return noise, strengths[:-count], matrix[::-1]
 
 
-def _is_alike(rest: Moments) -> bool:
+def _is_alike(rest: ConditionMoments) -> bool:
     """Whether each direction has one mean and one variance under every condition."""
     variances = rest.covariances.diagonal(axis1=1, axis2=2)
     ratios, shifts = variances / variances[0], (rest.means - rest.means[0]) ** 2 / variances[0]
@@ -48,7 +48,7 @@ def _is_alike(rest: Moments) -> bool:
     return bool((nats < rest.chance(2 * rest.width) + TOLERANCE).all())
 
 
-def _by_factors(channels: Moments) -> tuple[Array, float | None, int]:
+def _by_factors(channels: ConditionMoments) -> tuple[Array, float | None, int]:
     """Rows for every direction, strongest first; the noise's variance in each; and the count.
 
     That is the fewest factors that leave only noise: uncorrelated between the channels, and the
@@ -98,7 +98,7 @@ def linear_subspace(
         # Without a number, a low rank is no fault: it is how data without noise look.
         asked = component_count(asked, white, names) if asked else None
         independent = channel_frame(white)
-        matrix, level, seen = _by_factors(Moments.of(independent.apply(data), label))
+        matrix, level, seen = _by_factors(ConditionMoments.of(independent.apply(data), label))
         forward = matrix[: asked or seen] @ independent.forward
     mean = data.mean(axis=0, dtype=np.float64)
     codes = standard @ (forward * scale).T

@@ -242,7 +242,8 @@ class _Writer:
         shared = written_sum(zip([self.shock_texts[k] for k in earlier], weights, strict=True))
         rest = noise_like(self.names[child], noise - design @ weights, self.taken, self.noise)
         text = added(shared, rest)
-        self.shock_texts[child] = f"({text})"
+        # Written out in each later partner, a chain of such sums would double at every step.
+        self.shock_texts[child] = self.define("noise", child, text) if earlier else f"({text})"
         return text
 
     def set_numeric(self, node: int, text: str) -> None:

@@ -73,6 +73,7 @@ FAMILIES = {
         for k, draw in (scenes.STANDARD | scenes.HARDER).items()
     },
     **{f"rooms: {k}": in_a_room(draw, True) for k, draw in scenes.HELD_OUT.items()},
+    **{f"rooms: {k}": in_a_room(draw, True) for k, draw in scenes.TOO_FEW.items()},
     **{f"trained: {k}": Family(*case, 2, True) for k, case in TRAINED.items()},
 }
 

@@ -1,6 +1,6 @@
 """Convolutive ICA beside pyroomacoustics and ssspy; its counting and memory.
 
-python -m benchmarks.separate.rooms [accuracy] [kernel] [counting] [crowds] [hour]
+python -m benchmarks.separate.rooms [accuracy] [few] [kernel] [counting] [crowds] [hour]
 """
 
 import subprocess
@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 import pyroomacoustics as pra
 import soundfile
+from fast_bss_eval.numpy import sdr
 from scipy import signal
 
 import headwater as hw
@@ -22,9 +23,11 @@ from benchmarks.separate.scenes import (
     HELD_OUT,
     RATE,
     STANDARD,
+    TOO_FEW,
     at_length,
     improvements,
     scene,
+    sisec,
 )
 from headwater.core.arrays import cross_correlation
 from headwater.kernels import bins
@@ -73,6 +76,17 @@ def accuracy():
         print(
             table.pivot_table(value, "method", "room", summary, margins=True, sort=False).round(2)
         )
+
+
+def few():
+    """More talkers than microphones: the SDR itself, and not its gain."""
+    rows = [
+        (name, title, sdr(truth.T, METHODS[title](x, truth.shape[1]).T + 1e-12).mean())
+        for name, truth, x in [("SiSEC", *sisec()), *scenes(TOO_FEW, 2)]
+        for title in ("Headwater", "FastMNMF2")
+    ]
+    table = pd.DataFrame(rows, columns=["room", "method", "dB"])
+    print(table.pivot_table("dB", "room", "method", sort=False).round(1))
 
 
 def laplace_iva(x, sweeps):
@@ -134,5 +148,5 @@ def hour():
 
 if __name__ == "__main__":
     hw.ConvolutiveICA(2).fit(hw.datasets.room(random_state=0).observed)  # compiles
-    for part in chosen(["accuracy", "kernel", "counting", "crowds", "hour"]):
+    for part in chosen(["accuracy", "few", "kernel", "counting", "crowds", "hour"]):
         globals()[part]()

@@ -8,7 +8,8 @@ of crowding and of counting one talker were also set on rooms of HELD_OUT.
 from functools import partial
 
 import numpy as np
-from scipy import signal
+import soundfile
+from scipy import linalg, signal
 
 from benchmarks.common import data_file
 from benchmarks.separate.grammar import recordings, talkers, with_music
@@ -124,6 +125,29 @@ HELD_OUT = {
     "simulated, music": partial(scene, None, 3, 3, sounds=with_music),
     "array, a talker moves": partial(moving, "polimi_office"),
 }
+# More talkers than microphones. The Wiener filter's constants were set on seed 20 of these.
+TOO_FEW = {
+    "office, 3 by 2": partial(scene, "surrey_office", 3, 2),
+    "office, 4 by 2": partial(scene, "surrey_office", 4, 2),
+    "small, 3 by 2": partial(scene, "reverb_small1", 3, 2),
+    "meeting room, 3 by 2": partial(scene, "air_meeting", 3, 2),
+    "lecture room, 3 by 2": partial(scene, "air_lecture", 3, 2),
+    "array, 3 by 2": partial(scene, "polimi_office", 3, 2),
+    "array, 4 by 3": partial(scene, "polimi_office", 4, 3),
+}
+
+
+def sisec(taps=4096):
+    """Four talkers, recorded in stereo. Least squares filters the dry ones to the first channel."""
+    folder = data_file("sisec/2mix4src130ms")
+    x = np.column_stack([soundfile.read(folder / f"mix_ch{k}.wav")[0] for k in (1, 2)])
+    dry = [soundfile.read(folder / f"src{k}.wav")[0] for k in (1, 2, 3, 4)]
+    heard = np.zeros((4, len(x)))
+    for k, source in [*enumerate(dry)] * 6:  # Gauss-Seidel sweeps towards the joint solution
+        target = x[:, 0] - heard.sum(axis=0) + heard[k]
+        auto, cross = (signal.correlate(y, source)[len(x) - 1 :][:taps] for y in (source, target))
+        heard[k] = signal.fftconvolve(source, linalg.solve_toeplitz(auto, cross))[: len(x)]
+    return heard.T, x
 
 
 def improvements(found, truth, x):

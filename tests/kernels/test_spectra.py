@@ -57,6 +57,21 @@ def test_iterative_projection_never_lowers_the_likelihood(rng, d):
 
 
 @given(SEEDS, st.integers(2, 4))
+def test_the_wiener_filter_matches_numpy(rng, d):
+    x, roots, variances = planes(rng, d), matrices(rng, 5, d, d), rng.random((3, 5, 64)) + 0.1
+    shapes = roots @ roots.conj().mT
+    inverse = np.linalg.inv(np.einsum("fkt,fkij->ftij", variances, shapes))
+    y = np.einsum("ftij,fjt->fit", inverse, whole(x))
+    outer = np.einsum("fit,fjt->ftij", y, y.conj())
+    observed, expected = (np.einsum("fkij,ftji->fkt", shapes, m).real for m in (outer, inverse))
+    solved, ratio, slope = bins.wiener(x, shapes, variances)
+    np.testing.assert_allclose(whole(solved), y, atol=1e-4)
+    np.testing.assert_allclose(ratio, observed / expected, atol=1e-4)
+    wanted = np.einsum("fkt,ftij->fkij", variances, outer - inverse)
+    np.testing.assert_allclose(slope, wanted, atol=1e-3)
+
+
+@given(SEEDS, st.integers(2, 4))
 def test_assignment_is_the_angular_gaussian_posterior(rng, d):
     x, roots, prior = planes(rng, d), matrices(rng, 2, d, 3 * d), rng.random((3, 2, 64)) + 0.1
     shapes = roots @ roots.conj().swapaxes(2, 3)

@@ -10,6 +10,7 @@ import headwater as hw
 from headwater.core import arrays
 from headwater.separate._convolutive import spectra
 from headwater.separate._convolutive.evidence import moved
+from headwater.separate.spectrograms import turns
 from headwater.trust import _case
 from tests.support import data_file, matched
 
@@ -69,13 +70,38 @@ def test_the_talkers_are_counted(talkers, channels):
     assert matched(model.transform(x), truth).min() > 0.95
 
 
-def test_more_talkers_than_microphones_are_masked_and_it_says_so(tmp_path):
-    truth, x = room(3, 2, reverberation=0.1)
-    hw.save(fitted(x, 3), tmp_path / "m.hw")
+def test_more_talkers_than_microphones_are_separated_and_it_says_so(tmp_path, monkeypatch):
+    truth, x = room(3, 2, seconds=4, reverberation=0.1)
+    with pytest.warns(hw.HeadwaterWarning, match="copy"):
+        hw.save(fitted(x := x[:, [0, 1, 0]], 3), tmp_path / "m.hw")
     model = hw.load(tmp_path / "m.hw")
-    assert matched(model.transform(x), truth).min() > 0.8
-    assert missed(model.remove(x, [0, 1])[:, 0], model.transform(x)[:, 2]) < 1e-3
-    assert "separated by masks" in " ".join(hw.audit(model, x).notes)
+    sources = model.transform(x)
+    assert matched(sources, truth).min() > 0.88
+    for channel in (0, 2):
+        assert missed(model.remove(x, [0, 1])[:, channel], sources[:, 2]) < 0.1
+    assert missed(sources.sum(axis=1), x[:, 0]) < 1e-3
+    assert "no fixed filter" in " ".join(model.assumptions().notes)
+    monkeypatch.setattr(arrays, "_BLOCK_CELLS", 30_000)
+    assert missed(model.transform(x), sources) < 0.02
+
+
+def test_four_talkers_in_a_stereo_recording():
+    data_file("sisec")
+    from benchmarks.separate.scenes import sisec
+
+    truth, x = sisec()
+    correlations = matched(hw.ConvolutiveICA(4).fit_transform(x), truth)
+    assert np.mean(10 * np.log10(correlations**2 / (1 - correlations**2))) > 4.8
+
+
+def test_turns_ignore_leaks_short_gaps_and_clicks(rng):
+    seconds = np.arange(10 * RATE) / RATE
+    first = (seconds < 4) & (np.abs(seconds - 2) > 0.1)
+    second = (seconds > 7) | (np.abs(seconds - 5) < 0.01)
+    voices = rng.normal(size=(len(seconds), 3)) * np.c_[first, second, 0 * first]
+    heard = turns(voices @ [[1, 0.2, 0], [0.2, 1, 0], [0, 0, 1]], RATE)
+    np.testing.assert_allclose(np.vstack(heard), [[0, 4], [7, 10]], atol=0.06)
+    assert [len(spans) for spans in heard] == [1, 1, 0]
 
 
 def test_dereverberation_empties_the_pauses():
@@ -168,6 +194,10 @@ def test_the_command_finds_the_delays_and_writes_sound(scene, run):
     assert matched(found, truth).min() > 0.95
     assert np.abs(found).max() < 0.999
     assert Path("out/report.html").read_text(encoding="utf-8").count("<audio") == 3
+    for told, spans in zip(
+        result["speaking_times"], hw.load("out/model.hw").speaking_times(x), strict=True
+    ):
+        assert np.diff(told).sum() == pytest.approx(np.diff(spans).sum(), abs=0.1)
     run("apply", "out/model.hw", "room.wav", "--remove", 0, "--out", "less.wav")
     assert matched(soundfile.read("less.wav")[0][:, :1], found[:, 1:]) > 0.99
     soundfile.write("fast.wav", x / 20, 2 * RATE)

@@ -18,6 +18,7 @@ from headwater.kernels.simd import fma, lane_sum, lanes, load, maximum, minimum,
 
 FRAMES = 16
 NOW = (0,)
+_WIENER_LOADING = 1e-6  # of a covariance, for a factor in float32
 
 
 def _by_bin(work: Callable[..., None], x: Array, *others: Array | float) -> None:
@@ -355,3 +356,60 @@ def assign(x: Array, shapes: Array, prior: Array, loading: float = 1e-5) -> tupl
     prior = np.ascontiguousarray(prior, np.float32)
     _by_bin(_assign, x, np.ascontiguousarray(shapes), prior, loading, masks, distances)
     return masks, distances
+
+
+@borrower
+def _copy(source: Array, start: int, step: int, target: Array, at: int, stride: int) -> None:
+    """One vector from each plane, between spectra and a buffer."""
+    for plane in range(2 * len(target)):
+        store(target, at + plane * stride, load(source, start + plane * step))
+
+
+@borrower
+def _inverted(x: Array, total: Array, room: tuple[Array, ...], y: Array, outer: Array) -> None:
+    """For one bin: y = Σ⁻¹ x and y yᴴ, and Σ⁻¹ in the place of `total`, which holds Σ."""
+    (d, _, frames), (c, solved, column, product), width = x.shape, room, lanes(x)
+    for t in range(0, frames, width):
+        _copy(total, t, frames, c, 0, width)
+        h.factor(c, d, _WIENER_LOADING)
+        _copy(x, t, frames, solved, 0, width)
+        h.solve(c, d, solved)
+        _copy(solved, 0, width, y, t, frames)
+        for j in range(d):
+            for i in range(d):
+                h.put(column, i, h.constant(c, i == j), 1.0)
+            h.solve(c, d, column)
+            for i in range(d):
+                h.put(column, i, h.conjugate(h.get(column, i)), 1.0)  # which makes it row j
+                both = h.plus(h.constant(c, 0.0), h.get(solved, j), h.conjugate(h.get(solved, i)))
+                h.put(product, i, both, 1.0)
+            _copy(column, 0, width, total[j * d : (j + 1) * d], t, frames)
+            _copy(product, 0, width, outer[j * d : (j + 1) * d], t, frames)
+
+
+@kernel
+def _wiener(
+    first: int, last: int, x: Array, shapes: Array, v: Array, y: Array, ratio: Array, slope: Array
+) -> None:
+    _, d, _, frames = x.shape
+    c, outer = np.empty((d * d, 2, lanes(x)), np.float32), np.empty((2 * d * d, frames), np.float32)
+    room, planes = (c, c[:d].copy(), c[:d].copy(), c[:d].copy()), (d * d, 2, frames)
+    for f in range(first, last):
+        total = shapes[f].T @ v[f]
+        _inverted(x[f], total.reshape(planes), room, y[f], outer.reshape(planes))
+        ratio[f] = (shapes[f] @ outer) / (shapes[f] @ total)
+        slope[f] = v[f] @ (outer - total).T
+
+
+def wiener(x: Array, shapes: Array, variances: Array) -> tuple[Array, Array, Array]:
+    """What is needed of Gaussian points whose covariance Σ is a sum over sources of v R.
+
+    `shapes` are the sources' matrices R, and `variances` is (bins, sources, frames). It returns
+    the spectra y = Σ⁻¹ x; the ratios yᴴ R y / tr(Σ⁻¹ R), which are 1 where v is at its best; and
+    the log-likelihood's slope in each R, the sum of v (y yᴴ - Σ⁻¹) over the frames.
+    """
+    variances = np.ascontiguousarray(variances, np.float32)
+    pairs = shapes.astype(np.complex64, order="C").view(np.float32).reshape(*shapes.shape[:2], -1)
+    y, ratio, slope = np.empty_like(x), np.empty_like(variances), np.empty_like(pairs)
+    _by_bin(_wiener, x, pairs, variances, y, ratio, slope)
+    return y, ratio, slope.view(np.complex64).reshape(shapes.shape)

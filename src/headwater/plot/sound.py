@@ -1,13 +1,13 @@
-"""Spectrograms of a mixture and its sources."""
+"""Spectrograms of a mixture and its sources, and when each sounds."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from headwater.core.arrays import Array
 from headwater.kernels.stft import OVERLAP, frame_near, power, stft
-from headwater.plot.style import blank, tidy
+from headwater.plot.style import INK, blank, tidy
 from headwater.separate.spectrograms import heard_bins
 
 _FRAME = 0.032  # seconds
@@ -32,4 +32,15 @@ def draw_spectrograms(
         )
         tidy(axes, title, "time (s)" if axes is rows[-1] else "", "kHz")
     tidy(figure.colorbar(image, ax=rows, aspect=40, pad=0.01).ax, ylabel="dB")
+    return figure
+
+
+def draw_turns(turns: Sequence[Array], seconds: float, figure: Figure | None) -> Figure:
+    """A lane for each source, with a bar for each of its (start, end) pairs."""
+    figure = blank(figure, 10, 0.7 + 0.35 * len(turns))
+    axes = figure.subplots()
+    for k, (starts, ends) in enumerate(map(np.transpose, turns)):
+        axes.barh(k, ends - starts, 0.6, starts, color=INK)
+    axes.set(xlim=(0, seconds), ylim=(len(turns) - 0.5, -0.5), yticks=range(len(turns)))
+    tidy(axes, "", "time (s)", "component")
     return figure

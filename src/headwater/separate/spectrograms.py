@@ -17,6 +17,10 @@ _SHORTEST_PAUSE = 10  # steps
 _OVER_FLOOR = 1.6
 _FAINT = 2e-3
 _BELOW = 0.2
+# A source sounds while it has these shares of its usual power, and of the sources' mean at the time.
+_SOUNDING = 0.03
+_OVER_LEAKS = 0.2
+_SHORTEST_GAP = 15  # steps
 # The limit of `crowding` and its weights, set on scenes with 2 to 4 microphones.
 CROWDED = 0.1
 _OF_PURER = 0.4
@@ -37,6 +41,11 @@ def centred_unit(values: Array) -> Array:
 def nearby(values: Array, reach: int) -> Array:
     """The mean of the rows within `reach` of each, with the ends mirrored."""
     return uniform_filter1d(values, 2 * reach + 1, axis=0)
+
+
+def shares_of(powers: Array) -> Array:
+    """Each source's share of each point."""
+    return powers / powers.sum(axis=1, keepdims=True)
 
 
 def merged(powers: Array, count: int) -> Array:
@@ -64,6 +73,21 @@ def without_pauses(heard: Array, rate: float, *alike: Array) -> list[Array]:
     kept = np.pad(~pauses.repeat(step), (0, heard.shape[1] % step), "edge")
     fade = uniform_filter1d(kept.astype(np.float32), step)[kept] * 2 - 1  # so that no join clicks
     return [np.ascontiguousarray(signals[:, kept] * fade) for signals in (heard, *alike)]
+
+
+def turns(sources: Array, rate: float) -> list[Array]:
+    """For each of (samples, sources), the seconds at which it starts and stops sounding."""
+    step = int(np.clip(_STEP * rate, 1, len(sources)))
+    blocks = sources[: len(sources) // step * step].T.reshape(sources.shape[1], -1, step)
+    level = np.nan_to_num(np.vecdot(blocks, blocks)).astype(float)
+    level = uniform_filter1d(level, _STEPS_SMOOTHED).clip(0)
+    # Above its mean a source is mostly in a turn, however few it has.
+    level /= np.array([[np.median(row[row >= 0.99 * row.mean()]) or 1] for row in level])
+    sounding = level > np.maximum(_SOUNDING, _OVER_LEAKS * level.mean(axis=0))
+    quiet = np.pad(~sounding, ((0, 0), (_SHORTEST_GAP, _SHORTEST_GAP)), constant_values=True)
+    sounding = ~binary_opening(quiet, np.ones((1, _SHORTEST_GAP), bool))
+    edges = np.diff(binary_opening(sounding, np.ones((1, _SHORTEST_PAUSE), bool)))
+    return [(np.flatnonzero(row) + 1 - _SHORTEST_GAP).reshape(-1, 2) * step / rate for row in edges]
 
 
 def band_powers(signals: Array, rate: float) -> Array:

@@ -26,9 +26,10 @@ from headwater.plot.nonlinear import (
 )
 from headwater.plot.panels import busiest
 from headwater.plot.scene import Scene
-from headwater.plot.sound import draw_spectrograms
+from headwater.plot.sound import draw_spectrograms, draw_turns
 from headwater.separate.contract import Decoding, ViewSeparator
 from headwater.separate.registry import Method
+from headwater.separate.spectrograms import turns
 from headwater.trust import Audit, sampled
 
 # These keep a report small enough to send.
@@ -192,6 +193,23 @@ def _target_details(model: "hw.CausalICA") -> Details:
     }
 
 
+def _speaking_details(sources: Array, rate: float) -> Details:
+    each, seconds = turns(sources, rate), len(sources) / rate
+    totals = [np.diff(spans).sum() for spans in each]
+    rows = [
+        [str(k), str(len(each[k])), f"{total:.1f}", f"{total / seconds:.0%}"]
+        for k, total in enumerate(totals)
+    ]
+    section = Section(
+        "Speaking times",
+        "When each source sounds, by its loudness, with gaps under 0.3 s closed. A source that is "
+        "not pure can seem to speak along with another. --json lists every turn.",
+        [["component", "turns", "seconds", "of the time"], *rows],
+        partial(draw_turns, each, seconds),
+    )
+    return [section], {"speaking_times": each}
+
+
 def _model_details(fit: FitOutcome, given: Input, display: Display | None, seed: int) -> Details:
     """What only some kinds of model have."""
     model = fit.model
@@ -208,7 +226,10 @@ def _model_details(fit: FitOutcome, given: Input, display: Display | None, seed:
         draw=partial(draw_sensors, model, fit.data.values, given.names),
         html_only=True,
     )
-    return [curves] if hasattr(model, "straighten") else [], {
+    sections, facts = [curves] if hasattr(model, "straighten") else [], dict[str, object]()
+    if display and display.audible and hasattr(model, "speaking_times"):
+        sections, facts = _speaking_details(display.scene.sources, model.rate_)
+    return sections, facts | {
         "rank": model.rank_,
         "converged": getattr(model, "converged_", None),
         "explained_variance_ratio": model.explained_variance_ratio_,

@@ -6,7 +6,6 @@ At each frequency the directions follow a mixture of complex angular central Gau
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
@@ -16,10 +15,10 @@ from headwater.core.arrays import Array
 from headwater.kernels import bins
 from headwater.kernels.stft import OVERLAP, power, stft
 from headwater.separate._convolutive.spectra import Sound, Spectra, directions
-from headwater.separate.spectrograms import centred_unit, merged, nearby
+from headwater.separate.spectrograms import centred_unit, merged, nearby, shares_of
 
 _FIRST_FRAME = 0.192  # seconds, for the first masks
-_GUIDED_FRAME = 0.256  # seconds, for those that a linear filter guides
+LONG_FRAME = 0.256  # seconds, for those that earlier estimates guide
 _LOADING = 1e-4  # of a class's matrix, which keeps it invertible
 _LEAST_WEIGHT = 1e-4  # of a class, so that none is ruled out for good
 _BANDS = 96  # in the speech band
@@ -30,12 +29,12 @@ _MOST_FRAMES_COMPARED = 512
 _MOST_BINS_COMPARED = 768
 
 
-def _by_frame(masks: Array, heard: int, reach: int = _NEAR) -> Array:
+def _by_frame(masks: Array, heard: int, reach: int = _NEAR, guide: Array | float = 1.0) -> Array:
     """Each class's mean over the frequencies that are within so many bands."""
     width = max(heard // _BANDS, 1)
     bands = merged(masks, width) / width
     shares = nearby(bands, min(reach, len(bands))) + _LEAST_WEIGHT
-    return shares.repeat(width, axis=0)[: len(masks)]
+    return guide * shares.repeat(width, axis=0)[: len(masks)]
 
 
 def _by_bin(masks: Array) -> Array:
@@ -115,44 +114,34 @@ def _first_masks(spectra: Spectra, count: int) -> Array:
     return state[0]
 
 
-def _guided(spectra: Spectra, points: Array, estimates: Array) -> Array:
-    """Better masks, whose prior is the output of the linear filter nearest to these estimates."""
-    nearest = bins.regression(spectra.white, stft(estimates, spectra.frame))
-    powers = power(bins.filtered(nearest, spectra.white)) + 1e-20
-    shares = powers / powers.sum(axis=1, keepdims=True)
-    guide, ones = np.sqrt(shares), np.ones_like(shares)
-    return _em(points, shares, ones, lambda masks: guide * _by_frame(masks, spectra.heard), 3)[0]
+def masked(sound: Sound, count: int, seconds: float = _FIRST_FRAME) -> Array:
+    """(sources, samples): what the first masks leave of the first microphone."""
+    spectra = sound.spectra(seconds, count)
+    return spectra.masked(_first_masks(spectra, count))
 
 
-class Clusters(NamedTuple):
-    spectra: Spectra
-    masks: Array  # (bins, sources, frames)
-    estimates: Array  # (sources, samples): what they leave of the first microphone
+def guided(sound: Sound, estimates: Array) -> Array:
+    """Better estimates, where there is a microphone for each source.
 
-    @classmethod
-    def of(cls, sound: Sound, count: int) -> "Clusters":
-        if count == 1:
-            spectra = sound.spectra(_GUIDED_FRAME, count)
-            return cls(spectra, np.ones_like(spectra.first[:, :, 0]), sound.signals[:1])
-        spectra = sound.spectra(_FIRST_FRAME, count)
-        masks = _first_masks(spectra, count)
-        estimates = spectra.masked(masks)
-        if count <= len(sound.signals):
-            spectra = sound.spectra(_GUIDED_FRAME, count)
-            points = directions(spectra.white)
-            for _ in range(2):
-                masks = _guided(spectra, points, estimates)
-                estimates = spectra.masked(masks)
-        return cls(spectra, masks, estimates)
+    The masks' prior is the output of the linear filter that is nearest to the last estimates.
+    """
+    spectra = sound.spectra(LONG_FRAME, len(estimates))
+    points = directions(spectra.white)
+    for _ in range(2):
+        nearest = bins.regression(spectra.white, stft(estimates, spectra.frame))
+        shares = shares_of(power(bins.filtered(nearest, spectra.white)) + 1e-20)
+        prior = partial(_by_frame, heard=spectra.heard, guide=np.sqrt(shares))
+        estimates = spectra.masked(_em(points, shares, np.ones_like(shares), prior, 3)[0])
+    return estimates
 
-    def shapes(self) -> Array:
-        """The classes' matrices, at unit trace."""
-        points = directions(self.spectra.white)
-        shapes = bins.covariances(points, self.masks)
-        for _ in range(3):
-            distances = bins.assign(points, shapes, self.masks, _LOADING)[1]
-            shapes = bins.covariances(points, self.masks / distances)
-        return shapes / (np.einsum("fkii->fk", shapes).real[..., None, None] + 1e-30)
+
+def shapes_of(points: Array, masks: Array) -> Array:
+    """The classes' matrices, at unit trace."""
+    shapes = bins.covariances(points, masks)
+    for _ in range(3):
+        distances = bins.assign(points, shapes, masks, _LOADING)[1]
+        shapes = bins.covariances(points, masks / distances)
+    return shapes / (np.einsum("fkii->fk", shapes).real[..., None, None] + 1e-30)
 
 
 def posterior(white: Array, shapes: Array, heard: int) -> Array:
@@ -160,8 +149,7 @@ def posterior(white: Array, shapes: Array, heard: int) -> Array:
     points, prior = directions(white), np.ones((1, shapes.shape[1], white.shape[3]))
     masks = likelihood = bins.assign(points, shapes, prior, _LOADING)[0]
     for _ in range(5):
-        masks = likelihood * _by_frame(masks, heard)
-        masks /= masks.sum(axis=1, keepdims=True)
+        masks = shares_of(_by_frame(masks, heard, guide=likelihood))
     return masks
 
 

@@ -13,20 +13,19 @@ from headwater.core.parallel import serial_blas
 from headwater.core.progress import progress
 from headwater.core.result import LimitCheck
 from headwater.core.validation import Data, RandomState, check_count, check_positive
-from headwater.kernels import bins
-from headwater.kernels.stft import istft, stft
 from headwater.separate._convolutive import filters
-from headwater.separate._convolutive.clustering import Clusters, posterior
+from headwater.separate._convolutive.clustering import LONG_FRAME, guided, masked
 from headwater.separate._convolutive.evidence import measure
 from headwater.separate._convolutive.filters import convolved, separating
 from headwater.separate._convolutive.spectra import Sound, check_microphones, excerpts, working
+from headwater.separate._convolutive.wiener import STEPS, Room
 from headwater.separate.base import DEFAULT_CRITERIA, BaseSeparator, Saved
 from headwater.separate.contract import Assumptions, Premise, State
 from headwater.separate.spectrograms import (
     CROWDED,
     closest,
     crowding,
-    heard_bins,
+    turns,
     unexplained,
     without_pauses,
 )
@@ -43,21 +42,25 @@ _SLIVER = 0.6  # of the sources' mean power: masks can carve this much out of ec
 
 
 class Fit(NamedTuple):
-    clusters: Clusters
     filters: Array | None  # None if there are too few microphones for any
     frame: int
     sources: Array
 
     @classmethod
     def of(cls, sound: Sound, count: int, sweeps: int) -> "Fit":
+        frame, microphones = sound.frame(LONG_FRAME, count), len(sound.signals)
+        if count == 1:
+            return cls(
+                np.eye(1, microphones, dtype=np.float32)[..., None], frame, sound.signals[:1]
+            )
         with progress(f"Separating {count} sources", 2) as advance:
-            clusters = Clusters.of(sound, count)
+            estimates = masked(sound, count)
             advance()
-            if count > len(sound.signals):
-                return cls(clusters, None, clusters.spectra.frame, clusters.estimates)
-            filters, frame = separating(sound, clusters.estimates, sweeps)
+            if count > microphones:
+                return cls(None, frame, estimates)
+            filters, frame = separating(sound, guided(sound, estimates), sweeps)
             advance()
-        return cls(clusters, filters, frame, convolved(filters, sound.signals))
+        return cls(filters, frame, convolved(filters, sound.signals))
 
 
 def _explains_all(fit: Fit, sound: Sound) -> bool:
@@ -102,7 +105,8 @@ class ConvolutiveICA(BaseSeparator):
 
     It clusters time-frequency points by the direction that they come from, and refines the result
     into one fixed filter for each source by maximum likelihood. With more sources than microphones
-    no such filter exists, and the clusters' masks do the separating. Sources must stay in place.
+    no such filter exists. Each then gets a spatial covariance at every frequency, and a Wiener
+    filter that changes from frame to frame does the separating. Sources must stay in place.
 
     Parameters
     ----------
@@ -153,6 +157,7 @@ class ConvolutiveICA(BaseSeparator):
         "_taps": int,
         "_response_taps": int,
         "_masked_bins": int,
+        "_wiener_steps": int,
         "filters_": ("n_components_", "n_features_in_", "_taps"),
         "responses_": ("n_features_in_", "n_components_", "_response_taps"),
         "_whitening": ("_masked_bins", "rank_", "n_features_in_", "_parts"),
@@ -216,7 +221,7 @@ class ConvolutiveICA(BaseSeparator):
 
     def _keep(self, sound: Sound, fit: Fit, signals: Array, live: list[int]) -> None:
         """Finish the fit and store it, for all the `signals` and not just the `live` ones."""
-        clusters, unmixing, frame, sources = fit
+        unmixing, frame, sources = fit
         count, rank = len(sources), len(live)
         whitening, shapes = np.zeros((0, rank, rank)), np.zeros((0, count, rank, rank))
         if unmixing is None:
@@ -226,7 +231,8 @@ class ConvolutiveICA(BaseSeparator):
                     f"{count}. Do without it, or fit fewer sources."
                 )
             unmixing = np.zeros((count, rank, 0), np.float32)
-            whitening, shapes = clusters.spectra.whitening, clusters.shapes()
+            whitening, shapes, _ = room = Room.of(sound, sources)
+            sources = room.images(sound.signals, sound.rate)[:, 0]
         elif self.dereverberate:
             unmixing = filters.dereverberating(sound, unmixing)
             sources = convolved(unmixing, sound.signals)
@@ -240,7 +246,7 @@ class ConvolutiveICA(BaseSeparator):
         self._taps, self._response_taps = unmixing.shape[2], self.responses_.shape[2]
         self._masked_bins, self._first, self.frame_ = len(shapes), live[0], frame
         self.rate_, self._seconds = sound.rate, signals.shape[1] / sound.rate
-        self.n_components_, self.rank_ = count, rank
+        self.n_components_, self.rank_, self._wiener_steps = count, rank, STEPS
 
     @property
     def masked_(self) -> bool:
@@ -250,7 +256,12 @@ class ConvolutiveICA(BaseSeparator):
         super().restore(state)
         frames_agree = self._masked_bins == (self.frame_ // 2 + 1) * self.masked_
         sound = self.frame_ > 0 == self.frame_ % 4 and self.rate_ > 0 and self.rank_ > 0
-        if not (frames_agree and sound and self._taps % 2 != self.masked_):
+        if not (
+            frames_agree
+            and sound
+            and 0 <= self._wiener_steps <= STEPS
+            and self._taps % 2 != self.masked_
+        ):
             raise InputError("its filters do not match its frames")
         if not 0 <= self._first < self.n_features_in_ or not self._response_taps % 2:
             raise InputError("its responses do not match its channels")
@@ -263,8 +274,8 @@ class ConvolutiveICA(BaseSeparator):
             f"Record at least {_FEWEST_SECONDS:g} s, and if possible 10, or correct the rate.",
         )
         masks = (
-            f"There are {self.n_components_} sources for {self.rank_} microphones, so they were "
-            "separated by masks. Where two sound at once at one frequency, each takes some of both."
+            f"There are {self.n_components_} sources for {self.rank_} microphones, so no fixed "
+            "filter separates them. Where several sound at once, each takes some of the others."
         )
         return Assumptions(
             frozenset({"position"}),
@@ -283,46 +294,54 @@ class ConvolutiveICA(BaseSeparator):
         A dereverberating model is fitted afresh without that, as its sources would differ from
         masked ones.
         """
-        count, probe = self.n_components_, self._unfitted().set_params(dereverberate=False)
-        if count != self.rank_:
+        if self.n_components_ != self.rank_ or self.rank_ == MOST_SOURCES:
             return 0.0
+        centred = ((channels - channels.mean(axis=0)).T / self.scale_.max()).astype(np.float32)
         try:
             with silenced():
-                filtered = (
-                    probe.fit_transform(channels).T
-                    if self.dereverberate
-                    else self.unmixed(channels).T
-                )
-                masked = probe.set_params(n_components=count + 1).fit_transform(channels).T
-        except InputError:  # the model has the most that can be fitted, or microphones have died
+                plain = self._unfitted().set_params(dereverberate=False)
+                filtered = (plain.fit(channels) if self.dereverberate else self).unmixed(channels)
+                heard, filtered = without_pauses(centred, self.rate_, filtered.T)
+                live = working(heard, self.rate_, [""] * len(heard))
+        except InputError:  # microphones have died
             return 0.0
-        centred = (channels - channels.mean(axis=0)).T
-        _, filtered, masked = without_pauses(centred, self.rate_, filtered, masked)
-        return crowding(filtered, masked, self.rate_)
+        return crowding(
+            filtered, masked(Sound(heard[live], self.rate_), self.rank_ + 1), self.rate_
+        )
 
     def describe(self) -> str:
-        how = "masks, for want of microphones," if self.masked_ else "filters"
+        how = "changing filters" if self.masked_ else "filters"
         said = f"{how} from {counted(self.rank_, 'microphone')}"
         said += f", in frames of {1000 * self.frame_ / self.rate_:.0f} ms"
         if self.dereverberate:
             said += ", dereverberated"
         return said if self.n_components else f"{said}; the number of sources was estimated"
 
-    def _masking(self, run: Array) -> tuple[Array, Array]:
-        """The masks, and the spectra of the centred channels in units of the loudest."""
-        spectra = stft(np.nan_to_num(run - self.mean_).T / self.scale_.max(), self.frame_)
-        white = bins.filtered(self._whitening @ [1, 1j], spectra)
-        heard = heard_bins(self.frame_, self.rate_)
-        return posterior(white, self._shapes @ [1, 1j], heard)[:, :, None], spectra
-
-    def _signals(self, spectra: Array, samples: int) -> Array:
-        return istft(spectra, samples).T.astype(float) * self.scale_.max()
+    def _images(self, run: Array) -> Array:
+        """(sources, samples, channels): each source as each microphone hears it."""
+        room = Room(self._whitening @ [1, 1j], self._shapes @ [1, 1j], self._wiener_steps)
+        unit = self.scale_.max()
+        return unit * room.images(np.nan_to_num(run - self.mean_).T / unit, self.rate_).mT
 
     def unmixed(self, run: Array) -> Array:
-        if not self.masked_:
-            return convolved(self.filters_, np.nan_to_num(run - self.mean_).T).T
-        masks, spectra = self._masking(run)
-        return self._signals(masks * spectra[:, self._first, None], len(run))
+        if self.masked_:
+            return self._images(run)[..., self._first].T
+        return convolved(self.filters_, np.nan_to_num(run - self.mean_).T).T
+
+    def speaking_times(self, X: Data) -> list[Array]:
+        """Find when each source sounds, by its loudness. Speech is not told from other sound.
+
+        Parameters
+        ----------
+        X : (samples, microphones)
+
+        Returns
+        -------
+        list of (turns, 2) arrays
+            For each source, the seconds at which its turns start and end. Gaps under 0.3 s are
+            part of a turn.
+        """
+        return turns(np.asarray(self.transform(X)), self.rate_)
 
     def mixed(self, sources: Array) -> Array:
         return convolved(self.responses_, sources.T.astype(float)).T + self.mean_
@@ -330,11 +349,9 @@ class ConvolutiveICA(BaseSeparator):
     def contribution(self, run: Array, components: list[int]) -> Array:
         if not components:
             return np.zeros(run.shape)
-        if not self.masked_:
-            sources = self.unmixed(run)[:, components]
-            return convolved(self.responses_[:, components], sources.T).T
-        masks, spectra = self._masking(run)
-        return self._signals(masks[:, components].sum(axis=1, keepdims=True) * spectra, len(run))
+        if self.masked_:
+            return self._images(run)[components].sum(axis=0)
+        return convolved(self.responses_[:, components], self.unmixed(run)[:, components].T).T
 
     def _unfitted(self) -> Self:
         return super()._unfitted().set_params(rate=self.rate_)

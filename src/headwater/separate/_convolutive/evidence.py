@@ -18,6 +18,7 @@ from headwater.separate.spectrograms import (
     centred_unit,
     heard_bins,
     merged,
+    shares_of,
     togetherness,
     unexplained,
     without_pauses,
@@ -56,7 +57,7 @@ def _leak(powers: Array) -> Array:
 def _swapped(powers: Array) -> Array:
     """The power of each source in bands that come and go with another source, and not with it."""
     bands = merged(powers, 2)
-    activity = centred_unit(bands / bands.sum(axis=1, keepdims=True))
+    activity = centred_unit(shares_of(bands))
     voting = activity * (np.arange(len(bands)) < 0.75 * len(bands))[:, None, None]
     match = activity @ centred_unit(voting.sum(axis=0) - voting).mT
     rival = np.where(np.eye(bands.shape[1]), -np.inf, match).max(axis=2)
@@ -114,7 +115,7 @@ def measure(
     powers = band_powers(sources, rate)
     total = powers.sum(axis=(0, 2))
     smooth = uniform_filter1d(powers, 3, axis=2).clip(powers.min())
-    alone = (smooth**2 / smooth.sum(axis=1, keepdims=True)).sum(axis=(0, 2)) / total
+    alone = (smooth * shares_of(smooth)).sum(axis=(0, 2)) / total
     floor = np.quantile(smooth, _QUIETEST, axis=2).min(axis=1).sum() * powers.shape[2]
     together, movement, swapped = (
         togetherness(powers),
@@ -156,7 +157,7 @@ def measure(
         LimitCheck.at_most("crowding", crowding(channels), CROWDED),
         f"There seem to be more sources than the {count} microphones, or strong noise or echoes "
         "that act as one. Filters cannot cancel it, so it is spread over the others.",
-        f"Add a microphone, or fit {count + 1} components, which masks then separate.",
+        f"Add a microphone, or fit {count + 1} components, which then come out less cleanly.",
         "blend",
     )
     # The nats that Gaussian envelopes with these correlations would share.

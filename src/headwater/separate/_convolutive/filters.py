@@ -92,8 +92,6 @@ def separating(sound: Sound, estimates: Array, sweeps: int) -> tuple[Array, int]
     Spare microphones cancel a source's own late echoes along with the other sources. Regressing
     the first microphone on several frames of each source puts them back.
     """
-    if len(estimates) == 1:
-        return np.eye(1, len(sound.signals), dtype=np.float32)[..., None], sound.frame(0.256, 1)
     spectra, w = _spectra_for(sound, estimates)
     _refine(spectra, w, sound.rate, sweeps)
     gains = bins.regression(bins.filtered(w, spectra.white), spectra.first)[:, 0, :, None]

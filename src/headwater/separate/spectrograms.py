@@ -17,7 +17,7 @@ _SHORTEST_PAUSE = 10  # steps
 _OVER_FLOOR = 1.6
 _FAINT = 2e-3
 _BELOW = 0.2
-# A source sounds while it has these shares of its usual power, and of the sources' mean at the time.
+# A source sounds above these shares of its usual power, and of the sources' mean at the time.
 _SOUNDING = 0.03
 _OVER_LEAKS = 0.2
 _SHORTEST_GAP = 15  # steps

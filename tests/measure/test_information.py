@@ -66,6 +66,15 @@ def test_the_split_adds_up_to_the_closed_form(n, d, seed):
     assert sum(e.value for e in parts[2].dimensions) == pytest.approx(parts[2].value, abs=1e-4)
 
 
+def test_the_splits_standard_error_is_the_scatter_of_its_values():
+    q = Mixture([[1.0, -2.0]], cov=[[0.5, 0.1], [0.1, 0.5]])
+    parts = [
+        measure.kl_split(q, n_samples=200, random_state=k).dimension_wise_kl for k in range(40)
+    ]
+    scatter = np.std([part.value for part in parts])
+    assert np.mean([part.stderr for part in parts]) == pytest.approx(scatter, rel=0.3)
+
+
 @quiet
 def test_the_split_under_other_priors(rng):
     q = Mixture(rng.normal(size=(200, 2)), std=0.5)

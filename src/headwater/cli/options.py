@@ -135,9 +135,8 @@ def grouped(
 
 def reads(options: Mapping[str, Any]) -> Callable[[Handler], Handler]:
     """Give a command these reading options, which reach it as its one argument `reading`."""
-    defaults = ReadOptions()
     declared = [
-        keyword_option(name, kind, getattr(defaults, name)) for name, kind in options.items()
+        keyword_option(name, kind, getattr(ReadOptions, name)) for name, kind in options.items()
     ]
     return grouped("reading", ReadOptions, declared)
 

@@ -29,11 +29,11 @@ def is_counter(labels: Sequence[str]) -> bool:
 
 def by_row(held: Mapping[Any, object]) -> list[str] | None:
     """From a map of each label to its row, or of each row to its label."""
-    for pairs in (dict(zip(map(str, held.values()), held, strict=True)), held):
-        labels = {str(row): str(label) for row, label in pairs.items()}
-        rows = list(map(str, range(len(held))))
+    rows = list(map(str, range(len(held))))
+    for numbers, names in ((held.values(), held), (held, held.values())):
+        labels = dict(zip(map(str, numbers), names, strict=True))
         if set(labels) == set(rows):
-            return [labels[row] for row in rows]
+            return [str(labels[row]) for row in rows]
     return None
 
 

@@ -37,7 +37,6 @@ from headwater.measure._mixture.monte_carlo import (
     Average,
     MonteCarlo,
     heavy_tailed,
-    to_target_stderr,
     within,
 )
 from headwater.measure._mixture.priors import OUTSIDE, Prior, PriorDensity
@@ -174,7 +173,8 @@ def _lower_limit(mc: MonteCarlo, f: Generator, prior: PriorDensity, log_prior: A
     left_out = mc.joint.left_out - log_prior
     if f.power == 2:  # as log(1 + χ²), which is at least KL; leaving one out is unbiased here
         top = float(left_out.max())
-        direct = mc.average(np.exp(left_out - top), 2 * np.exp(left_out - top)).low
+        ratios = np.exp(left_out - top)
+        direct = mc.average(ratios, influence=2 * ratios).low
         kl = _lower_limit(mc, KL, prior, log_prior)
         return max(kl, top + math.log(direct) if direct > 0 else 0.0)
     unseen = _variational(mc, f, left_out, mc.joint.high - log_prior, paired=True)
@@ -378,14 +378,12 @@ def divergence(
     >>> e.interval[0] < code.kl < e.interval[1]
     True
     """
-    q = as_mixture(q)
     generator = make_generator(f, alpha, beta)
+    mc = MonteCarlo(q, n_samples, population, random_state)
     measure = partial(
-        measure_divergence, f=generator, prior=PriorDensity(q, prior), proposal=proposal
+        measure_divergence, f=generator, prior=PriorDensity(mc.q, prior), proposal=proposal
     )
-    return with_warnings(
-        to_target_stderr(measure, q, n_samples, target_stderr, population, random_state)
-    )
+    return with_warnings(mc.to_target(measure, target_stderr)[0])
 
 
 @dataclass(frozen=True)

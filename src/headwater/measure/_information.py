@@ -24,7 +24,6 @@ from headwater.measure._mixture.monte_carlo import (
     MonteCarlo,
     Z,
     effective_count,
-    to_target_stderr,
     within,
 )
 from headwater.measure._mixture.priors import OUTSIDE, Prior, PriorDensity
@@ -44,9 +43,9 @@ def measure_entropy(mc: MonteCarlo) -> Estimate:
     return mc.estimate("entropy", value, high=mc.average(-mc.joint_low).high)
 
 
-def measure_mutual_information(mc: MonteCarlo) -> Estimate:
-    value = mc.average(mc.log_own - mc.joint.high)
-    high = mc.average(mc.log_own - mc.joint_low).high
+def measure_mutual_information(mc: MonteCarlo, control: Array | None = None) -> Estimate:
+    value = mc.controlled(mc.log_own - mc.joint.high, control)
+    high = mc.controlled(mc.log_own - mc.joint_low, control).high
     estimate = within(mc.estimate("mutual information", value, high=high), 0.0)
     ceiling = float(special.entr(mc.q.weights).sum())
     if mc.population and value.value > max(ceiling - 1, 0.8 * ceiling):
@@ -58,32 +57,26 @@ def measure_mutual_information(mc: MonteCarlo) -> Estimate:
     return estimate
 
 
-def _control(mc: MonteCarlo, terms: Array) -> Array | float:
-    """What to subtract from total correlation's terms: of mean 0, and most of their noise.
-
-    Where components do not overlap, a term is nearly log q(z|x) - log N(z), whose mean is known.
-    """
-    if not isinstance(mc.parts, Components) or len(mc.q) == 1 or mc.own_share < 0.5:
-        return 0.0
-    normal = mc.parts.diagonal
-    control = mc.log_own - normal.log_prob(mc.points)
-    centred = control - control.mean()
-    slope = centred @ terms / max(centred @ centred, 1e-20)
-    return slope * (control - mc.q.weights @ component_kl(mc.parts, normal))
-
-
-def measure_total_correlation(mc: MonteCarlo, controlled: bool = False) -> Estimate:
+def measure_total_correlation(mc: MonteCarlo, control: Array | None = None) -> Estimate:
     if mc.q.dim == 1:
         return Estimate("total correlation", 0.0, (0.0, 0.0))
-    joint = mc.joint.high
-    product = mc.marginals.high.sum(1)
-    terms = joint - product
-    control = _control(mc, terms) if controlled else 0.0
-    value = mc.average(terms - control, influence=terms)
-    low = mc.average(mc.joint_low - product).low
-    upper = joint - mc.marginals_low.sum(axis=1)
-    high = mc.average(upper - control, influence=upper).high
+    product = mc.marginals.high.sum(axis=1)
+    value = mc.controlled(mc.joint.high - product, control)
+    low = mc.controlled(mc.joint_low - product, control).low
+    high = mc.controlled(mc.joint.high - mc.marginals_low.sum(axis=1), control).high
     return within(mc.estimate("total correlation", value, low, high), 0.0)
+
+
+def _total_correlation_alone(mc: MonteCarlo) -> Estimate:
+    """With a control variate of its own, if the components barely overlap.
+
+    A term is then nearly log q(z|x) - log N(z), for a diagonal Gaussian N, and that mean is known.
+    """
+    if not isinstance(mc.parts, Components) or len(mc.q) == 1 or mc.own_share < 0.5:
+        return measure_total_correlation(mc)
+    normal = mc.parts.diagonal
+    known = mc.q.weights @ component_kl(mc.parts, normal)
+    return measure_total_correlation(mc, mc.log_own - normal.log_prob(mc.points) - known)
 
 
 def _from_few_draws(q: Mixture, population: bool, rng: np.random.Generator) -> Estimate | None:
@@ -93,12 +86,14 @@ def _from_few_draws(q: Mixture, population: bool, rng: np.random.Generator) -> E
             return None
         mc = MonteCarlo(q, _FEW_SAMPLES, population, rng)
         plain = mc.average(mc.joint.high - mc.marginals.high.sum(1))
-        estimate = measure_total_correlation(mc, controlled=True)
+        estimate = _total_correlation_alone(mc)
     usual = plain.monte_carlo * _FEW_SAMPLES / DEFAULT_SAMPLES
     return estimate if estimate.monte_carlo_stderr**2 <= usual else None
 
 
-def measure_dimension_wise_kl(mc: MonteCarlo, prior: PriorDensity) -> Estimate:
+def measure_dimension_wise_kl(
+    mc: MonteCarlo, prior: PriorDensity, control: Array | None = None
+) -> Estimate:
     log_prior = prior.coordinate_log_probs(mc.points)
     prior.check_normalised((log_prior - mc.marginals.high).ravel())
     if log_prior.min() <= OUTSIDE or (not mc.q._gaussian and kl_diverges(mc.q, prior)):
@@ -110,7 +105,7 @@ def measure_dimension_wise_kl(mc: MonteCarlo, prior: PriorDensity) -> Estimate:
     low = mc.marginals_low - log_prior
 
     def summed(quantity: str, columns: slice) -> Estimate:
-        value, bound = (mc.average(x[:, columns].sum(axis=1)) for x in (high, low))
+        value, bound = (mc.controlled(x[:, columns].sum(axis=1), control) for x in (high, low))
         return within(mc.estimate(quantity, value, bound.low, joint=False), 0.0)
 
     each = (summed(f"KL of dimension {j}", slice(j, j + 1)) for j in range(mc.q.dim))
@@ -145,35 +140,22 @@ class KLSplit(Result):
         return estimate_sections(list(vars(self).values()))
 
 
-def _shifted(estimate: Estimate, shift: float) -> Estimate:
-    low, high = estimate.interval
-    interval = (low + shift if low else 0.0, high + shift)
-    return within(replace(estimate, value=estimate.value + shift, interval=interval), 0.0)
-
-
 def measure_split(mc: MonteCarlo, prior: PriorDensity) -> KLSplit:
-    by_dimension = measure_dimension_wise_kl(mc, prior)
-    parts = [measure_mutual_information(mc), measure_total_correlation(mc)]
-    whole = mc.log_own - prior.log_prob(mc.points)
-    total = mc.average(whole)
+    terms = mc.log_own - prior.log_prob(mc.points)
+    total = mc.average(terms)
+    control = None
     if prior.gaussian:
-        # The total is known exactly, so each part is corrected by its regression on the draws'
-        # error in it. The slopes sum to 1, which makes the parts add up.
+        # The total is known exactly, so the draws' error in it is a control variate for each part.
+        # The parts' slopes on it sum to 1, so they add up to the exact total.
         total = mc.exact_average(component_kl(mc.parts, prior.gaussian))
-        error = total.value - whole.mean()
-        whole -= whole.mean()
-        marginals = mc.marginals.high - prior.coordinate_log_probs(mc.points)
-        product = mc.marginals.high.sum(axis=1)
-        terms = np.column_stack([mc.log_own - mc.joint.high, mc.joint.high - product, marginals])
-        shifts = (error * (whole @ terms) / max(whole @ whole, 1e-20)).tolist()
-        if mc.q.dim == 1:
-            shifts[1] = 0.0
-        parts = list(map(_shifted, parts, shifts))
-        each = tuple(map(_shifted, by_dimension.dimensions, shifts[2:]))
-        rest = total.value - sum(part.value for part in parts) - by_dimension.value
-        by_dimension = replace(_shifted(by_dimension, rest), dimensions=each)
-    whole_term = mc.estimate("KL term of the ELBO", total, joint=False)
-    return KLSplit(within(whole_term, 0.0), parts[0], parts[1], by_dimension)
+        control = terms - total.value
+    by_dimension = measure_dimension_wise_kl(mc, prior, control)  # first, since it may refuse
+    return KLSplit(
+        within(mc.estimate("KL term of the ELBO", total, joint=False), 0.0),
+        measure_mutual_information(mc, control),
+        measure_total_correlation(mc, control),
+        by_dimension,
+    )
 
 
 def entropy(
@@ -197,9 +179,8 @@ def entropy(
     Estimate
         In nats.
     """
-    return with_warnings(
-        to_target_stderr(measure_entropy, q, n_samples, target_stderr, population, random_state)
-    )
+    mc = MonteCarlo(q, n_samples, population, random_state)
+    return with_warnings(mc.to_target(measure_entropy, target_stderr)[0])
 
 
 def total_correlation(
@@ -229,14 +210,12 @@ def total_correlation(
     """
     q = as_mixture(q)
     rng = generator(random_state)
-    estimate = None
     if n_samples is None and target_stderr is None and q._gaussian and len(q) * q.dim >= _LARGE:
         estimate = _from_few_draws(q, population, rng)
-    count = DEFAULT_SAMPLES if n_samples is None else n_samples
-    measure = partial(measure_total_correlation, controlled=True)
-    return with_warnings(
-        estimate or to_target_stderr(measure, q, count, target_stderr, population, rng)
-    )
+        if estimate:
+            return with_warnings(estimate)
+    mc = MonteCarlo(q, DEFAULT_SAMPLES if n_samples is None else n_samples, population, rng)
+    return with_warnings(mc.to_target(_total_correlation_alone, target_stderr)[0])
 
 
 def mutual_information(
@@ -268,11 +247,8 @@ def mutual_information(
     >>> round(e.value, 2)
     0.34
     """
-    return with_warnings(
-        to_target_stderr(
-            measure_mutual_information, q, n_samples, target_stderr, population, random_state
-        )
-    )
+    mc = MonteCarlo(q, n_samples, population, random_state)
+    return with_warnings(mc.to_target(measure_mutual_information, target_stderr)[0])
 
 
 def dimension_wise_kl(
@@ -299,11 +275,9 @@ def dimension_wise_kl(
     Estimate
         The sum in nats, with each of the d terms in `dimensions`.
     """
-    q = as_mixture(q)
-    measure = partial(measure_dimension_wise_kl, prior=PriorDensity(q, prior))
-    return with_warnings(
-        to_target_stderr(measure, q, n_samples, target_stderr, population, random_state)
-    )
+    mc = MonteCarlo(q, n_samples, population, random_state)
+    measure = partial(measure_dimension_wise_kl, prior=PriorDensity(mc.q, prior))
+    return with_warnings(mc.to_target(measure, target_stderr)[0])
 
 
 def kl_split(
@@ -331,10 +305,9 @@ def kl_split(
     -------
     KLSplit
     """
-    q = as_mixture(q)
+    mc = MonteCarlo(q, n_samples, population, random_state)
     with serial_blas():
-        mc = MonteCarlo(q, n_samples, population, random_state)
-        split = measure_split(mc, PriorDensity(q, prior))
+        split = measure_split(mc, PriorDensity(mc.q, prior))
     for note in dict.fromkeys(note for part in vars(split).values() for note in part.notes):
         warn(note)
     return split
@@ -505,19 +478,13 @@ def latent_space(
     LatentSpace
         Its notes are printed with it, and are not raised as warnings.
     """
-    q = as_mixture(q)
-    rng = generator(random_state)
+    mc = MonteCarlo(q, n_samples, population, random_state)
+    q = mc.q
     generators = {name: _named_generator(name) for name in ("kl", *as_sequence(divergences))}
     density = PriorDensity(q, prior)
     notes = []
-    draws: dict[str, MonteCarlo] = {}
-
-    def kl(mc: MonteCarlo) -> Estimate:
-        draws["last"] = mc
-        return measure_divergence(mc, KL, density)
-
-    estimates = {"kl": to_target_stderr(kl, q, n_samples, target_stderr, population, rng)}
-    mc = draws["last"]
+    kl, mc = mc.to_target(partial(measure_divergence, f=KL, prior=density), target_stderr)
+    estimates = {"kl": kl}
     with serial_blas():
         for name, f in generators.items():
             if f is not KL:
@@ -534,6 +501,6 @@ def latent_space(
     rates = {name: measure_rates(q, density, f) for name, f in generators.items() if mc.population}
     if not mc.population:
         notes.append("The intervals are for this mixture itself, not for a population.")
-    seed = int(rng.integers(2**31))
+    seed = int(mc.rng.integers(2**31))
     against_rows = partial(curve, q, prior=prior, population=population, random_state=seed)
     return LatentSpace(len(q), q.dim, estimates, rates, tuple(notes), against_rows)

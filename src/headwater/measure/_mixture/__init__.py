@@ -376,14 +376,11 @@ class Mixture:
 
     def _checked_leave_out(self, leave_out: Any, count: int) -> Any:
         if leave_out is None:
-            return np.full(count, -1)
+            return np.full(count, -1, np.int32)
         if _traced(leave_out):
             return leave_out
         without = as_real("leave_out", leave_out)
-        if (
-            without.shape != (count,)
-            or ((without < 0) | (without >= len(self)) | (without % 1 != 0)).any()
-        ):
+        if without.shape != (count,) or (without != without.round().clip(0, len(self) - 1)).any():
             raise InputError(
                 f"leave_out must hold one whole number from 0 to {len(self) - 1} for each of the "
                 f"{count} points."

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array as JaxArray
-from jax.scipy.linalg import solve_triangular
 
 from headwater.core.arrays import Array
 from headwater.core.parallel import device_for
@@ -28,15 +27,10 @@ def log_sum(
 
     Points go through in batches that are recomputed for the gradient, so memory stays bounded.
     """
-    count, d = mean.shape
     if marginal and root.ndim == 3:
         root = jnp.linalg.norm(root, axis=2)
     full = root.ndim == 3
-    if full:
-        identity = jnp.broadcast_to(jnp.eye(d, dtype=root.dtype), root.shape)
-        whitener = solve_triangular(root, identity, lower=True)
-    else:
-        whitener = 1 / root
+    whitener = jnp.linalg.inv(root) if full else 1 / root
     peak = -jnp.log(jnp.linalg.diagonal(root) if full else root) - LOG_2PI / 2
 
     @jax.checkpoint
@@ -44,7 +38,7 @@ def log_sum(
         point, skipped = item
         offset = point - mean
         white = (whitener * offset[:, None]).sum(2) if full else whitener * offset
-        weights = jnp.where(jnp.arange(count) == skipped, -jnp.inf, log_weights)
+        weights = jnp.where(jnp.arange(len(mean)) == skipped, -jnp.inf, log_weights)
         if marginal:
             return jax.nn.logsumexp(weights[:, None] + peak - white**2 / 2, axis=0)
         return jax.nn.logsumexp(weights + peak.sum(1) - (white**2).sum(1) / 2)

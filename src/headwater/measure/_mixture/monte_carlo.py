@@ -21,7 +21,7 @@ from headwater.core.errors import InputError, counted
 from headwater.core.parallel import serial_blas
 from headwater.core.validation import RandomState, check_count, check_positive, generator
 from headwater.measure._estimate import Estimate
-from headwater.measure._mixture import Mixture, Posteriors, as_mixture
+from headwater.measure._mixture import Posteriors, as_mixture
 from headwater.measure._mixture.components import Components, log_rest
 from headwater.measure._tables import outlying_rows
 
@@ -80,15 +80,15 @@ class Draws:
     """
 
     def __init__(
-        self, q: Mixture, n_samples: int, population: bool, random_state: RandomState
+        self, q: Posteriors, n_samples: int, population: bool, random_state: RandomState
     ) -> None:
-        limit = _sample_limit(q)
-        if check_count("n_samples", n_samples, _FEWEST_SAMPLES) > limit:
+        self.q = q = as_mixture(q)
+        self.limit = max(min(_MOST_SAMPLES, _MOST_CELLS // q.dim), DEFAULT_SAMPLES)
+        if check_count("n_samples", n_samples, _FEWEST_SAMPLES) > self.limit:
             raise InputError(
-                f"n_samples is {n_samples:,}, and the limit in {q.dim} dimensions is {limit:,}. "
-                "Ask for fewer, or average several runs."
+                f"n_samples is {n_samples:,}, and the limit in {q.dim} dimensions is "
+                f"{self.limit:,}. Ask for fewer, or average several runs."
             )
-        self.q = q
         self.parts = q._parts
         self.rng = generator(random_state)
         # Outside real space a Gaussian is no density, and so gives no bound.
@@ -140,6 +140,14 @@ class Draws:
         monte_carlo = within / len(values) + max(float(between.sum()), 0.0) * self._rounding
         data = max(float(across @ self._leverage[self.rows[self._starts]]), 0.0)
         return Average(float(values.mean()), monte_carlo, data, self._quantile)
+
+    def controlled(self, values: Array, control: Array | None) -> Average:
+        """The mean, less the noise that it shares with `control`, whose true mean is 0."""
+        if control is None:
+            return self.average(values)
+        centred = control - control.mean()
+        slope = centred @ values / max(centred @ centred, 1e-20)
+        return self.average(values - slope * control, influence=values)
 
     def exact_average(self, values: Array) -> Average:
         """The weighted mean of one exactly known value a component."""
@@ -269,11 +277,9 @@ class Bracket:
 
 def _best_blend(first: Array, second: Array, rows: int) -> Array:
     """The better log-density, or a blend: one may cover the few points at which the other fails."""
-    top = np.maximum(first, second)
-    a = np.exp(first - top)
-    b = np.exp(second - top)
-    options = [first, second, *(top + np.log(w * a + (1 - w) * b) for w in (0.5, 1 - 1 / rows))]
-    return max(options, key=np.mean)
+    shares = (0.5, 1 / rows)  # of the second
+    blends = (np.logaddexp(first + math.log1p(-w), second + math.log(w)) for w in shares)
+    return max(first, second, *blends, key=np.mean)
 
 
 class MonteCarlo(Draws):
@@ -387,45 +393,38 @@ class MonteCarlo(Draws):
             tuple(self._notes(value, high - low, joint)) if self.population else (),
         )
 
+    def to_target(
+        self, measure: Callable[["MonteCarlo"], Estimate], target: float | None
+    ) -> tuple[Estimate, "MonteCarlo"]:
+        """`measure` of these draws, or of ever more until its standard error is below `target`.
+
+        The draws that it was last taken from come with it.
+        """
+        with serial_blas():
+            estimate = measure(self)
+        if (
+            target is None
+            or estimate.stderr <= check_positive("target_stderr", target)
+            or estimate.value == math.inf
+        ):
+            return estimate, self
+        # Once the data's own error is most of it, more draws change next to nothing.
+        room = math.sqrt(max(target**2 - estimate.data_stderr**2, 0.0)) or estimate.data_stderr / 4
+        if estimate.monte_carlo_stderr <= room:
+            reason = f"sampling the data alone gives {estimate.data_stderr:.2g}. Encode more rows"
+        elif len(self) >= self.limit:
+            reason = f"{self.limit:,} draws are the limit. Raise the target"
+        else:
+            growth = min(1.3 * min(estimate.monte_carlo_stderr / room, 100) ** 2, 1000)
+            count = min(math.ceil(len(self) * growth), self.limit)
+            return MonteCarlo(self.q, count, self.population, self.rng).to_target(measure, target)
+        note = (
+            f"The standard error is {estimate.stderr:.2g}, above the target {target:g}: {reason}."
+        )
+        return replace(estimate, notes=(*estimate.notes, note)), self
+
 
 def within(estimate: Estimate, floor: float, ceiling: float = math.inf) -> Estimate:
     """The estimate with its interval cut to what the quantity can be."""
     low, high = (min(max(limit, floor), ceiling) for limit in estimate.interval)
     return replace(estimate, interval=(low, high))
-
-
-def _sample_limit(q: Mixture) -> int:
-    return max(min(_MOST_SAMPLES, _MOST_CELLS // q.dim), DEFAULT_SAMPLES)
-
-
-def to_target_stderr(
-    measure: Callable[[MonteCarlo], Estimate],
-    q: Posteriors,
-    n_samples: int,
-    target: float | None,
-    population: bool,
-    random_state: RandomState,
-) -> Estimate:
-    """Measure, with ever more draws until the standard error is below `target` or cannot be."""
-    target = None if target is None else check_positive("target_stderr", target)
-    q = as_mixture(q)
-    rng = generator(random_state)
-    while True:
-        with serial_blas():
-            estimate = measure(MonteCarlo(q, n_samples, population, rng))
-        if target is None or estimate.stderr <= target or not math.isfinite(estimate.value):
-            return estimate
-        # Once the data's own error is most of it, more draws change next to nothing.
-        room = math.sqrt(max(target**2 - estimate.data_stderr**2, 0.0)) or estimate.data_stderr / 4
-        if estimate.monte_carlo_stderr <= room:
-            reason = f"sampling the data alone gives {estimate.data_stderr:.2g}. Encode more rows"
-        elif n_samples >= _sample_limit(q):
-            reason = f"{n_samples:,} draws are the limit. Raise the target"
-        else:
-            growth = min(1.3 * min(estimate.monte_carlo_stderr / room, 100) ** 2, 1000)
-            n_samples = min(math.ceil(estimate.n_samples * growth), _sample_limit(q))
-            continue
-        note = (
-            f"The standard error is {estimate.stderr:.2g}, above the target {target:g}: {reason}."
-        )
-        return replace(estimate, notes=(*estimate.notes, note))

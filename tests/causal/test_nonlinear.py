@@ -11,7 +11,7 @@ from headwater import causal
 from headwater.causal import SEM, Table, Transformation, check
 from headwater.causal._scm.arithmetic import evaluate
 from headwater.causal._scm.syntax import parse
-from headwater.causal._symbolic.polynomials import ONE, Terms, constant
+from headwater.causal._symbolic.polynomials import ONE, atom, constant, proving, values_at
 from headwater.causal._symbolic.translation import Expressions
 from tests.causal.nonlinear_problems import random_nonlinear_problem
 
@@ -41,13 +41,15 @@ def random_expression(rng, depth):
 
 
 @pytest.mark.slow
+@proving(100)
 def test_polynomials_have_their_expressions_values_and_domains():
     rng, compared = np.random.default_rng(0), 0
     x, y = np.array(list(itertools.product([-1.5, -1, 0, 0.5, 2, 0.37], repeat=2))).T
+    parameters = {key: atom("parameter", label=key) for key in "xy"}
     for text in (random_expression(rng, 4) for _ in range(300)):
-        node, into = parse(text, ""), Expressions(terms := Terms())
-        poly = into.of(node, {key: terms.atom("parameter", label=key) for key in "xy"})
-        found, *undefined = terms.evaluate([poly, *into.undefined], {0: x, 1: y})
+        node, into = parse(text, ""), Expressions()
+        poly = into.of(node, parameters)
+        found, *undefined = values_at({0: x, 1: y}, poly, *into.undefined)
         defined = (sum(undefined, 0 * x) == 0) & np.isfinite(found)
         expected = np.broadcast_to(evaluate(node, {"x": x, "y": y}), x.shape)
         np.testing.assert_allclose(found[defined], expected[defined], 1e-9, 1e-9, err_msg=text)

@@ -46,7 +46,7 @@ from headwater.causal._scm.geometry import (
 from headwater.causal._scm.interventions import Family, Targets
 from headwater.causal._scm.syntax import walk
 from headwater.causal._scm.transformation import Transformation
-from headwater.causal._symbolic.polynomials import time_limited
+from headwater.causal._symbolic.polynomials import proving
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, counted, listing, warn
 from headwater.core.parallel import serial_blas
@@ -573,7 +573,7 @@ def check(
         serial_blas(),
         evaluating(),
         seeded(rng),
-        time_limited(check_positive("time_limit", time_limit)),
+        proving(check_positive("time_limit", time_limit)),
     ):
         inquiry, result = _decide(Sampling(problem, n_samples, tests, rng), singles)
         if max_error is not None:

@@ -6,7 +6,6 @@ model under an intervention, seen through τ, with the macro model under another
 
 import math
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, lru_cache
@@ -27,7 +26,9 @@ from headwater.causal._scm.solving import solve
 from headwater.causal._scm.syntax import spell
 from headwater.causal._scm.transformation import Side, Transformation
 from headwater.causal._symbolic.coupling import MicroSide, Pairing, centred
-from headwater.causal._symbolic.polynomials import Terms
+from headwater.causal._symbolic.polynomials import (
+    additive,
+)
 from headwater.causal._symbolic.solver import nonzero
 from headwater.causal._symbolic.translation import as_node
 from headwater.core.arrays import Array
@@ -367,19 +368,17 @@ class Symbolic(DistributionTest):
         super().__init__(problem)
         self.fallback = fallback
         self.metric = fallback.metric
-        self.terms = terms = Terms()
         # Equal families may name their parameters differently, and the prover goes by names.
-        self._translated = cache(lambda family, _: MicroSide(terms, problem, family))
-        self._pairings: dict[MicroSide, dict[Family, Pairing]] = defaultdict(dict)
+        self._translated = cache(lambda family, _: MicroSide(problem, family))
 
     def _side(self, family: Family) -> MicroSide:
         return self._translated(family, family.parameters)
 
     def pairing(self, item: Family, image: Family) -> Pairing:
-        pairings = self._pairings[self._side(item)]
-        if image not in pairings:
-            pairings[image] = Pairing(self._side(item), image)
-        return pairings[image]
+        side = self._side(item)
+        if image not in side.pairings:
+            side.pairings[image] = Pairing(side, image)
+        return side.pairings[image]
 
     def _marginals(self, side: Side, single: Family) -> Marginals:
         return self.fallback.marginals(side, single)
@@ -411,7 +410,7 @@ class Symbolic(DistributionTest):
         return difference or pairing.refuted_by_dominance() or self.fallback.compare(single, image)
 
     def image(self, family: Family, targets: Targets) -> Family | None:
-        nodes = (as_node(self.terms, self._side(family).as_effects[key]) for key in targets)
+        nodes = (as_node(self._side(family).as_effects[key]) for key in targets)
         settings = {key: node for key, node in zip(targets, nodes, strict=True) if node}
         return family.mapped(settings) if len(settings) == len(targets) else None
 
@@ -422,8 +421,8 @@ class Symbolic(DistributionTest):
         """Not if one of the targets is sure to vary, or cannot take its value."""
         for key in macro.targets:
             value = self._side(family).as_effects[key]
-            added = value.linear_part(self.terms.additive(value, "micro"))
-            if centred(self.terms, added).deviation[0]:
+            added = value.linear_part(additive(value, "micro"))
+            if centred(added).deviation[0]:
                 return False
         image = self.image(family, macro.targets)
         return not image or may_include(image, macro)
@@ -432,15 +431,15 @@ class Symbolic(DistributionTest):
         """Members at which the equations differ, or at which a model may be undefined."""
         side = self._side(family)
         points = []
-        for pairing in self._pairings[side].values():
+        for pairing in side.pairings.values():
             mismatches = sorted(pairing.mismatches, key=lambda m: -len(m.agreeing))
             points += [mismatch.point for mismatch in mismatches[:_MOST_SUSPECTS]]
             unsure = (pairing.unmatched or side.undefined)[:_MOST_SUSPECTS]
-            points += [nonzero(self.terms, where, side.bounds).point for where in unsure]
+            points += [nonzero(where).point for where in unsure]
         members = []
         for point in filter(None, points):
-            values = {self.terms.atoms[k].label: x for k, x in point.items()}
-            if values.keys() & family.parameters:
+            values = {k.label[0]: x for k, x in point.items() if k.kind == "parameter"}
+            if values:
                 members.append(
                     family.at(family.nearest([values.get(key, 0.37) for key in family.parameters]))
                 )

@@ -34,7 +34,16 @@ from headwater.causal._scm.solving import solve
 from headwater.causal._scm.structure import Names, Structure
 from headwater.causal._scm.transformation import Side, Transformation
 from headwater.causal._symbolic.coupling import MicroSide, NoiseValues, Pairing
-from headwater.causal._symbolic.polynomials import Poly, Terms, single, time_limited
+from headwater.causal._symbolic.polynomials import (
+    Atom,
+    Poly,
+    additive,
+    leaves,
+    of_kind,
+    proving,
+    single,
+    values_at,
+)
 from headwater.causal._symbolic.solver import nonzero, scattered
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError
@@ -125,17 +134,15 @@ def _serves(pairing: Pairing, values: NoiseValues) -> bool:
         for block in pairing.blocks
         for key, mechanism in pairing.mechanisms(block, values)[0].items()
     )
-    return all(nonzero(pairing.terms, gap, pairing.micro.bounds).impossible for gap in gaps)
+    return all(nonzero(gap).impossible for gap in gaps)
 
 
-def _is_onto(terms: Terms, values: list[Poly]) -> bool:
+def _is_onto(values: list[Poly]) -> bool:
     """It surely is if each macro noise in turn has a micro noise added to it that the rest lack."""
     left = dict(enumerate(values))
     for _ in values:
         for k, poly in left.items():
-            if set(terms.additive(poly, "micro")) - terms.leaves(
-                *(left[j] for j in left if j != k)
-            ):
+            if set(additive(poly, "micro")) - leaves(*(left[j] for j in left if j != k)):
                 del left[k]
                 break
         else:
@@ -143,29 +150,27 @@ def _is_onto(terms: Terms, values: list[Poly]) -> bool:
     return True
 
 
-def _surely_nonzero(pairing: Pairing, gap: Poly) -> bool:
+def _surely_nonzero(gap: Poly) -> bool:
     """At a random point, so that a difference only at ties does not count."""
-    points = scattered(pairing.terms, gap, pairing.micro.bounds)
-    return bool((abs(pairing.terms.evaluate([gap], points)[0]) > 1e-8).any())
+    return bool((abs(values_at(scattered(gap), gap)[0]) > 1e-8).any())
 
 
 def _symbolic_profiles(problem: Transformation, pairs: Pairs) -> Profiles:
     """Look for one map from micro to macro noise that serves under every intervention at once."""
     if any(side.structure.has_table_equations for side in problem._sides):
         return None, None
-    terms = Terms()
-    pairings = [Pairing(MicroSide(terms, problem, a, any_noise=True), b) for a, b in pairs]
-    residuals: dict[int, Poly] = {}
-    guesses: dict[int, Poly] = {}
+    pairings = [Pairing(MicroSide(problem, a, any_noise=True), b) for a, b in pairs]
+    residuals: dict[Atom, Poly] = {}
+    guesses: dict[Atom, Poly] = {}
     for pairing in pairings:
         for key, mechanism, noises in pairing.additive_mechanisms():
             gap = mechanism - pairing.micro.as_effects[key]
             if len(noises) == 1:  # noise that is added has no choice: it is the equation's residual
                 residual = gap.solved_for(*noises)
-                if not terms.of_kind("parameter", residual):
+                if not of_kind("parameter", residual):
                     residuals.setdefault(noises[0], residual)
                 gap = residual - residuals.get(noises[0], residual)
-            if not noises[1:] and _surely_nonzero(pairing, gap):
+            if not noises[1:] and _surely_nonzero(gap):
                 return False, False
         # Other noise is tried as the micro noise that is met at the same turn.
         micro_noise = map(single, pairing.micro.translation.noise.values())
@@ -173,7 +178,7 @@ def _symbolic_profiles(problem: Transformation, pairs: Pairs) -> Profiles:
     needed = {atom for pairing in pairings for atom in pairing.translation.noise.values()}
     for values in (guesses | residuals, guesses):
         if all(_serves(pairing, values) for pairing in pairings):
-            return True, (needed <= values.keys() and _is_onto(terms, [*values.values()])) or None
+            return True, (needed <= values.keys() and _is_onto([*values.values()])) or None
     return None, None
 
 
@@ -313,6 +318,6 @@ def _notions(problem: Transformation, pairs: Pairs) -> Iterator[bool | None]:
 def stronger_notions(problem: Transformation, pairs: Pairs) -> list[bool | None]:
     """Whether it is a τ-abstraction, a strong one and a constructive one, as far as is known."""
     answers: list[bool | None] = []
-    with suppress(InputError, OverflowError), evaluating(), time_limited(_SECONDS):
+    with suppress(InputError, OverflowError), evaluating(), proving(_SECONDS):
         answers.extend(_notions(problem, pairs))
     return answers

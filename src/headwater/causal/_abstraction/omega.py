@@ -17,9 +17,11 @@ from headwater.causal._scm import geometry
 from headwater.causal._scm.geometry import Families
 from headwater.causal._scm.interventions import Family
 from headwater.causal._scm.syntax import identity
-from headwater.causal._symbolic.polynomials import Terms, time_limited
+from headwater.causal._symbolic.polynomials import (
+    proving,
+)
 from headwater.causal._symbolic.solver import Answer, Scope, every, real, solve
-from headwater.causal._symbolic.translation import Expressions
+from headwater.causal._symbolic.translation import Expressions, parameters
 
 _MOST_PIECES = 64  # families that Z3 is asked to put together
 _MOST_STEPS = 50_000  # of one search
@@ -29,18 +31,18 @@ Domains = Sequence[Sequence[Family | None]]
 
 
 class _Member:
-    """An unknown member of a family. Its parameters are the first atoms of its scope."""
+    """An unknown member of a family. Its parameters are the only leaves of its scope, in order."""
 
     def __init__(self, family: Family, congruent: bool = False) -> None:
-        self.scope = Scope(Terms(), family.named_bounds, congruent)
-        for key in family.parameters:
-            self.scope(self.scope.terms.atom("parameter", label=key))
+        self.scope = Scope(congruent)
+        for parameter in parameters(family).values():
+            self.scope(parameter)
         self.values, self.is_defined = self.of(family)
 
     def of(self, family: Family) -> tuple[dict[str, ExprRef], ExprRef]:
         """The values of a family in the same parameters, and the condition that they exist."""
-        into = Expressions(self.scope.terms)
-        with time_limited(math.inf):  # once the time is up, Z3 answers "unknown"
+        into = Expressions()
+        with proving(math.inf):  # once the time is up, Z3 answers "unknown"
             values = {key: self.scope(poly) for key, poly in into.settings(family).items()}
         return values, every(self.scope(where) == 0 for where in into.undefined)
 
@@ -86,7 +88,7 @@ def gap(family: Family, pieces: Families) -> list[float] | None:
     if not (family.parameters and family.targets) or covered(family, pieces):
         return None
     point = _outside(family, _relevant(family, pieces)).point
-    return [point[k] for k in range(len(family.parameters))] if point else None
+    return list(point.values()) if point else None
 
 
 def may_include(family: Family, single: Family) -> bool:

@@ -35,12 +35,20 @@ from headwater.causal._scm.transformation import Transformation
 from headwater.causal._symbolic.polynomials import (
     ONE,
     ZERO,
+    Atom,
     Poly,
-    Terms,
+    additive,
     check_time,
     constant,
+    group,
+    has_continuous,
+    leaves,
+    nested,
+    of_kind,
+    only_adds,
     single,
     total,
+    values_at,
 )
 from headwater.causal._symbolic.solver import Point, keeps_sign, nonzero
 from headwater.causal._symbolic.translation import Expressions, Translation
@@ -52,34 +60,34 @@ _MOST_COMBINATIONS = 4096  # of discrete noise that are listed
 _MOST_TRIED = 4  # failed couplings that are tried for dominance
 _MOST_SHOWN = 6  # variables in an example
 
-NoiseValues = Mapping[int, Poly]  # macro noise in terms of micro noise
+NoiseValues = Mapping[Atom, Poly]  # macro noise in terms of micro noise
 
 
-def _is_affine(terms: Terms, poly: Poly) -> bool:
+def _is_affine(poly: Poly) -> bool:
     """Whether it is a weighted sum of draws, plus a constant."""
-    return len(poly.slopes) == len(poly.without(ONE)) and all(map(terms.distribution, poly.slopes))
+    return len(poly.slopes) == len(poly.without(ONE)) and all(k.distribution for k in poly.slopes)
 
 
-def _mean(terms: Terms, poly: Poly) -> Poly:
+def _mean(poly: Poly) -> Poly:
     """Of an affine polynomial."""
-    means = (constant(terms.atoms[k].label[1].moments()[0]) * w for k, w in poly.slopes.items())
+    means = (constant(k.label[1].moments()[0]) * w for k, w in poly.slopes.items())
     return total(means) + ONE * poly.offset
 
 
-def centred(terms: Terms, *polys: Poly) -> Noise:
+def centred(*polys: Poly) -> Noise:
     """The noise of affine polynomials."""
-    draws = sorted(terms.leaves(*polys))
+    draws = sorted(leaves(*polys))
     loadings = [[float(poly.get(((k, 1),), 0)) for k in draws] for poly in polys]
-    return Noise.of(np.array(loadings), [terms.atoms[k].label[1] for k in draws])
+    return Noise.of(np.array(loadings), [k.label[1] for k in draws])
 
 
-def _enumerated(terms: Terms, polys: Sequence[Poly]) -> Outcomes | None:
-    draws = sorted(terms.leaves(*polys))
-    supports = list(filter(None, (d and d.support() for d in map(terms.distribution, draws))))
+def _enumerated(polys: Sequence[Poly]) -> Outcomes | None:
+    draws = sorted(leaves(*polys))
+    supports = [k.support for k in draws if k.support]
     if len(supports) < len(draws) or math.prod(len(x) for x, _ in supports) > _MOST_COMBINATIONS:
         return None
     values, chances = (np.array(list(product(*(s[k] for s in supports)))) for k in range(2))
-    rows = np.array(terms.evaluate(list(polys), dict(zip(draws, values.T, strict=True))))
+    rows = np.array(values_at(dict(zip(draws, values.T, strict=True)), *polys))
     columns = ([Rounded(row, ROUNDING * abs(row))] for row in rows)
     return Outcomes.merged(columns, chances.prod(axis=1)) if np.isfinite(rows).all() else None
 
@@ -89,26 +97,24 @@ class Link(NamedTuple):
     micro: Poly
 
 
-def _difference(terms: Terms, links: Sequence[Link], names: Sequence[str]) -> Difference:
+def _difference(links: Sequence[Link], names: Sequence[str]) -> Difference:
     """How the links' two sides provably differ in their joint distribution."""
     macro, micro = zip(*links, strict=True)
-    if all(_is_affine(terms, poly) for poly in micro + macro):
-        noise = centred(terms, *micro)
+    if all(map(_is_affine, micro + macro)):
+        noise = centred(*micro)
         for link, name, deviation in zip(links, names, noise.deviation, strict=True):
-            theirs, ours = (_mean(terms, poly) for poly in link)
+            theirs, ours = map(_mean, link)
             allowed = max(FINE * abs(ours.offset.value), TOLERANCE * deviation)
             if abs((ours - theirs).offset.value) > allowed:
                 return f"the mean of {name} is {contrast(float(ours.offset), float(theirs.offset))}"
-        difference = noise.difference(centred(terms, *macro), names)
+        difference = noise.difference(centred(*macro), names)
         # However slight, continuous noise changes what a test of equality gives.
-        if difference == "" and any(
-            terms.has_continuous(a) != terms.has_continuous(b) for a, b in links
-        ):
+        if difference == "" and any(has_continuous(a) != has_continuous(b) for a, b in links):
             return None
         if difference is not None:
             return difference
-    first = _enumerated(terms, micro)
-    second = first and _enumerated(terms, macro)
+    first = _enumerated(micro)
+    second = first and _enumerated(macro)
     return "" if first and second and close(*first.beside(second).chances) else None
 
 
@@ -126,27 +132,24 @@ class MicroSide:
     see them, so that each equation is expanded alone.
     """
 
-    def __init__(
-        self, terms: Terms, problem: Transformation, family: Family, any_noise: bool = False
-    ) -> None:
-        self.terms = terms
+    def __init__(self, problem: Transformation, family: Family, any_noise: bool = False) -> None:
         self.problem = problem
         self.any_noise = any_noise
-        self.bounds = family.named_bounds
+        self.pairings: dict[Family, Pairing] = {}  # with each image that has been tried
         readout = problem._readout
         wanted = dict.fromkeys(names_in(*readout.values()))
         structure = problem.micro._structure
-        self.translation = Translation(terms, structure, "micro", wanted, family.targets, any_noise)
+        self.translation = Translation(structure, "micro", wanted, family.targets, any_noise)
 
         def passed_on(key: str, poly: Poly) -> Poly:
             is_long = len(poly) > max(_MOST_EXPANDED, len(poly.slopes) + 1)
-            return terms.group(poly) if is_long and key in wanted else poly
+            return group(poly) if is_long and key in wanted else poly
 
-        into = Expressions(terms)
+        into = Expressions()
         self.values = self.translation.run(wanted, into.settings(family), into, {}, passed_on)
         self.as_effects = {key: into.of(node, self.values) for key, node in readout.items()}
         causes = {key: passed_on(key, self.values[key]) for key in wanted}
-        self.as_causes = {key: Expressions(terms).of(node, causes) for key, node in readout.items()}
+        self.as_causes = {key: Expressions().of(node, causes) for key, node in readout.items()}
         self.undefined = into.undefined
 
     def example(self, key: str, gap: Poly, point: Point) -> str:
@@ -155,12 +158,10 @@ class MicroSide:
             name
             for name, poly in self.values.items()
             if name not in self.translation.structure.exogenous
-            and set() < self.terms.leaves(poly) <= point.keys()
+            and set() < leaves(poly) <= point.keys()
         ][:_MOST_SHOWN]
-        leaves = {leaf: np.array([x]) for leaf, x in point.items()}
-        size, *values = np.ravel(
-            self.terms.evaluate([gap, *(self.values[n] for n in shown)], leaves)
-        )
+        points = {leaf: np.array([x]) for leaf, x in point.items()}
+        size, *values = np.ravel(values_at(points, gap, *(self.values[n] for n in shown)))
         places = [f"{n} = {x:.4g}" for n, x in zip(shown, values, strict=True) if np.isfinite(x)]
         side = "above" if size > 0 else "below"
         claim = f"the micro model's {key} is {abs(size):.4g} {side} what its macro equation gives"
@@ -198,12 +199,11 @@ class Pairing:
 
     def __init__(self, micro: MicroSide, image: Family) -> None:
         macro = micro.problem.macro
-        self.terms = micro.terms
         self.micro = micro
-        self._image = Expressions(self.terms)
+        self._image = Expressions()
         self.settings = self._image.settings(image)
         self.translation = Translation(
-            self.terms, macro._structure, "macro", macro.variables, image.targets, micro.any_noise
+            macro._structure, "macro", macro.variables, image.targets, micro.any_noise
         )
         blocks = ([k for k in block if k in macro._equations] for block in self.translation.blocks)
         self.blocks = [[key] for key in image.targets] + list(filter(None, blocks))
@@ -216,37 +216,36 @@ class Pairing:
         if block[0] in self.settings:
             return {block[0]: self.settings[block[0]]}, self._image.undefined
         known = {key: poly for key, poly in self.micro.as_causes.items() if key not in block}
-        into = Expressions(self.terms)
+        into = Expressions()
         results = self.translation.run(block, known, into, values)
         return {key: results[key] for key in block}, into.undefined
 
-    def additive_mechanisms(self) -> Iterator[tuple[str, Poly, list[int]]]:
+    def additive_mechanisms(self) -> Iterator[tuple[str, Poly, list[Atom]]]:
         """Each macro variable whose equation only adds its noise, that equation and that noise."""
         for key, *others in self.blocks:
             mechanism = self.mechanisms([key, *others], {})[0][key]
-            if not others and self.terms.only_adds(mechanism, "macro"):
-                yield key, mechanism, self.terms.of_kind("macro", mechanism)
+            if not others and only_adds(mechanism, "macro"):
+                yield key, mechanism, of_kind("macro", mechanism)
 
     def _namesakes(self) -> Iterator[Coupling]:
         """For a macro model copied from the micro one: noise met in one order, or named alike."""
-        distribution = self.terms.distribution
         theirs = self.translation.noise
         ours = self.micro.translation.noise
         guesses = []
-        if list(map(distribution, ours.values())) == list(map(distribution, theirs.values())):
+        if [e.distribution for e in ours.values()] == [u.distribution for u in theirs.values()]:
             guesses.append(dict(zip(theirs.values(), ours.values(), strict=True)))
         theirs, ours = (
             {written_name(key): k for key, k in side.items()} for side in (theirs, ours)
         )
         alike = [(theirs[key], ours[key]) for key in theirs if key in ours]
-        guesses.append({u: e for u, e in alike if distribution(u) == distribution(e)})
+        guesses.append({u: e for u, e in alike if u.distribution == e.distribution})
         for guess in [*filter(None, guesses), {}]:
             links = [Link(single(u), single(e)) for u, e in guess.items()]
             yield Coupling(links, {u: single(e) for u, e in guess.items()})
 
-    def _directions(self, effects: list[Poly], unused: list[int]) -> Iterator[Poly]:
+    def _directions(self, effects: list[Poly], unused: list[Atom]) -> Iterator[Poly]:
         """Weighted sums of unused micro noise, through which it may be acting."""
-        for poly in self.terms.nested(*effects):
+        for poly in nested(*effects):
             yield poly.linear_part(unused)
             for atom in sorted(poly.atoms.intersection(unused)):
                 # The gradient's coefficients along one monomial that holds this noise.
@@ -262,48 +261,46 @@ class Pairing:
         self, effects: list[Poly], mechanisms: list[Poly], links: list[Link]
     ) -> Iterator[Link]:
         """Links for the innermost macro noise that has none."""
-        terms = self.terms
-        innermost = next(p for p in terms.nested(*mechanisms) if terms.of_kind("macro", p))
-        draws = terms.of_kind("macro", innermost)
-        not_added = set(draws) - set(terms.additive(innermost, "macro"))
+        innermost = next(p for p in nested(*mechanisms) if of_kind("macro", p))
+        draws = of_kind("macro", innermost)
+        not_added = set(draws) - set(additive(innermost, "macro"))
         unknown = single(min(not_added)) if not_added else innermost.linear_part(draws)
 
         def shifted(poly: Poly) -> Link:
-            return Link(unknown, poly + _mean(terms, unknown) - _mean(terms, poly))
+            return Link(unknown, poly + _mean(unknown) - _mean(poly))
 
         # Noise that is added may be whatever a part of the micro equation has beyond the macro one.
-        parts = [] if not_added else terms.nested(*effects)
+        parts = [] if not_added else nested(*effects)
         for poly in reversed(parts):
             for signed in (poly, -poly):
                 gap = signed - (innermost - unknown)
-                if _is_affine(terms, gap) or poly in effects:
+                if _is_affine(gap) or poly in effects:
                     yield Link(unknown, gap)
-                    yield shifted(gap.linear_part(terms.of_kind("micro", gap)))
+                    yield shifted(gap.linear_part(of_kind("micro", gap)))
         # Otherwise it may be a sum of micro noise that no link has yet, scaled to its deviation.
-        used = terms.leaves(*(link.micro for link in links))
-        unused = [k for k in terms.of_kind("micro", *effects) if k not in used]
-        wanted = centred(terms, unknown).deviation[0]
+        used = leaves(*(link.micro for link in links))
+        unused = [k for k in of_kind("micro", *effects) if k not in used]
+        wanted = centred(unknown).deviation[0]
         for direction in filter(None, self._directions(effects, unused)):
-            deviation = centred(terms, direction).deviation[0]
+            deviation = centred(direction).deviation[0]
             if deviation:
                 yield shifted(direction * (wanted / deviation))
                 yield shifted(direction * (-wanted / deviation))
 
     def _fits(self, link: Link, others: list[Link]) -> bool:
         """Whether the link keeps the joint distribution, with all that it shares noise with."""
-        leaves = self.terms.leaves
         tied = [link]
         for member in tied:  # the list grows meanwhile
             reach = leaves(*member)
             tied += [other for other in others if leaves(*other) & reach]
             others = [other for other in others if not leaves(*other) & reach]
-        return _difference(self.terms, tied, [""] * len(tied)) == ""
+        return _difference(tied, [""] * len(tied)) == ""
 
     def _next(self, coupling: Coupling) -> Iterator[Coupling]:
         """With one more link, or else with one more block shown to agree."""
         mechanisms, undefined = self.mechanisms(self.blocks[coupling.done], coupling.values)
         effects = [self.micro.as_effects[key] for key in mechanisms]
-        if self.terms.of_kind("macro", *mechanisms.values()):
+        if of_kind("macro", *mechanisms.values()):
             tried: list[Poly] = []
             for link in self._guesses(effects, list(mechanisms.values()), coupling.links):
                 check_time()
@@ -313,7 +310,7 @@ class Pairing:
                         yield coupling.linked(link)
             return
         for key, mechanism in mechanisms.items():
-            answer = nonzero(self.terms, self.micro.as_effects[key] - mechanism, self.micro.bounds)
+            answer = nonzero(self.micro.as_effects[key] - mechanism)
             if not answer.impossible:
                 agreeing = [key for block in self.blocks[: coupling.done] for key in block]
                 self.mismatches.append(Mismatch(key, mechanism, agreeing, answer.point))
@@ -327,7 +324,7 @@ class Pairing:
                 is_shared = any(map(where.equals, other))
                 if is_shared and self.is_partial:
                     continue
-                if not nonzero(self.terms, where, self.micro.bounds).impossible:
+                if not nonzero(where).impossible:
                     self.is_partial = True
                     if not is_shared:
                         self.unmatched.append(where)
@@ -350,33 +347,32 @@ class Pairing:
 
     def refuted_by_residuals(self) -> str:
         """For a single intervention, how the first argument shows a difference, if it does."""
-        terms = self.terms
         residuals = {}
         for key, mechanism, draws in self.additive_mechanisms():
             effect = self.micro.as_effects[key]
             macro_noise = mechanism.linear_part(draws)
             explained = mechanism - macro_noise
             residual = effect - explained
-            micro_noise = residual.linear_part(terms.additive(residual, "micro"))
-            shift = _mean(terms, macro_noise) - _mean(terms, micro_noise)
+            micro_noise = residual.linear_part(additive(residual, "micro"))
+            shift = _mean(macro_noise) - _mean(micro_noise)
             gap = _clear_gap(effect - micro_noise, explained + shift)
             if gap is None or _clear_gap(effect, explained) is None:
                 continue
             link = Link(macro_noise, micro_noise + shift)
-            theirs, ours = (centred(terms, poly) for poly in link)
-            if _difference(terms, [link], [key]) == "":
-                point = nonzero(terms, gap, {}).point
+            theirs, ours = map(centred, link)
+            if _difference([link], [key]) == "":
+                point = nonzero(gap).point
                 is_slight = (
                     gap.is_constant and abs(gap.offset.value) <= TOLERANCE * ours.deviation[0]
                 )
                 if point is not None and not is_slight:
                     return self.micro.example(key, gap, point)
             is_wider = ours.deviation[0] > (1 + 1e-6) * theirs.deviation[0]
-            if _is_affine(terms, residual):
+            if _is_affine(residual):
                 residuals[f"the noise in {key}"] = link
             elif is_wider and ours.has_variance and theirs.has_variance:
                 return f"{key} varies more about its macro equation than that equation's noise does"
-        return (residuals and _difference(terms, [*residuals.values()], [*residuals])) or ""
+        return (residuals and _difference([*residuals.values()], [*residuals])) or ""
 
     def refuted_by_dominance(self) -> str:
         """The same by the second argument, once the search for a proof has failed."""
@@ -387,6 +383,6 @@ class Pairing:
             gap = _clear_gap(effects[key], mechanism) or ZERO
             size = max((abs(ball.value) for ball in effects[key].values()), default=0)
             is_slight = gap.is_constant and abs(gap.offset.value) <= TOLERANCE * size
-            if not is_slight and keeps_sign(self.terms, gap, [effects[k] for k in agreeing]):
+            if not is_slight and keeps_sign(gap, [effects[k] for k in agreeing]):
                 return self.micro.example(key, gap, point or {})
         return ""

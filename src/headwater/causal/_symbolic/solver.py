@@ -17,8 +17,19 @@ import z3
 from numpy.random import default_rng
 from z3 import ExprRef
 
-from headwater.causal._scm.interventions import Bounds
-from headwater.causal._symbolic.polynomials import INDICATORS, Ball, Poly, Terms, seconds_left
+from headwater.causal._symbolic.polynomials import (
+    INDICATORS,
+    Atom,
+    Ball,
+    Poly,
+    closure,
+    has_continuous,
+    leaves,
+    nested,
+    never_zero,
+    seconds_left,
+    values_at,
+)
 from headwater.core.arrays import Array
 
 _RESOURCE_LIMIT = 1_000_000  # Z3's own count of work in one call: a second or two, but repeatable
@@ -28,8 +39,8 @@ _MOST_LISTED = 32  # values of a discrete draw that Z3 is told one by one
 _SCALES = np.repeat([1.0, 3.0, 10.0], 100)  # of trial points: typical, and then far out
 _JITTERS = np.repeat([1e-2, 1e-4, 1e-6, 1e-8], 64)  # of trial points around one from Z3
 
-Point = dict[int, float]  # a value for each leaf
-Points = dict[int, Array]
+Point = dict[Atom, float]  # a value for each leaf
+Points = dict[Atom, Array]
 Conditions = list[ExprRef]
 
 
@@ -55,13 +66,6 @@ class Answer(NamedTuple):
     point: Point | None = None  # if Z3 found one
 
 
-def _range(terms: Terms, leaf: int, bounds: Bounds) -> Iterable[float]:
-    distribution = terms.distribution(leaf)
-    if distribution:
-        return map(float, distribution.scipy().support())
-    return bounds.get(terms.atoms[leaf].label, (-math.inf, math.inf))
-
-
 @dataclass
 class Scope:
     """One copy of the variables, with the facts that hold of them.
@@ -70,23 +74,20 @@ class Scope:
     `folded`, a group is an unknown too. With `tidy`, 0.333... is read as 1/3.
     """
 
-    terms: Terms
-    bounds: Bounds
     congruent: bool = False
     folded: bool = False
     tidy: bool = True
-    values: dict[int, ExprRef] = field(default_factory=dict)
+    values: dict[Atom, ExprRef] = field(default_factory=dict)
     facts: Conditions = field(default_factory=list)
     size: int = 0
 
-    def _leaf_facts(self, leaf: int, x: ExprRef) -> Conditions:
-        low, high = _range(self.terms, leaf, self.bounds)
-        distribution = self.terms.distribution(leaf)
-        support = distribution and high < _MOST_LISTED and distribution.support()
+    def _leaf_facts(self, leaf: Atom, x: ExprRef) -> Conditions:
+        low, high = leaf.range
+        support = high < _MOST_LISTED and leaf.support
         if support:
             return [z3.Or([x == int(value) for value in support[0]])]
         ends = [(side, real(end)) for side, end in ((1, low), (-1, high)) if math.isfinite(end)]
-        if self.terms.is_continuous(leaf):
+        if leaf.is_continuous:
             return [side * (x - end) > 0 for side, end in ends]
         return [side * (x - end) >= 0 for side, end in ends]
 
@@ -110,23 +111,24 @@ class Scope:
 
     def _indicator(self, kind: str, poly: Poly, x: ExprRef) -> ExprRef:
         """Where all the noise is discrete, a gap within the constants' rounding is a tie."""
-        draws = map(self.terms.distribution, self.terms.leaves(poly))
+        draws = (leaf.distribution for leaf in leaves(poly))
         slack = sum(ball.radius for ball in poly.values())
-        if slack and all(draws) and not self.terms.has_continuous(poly):
+        if slack and all(draws) and not has_continuous(poly):
             x = z3.If(z3.Abs(x) <= real(slack), 0, x)
         return x > 0 if kind == "positive" else x == 0
 
-    def _atom(self, atom: int) -> ExprRef:
-        kind, label, polys, _ = self.terms.atoms[atom]
+    def _atom(self, atom: Atom) -> ExprRef:
+        kind = atom.kind
+        polys = atom.args
         value = z3.FreshReal(ctx=_thread.context)
         if kind == "group":
             return value if self.folded else self._sum(polys[0])
         args = list(map(self._sum, polys))
-        if kind in (*INDICATORS, "inverse") and self.terms.never_zero(polys[0]):
+        if kind in (*INDICATORS, "inverse") and never_zero(polys[0]):
             self.facts.append(args[0] != 0)
         if kind in INDICATORS:
             return self._indicator(kind, polys[0], args[0])
-        if args and self.congruent and label is None:
+        if args and self.congruent and atom.label is None:
             value = z3.Function(kind, *[value.sort()] * (len(args) + 1))(*args)
         self.facts += (
             self._function_facts(kind, value, args[0]) if args else self._leaf_facts(atom, value)
@@ -137,7 +139,7 @@ class Scope:
         zero = real(0.0)
         parts = []
         for monomial, ball in poly.items():
-            tests = [k for k, _ in monomial if self.terms.kind(k) in INDICATORS]
+            tests = [k for k, _ in monomial if k.kind in INDICATORS]
             factors = [self.values[k] for k, n in monomial if k not in tests for _ in range(n)]
             self.size += 1 if len(factors) <= _MOST_DEGREE else _MOST_TERMS
             if self.size > _MOST_TERMS:
@@ -148,16 +150,16 @@ class Scope:
         return z3.Sum(parts) if parts else zero
 
     def __call__(self, poly: Poly) -> ExprRef:
-        for atom in self.terms.closure(poly, folded=self.folded):
+        for atom in closure(poly, folded=self.folded):
             if atom not in self.values:
                 self.values[atom] = self._atom(atom)
         return self._sum(poly)
 
     def never(self, condition: ExprRef) -> ExprRef:
         """That no values of this copy's variables meet the condition."""
-        unknowns = [k for k in self.values if self.terms.kind(k) not in (*INDICATORS, "group")]
+        unknowns = [k for k in self.values if k.kind not in (*INDICATORS, "group")]
         # That proves something only if the facts say all that there is to say.
-        if {*map(self.terms.kind, unknowns)} - {"parameter", "inverse", "sqrt"}:
+        if {k.kind for k in unknowns} - {"parameter", "inverse", "sqrt"}:
             self.size = _MOST_TERMS + 1
         denial = z3.Not(every([*self.facts, condition]))
         self.facts = []
@@ -177,7 +179,7 @@ def solve(conditions: Conditions, *scopes: Scope) -> Answer:
         return Answer(verdict == z3.unsat)
     point = {}
     for atom, variable in scopes[0].values.items():
-        if not scopes[0].terms.atoms[atom].args:
+        if not atom.args:
             value = solver.model().eval(variable, model_completion=True)
             exact = (value.approx(20) if z3.is_algebraic_value(value) else value).as_fraction()
             if abs(exact) > 1e100:
@@ -186,84 +188,81 @@ def solve(conditions: Conditions, *scopes: Scope) -> Answer:
     return Answer(False, point)
 
 
-def scattered(terms: Terms, poly: Poly, bounds: Bounds) -> Points:
+def scattered(poly: Poly) -> Points:
     """Values that the polynomial's leaves can take, first typical and then far out in the tails."""
     rng = default_rng(0)
     points = {}
-    for leaf in sorted(terms.leaves(poly)):
-        distribution = terms.distribution(leaf)
-        support = distribution and distribution.support()
-        low, high = _range(terms, leaf, bounds)
+    for leaf in sorted(leaves(poly)):
+        low, high = leaf.range
         x = rng.normal(0, _SCALES)
-        if support:
-            x = rng.choice(support[0], len(x))
+        if leaf.support:
+            x = rng.choice(leaf.support[0], len(x))
         elif math.isfinite(high - low):
             x = rng.uniform(low, high, len(x))
         elif math.isfinite(low):
             x = low + abs(x)
         elif math.isfinite(high):
             x = high - abs(x)
-        if terms.kind(leaf) == "parameter":
+        if leaf.kind == "parameter":
             x = np.clip(x.round(2), low, high)
-        points[leaf] = x.round() if distribution and not terms.is_continuous(leaf) else x
+        points[leaf] = x.round() if leaf.distribution and not leaf.is_continuous else x
     return points
 
 
-def _around(terms: Terms, point: Point) -> Points:
+def _around(point: Point) -> Points:
     """Random points nearby. What holds at one of those holds with a positive probability."""
     rng = default_rng(0)
     points = {}
     for leaf, value in point.items():
-        distribution = terms.distribution(leaf)
         x = np.full(len(_JITTERS), value)
-        if distribution and terms.is_continuous(leaf):
+        if leaf.is_continuous:
             x += (1 + abs(value)) * rng.normal(0, _JITTERS)
-            low, high = distribution.scipy().support()
+            low, high = leaf.range
             x[(x < low) | (x > high)] = np.nan
-        elif distribution:
-            x = np.where(distribution.scipy().logpmf(x.round()) > -np.inf, x.round(), np.nan)
+        elif leaf.distribution:
+            x = np.where(leaf.distribution.scipy().logpmf(x.round()) > -np.inf, x.round(), np.nan)
         points[leaf] = x
     return points
 
 
-def _nonzero_among(terms: Terms, poly: Poly, points: Points) -> Point | None:
-    (value,) = terms.evaluate([poly], points)
+def _nonzero_among(poly: Poly, points: Points) -> Point | None:
+    (value,) = values_at(points, poly)
     for k in np.flatnonzero((value != 0) & np.isfinite(sum(points.values(), value))):
         return {leaf: float(x[k]) for leaf, x in points.items()}
     return None
 
 
-def nonzero(terms: Terms, poly: Poly, bounds: Bounds) -> Answer:
+def nonzero(poly: Poly) -> Answer:
     """Whether the polynomial can be other than 0, with a positive probability."""
     if poly.is_constant:
         return Answer(not poly, {} if poly else None)
-    point = _nonzero_among(terms, poly, scattered(terms, poly, bounds))
+    point = _nonzero_among(poly, scattered(poly))
     # The easiest question first: with groups folded, and constants as they stand.
-    has_groups = "group" in map(terms.kind, terms.closure(poly))
-    is_rounded = any(ball.radius for part in terms.nested(poly) for ball in part.values())
+    has_groups = any(k.kind == "group" for k in closure(poly))
+    is_rounded = any(ball.radius for part in nested(poly) for ball in part.values())
     for folded, tidy in product((True, False), (False, True)):
         if point or (folded and not has_groups) or (tidy and not is_rounded):
             continue
-        scope = Scope(terms, bounds, folded=folded, tidy=tidy)
+        scope = Scope(folded=folded, tidy=tidy)
         answer = solve([scope(poly) != 0], scope)
         if answer.impossible:
             return answer
         if not folded:  # a point at which a folded group is free shows nothing
             if not answer.point:
                 return answer
-            point = _nonzero_among(terms, poly, _around(terms, answer.point))
+            point = _nonzero_among(poly, _around(answer.point))
     return Answer(False, point)
 
 
-def keeps_sign(terms: Terms, poly: Poly, given: list[Poly]) -> bool:
+def keeps_sign(poly: Poly, given: list[Poly]) -> bool:
     """Whether it is proven that `poly` never takes both signs at one value of `given`."""
 
     def proven(held: list[Poly]) -> bool:
-        first, second = (Scope(terms, {}, folded=not held, tidy=False) for _ in range(2))
+        first, second = (Scope(folded=not held, tidy=False) for _ in range(2))
         conditions = [first(poly) > 0, second(poly) < 0, *(first(x) == second(x) for x in held)]
         return solve(conditions, first, second).impossible
 
-    (value,) = terms.evaluate([poly], scattered(terms, poly, {}))
+    (value,) = values_at(scattered(poly), poly)
     takes_both = (value > 0).any() and (value < 0).any()
-    related = [other for other in given if terms.leaves(other) & terms.leaves(poly)]
+    related = [other for other in given if leaves(other) & leaves(poly)]
     return (not takes_both and proven([])) or (bool(related) and proven(related))

@@ -1,5 +1,6 @@
 """From a model's expression trees to polynomials, with the places where they are undefined."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -16,7 +17,25 @@ from headwater.causal._scm.finite import IntractableError
 from headwater.causal._scm.interventions import Family
 from headwater.causal._scm.structure import MAX_EXPONENT, Block, Names, Structure
 from headwater.causal._scm.syntax import Node, number, parse
-from headwater.causal._symbolic.polynomials import ONE, Poly, Terms, constant, single, total
+from headwater.causal._symbolic.polynomials import (
+    ONE,
+    Atom,
+    Poly,
+    applied,
+    atom,
+    closure,
+    constant,
+    inverse,
+    of_kind,
+    only_adds,
+    raised,
+    relu,
+    single,
+    total,
+    where_nonzero,
+    where_positive,
+    where_zero,
+)
 
 _MOST_WRITTEN = 40  # atoms in an expression for ω
 
@@ -54,7 +73,6 @@ class Expressions:
     `undefined` gathers indicators of a division by 0, a root of a negative number and so on.
     """
 
-    terms: Terms
     undefined: list[Poly] = field(default_factory=list)
     guard: tuple[Poly, ...] = ()
 
@@ -62,33 +80,31 @@ class Expressions:
         return replace(self, guard=(*self.guard, condition))
 
     def _fails(self, where: Poly) -> None:
-        where = self.terms.product([where, *self.guard])
+        where = math.prod(self.guard, start=where)
         if where:
             self.undefined.append(where)
 
     def _inverse(self, x: Poly) -> Poly:
-        self._fails(self.terms.zero(x))
-        return self.terms.inverse(x)
+        self._fails(where_zero(x))
+        return inverse(x)
 
     def _power(self, base: Poly, exponent: Poly) -> Poly:
-        terms = self.terms
         power = exponent.offset.simplest()
         if exponent.is_constant and power.denominator <= 2 and abs(power) <= MAX_EXPONENT:
             if power.denominator == 2:
                 base = self._call("sqrt", base)
-            return terms.raised(self._inverse(base) if power < 0 else base, abs(power.numerator))
+            return raised(self._inverse(base) if power < 0 else base, abs(power.numerator))
         if base.is_constant and base.offset.value > 0:
-            return terms.function("exp", terms.times(exponent, terms.function("log", base)))
-        self._fails(terms.positive(-base))
+            return applied("exp", exponent * applied("log", base))
+        self._fails(where_positive(-base))
         if not exponent.is_constant or power < 0:
-            self._fails(terms.zero(base))
-        return terms.atom("power", base, exponent)
+            self._fails(where_zero(base))
+        return atom("power", base, exponent)
 
     def _call(self, title: str, *args: Poly) -> Poly:
-        terms = self.terms
 
         def formula(text: str) -> Poly:
-            return Expressions(terms).of(parse(text, title), dict(zip("xyz", args, strict=False)))
+            return Expressions().of(parse(text, title), dict(zip("xyz", args, strict=False)))
 
         if title in _UNDEFINED_WHERE:
             self._fails(formula(_UNDEFINED_WHERE[title]))
@@ -96,43 +112,42 @@ class Expressions:
             return formula(_MEANINGS[title])
         match title:
             case "max":
-                return reduce(lambda a, b: b + terms.relu(a - b), args)
+                return reduce(lambda a, b: b + relu(a - b), args)
             case "min":
-                return reduce(lambda a, b: a - terms.relu(a - b), args)
+                return reduce(lambda a, b: a - relu(a - b), args)
             case "xor":
-                return reduce(lambda a, b: a + b - terms.times(a, b) * 2, map(terms.truth, args))
+                return reduce(lambda a, b: a + b - a * b * 2, map(where_nonzero, args))
             case "relu":
-                return terms.relu(*args)
-        return terms.function(title, *args)
+                return relu(*args)
+        return applied(title, *args)
 
     def _compared(self, symbol: str, sides: tuple[Poly, Poly]) -> Poly:
         a, b = sides
         gap = b - a if symbol in ("<", ">=") else a - b
-        test = self.terms.zero(gap) if symbol in ("==", "!=") else self.terms.positive(gap)
+        test = where_zero(gap) if symbol in ("==", "!=") else where_positive(gap)
         return test if symbol in ("<", ">", "==") else ONE - test
 
     def _logic(self, node: Node, values: Polys) -> Poly:
         """A term counts only while the answer is open, so an earlier one can guard it."""
         is_open = ONE
         for arg in node.args:
-            false = self.terms.zero(self._given(is_open).of(arg, values))
-            is_open = self.terms.times(is_open, false if node.op == "or" else ONE - false)
+            false = where_zero(self._given(is_open).of(arg, values))
+            is_open *= false if node.op == "or" else ONE - false
         return ONE - is_open if node.op == "or" else is_open
 
     def opaque(self, kind: str, label: object, args: list[Poly]) -> Poly:
         """A function about which nothing is known, not even where it is defined."""
-        self._fails(self.terms.atom("undefined", *args, label=(kind, label)))
-        return self.terms.atom(kind, *args, label=label)
+        self._fails(atom("undefined", *args, label=(kind, label)))
+        return atom(kind, *args, label=label)
 
     def of(self, node: Node, values: Polys) -> Poly:
-        terms = self.terms
         op, operands, label = node
         if op in ("and", "or"):
             return self._logic(node, values)
         if op == "call" and label == "where":
-            false = terms.zero(self.of(operands[0], values))
+            false = where_zero(self.of(operands[0], values))
             branches = zip((ONE - false, false), operands[1:], strict=True)
-            return total(terms.times(c, self._given(c).of(arg, values)) for c, arg in branches if c)
+            return total(c * self._given(c).of(arg, values) for c, arg in branches if c)
         args = [self.of(arg, values) for arg in operands]
         match op:
             case "number":
@@ -147,24 +162,28 @@ class Expressions:
                     return constant(float(evaluate(node, {})))
                 return self.opaque("python", id(label), args)
             case "not":
-                return terms.zero(*args)
+                return where_zero(*args)
             case "power":
                 return self._power(*args)
             case "compare":
-                return terms.product(map(self._compared, label[1:], pairwise(args)))
+                return math.prod(map(self._compared, label[1:], pairwise(args)), start=ONE)
             case "sum":
                 return total(-x if s == "-" else x for s, x in zip(label, args, strict=True))
         left = args[0]
         for symbol, right in zip(label[1:], args[1:], strict=True):
-            result = terms.times(left, right if symbol == "*" else self._inverse(right))
+            result = left * (right if symbol == "*" else self._inverse(right))
             if symbol == "%":
-                result = left - terms.times(right, terms.function("floor", result))
+                result = left - right * applied("floor", result)
             left = result
         return left
 
     def settings(self, family: Family) -> dict[str, Poly]:
-        parameters = {key: self.terms.atom("parameter", label=key) for key in family.parameters}
-        return {target: self.of(node, parameters) for target, node in family.expressions().items()}
+        values = parameters(family)
+        return {target: self.of(node, values) for target, node in family.expressions().items()}
+
+
+def parameters(family: Family) -> dict[str, Poly]:
+    return {key: atom("parameter", label=(key, *ends)) for key, ends in family.named_bounds.items()}
 
 
 def _check_repeatable(node: Node) -> None:
@@ -188,14 +207,12 @@ class Translation:
 
     def __init__(
         self,
-        terms: Terms,
         structure: Structure,
         side: str,
         wanted: Names,
         targets: Names,
         any_noise: bool,
     ) -> None:
-        self.terms = terms
         self.structure = structure
         self.free = set(structure.inputs if any_noise else ())
         fixed = self.free.union(targets)
@@ -204,26 +221,25 @@ class Translation:
         blocks = [[key] for key in rank if key in self.free] + structure.blocks(fixed)
         self.blocks = [sorted(block, key=rank.__getitem__) for block in blocks if block[0] in rank]
         self.place = {key: k for k, block in enumerate(self.blocks) for key in block}
-        self.noise: dict[str, int] = {}
+        self.noise: dict[str, Atom] = {}
         for key in filter(self.place.__contains__, rank):
             op, _, value = structure.nodes[key]
             if key in self.free or op in ("draw", "table"):
                 distribution = value if op == "draw" else Distribution("uniform")
                 label = key, None if key in self.free else distribution
-                (self.noise[key],) = terms.atom(side, label=label).atoms
+                (self.noise[key],) = atom(side, label=label).atoms
 
     def _cycle(self, block: Block, values: Polys, into: Expressions) -> list[Poly]:
         """Solved by elimination if it is linear in its members, and otherwise left as atoms."""
-        terms = self.terms
-        solution = [terms.atom("member", label=k) for k in range(len(block))]
+        solution = [atom("member", label=k) for k in range(len(block))]
         values = {**values, **dict(zip(block, solution, strict=True))}
-        inner = Expressions(terms)
+        inner = Expressions()
         equations = [inner.of(self.structure.nodes[key], values) for key in block]
         rows = list(map(Poly.__sub__, equations, solution))
-        is_linear = all(terms.only_adds(row, "member") for row in rows)
-        while is_linear and not terms.of_kind("member", *inner.undefined):
+        is_linear = all(only_adds(row, "member") for row in rows)
+        while is_linear and not of_kind("member", *inner.undefined):
             row = rows.pop()
-            sizes = {k: abs(row.slopes[k].value) for k in terms.of_kind("member", row)}
+            sizes = {k: abs(row.slopes[k].value) for k in of_kind("member", row)}
             if not sizes:
                 break
             pivot = max(sizes, key=sizes.__getitem__)
@@ -241,9 +257,9 @@ class Translation:
         table = self.structure.nodes[key].value.probabilities
         label = table.shape, table.round(15).tobytes()
         parents = [values[name] for name in names]
-        kinds = {self.terms.kind(k) for parent in parents for k in parent.atoms}
+        kinds = {k.kind for parent in parents for k in parent.atoms}
         if kinds.union(self.structure.nodes[name].op for name in names) <= {"table"}:
-            return self.terms.atom("table", *parents, draw, label=label)
+            return atom("table", *parents, draw, label=label)
         return into.opaque("table", label, [*parents, draw])
 
     def run(
@@ -251,7 +267,7 @@ class Translation:
         keys: Iterable[str],
         known: Polys,
         into: Expressions,
-        noise: Mapping[int, Poly],
+        noise: Mapping[Atom, Poly],
         passed_on: Callable[[str, Poly], Poly] = lambda _, poly: poly,
     ) -> dict[str, Poly]:
         """The values of `keys`, and of their ancestors short of the known ones.
@@ -288,9 +304,9 @@ class Translation:
         return results
 
 
-def as_node(terms: Terms, poly: Poly) -> Node | None:
+def as_node(poly: Poly) -> Node | None:
     """A polynomial in parameters as an expression; None if it holds what text cannot."""
-    nodes: dict[int, Node] = {}
+    nodes: dict[Atom, Node] = {}
 
     def written(poly: Poly) -> Node:
         products = []
@@ -304,14 +320,14 @@ def as_node(terms: Terms, poly: Poly) -> Node | None:
             )
         return syntax.weighted_sum(products, float(poly.offset))
 
-    closure = terms.closure(poly)
-    if len(closure) > _MOST_WRITTEN:
+    atoms = closure(poly)
+    if len(atoms) > _MOST_WRITTEN:
         return None
-    for k in closure:
-        kind, label, args, _ = terms.atoms[k]
-        inner = tuple(map(written, args))
+    for k in atoms:
+        kind = k.kind
+        inner = tuple(map(written, k.args))
         if kind == "parameter":
-            nodes[k] = syntax.name(label)
+            nodes[k] = syntax.name(k.label[0])
         elif kind in FUNCTIONS:
             nodes[k] = Node("call", inner, kind)
         elif kind in _WRITTEN:

@@ -17,7 +17,7 @@ from headwater.causal._scm.arithmetic import FUNCTIONS, Function
 from headwater.causal._scm.geometry import TOLERANCE, Families
 from headwater.causal._scm.interventions import Family
 from headwater.causal._scm.refusals import check_limit
-from headwater.causal._scm.sem import SEM, renamed
+from headwater.causal._scm.sem import SEM
 from headwater.causal._scm.structure import CONSTANTS, Names
 from headwater.causal._scm.syntax import (
     Node,
@@ -25,6 +25,7 @@ from headwater.causal._scm.syntax import (
     identity,
     name,
     number,
+    renamed,
     substitute,
     substitute_all,
     weighted_sum,

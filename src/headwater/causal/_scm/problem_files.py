@@ -318,8 +318,9 @@ def _model_document(model: SEM) -> Document:
                 ranges[key] = ends
     tables = {
         key: {
-            **vars(node.value),
             "probabilities": node.value.probabilities.tolist(),
+            "parents": syntax.names_in(node),
+            "states": node.value.states,
             **({} if role == "variable" else {"role": role}),
         }
         for role, section in _ROLES.items()

@@ -1,7 +1,7 @@
 """`hw.causal.SEM`: a structural equation model with its allowed interventions."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, final
 
@@ -31,9 +31,8 @@ from headwater.causal._scm.syntax import (
     Node,
     identity,
     is_name,
-    name,
     names_in,
-    substitute,
+    renamed,
     weighted_sum,
 )
 from headwater.causal.measurements import fresh
@@ -54,13 +53,6 @@ class GaussianDistribution:
     variables: tuple[str, ...]
     mean: Array
     cov: Array
-
-
-def renamed(node: Node, names: Mapping[str, str]) -> Node:
-    node = substitute(node, {old: name(new) for old, new in names.items()})
-    if node.op == "table":
-        return node._replace(value=replace(node.value, parents=tuple(names_in(node))))
-    return node
 
 
 def _read_sections(sections: dict[str, Equations]) -> dict[str, dict[str, Node]]:

@@ -43,7 +43,8 @@ class Node(NamedTuple):
 
     - "number", "name", "text": the number, the name, or a state's name.
     - "call": the name of a function or a distribution. "python": a user's function.
-    - "draw": a standard `Distribution`. "table": a `Table`, whose parents are the arguments.
+    - "draw": a standard `Distribution`. "table": a `Table`. The arguments are its parents,
+      whatever they were called when it was made.
     - "sum", "product", "compare", "and", "or": the symbol before each argument.
     - "not", "power": nothing.
     """
@@ -114,6 +115,10 @@ def substitute(node: Node, replacements: Nodes) -> Node:
     if node.op == "name":
         return replacements.get(node.value, node)
     return node._replace(args=tuple(substitute(arg, replacements) for arg in node.args))
+
+
+def renamed(node: Node, names: Mapping[str, str]) -> Node:
+    return substitute(node, {old: name(new) for old, new in names.items()})
 
 
 def substitute_all(nodes: Nodes, replacements: Nodes) -> dict[str, Node]:

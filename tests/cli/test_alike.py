@@ -68,5 +68,5 @@ def test_the_demo_as_json(run, monkeypatch):
     assert {row["source"] for row in scores if row["verdict"] == "supported"} == {
         *first.source_names[:4]
     }
-    assert result["written"] == result["linear"]["written"]
-    assert sorted(result["written"]) == sorted(map(str, Path("d").iterdir()))
+    assert result["written"] == [*result["linear"]["written"], str(Path("d/causes/report.html"))]
+    assert sorted(result["written"]) == sorted(map(str, Path("d").rglob("*.*")))

@@ -26,14 +26,15 @@ def snapshot():
 
 @pytest.mark.slow
 def test_demo(run):
-    linear, curved, room = re.split(r"\n[23]\. T", run("demo").stdout)
+    linear, curved, room, causes = re.split(r"\n[234]\. T", run("demo").stdout)
+    assert len(re.findall(r"(supported|plausible) +(0\.99\d|1\.000)  [ABCD]", causes)) == 4
     assert len(re.findall(r"(supported|plausible) +0\.9\d\d  the", room)) == 2
     assert "4 are supported" in linear
     assert len(re.findall(r"dependent +0\.\d{3}  [ABC]", curved)) == 3
     assert len(re.findall(r"(supported|plausible) +1\.000  [ABC]", curved)) == 3
     assert sorted(path.name for path in snapshot()) == sorted(
         ["model.hw", "report.html", "sources.csv"] * 2
-        + ["model.hw", "report.html", "sources.0.wav", "sources.1.wav"]
+        + ["model.hw", "report.html", "sources.0.wav", "sources.1.wav", "report.html"]
     )
 
 

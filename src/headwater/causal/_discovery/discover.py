@@ -27,7 +27,7 @@ from headwater.causal._discovery.study import (
 from headwater.causal._discovery.verdicts import EdgeEvidence, Link, links_of
 from headwater.causal.measurements import check_method, unit_scale
 from headwater.core.arrays import Array
-from headwater.core.errors import InputError
+from headwater.core.errors import InputError, silenced
 from headwater.core.parallel import fan_out, serial_blas
 from headwater.core.validation import Data, RandomState, check_count, generator
 from headwater.separate import CausalICA
@@ -183,7 +183,9 @@ def _discover_latent(
     knowledge, seed = read_knowledge(study, (), (), None, alpha), int(rng.integers(2**31))
     evidence = model_selection.linear_graph(study, knowledge, seed, is_inexact=True)
     graph = reporting.proposal(evidence, evidence.kept, evidence.edges(), evidence.confounded)
-    return hidden.result(reporting.discovery(study, knowledge, graph, None, None), rng)
+    with silenced():  # its advice is on columns and targets, which the user does not choose here
+        among_latents = reporting.discovery(study, knowledge, graph, None, None)
+    return hidden.result(among_latents, rng)
 
 
 def discover(

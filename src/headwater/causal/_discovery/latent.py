@@ -22,7 +22,7 @@ from headwater.causal._discovery.verdicts import CausalEdge
 from headwater.causal._macro.effects import EffectVerdict, Gap
 from headwater.causal._macro.experiments import critical
 from headwater.core.arrays import Array
-from headwater.core.errors import InputError, warn
+from headwater.core.errors import InputError, listing, warn
 from headwater.core.result import VERDICTS, Verdict
 from headwater.core.validation import Data
 from headwater.measure.independence import joint_autocorrelation_time
@@ -183,8 +183,9 @@ class Recovery:
         # What is known of an unidentified variable is its noise, so its causes seem to skip it.
         skipping = {edge.effect for edge in graph.edges if verdicts[edge.cause] == "ambiguous"}
         edges = tuple(_capped(edge, verdicts, edge.effect in skipping) for edge in graph.edges)
-        unused = [f"Left out {name!r} ({why})." for name, why in given.left_out.items()]
-        for note in (*unused, *given.notes):
+        unused = listing(f"{name!r} ({why})" for name, why in given.left_out.items())
+        notes = (f"Left out: {unused}.", *given.notes) if given.left_out else given.notes
+        for note in notes:
             warn(note)
         latents = self.latents.set_axis(given.places).reindex(range(len(given.index)))
         capped = replace(
@@ -194,7 +195,7 @@ class Recovery:
             settles=(),
             rows_given=len(given.index),
             left_out=given.left_out,
-            notes=(*unused, *given.notes, *graph.notes),
+            notes=notes,
         )
         return LatentDiscovery(
             **vars(capped),

@@ -117,7 +117,8 @@ class LatentDiscovery(Discovery):
         edges = Counter(end for edge in self.edges for end in (edge.cause, edge.effect))
         variable = max(doubted, key=lambda name: (not findings[name].usable, edges[name]))
         finding = findings[variable]
-        if finding.cause not in _EXPERIMENTS or finding.purity_lower:
+        has_targets = any(condition.target for condition in self.conditions)
+        if finding.cause not in _EXPERIMENTS or finding.purity_lower or not has_targets:
             return finding.next_step
         weights = abs(self.encoder.patterns_[:, finding.component]) / (self.encoder.scale_ + 1e-300)
         names = getattr(self.encoder, "feature_names_in_", None)
@@ -208,15 +209,16 @@ class LatentDiscovery(Discovery):
 
     def sections(self) -> Sequence[Section]:
         shared = {section.title: section for section in super().sections()}
+        titles = ("The graph", "Hidden causes", "The model") if self.audit.usable else ()
         sections = [
             self._variables_section(),
-            *(shared[title] for title in ("The graph", "Hidden causes") if title in shared),
+            *(shared[title] for title in titles if title in shared),
             self._conditions_section(),
             *self._pair_sections(),
         ]
         if self.next_experiment:
             sections.append(Section("The next experiment", self.next_experiment))
-        return [*sections, shared["The model"]]
+        return sections
 
     def to_dict(self) -> dict[str, Any]:
         """All of it as plain data, but for the latents and the encoder.

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from math import ceil
 from typing import TYPE_CHECKING, ClassVar, Self, final
 
 import numpy as np
@@ -303,13 +304,20 @@ class CausalICA(ImageSeparator):
         which = f"No single target explains {listing(map(repr, unexplained), 6)}."
         premises = [
             Premise(
+                LimitCheck.at_least("changed conditions", changed, 1),
+                "No condition differs from the control by more than chance, or by enough to show "
+                "a variable.",
+                "Record more rows, above all of the control, or make stronger interventions.",
+                "untouched",
+            ),
+            Premise(
                 LimitCheck.at_most("unexplained conditions", len(unexplained), changed / 2),
                 f"{which} That is {len(unexplained)} of the {changed} conditions that change "
                 "anything, so the model does not hold. They may act on several variables each, or "
-                "differ by batch; or the variables do not follow a linear model.",
+                "differ by batch; or the mixing or the mechanisms are not of the model's kind.",
                 "Check that the control is the right one, and record conditions that act on one "
                 "thing each, in one batch with it.",
-            )
+            ),
         ]
         if self._seen > self.n_components_:
             premises.insert(0, right_count(self._seen, self.n_components_))
@@ -333,7 +341,8 @@ class CausalICA(ImageSeparator):
     def _unfitted(self) -> Self:
         copy = super()._unfitted()
         copy._fixed_kind = "learned" if self._learned else "flat"
-        return copy.set_params(mixing=self.mixing_kind_, control=self.conditions_[0], n_init=1)
+        copy.set_params(n_init=1, max_iter=ceil(self.max_iter / 2))  # half the rows, half the work
+        return copy.set_params(mixing=self.mixing_kind_, control=self.conditions_[0])
 
     def describe(self) -> str:
         targets = len({target for target in self._target if target >= 0})

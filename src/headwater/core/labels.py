@@ -106,7 +106,7 @@ def aligned(
         )
         return None, [note] if set(first) == set(second) else []
     once, other_once = (pd.Series(side).drop_duplicates(keep=False) for side in (first, second))
-    shared = once[once.isin(other_once)]
+    shared = pd.merge(once.reset_index(), other_once.reset_index(), on=0)
     if not insist and len(first) == len(second) and 2 * len(shared) < len(first):
         return None, [
             f"Only {len(shared):,} of the {len(first):,} labels are in both, so the rows were "
@@ -125,8 +125,7 @@ def aligned(
     repeated = len(first) + len(second) - len(once) - len(other_once)
     if repeated:
         note += f" Left out for sharing a label with another row: {repeated:,}."
-    partners = other_once.index[pd.Index(other_once).get_indexer(shared)]
-    return (shared.index.to_numpy(), partners.to_numpy()), [note]
+    return (shared["index_x"].to_numpy(), shared["index_y"].to_numpy()), [note]
 
 
 def highest(values: Array, labels: Sequence[str], count: int) -> tuple[str, ...]:

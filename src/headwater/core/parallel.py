@@ -259,7 +259,7 @@ def cluster_in_use() -> "Client | None":
         return None
     backend = get_active_backend(prefer="threads")[0]
     is_chosen = type(backend) is type(get_active_backend()[0])  # the hint made no difference
-    client = getattr(backend, "client", None) if is_chosen else _from_dask("default_client")
+    client: Any = getattr(backend, "client", None) if is_chosen else _from_dask("default_client")
     # One that is asynchronous cannot be waited for.
     return client if hasattr(client, "scheduler_info") and not client.asynchronous else None
 

@@ -72,7 +72,7 @@ def _check_contents(matrix: memoryview, order: str, path: Path, depth: int = 1) 
 def check_mat(path: Path) -> None:
     """Refuse a v5 to v7 file that is too large or too deep. Damage is left for SciPy to name."""
     file = np.memmap(path, mode="r").data
-    order = _BYTE_ORDERS.get(bytes(file[124:_HEADER]))
+    order = _BYTE_ORDERS.get(bytes(file[124:_HEADER]), "")
     total = 0
     with suppress(struct.error, zlib.error):
         for whole, stored in _parts(file, order, _HEADER, align=1) if order else ():

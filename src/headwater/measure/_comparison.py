@@ -199,16 +199,14 @@ def _pairs(
     signs = np.sign(moments.whole.correlation[matched])
     weaker = np.min([signs * fit.correlation[matched] for fit, _ in moments.folds], axis=0).clip(0)
     pairs = []
-    for k in np.argsort(-weaker, kind="stable"):
-        i = int(live[0][matched[0][k]])
-        j = int(live[1][matched[1][k]])
+    for i, j, sign, size in zip(*map(np.take, live, matched), signs, weaker, strict=True):
         top: tuple[str, ...] = ()
         if labels:
-            both = standardise(np.array([whole[0][:, i], signs[k] * whole[1][:, j]]).T).T
-            both *= np.sign((both * both * both).sum()) or 1
-            top = highest(both.min(axis=0), labels, _LABELS_SHOWN)
-        pairs.append(Pair(i, j, float(signs[k] * weaker[k]) + 0.0, top))
-    return tuple(pairs)
+            both = standardise(np.column_stack([whole[0][:, i], sign * whole[1][:, j]]))
+            both *= np.sign((both * both * both).sum()) or 1  # towards the longer tail
+            top = highest(both.min(axis=1), labels, _LABELS_SHOWN)
+        pairs.append(Pair(int(i), int(j), float(sign * size) + 0.0, top))
+    return tuple(sorted(pairs, key=lambda pair: -abs(pair.correlation)))
 
 
 def _compared(

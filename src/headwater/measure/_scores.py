@@ -51,8 +51,8 @@ def _normalised(cross: Array, first: Array, second: Array) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class Moments:
-    """Of some rows of the two tables side by side, the first being `width` columns wide."""
+class JointMoments:
+    """The second moments of some rows of two tables, the first of which has `width` columns."""
 
     count: int
     mean: Array
@@ -61,7 +61,7 @@ class Moments:
     _whiteners: dict[tuple[int, float], Array] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, rows: Array, width: int) -> "Moments":
+    def of(cls, rows: Array, width: int) -> "JointMoments":
         mean = rows.mean(axis=0)
         centred = (rows - mean) * (np.ptp(rows, axis=0) > 0)
         return cls(len(rows), mean, centred.T @ centred, width)
@@ -89,13 +89,15 @@ class CrossValidated:
     def __init__(self, a: Array, b: Array, half: Array | None) -> None:
         both = standardise(np.hstack([a, b]))
         if half is None:
-            self.whole = Moments.of(both, a.shape[1])
+            self.whole = JointMoments.of(both, a.shape[1])
             self.folds = [(self.whole, self.whole)]
         else:
-            first, second = (Moments.of(both[rows], a.shape[1]) for rows in (half, ~half))
+            first, second = (JointMoments.of(both[rows], a.shape[1]) for rows in (half, ~half))
             # The mean of all the rows is 0.
-            scatter = sum(h.scatter + h.count * np.outer(h.mean, h.mean) for h in (first, second))
-            self.whole = Moments(len(both), np.zeros(len(scatter)), scatter, a.shape[1])
+            scatter = np.add(
+                *(h.scatter + h.count * np.outer(h.mean, h.mean) for h in (first, second))
+            )
+            self.whole = JointMoments(len(both), np.zeros(len(scatter)), scatter, a.shape[1])
             self.folds = [(first, second), (second, first)]
 
     def rank(self, side: int, floor: float) -> int:
@@ -109,7 +111,7 @@ class CrossValidated:
         """
         wider_first = np.greater(*self.whole.correlation.shape)
 
-        def matched(fit: Moments, score: Moments) -> Array:
+        def matched(fit: JointMoments, score: JointMoments) -> Array:
             seen, unseen = (m.correlation.T if wider_first else m.correlation for m in (fit, score))
             pairs = linear_sum_assignment(-np.abs(seen))
             return unseen[pairs] * np.sign(seen[pairs])
@@ -160,7 +162,7 @@ def halves(rows: int, random_state: RandomState) -> Array:
     return np.argsort(generator(random_state).permutation(rows)) % 2 == 0
 
 
-def alignment(a: Array, b: Array, moments: Moments | None = None) -> float:
+def alignment(a: Array, b: Array, moments: JointMoments | None = None) -> float:
     """`moments`, of the standardised columns, save the costly products if they are at hand."""
     moments = moments or CrossValidated(a, b, None).whole
     n = len(a)

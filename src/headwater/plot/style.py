@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -55,7 +56,7 @@ def legend_above(axes: Axes, **style: float) -> None:
     )
 
 
-def label_ticks(axis: Axis, names: Sequence[object], **style: object) -> None:
+def label_ticks(axis: Axis, names: Sequence[object], **style: Any) -> None:
     """Name the places 0, 1, 2 and so on; or if there are too many, every so many of them."""
     step = math.ceil(len(names) / _MOST_TICKS)
     axis.set_ticks(

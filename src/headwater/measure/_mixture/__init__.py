@@ -395,7 +395,7 @@ class Mixture:
             )
         without = self._checked_leave_out(leave_out, len(points))
         parts = self._known
-        weights = parts.weights
+        weights: Any = parts.weights
         traced = self._is_traced or _traced(points, without)
         if not traced:
             total = parts.log_sum(points, without, marginal, self.backend)

@@ -185,6 +185,10 @@ class Components(Weighted):
         error = 2.0**-24 * (largest * np.sqrt(squared) + squared * np.sqrt(self.dim) / 4)
         return np.float32 if error < _FLOAT32_ERROR else np.float64
 
+    def is_near(self, centred: Array) -> bool:
+        """Whether the squared distances of points, less `centre`, are within float32's range."""
+        return np.abs(centred).max(initial=0) < 1e15 * self.std.min()
+
     def packed(self, dtype: DTypeLike) -> Array:
         from headwater.kernels.mixture import pack
 
@@ -209,15 +213,12 @@ def _in_steps(work: Callable[[int, int], object], count: int, cost: float) -> No
 
 
 def _log_sum(parts: Components, points: Array, without: Array) -> Array:
-    """By the kernel, and again in float64 at any point that is too far out for float32."""
+    """By the kernel."""
     from headwater.kernels.mixture import log_sum
 
     centred = points - parts.centre
-    out = log_sum(parts.tiles, centred, parts.full, without)
-    lost = np.isinf(out)
-    if parts.tiles.dtype == np.float32 and lost.any():
-        out[lost] = log_sum(parts.packed(np.float64), centred[lost], parts.full, without[lost])
-    return out
+    tiles = parts.tiles if parts.is_near(centred) else parts.packed(np.float64)
+    return log_sum(tiles, centred, parts.full, without)
 
 
 def _joint_log_sum(parts: Components, points: Array, without: Array) -> Array:

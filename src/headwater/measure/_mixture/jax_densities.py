@@ -52,8 +52,7 @@ def evaluate(
 ) -> Array:
     """`log_sum` of NumPy arrays, in float32 where that is precise enough."""
     centred = points - parts.centre
-    near = np.abs(centred).max() < 1e15 * parts.std.min()
-    dtype = parts.precision if near else np.float64
+    dtype = parts.precision if parts.is_near(centred) else np.float64
     arrays = [parts.mean - parts.centre, parts.root, parts.log_weights, centred]
     with jax.enable_x64(dtype == np.float64):  # for this thread alone
         placed = jax.device_put([*(a.astype(dtype) for a in arrays), without], device_for(backend))

@@ -10,13 +10,15 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 from sklearn.decomposition import FastICA
 from threadpoolctl import threadpool_limits
 
 import headwater as hw
-from benchmarks.common import chosen, data_file, matched, seeds
+from benchmarks.common import FIGURES, chosen, data_file, matched, seeds
 from headwater.core.arrays import cross_correlation, standardise
 from headwater.core.stats.marginals import ranked
+from headwater.plot.discovery import condition_effects
 from tests.causal.interventions import mixture, sprites, variables
 
 RIGHT = 0.9  # the least correlation of a right variable with a true one
@@ -148,10 +150,19 @@ def real():
         print(f"{name} ({result.encoder.mixing_kind_}): {result.summary}", flush=True)
 
 
+def figure():
+    """The tutorial's picture."""
+    _, x, conditions, _ = causes(0, untouched=1)
+    names = np.array(["control", "drug A", "drug B", "drug C", "drug D"])[conditions]
+    page = Figure()
+    condition_effects(hw.causal.discover(x, names, latent=True), page)
+    page.savefig(FIGURES / "hidden-variables.png", dpi=90)
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore", hw.HeadwaterWarning)
     parts = {name: partial(accuracy, name) for name in PROBLEMS}
-    parts |= {"speed": speed, "pair": pair, "real": real}
+    parts |= {"speed": speed, "pair": pair, "real": real, "figure": figure}
     with threadpool_limits(1):
         for name in chosen(parts):
             parts[name]()

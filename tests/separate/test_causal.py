@@ -178,7 +178,7 @@ def test_conditions_that_change_nothing_say_so():
 
 
 def test_heavy_tails_are_not_taken_for_changes(rng):
-    problem = mixture(0, [[]] * 8, n=300, draw=lambda size: rng.standard_t(4, size))
+    problem = mixture(0, [[]] * 12, n=100, draw=lambda size: rng.standard_t(4, size))
     model = hw.CausalICA(5, mixing="linear").fit(problem.observed, problem.conditions)
     assert (set(model.targets_.values()), model.unexplained_) == ({None}, [])
 

@@ -2,7 +2,8 @@
 
 python -m benchmarks.separate.cleaning [blinks] [arithmetic] [runs] [brain] [artefacts] [speed]
 
-The rules were tuned with SEEDS=0 and SEEDS=1.
+The rules were tuned with SEEDS from 0 to 4, and on other frontal dipoles. The last four of
+`brain_sources` were not tried until the rules were fixed.
 """
 
 import itertools
@@ -23,7 +24,7 @@ from benchmarks.common import chosen, data_file, timed
 from benchmarks.separate import scalp
 from headwater.core import eeg
 
-SEED = int(os.environ.get("SEEDS", "2"))
+SEED = int(os.environ.get("SEEDS", "7"))
 RADIUS = 0.09  # of the spherical head, in metres
 SUBJECTS = 10
 PEER = """
@@ -126,15 +127,28 @@ def rhythm(times, hertz, rng):
 
 
 def brain_sources(times, rng):
-    """Rhythms of unit variance, and discharges of height 4."""
-    spike = [(-4, 0, 0.015), (0.8, 0.1, 0.05)]
-    spike_and_wave = [(-4, 0, 0.02), (-3, 0.2, 0.09)]
+    """Rhythms of unit variance, and discharges of height 4, up to 30% briefer or longer."""
+
+    def discharges(gaps, *waves):
+        return train(times, gaps, np.array(waves) * [1, *[rng.uniform(0.7, 1.3)] * 2]).sum(axis=1)
+
+    def sporadic():
+        return 1 + rng.exponential(2.5, 80)
+
+    in_runs = np.where(np.arange(100) % 8, 0.33, rng.uniform(5, 15, 100))
+    spindles = train(times, 2 + sporadic(), [(4, 0, 0.35)]).sum(axis=1) * np.sin(26 * np.pi * times)
+    polyspikes = [(-4, delay, 0.012) for delay in (0, 0.06, 0.12)]
     return {f"{hertz} Hz": rhythm(times, hertz, rng) for hertz in (6, 10, 20)} | {
-        "periodic spikes": train(times, rng.normal(1, 0.06, 130), spike).sum(axis=1),
-        "spike and wave": train(times, 1 + rng.exponential(3, 60), spike_and_wave).sum(axis=1),
-        "sharp waves": train(
-            times, 1 + rng.exponential(2, 80), [(-4, 0, 0.04), (1.5, 0.12, 0.07)]
-        ).sum(axis=1),
+        "periodic spikes": discharges(rng.normal(1, 0.06, 130), (-4, 0, 0.015), (0.8, 0.1, 0.05)),
+        "spike and wave": discharges(sporadic(), (-4, 0, 0.02), (-3, 0.2, 0.09)),
+        "sharp waves": discharges(sporadic(), (-4, 0, 0.04), (1.5, 0.12, 0.07)),
+        "runs at 3 Hz": discharges(in_runs, (-4, 0, 0.015), (-3, 0.15, 0.07)),
+        "polyspikes": discharges(sporadic(), *polyspikes, (-3, 0.3, 0.1)),
+        "triphasic waves": discharges(
+            rng.normal(0.6, 0.05, 220), (-1.5, 0, 0.03), (4, 0.1, 0.06), (-2, 0.27, 0.09)
+        ),
+        "K complexes": discharges(3 * sporadic(), (-4, 0, 0.11), (2.5, 0.35, 0.18)),
+        "spindles": spindles,
     }
 
 
@@ -151,11 +165,16 @@ def shares_left(before, after, courses, maps):
 
 
 def brain():
+    """Every other dipole is one whose map is largest over the front, where the eyes' is."""
     rng, kept = np.random.default_rng(SEED), {"ICLabel": [], "no ICLabel": [], "no positions": []}
+    at_front = itertools.cycle((False, True))
     for (background, sphere), strength in itertools.product(backgrounds(), (0.5, 1.5, 4)):
         size = strength * np.median(background.get_data().std(axis=1))
+        maps = dipole_maps(sphere, 200, rng)
+        peaks = np.abs(maps - np.median(maps, axis=0)).argmax(axis=0)
+        frontal = maps[:, eeg.positions(sphere)[peaks, 1] > 0.6 * RADIUS]
         for name, course in brain_sources(background.times, rng).items():
-            pattern = size * dipole_maps(sphere, 1, rng)
+            pattern = size * rng.choice(frontal if next(at_front) else maps, 1, axis=1)
             raw = planted(background, pattern * course)
             unnamed = raw.copy().set_montage(None).rename_channels(lambda name: f"x{name}x")
             results = [hw.clean(raw)]

@@ -9,6 +9,7 @@ from scipy import signal
 import headwater as hw
 from headwater.eeg import CleanOptions, DamagedRecordingError, Session, overruled, prepare
 from headwater.eeg._evidence import Stretches
+from headwater.eeg._labels import UNTOLD
 from headwater.eeg._preparation import recorded_reference
 from headwater.eeg._removal import Artefacts
 from headwater.eeg._reports import flagged
@@ -230,7 +231,10 @@ def test_a_recording_whose_alpha_changed_unlike_the_others_comes_first():
         "bad_spans": [],
         "seconds": 60,
         "removed": [0],
+        "warnings": [],
         "variance_removed": 0.3,
     }
     records = flagged([usual | {"alpha_change": change} for change in (0, -0.02, -0.3, None, 0.01)])
     assert [each["flags"] for each in records] == [["less alpha left"], [], [], [], []]
+    doubted = usual | {"alpha_change": 0, "warnings": [f"Component 3 was kept. {UNTOLD}"]}
+    assert flagged([doubted])[0]["flags"] == ["kept in doubt"]

@@ -166,8 +166,9 @@ def labelled(source, where, network=None, placed=True):
     """`network` is the label that ICLabel is sure of."""
     info = INFO if placed else mne.create_info(32, RATE, "eeg")
     source = TIME.band(source + 0.01 * np.random.default_rng(1).normal(size=8000), 1.0)
-    sources = as_components(Sources, source[:, None], MAPS[where][:, None], info)
-    sources.maps = np.column_stack([MAPS[where], *[MAPS["gradient"]] * 4])  # most maps are wide
+    maps = np.column_stack([MAPS[where], MAPS["gradient"], MAPS["gradient"]])  # mostly wide
+    traces = np.column_stack([source, 1e-3 * np.random.default_rng(2).normal(size=(8000, 2))])
+    sources = as_components(Sources, traces, maps, info)
     belief = network and 1.0 * (np.array(_iclabel.CLASSES) == network)
     return combined(0, belief, signs_of(sources, 0))
 
@@ -238,9 +239,20 @@ def test_frontal_discharges_are_kept_and_named_whatever_the_network_says(waves, 
 
 
 def test_slow_waves_are_the_eyes_only_with_their_field(rng):
-    slow = TIME.band(rng.normal(size=8000), 1, 3)
+    slow = TIME.band(np.cumsum(rng.normal(size=8000)), 0.5, 20)
     assert label_of(slow, "glance", "eye") == "eye"
     assert label_of(slow, "mid frontal", "eye") is None
+    assert label_of(TIME.band(rng.normal(size=8000), 2, 3), "frontal", "eye") is None
+
+
+def test_a_head_has_one_pair_of_eyes(rng):
+    times = np.cumsum(rng.uniform(2, 4, 12))
+    traces = np.column_stack([bumps(times + delay, 0.08) for delay in (0, 0.05, 1)])
+    traces = TIME.band(traces + 0.01 * rng.normal(size=traces.shape), 1.0)
+    sources = as_components(Sources, traces, np.outer(MAPS["frontal"], [3, 1, 1]), INFO)
+    labels = [combined(k, None, signs_of(sources, k)) for k in range(3)]
+    assert [label.probabilities["eye"] > 0.8 for label in labels] == [True, True, False]
+    assert UNTOLD in labels[2].evidence
 
 
 @pytest.mark.parametrize(("share", "expected"), [(0.15, None), (0.9, "line")])

@@ -217,7 +217,8 @@ class Session:
         centred = [x.values - mean for x, mean in zip(self._unfiltered, self.means, strict=True)]
         unfiltered = np.nan_to_num(np.vstack(centred) @ shared.model.components_.T)
         removed, pulse = sources.removal(unfiltered, parts)
-        pair = np.float32([sources.highpassed, sources.highpassed - time.band(removed, HIGHPASS)])
+        taken = time.band(removed, HIGHPASS)
+        pair = np.array([sources.highpassed, sources.highpassed - taken], np.float32)
         before, after = pair @ sources.maps.T
         # The user answers for what an edit, or a label that is no artefact, keeps or removes.
         by_user = [x.status_description == EDITED or x.part == "all" for x in shared.components]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -39,7 +40,7 @@ _FRONT = 0.35  # radii ahead of the head's centre, between the FC and F rows of 
 _EYES = np.array([[-0.3, 0.95, -0.1], [0.3, 0.95, -0.1]])
 _FALL_OFFS = (0.2, 0.4, 0.8)  # radii from there, over which it may fall by 1 / e
 _LIKE_BLINKS = 0.85  # a map's correlation with that; real blinks had 0.93 or more in any 8 channels
-_LIKE_EYES = 0.75  # the same for either eye or a glance aside; real ones had 0.82 or more
+_LIKE_EYES = 0.7  # the same for either eye or a glance aside; real ones had 0.76 or more
 # Of a map's range, how far its median may lie above its least value. Real blinks had about 0.12.
 _MOST_MEDIAN = 0.25
 _FOCAL = 0.8  # of a map's energy, in a fifth of the sensors; a heart's field puts half there
@@ -69,14 +70,15 @@ class Stretches:
     def band(self, values: Array, low: float, high: float = np.inf) -> Array:
         return self.filtered(values, lambda hertz: below(hertz, high) - below(hertz, low))
 
-    def sample(self, trace: Array) -> Array:
-        """Enough of the usable rows for a median."""
-        return trace[self.usable][:: len(trace) // 10_000 + 1]
-
-    def noise(self, trace: Array) -> float:
-        """The standard deviation between events, from the median absolute deviation."""
-        sample = self.sample(trace)
-        return 1.48 * float(np.median(abs(sample - np.median(sample)))) + 1e-300
+    def scores(self, trace: Array, low: float, high: float) -> Array:
+        """A band of a trace with its largest peaks upwards, in standard deviations between them."""
+        trace = self.band(trace, low, high)
+        kept = trace[self.usable]
+        sample = kept[:: len(kept) // 10_000 + 1]  # enough for a median
+        centre = np.median(sample)
+        noise = 1.48 * np.median(abs(sample - centre)) + 1e-30
+        kept = kept - centre
+        return (trace - centre) / np.copysign(noise, (kept * kept) @ kept)
 
     def stretch_of(self, rows: Array) -> Array:
         return np.searchsorted(self.starts, rows, "right")
@@ -106,20 +108,12 @@ def below(hertz: Array, edge: float) -> Array:
     return 1 / (1 + (((hertz / edge) ** 2) ** 2) ** 2) if edge else 0 * hertz  # ** 8 is slow
 
 
-def upright(trace: Array, time: Stretches) -> Array:
-    """Centred, with its largest peaks upwards."""
-    trace = trace - np.median(time.sample(trace))
-    kept = trace[time.usable]
-    return trace if (kept * kept) @ kept > 0 else -trace
-
-
 def find_waves(trace: Array, time: Stretches) -> Array:
     """The rows of a high-passed trace's peaks, if they are tall, smooth and all on one side."""
-    slow = upright(time.band(trace, 0, _BLINK_BAND), time)
-    least = _TALL * time.noise(slow)
+    slow = time.scores(trace, 0, _BLINK_BAND)
     apart = time.rows(BLINK_SECONDS)
     widths = [time.rate * seconds for seconds in _BLINK_WIDTHS]
-    peaks = signal.find_peaks(slow, least, None, apart, least, widths, wlen=6 * apart)[0]
+    peaks = signal.find_peaks(slow, _TALL, None, apart, _TALL, widths, wlen=6 * apart)[0]
     sure = peaks[time.usable[peaks]]
     if not len(sure):
         return sure
@@ -130,7 +124,7 @@ def find_waves(trace: Array, time: Stretches) -> Array:
     extremes = signal.find_peaks(abs(slow) * time.usable, 0.6 * tall, distance=3 * apart)[0]
     two_sided = np.mean(slow[extremes] < 0) > _MOST_OPPOSITE
     too_many = len(sure) > _MOST_BLINKS_A_SECOND * time.usable.sum() / time.rate
-    too_few = len(sure) < FEWEST_BLINKS and tall < 2 * least
+    too_few = len(sure) < FEWEST_BLINKS and tall < 2 * _TALL
     return peaks[:0] if too_many or too_few or two_sided else peaks
 
 
@@ -142,10 +136,10 @@ class Beats(NamedTuple):
 
 def find_beats(trace: Array, time: Stretches, steadiness: float = _STEADY) -> Beats | None:
     """The brief peaks of a high-passed trace, if they come as a heart's do."""
-    fast = upright(time.band(trace, *QRS_BAND), time)
+    fast = time.scores(trace, *QRS_BAND)
     starts = np.arange(0, len(fast), time.rows(_BEAT_INTERVALS[1]))
     tall = np.median(np.maximum.reduceat(fast, starts)[time.usable[starts]])
-    if not tall > 3 * time.noise(fast):
+    if not tall > 3:
         return None
     peaks = signal.find_peaks(fast, 0.55 * tall, distance=time.rows(0.25))[0]
     sure = peaks[time.usable[peaks]]
@@ -160,14 +154,14 @@ def find_beats(trace: Array, time: Stretches, steadiness: float = _STEADY) -> Be
     brief = min(shape[0], shape[-1]) < 0.5 * shape.max()  # blinks can be regular too
     paced = _BEAT_INTERVALS[0] <= usual / time.rate <= _BEAT_INTERVALS[1]
     if steady >= steadiness and varied and brief and paced:
-        return Beats(peaks, float(usual / time.rate), steady)
+        return Beats(peaks, usual / time.rate, steady)
     return None
 
 
 def has_discharges(trace: Array, time: Stretches) -> bool:
     """Whether its sharp peaks repeat one waveform, as epileptic spikes do and muscle does not."""
-    fast = upright(time.band(trace, 5, 45), time)
-    peaks = signal.find_peaks(fast * time.usable, 4 * time.noise(fast), distance=time.rows(0.2))[0]
+    fast = time.scores(trace, 5, 45)
+    peaks = signal.find_peaks(fast * time.usable, _TALL, distance=time.rows(0.2))[0]
     if len(peaks) < _FEWEST_BEATS:
         return False
     waves = time.band(trace, 2, 45)[time.windows(peaks, 0.1, 0.2)[0]]
@@ -232,7 +226,7 @@ class Sensors:
             self.directions -= sphere_centre(self.directions)
             self.directions /= norm(self.directions, axis=1, keepdims=True) + 1e-300
         # Whether they can tell a source in the head from the heart.
-        self.tell_depth = placed and len(self.picks) >= _FEWEST_FOR_A_FIELD
+        self.tell_depth = bool(placed) and len(self.picks) >= _FEWEST_FOR_A_FIELD
 
     def posterior(self) -> Array:
         """The hindmost third of the channels, or all if their places are unknown."""
@@ -297,6 +291,15 @@ class Sensors:
         return self._unexplained(values, brain) < min(0.8 * in_body, 0.35 * by_chance)
 
 
+class Events(NamedTuple):
+    """The blinks or the heartbeats of a session; or its hum, which has no rows."""
+
+    rows: Array
+    component: int  # which holds most of them
+    before: float = 0.0  # seconds that a beat lasts before its row, and after it
+    after: float = 0.0
+
+
 class Sources:
     """A linear model's components over some recordings, end to end, and the events in each.
 
@@ -322,6 +325,30 @@ class Sources:
         self.spectra = [Spectrum(source, time) for source in self.highpassed.T]
         self.waves = [find_waves(source, time) for source in self.highpassed.T]
         self.regular_peaks = [find_beats(source, time) for source in self.highpassed.T]
+
+    def _main_component(self, average: Array) -> int:
+        """That which holds most of an event-locked average of the sources."""
+        return int((np.square(average).sum(axis=0) * np.square(self.maps).sum(axis=0)).argmax())
+
+    def _field(self, average: Array) -> Array:
+        """The map of an event-locked average of the sources, where that is largest."""
+        channels = average @ self.maps.T
+        return channels[norm(channels, axis=1).argmax()]
+
+    @cached_property
+    def blinks(self) -> Events | None:
+        """From the component in which they are largest. Their field is that of all together."""
+        best = None
+        most = 0.0
+        for rows in filter(len, self.waves):
+            average = self.time.average(self.highpassed, rows, 0.05, 0.05)
+            field = self._field(average)
+            size = len(rows) * field @ field
+            main = self._main_component(average)
+            if size > most and not self.unlike_blinks(main, rows, field):
+                best = Events(rows, main)
+                most = size
+        return best
 
     def unlike_blinks(self, k: int, waves: Array, field: Array) -> str:
         """Why a component's waves may be no blinks, if so. `field` is the channels at the peak."""

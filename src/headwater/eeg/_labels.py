@@ -19,7 +19,14 @@ from headwater.core.errors import InputError, counted, listing
 from headwater.core.result import Result, Section, plain
 from headwater.core.validation import Observed, as_observed
 from headwater.eeg import _iclabel
-from headwater.eeg._evidence import FEWEST_BLINKS, HIGHPASS, MAINS, Sources, has_discharges
+from headwater.eeg._evidence import (
+    BLINK_SECONDS,
+    FEWEST_BLINKS,
+    HIGHPASS,
+    MAINS,
+    Sources,
+    has_discharges,
+)
 from headwater.eeg._iclabel import CLASSES, MOST_SECONDS
 from headwater.eeg._preparation import check_among, highpassed
 from headwater.separate.runs import stretches
@@ -32,6 +39,7 @@ _FEWEST_ROWS = 64
 _NOTABLE = 0.3  # a weaker sign is left out of the evidence
 _DOUBTFUL = 0.5  # the most probability that a label keeps against the component's own evidence
 _FEWEST_FOR_A_LONE_CHANNEL = 8
+_MOST_DELTA = 0.75  # of an eye component's power, at 2 to 4 Hz; real ones had 0.4 to 0.55
 
 
 @dataclass(frozen=True)
@@ -144,11 +152,16 @@ def _eye(sources: Sources, k: int) -> Iterator[Sign]:
         where = sources.info["ch_names"][abs(pattern).argmax()]
         said = f"It has {counted(len(waves), 'one-sided peak')}, most in {where!r}"
         doubt = sources.unlike_blinks(k, waves, field)
-        if not doubt:
+        blinks = sources.time.near(sources.blinks.rows if sources.blinks else waves, BLINK_SECONDS)
+        if not doubt and blinks[waves].mean() < 0.5:  # a head has one pair of eyes
+            yield Sign("eye", f"{said}, but not when the eyes blink. {UNTOLD}", _DOUBTFUL)
+        elif not doubt:
             yield Sign("eye", f"{said}, like blinks.", 0.95 if sensors.kind else 0.85)
         elif len(waves) >= FEWEST_BLINKS:
             at_eyes = any(map(sensors.is_from_blinks, (field, -field)))
             yield Sign("eye", f"{said}, but {doubt}. {UNTOLD}", _DOUBTFUL * at_eyes, _DOUBTFUL)
+    elif sources.spectra[k].share(1.5, 4.5) > _MOST_DELTA:
+        yield Sign("eye", f"But it is mostly a delta rhythm. {UNTOLD}", limit=_DOUBTFUL)
     if not sensors.could_be_eyes(pattern):
         yield Sign("eye", "But its field is not that of the eyes.", limit=_DOUBTFUL)
 
@@ -164,8 +177,8 @@ def _heart(sources: Sources, k: int) -> Iterator[Sign]:
         return
     said = f"It beats {60 / beats.interval:.0f} times a minute"
     if not sources.sensors.tell_depth:
-        said += f", but only --montage or --ecg can show that this is the heart. {UNTOLD}"
-        yield Sign("heart", said, _DOUBTFUL, _DOUBTFUL)
+        said += ", but a heart shows only in an ECG lead, or in 8 sensors with positions. "
+        yield Sign("heart", said + UNTOLD, _DOUBTFUL, _DOUBTFUL)
     elif sources.sensors.is_from_brain(sources.maps[:, k]):
         said += ", but its field is that of a source in the brain."
         yield Sign("heart", said, limit=_DOUBTFUL)
@@ -268,11 +281,11 @@ def label(model: Any, recording: "eeg.Recorded") -> Labels:
             f"Labels need the rate and the channels' types, which a {type(recording).__name__} "
             "lacks. Pass an MNE Raw or Epochs."
         )
-    if hasattr(model, "n_components_") and not hasattr(model, "mixing_"):
+    check_is_fitted(model)
+    if not hasattr(model, "mixing_"):
         raise InputError(
             f"Labels are for linear models, not {type(model).__name__}. Use AdaptiveICA."
         )
-    check_is_fitted(model)
     info = recording.info
     names = eeg.fitted_channels(model, info)
     kinds = eeg.channel_types(info)

@@ -4,9 +4,8 @@ A component is rarely an artefact and nothing else. So only the artefact's own p
 events, or its band. Rhythms that stand out of its spectrum are spared.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 from numpy.linalg import norm, pinv, svd
@@ -20,6 +19,7 @@ from headwater.eeg._evidence import (
     MAINS,
     QRS_BAND,
     Beats,
+    Events,
     Sources,
     Stretches,
     find_beats,
@@ -46,60 +46,24 @@ _HEART_RANK = 3  # the heart's field is that of a dipole that turns
 _FAINTEST = 0.005  # of some channel's variance; a fainter pulse or hum is left alone
 
 
-class Events(NamedTuple):
-    """The blinks or the heartbeats of a session; or its hum, which has no rows."""
-
-    rows: Array
-    component: int  # which holds most of them
-    before: float = 0.0  # seconds that a beat lasts before its row, and after it
-    after: float = 0.0
-
-
 class Artefacts(Sources):
     """The artefacts of a session, which may be spread over its components."""
 
-    def _main_component(self, average: Array) -> int:
-        """That which holds most of an event-locked average of the sources."""
-        return int((np.square(average).sum(axis=0) * np.square(self.maps).sum(axis=0)).argmax())
-
-    def _field(self, average: Array) -> Array:
-        """The map of an event-locked average of the sources, where that is largest."""
-        channels = average @ self.maps.T
-        return channels[norm(channels, axis=1).argmax()]
-
-    @cached_property
-    def blinks(self) -> Events | None:
-        """From the component in which they are largest. Their field is that of all together."""
-        best = None
-        most = 0.0
-        for rows in filter(len, self.waves):
-            average = self.time.average(self.highpassed, rows, 0.05, 0.05)
-            field = self._field(average)
-            size = len(rows) * field @ field
-            main = self._main_component(average)
-            if size > most and not self.unlike_blinks(main, rows, field):
-                best = Events(rows, main)
-                most = size
-        return best
-
-    def _candidate_beats(self) -> Iterator[Beats]:
-        """An ECG lead's. Or else a component's or MNE's synthetic ECG's, if the field agrees."""
-        yield from filter(
-            None, (find_beats(lead, self.time, 0.5) for lead in self.leads["ecg"].values())
-        )
-        # MNE's synthetic ECG is the mean of the sensors.
-        mean = self.highpassed @ self.maps[self.sensors.picks].mean(axis=0)
-        regular = filter(None, (*self.regular_peaks, find_beats(mean, self.time)))
-        for beats in sorted(regular, key=lambda beats: -beats.steadiness):
-            fast = self.time.band(self.highpassed, *QRS_BAND)
-            field = self._field(self.time.average(fast, beats.rows, 0.05, 0.05))
-            if self.sensors.tell_depth and not self.sensors.is_from_brain(field):
-                yield beats
+    def _is_far(self, beats: Beats) -> bool:
+        """Whether their field shows that they come from outside the head."""
+        fast = self.time.band(self.highpassed, *QRS_BAND)
+        field = self._field(self.time.average(fast, beats.rows, 0.05, 0.05))
+        return self.sensors.tell_depth and not self.sensors.is_from_brain(field)
 
     @cached_property
     def beats(self) -> Events | None:
-        """The heartbeats, if they show in the channels."""
-        beats = next(self._candidate_beats(), None)
+        """An ECG lead's heartbeats, or else a component's or the synthetic ECG's, if they show."""
+        in_leads = (find_beats(lead, self.time, 0.5) for lead in self.leads["ecg"].values())
+        # MNE's synthetic ECG is the mean of the sensors.
+        mean = self.highpassed @ self.maps[self.sensors.picks].mean(axis=0)
+        regular = filter(None, (*self.regular_peaks, find_beats(mean, self.time)))
+        far = filter(self._is_far, sorted(regular, key=lambda beats: -beats.steadiness))
+        beats = next(filter(None, in_leads), None) or next(far, None)
         if beats is None:
             return None
         before, after = (share * beats.interval for share in _BEAT_WINDOW)
@@ -159,16 +123,9 @@ class Artefacts(Sources):
         scale = steps[self.time.usable].std(axis=0) + 1e-300
         basis = np.diff(shapes, axis=1, prepend=shapes[:, :1]) / scale
         solver = pinv(basis.reshape(2, -1))
-
-        def weights(windows: Array) -> Array:
-            return np.array([(steps[at] / scale).ravel() @ solver for at in windows])
-
-        at_beats = weights(rows)
-        between = weights((rows + rows.shape[1] // 2).clip(0, len(steps) - 1))
-        # Beats differ in truth only by what exceeds the differences between such windows.
+        weights = np.array([(steps[at] / scale).ravel() @ solver for at in rows])
         sure = self.time.usable[beats.rows]
-        trust = 1 - between[sure].var(axis=0) / (at_beats[sure].var(axis=0) + 1e-300)
-        changes = (at_beats - at_beats[sure].mean(axis=0)).clip(-1, 1) * trust.clip(0, 1)
+        changes = (weights - weights[sure].mean(axis=0)).clip(-1, 1)
         part = np.zeros_like(highpassed)
         for at, kept, change in zip(rows, inside, changes * sure[:, None], strict=True):
             part[at[kept]] += (pulse + np.tensordot(change, shapes, 1))[kept]
@@ -202,8 +159,7 @@ class Artefacts(Sources):
         source = time.filtered(source, lambda hertz: np.interp(hertz, spectrum.hertz, ~rhythms))
         if part == "slow waves":  # and at every frequency while the eyes move far
             slow = time.band(source, 0, _EYE_BAND)
-            trace = time.band(self.highpassed[:, k], 0, 10)
-            moving = abs(trace) > _DEFLECTION * time.noise(trace)
+            moving = abs(time.scores(self.highpassed[:, k], 0, 10)) > _DEFLECTION
             return slow + self._gate(moving) * (source - slow)
         return time.band(source, _MUSCLE_BAND) if part == "high band" else source
 

@@ -13,8 +13,8 @@ from scipy import signal
 from headwater.core.arrays import Array
 from headwater.core.errors import counted, listing
 from headwater.core.result import Hyperlink, LimitCheck, Result, Section, plain
-from headwater.eeg._evidence import Stretches, upright
-from headwater.eeg._labels import ARTEFACTS, Label
+from headwater.eeg._evidence import Stretches
+from headwater.eeg._labels import ARTEFACTS, UNTOLD, Label
 from headwater.eeg._removal import Artefacts
 from headwater.separate import AdaptiveICA
 from headwater.trust import purity_text
@@ -82,7 +82,7 @@ class Change:
         for part, events in (("blinks", self.sources.blinks), ("heartbeats", self.sources.beats)):
             if events and part in component.part:
                 return part, events.rows[usable[events.rows]]
-        size = upright(self.sources.highpassed[:, component.component], self.time) * usable
+        size = self.time.scores(self.sources.highpassed[:, component.component], 0, np.inf) * usable
         tall = np.quantile(size[usable], 0.99)
         return "largest peaks", signal.find_peaks(size, tall, None, self.time.rate)[0]
 
@@ -296,9 +296,11 @@ def flagged(records: Sequence[Record]) -> list[Record]:
     marked = []
     for record, (_, row) in zip(records, scores.iterrows(), strict=True):
         flags = [f"{'more' if x > 0 else 'less'} {name}" for name, x in row.items() if abs(x) >= 1]
-        marked.append(
-            record | {"flags": flags if record["removed"] else [*flags, "nothing removed"]}
-        )
+        if not record["removed"]:
+            flags.append("nothing removed")
+        if UNTOLD in "".join(record["warnings"]):
+            flags.append("kept in doubt")
+        marked.append(record | {"flags": flags})
     return sorted(marked, key=lambda record: -len(record["flags"]))
 
 

@@ -40,7 +40,8 @@ def _curves(
     left, bottom, width, height = box
     figure.text(left, bottom + height, title, size=8, va="bottom")
     across = partial(np.interp, xp=x[[0, -1]], fp=(left, left + width))
-    for mark, place in zip(marks, across(marks), strict=True):
+    for mark in marks:
+        place = across(mark)
         figure.add_artist(Line2D([place] * 2, (bottom, bottom + height), color=_FAINT, lw=0.6))
         figure.text(place, bottom, f"{mark:g}", size=7, ha="center", va="top")
     heights = np.interp(pair, (pair.min(), pair.max()), (bottom, bottom + height))

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import warnings
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -86,9 +85,7 @@ def sidecar_files(path: "BIDSPath") -> list[Path]:
 
 def described(native: "eeg.Recorded", path: "BIDSPath") -> "eeg.Recorded":
     """A copy with its sidecars' channel types, bad channels, positions and BAD events."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", RuntimeWarning)  # of sidecars that are optional
-        told = _library().read_raw_bids(path, verbose="error")
+    told = _library().read_raw_bids(path, verbose="error")
     if told.ch_names != native.ch_names:
         raise InputError("Its channels.tsv names other channels than the file. Correct that.")
     native = native.copy().load_data()

@@ -8,7 +8,6 @@ import hashlib
 import json
 import os
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -137,8 +136,7 @@ def _parts_of(path: Path) -> list[Path]:
         beside = map(path.with_suffix, (".eeg", ".vmrk", ".fdt", ".dat"))
         is_header = ending(path) in (".vhdr", ".ahdr", ".set", ".lay", ".dap")
         return [path, *(file for file in beside if is_header and file.exists())]
-    with warnings.catch_warnings(), mne.use_log_level("critical"), suppress(Exception):
-        warnings.simplefilter("ignore")  # a damaged file is named when it is read
+    with mne.use_log_level("critical"), suppress(Exception):  # damage is named when it is read
         kind = mne.what(path)
         if kind == "raw":
             return [path, *map(Path, mne.io.read_raw_fif(path).filenames[1:])]

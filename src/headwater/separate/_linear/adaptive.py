@@ -120,11 +120,8 @@ class AdaptiveICA(LinearSeparator):
         return self._assumptions("shape", "time", lags=_LAGS)
 
     def describe(self) -> str:
-        if not self.glitches_:
-            return super().describe()
-        return (
-            f"{super().describe()}; {self.glitches_:.2%} of the rows were scaled down as glitches"
-        )
+        glitches = f"; {self.glitches_:.2%} of the rows were scaled down as glitches"
+        return super().describe() + (glitches if self.glitches_ else "")
 
     def _unfitted(self) -> Self:
         return super()._unfitted().set_params(tol=max(self.tol, 2e-3))

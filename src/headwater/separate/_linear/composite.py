@@ -109,7 +109,7 @@ def innovations(z: Array) -> tuple[Array, Array]:
     """Of (directions, rows) in time order: filtered white rows, and the map from z to them."""
     taps, step = _flattening(z)
     step = max(min(step, z.shape[1] // (30 * len(z) ** 2)), 1)
-    z = signal.oaconvolve(z, np.float32([taps]), "same", axes=1)[:, ::step]
+    z = signal.oaconvolve(z, np.array([taps], np.float32), "same", axes=1)[:, ::step]
     return tamed(z)[:2]
 
 

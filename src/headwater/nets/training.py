@@ -172,11 +172,13 @@ class _Position:
     done: int = 0  # of the plan, which may be more than the steps taken
     taken: int = 0
     stalled: int = 0
+    # Of the checks so far. The start is no yardstick: it may have cooled down in an earlier run.
+    lowest: float = _DIVERGED
 
     def save(self, checkpoint: Checkpoint, rng: np.random.Generator) -> None:
         draws = json.dumps(rng.bit_generator.state, default=np.ndarray.tolist)
         arrays = {str(k): leaf for k, leaf in enumerate(jax.tree.leaves(self.state))}
-        counts = [self.rate, self.done, self.taken, self.stalled]
+        counts = [self.rate, self.done, self.taken, self.stalled, self.lowest]
         checkpoint.write({"counts": counts, "draws": draws}, {"best": self.best, **arrays})
 
     def resumed(self, checkpoint: Checkpoint, rng: np.random.Generator) -> "_Position":
@@ -255,11 +257,12 @@ def train(
                     best, position.best, position.stalled = latest, latest.params, 0
                 elif not latest.objective < _DIVERGED:
                     position.state, position.rate = initial_state(position.best), position.rate / 2
-                elif position.done > moving:
+                elif position.done > moving and latest.objective >= position.lowest:
                     position.stalled += 1
                     if position.stalled == _PATIENCE and position.done < _COOL_DOWN * plan.steps:
                         position.state = initial_state(position.best)
                         position.done = int(_COOL_DOWN * plan.steps)
+                position.lowest = min(position.lowest, latest.objective)
             if checkpoint.due(last=position.done == plan.steps):
                 position.save(checkpoint, rng)
             advance()

@@ -123,6 +123,9 @@ class BaseSeparator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseModel
     def mixed(self, sources: Array) -> Array:
         raise NotImplementedError
 
+    def rebuilt(self, run: Array) -> Array:
+        return self.mixed(self.unmixed(run))
+
     def _source_means(self) -> Array:
         return np.zeros(self.n_components_)
 

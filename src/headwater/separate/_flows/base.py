@@ -162,6 +162,10 @@ class FlowSeparator(BaseSeparator):
 
         return self._entry.undo(self._through(flows.inverse, self._exit.undo(sources)))
 
+    def rebuilt(self, run: Array) -> Array:
+        """The flow loses nothing, and is slow to invert."""
+        return self._entry.undo(self._entry.apply(run))
+
     def _mixing_jacobian(self, sources: Array) -> Array:
         """(rows, channels, components)."""
         from headwater.nets import flows

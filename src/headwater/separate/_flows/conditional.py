@@ -214,8 +214,8 @@ class AuxiliaryICA(_Conditional):
         *,
         objective: str = "likelihood",
         mixing: str = "auto",
-        n_init: int = 3,
-        max_iter: int = 6000,
+        n_init: int = 2,
+        max_iter: int = 4000,
         random_state: RandomState = None,
     ) -> None:
         self.n_components = n_components

@@ -5,7 +5,6 @@ Stages freeze different parts of one objective, so that a whole fit compiles a s
 
 from collections.abc import Callable
 from dataclasses import replace
-from math import ceil
 from warnings import catch_warnings
 
 import numpy as np
@@ -42,10 +41,9 @@ ROTATION = Likelihood(Chain((Fixed(),)), Normal())  # of codes that need no flow
 
 _DISTRIBUTIONS: dict[str, Density] = {"normal": Normal(), "learned": Plateaus()}
 _CURVE_LEVELS = np.linspace(-7, 7, Monotone().knots)  # the logits of the quantiles with a knot
-_MOST_ROUNDS = 3  # of training a reduction together with its flow
 # In nats for each source.
 _LEARNED_HANDICAP = 0.05  # what a Gaussian loses on Laplace sources is 0.07
-_SETTLED = 0.75  # a round that gains less is the last
+_SETTLED = 2.0  # a reduction and its flow that gain more together are trained once more
 _FAR_AHEAD = 1.0  # a lead that no further training of a linear model closes
 
 
@@ -72,7 +70,7 @@ def _from_a_blend(
     params = {**trained.params, **inner.init(d, rng), "flow": [*flow[:-1], mixed]}
     only_density = replace(plan.shortened(1 / 16), rate=0.03, frozen=("flow", "coder"))
     params = train(objective, params, rows, only_density, rng).params
-    rival = train(objective, params, rows, plan.shortened(1 / 2), rng)
+    rival = train(objective, params, rows, plan.shortened(2 / 3), rng)
     return rival if rival.objective < trained.objective + CLEAR_GAIN else trained
 
 
@@ -100,7 +98,7 @@ def _linear_and_flow(
     rng: np.random.Generator,
 ) -> tuple[Trained, Trained]:
     """The best linear mixing and the best flow. If only one is wanted, it stands for both."""
-    d, plan = len(rows.take(rows.held_out[:1])["x"]), Plan(effort.steps, 0.012)
+    d, plan = len(rows.take(rows.held_out[:1])["x"]), Plan(effort.steps, 0.02)
 
     def start(rotated: bool) -> Params:
         params = objective.init(d, rng)
@@ -111,7 +109,7 @@ def _linear_and_flow(
     starts = [start(rotated=True) for _ in range(effort.starts)]
     starts = [params | {"flow": flows.scrambled(params["flow"], rng)} for params in starts]
     if effort.kind == "flow":
-        flow = train_best(objective, starts, rows, plan, rng)
+        flow = train_best(objective, starts, rows, plan.shortened(1 / 2), rng)
         flow = _from_a_blend(objective, flow, rows, plan, rng)
         return flow, flow
     linear_only = linear_only or effort.refitting
@@ -374,17 +372,17 @@ def fit_reduced(
     straight = plan(0.2, 0.02, *flows.NONLINEAR_PARTS, *reduction.NONLINEAR_PARTS, strength=0.0)
     if effort.kind == "linear":
         return finished("linear", train(objective, first, rows, straight, rng))
-    surface = train(objective, first, rows, plan(0.2, 0.03, "flow", strength=0.0), rng)
-    tries = starts(surface.params, max(ceil(effort.starts / 2), min(effort.starts, 3)))
+    surface = train(objective, first, rows, plan(0.15, 0.06, "flow", strength=0.0), rng)
+    tries = starts(surface.params, min(effort.starts, 4))
     best = train_each(objective, tries, rows, plan(0.05, 0.02, "coder"), rng)[0]
-    joint = plan(0.2, 0.015)
-    for _ in range(_MOST_ROUNDS):
-        before, best = best, train(objective, best.params, rows, joint, rng)
-        if before.objective - best.objective < _SETTLED * d:
-            break
+    joint = plan(0.3, 0.035)
     if effort.refitting:
+        best = train(objective, best.params, rows, joint.shortened(1 / 2), rng)
         codes = replace(blank, params=best.params).apply(data[rows.held_out])
         return finished("flow", _from_a_blend(objective, best, rows, joint, rng, codes))
+    before, best = best, train(objective, best.params, rows, joint, rng)
+    if before.objective - best.objective > _SETTLED * d:
+        best = train(objective, best.params, rows, joint, rng)
     linear = train(objective, first, rows, straight.shortened(1 / 6), rng)
     if Gain.of(linear.losses, best.losses).value < _FAR_AHEAD * d:
         linear = train(objective, linear.params, rows, straight, rng)

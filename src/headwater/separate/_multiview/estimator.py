@@ -467,8 +467,9 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         )
         count, d = self._shared, self.n_components_
         premises = (noisy,) if count is None else (right_count(count, d, "share"), noisy)
+        reduces = self._maps.encoded or max(self._layout.widths) > d
         return Assumptions(
-            frozenset({"views"}), "monotone", trained=True, reduces=True, premises=premises
+            frozenset({"views"}), "monotone", trained=True, reduces=reduces, premises=premises
         )
 
     def describe(self) -> str:

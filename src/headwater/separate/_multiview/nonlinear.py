@@ -53,7 +53,7 @@ def _trained(
             params["partner"] = objective.partner.init(rng)
         return params
 
-    plan = Plan(effort.steps, 0.015)
+    plan = Plan(effort.share(1 / 2), 0.03)
     if effort.refitting:
         starts = [start(bent=True) for _ in range(effort.starts)]
         return train_best(objective, starts, rows, plan, rng), NO_GAIN

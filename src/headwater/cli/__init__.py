@@ -6,12 +6,11 @@ import logging
 import os
 import signal
 import socket
-import sys
 import threading
-from pathlib import Path
 from typing import Annotated
 
 import typer
+from platformdirs import user_cache_path
 
 from headwater.cli import apply, check, coarsen, compare, demo, discover, effect, measure
 from headwater.cli.clean import clean as clean_command
@@ -110,13 +109,6 @@ def _exit_on_interrupt() -> None:
     signal.signal(signal.SIGINT, lambda *_: None)
 
 
-def _cache_home() -> Path:
-    given = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
-    if given:
-        return Path(given)
-    return Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache")
-
-
 def _keep_compiled_code() -> None:
     """Keep the code that JAX compiles, so that a second run of a command compiles nothing.
 
@@ -125,7 +117,7 @@ def _keep_compiled_code() -> None:
     if "JAX_COMPILATION_CACHE_DIR" in os.environ:
         return
     try:
-        folder = _cache_home() / "headwater" / "jax"
+        folder = user_cache_path("headwater").expanduser() / "jax"
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # what is in it gets run
     except (OSError, RuntimeError):  # a read-only or unknown home
         return

@@ -102,28 +102,32 @@ def _run(example: Example, folder: Path, seed: int) -> "Separation":
     from headwater.io.recording import Recording
 
     warnings_so_far.clear()
-    options, observed = FitOptions(example.method, seed=seed), example.problem.observed
+    options = FitOptions(example.method, seed=seed)
+    observed = example.problem.observed
     names = tuple(f"sensor {k}" for k in range(observed.shape[1]))
     recording = Recording(
         "audio" if example.audio else "table",
         (Path(example.title),),
         observed,
         names,
-        tuple("signal" for _ in names),
+        ("signal",) * len(names),
         named=not example.audio,
         rate=example.rate,
         rate_source="the simulation" if example.rate else "",
     )
     given = RecordingInput(recording, options)
     done = separate(given, options.first_method(as_views=False), folder, options)
-    audited = {"linear ICA": (done.model, done.audit)}
+    fitted = done.model, done.audit
+    audited = {"linear ICA": fitted}
     if example.method == "auto":
         linear = hw.ICA(random_state=seed).fit(observed)
-        audited["the chosen model"] = audited["linear ICA"]
-        audited["linear ICA"] = (linear, hw.audit(linear, observed, random_state=seed))
-    truth, sections = {}, list(done.findings.parts)
+        audited["linear ICA"] = linear, hw.audit(linear, observed, random_state=seed)
+        audited["the chosen model"] = fitted
+    truth = {}
+    sections = list(done.findings.parts)
     for title, (model, audit) in audited.items():
-        sources, verdicts = model.transform(observed), audit.verdicts if audit else []
+        sources = model.transform(observed)
+        verdicts = audit.verdicts if audit else []
         truth[title] = _scores(example.problem.sources, example.source_names, sources, verdicts)
         sections.append(_truth_section(title, truth[title]))
     data = {**done.findings.data, "truth": truth, "warnings": [*warnings_so_far]}
@@ -169,7 +173,8 @@ def demo(
     causes = out / "causes"
     for folder in (*(folder for folder, _ in planned), causes):
         check_outputs(folder, earlier_output(folder), [], force)
-    results, written = {}, []
+    results = {}
+    written = []
     for number, (folder, example) in enumerate(planned, 1):
         if not json:
             say(str(Findings(f"{number}. {example.story}")) + "\n")

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any, Literal, Self, get_args
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, get_args
 from urllib.parse import quote
 
 if TYPE_CHECKING:
@@ -77,6 +77,8 @@ class Result:
     may add `checks`, a sequence of `LimitCheck`, and override `sections` and `to_dict`.
     """
 
+    _DERIVED: ClassVar[Sequence[str]] = ()  # properties that `to_dict` gives beside the fields
+
     if TYPE_CHECKING:
 
         @property
@@ -98,7 +100,7 @@ class Result:
         -------
         dict
         """
-        return {"summary": self.summary, **_public_fields(self)}
+        return _public_fields(self, "summary", *self._DERIVED)
 
     def __str__(self) -> str:
         from headwater.core.render import to_text
@@ -126,9 +128,9 @@ class Findings(Result):
         return {"summary": self.summary, **plain(self.data)}
 
 
-def _public_fields(record: Any) -> dict[str, Any]:
+def _public_fields(record: Any, *derived: str) -> dict[str, Any]:
     names = [item.name for item in dataclasses.fields(record) if not item.name.startswith("_")]
-    return {name: plain(getattr(record, name)) for name in names}
+    return {name: plain(getattr(record, name)) for name in (*derived, *names)}
 
 
 def plain(value: Any) -> Any:

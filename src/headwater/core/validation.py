@@ -225,9 +225,11 @@ def as_sequence(given: Any) -> list[Any]:
     return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
-def check_count(name: str, value: Any, least: int = 1) -> int:
+def check_count(name: str, value: Any, least: int = 1, most: float = np.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise InputError(f"{name} is {value!r}; it must be a whole number of at least {least}.")
+    if int(value) > most:
+        raise InputError(f"{name} is {value:,}, and the limit is {most:,}. Ask for no more.")
     return int(value)
 
 

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from headwater.core.arrays import Array, standardise
-from headwater.core.errors import InputError
 from headwater.core.validation import RandomState, check_count, check_positive, generator
 from headwater.datasets._networks import smooth_mixing
 
@@ -62,8 +61,7 @@ def latent_causes(
     -------
     Intervened
     """
-    if check_count("untouched", untouched, 0) >= check_count("d", d, 2):
-        raise InputError(f"untouched is {untouched}; it must be below d, which is {d}.")
+    check_count("untouched", untouched, 0, check_count("d", d, 2) - 1)
     rng = generator(random_state)
     weights = rng.uniform(0.5, 1, (d, d)) * rng.choice([-1, 1], (d, d))
     weights = np.triu(weights * (rng.random((d, d)) < 3 / d), 1)

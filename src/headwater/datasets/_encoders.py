@@ -7,7 +7,6 @@ from scipy.spatial.distance import cdist
 from scipy.special import logsumexp
 
 from headwater.core.arrays import Array
-from headwater.core.errors import InputError
 from headwater.core.validation import RandomState, check_count, check_positive, generator
 
 _INPUTS = 20  # as in the paper
@@ -59,10 +58,8 @@ def linear_encoder(
     Encoded
     """
     rng = generator(random_state)
-    d = check_count("d", d)
+    d = check_count("d", d, most=_INPUTS)
     noise = check_positive("noise", noise)
-    if d > _INPUTS:
-        raise InputError(f"d is {d}; it can be at most {_INPUTS}, the encoder's input size.")
     tilt = rng.normal(size=(d, _INPUTS))
     direction = rng.normal(size=d)
     weights = 0.5 * np.eye(d, _INPUTS) + shift * tilt / np.linalg.norm(tilt)

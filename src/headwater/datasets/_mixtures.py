@@ -55,8 +55,7 @@ def linear(
     >>> observed.shape
     (500, 3)
     """
-    if check_count("gaussians", gaussians, 0) > check_count("d", d):
-        raise InputError(f"gaussians is {gaussians}; it can be at most d, which is {d}.")
+    check_count("gaussians", gaussians, 0, check_count("d", d))
     rng = generator(random_state)
     n = check_count("n", n, 2)
     samplers = [
@@ -127,7 +126,8 @@ def moebius(
         pole[rng.integers(d)] = 0.75
     else:
         pole = rng.normal(size=d)
-        while (inside := np.abs(pole) <= 0.5).any():
+        while np.abs(pole).min() <= 0.5:
+            inside = np.abs(pole) <= 0.5
             pole[inside] = rng.normal(size=inside.sum())
     sources = rng.uniform(-0.5, 0.5, (n, d))
     offset = sources - pole
@@ -149,8 +149,7 @@ def curvilinear(d: int = 2, n: int = 10_000, *, random_state: RandomState = None
     Mixed
         `sources` and `observed` are (n, d).
     """
-    if d not in (2, 3):
-        raise InputError(f"d is {d!r}; it must be 2 (polar) or 3 (spherical).")
+    check_count("d", d, 2, 3)
     rng = generator(random_state)
     s = rng.uniform(size=(check_count("n", n, 2), d))
     if d == 2:
@@ -267,14 +266,13 @@ def room(
         `sources` is each talker as the first microphone hears them.
     """
     rng = generator(random_state)
-    count = check_count("n_talkers", n_talkers)
+    count = check_count("n_talkers", n_talkers, most=len(_PITCHES))
     rate = check_positive("rate", rate)
     reverberation = check_positive("reverberation", reverberation, or_zero=True)
-    if count > len(_PITCHES) or rate < _LOWEST_RATE or reverberation > _LONGEST_ECHO:
+    if rate < _LOWEST_RATE or reverberation > _LONGEST_ECHO:
         raise InputError(
-            f"n_talkers, reverberation and rate are {count}, {reverberation:g} and {rate:g}. The "
-            f"limits are {len(_PITCHES)} talkers, {_LONGEST_ECHO:g} s and at least "
-            f"{_LOWEST_RATE:,} Hz."
+            f"reverberation is {reverberation:g} and rate {rate:g}. The limits are "
+            f"{_LONGEST_ECHO:g} s and at least {_LOWEST_RATE:,} Hz."
         )
     samples = max(round(check_positive("seconds", seconds) * rate), 2)
 

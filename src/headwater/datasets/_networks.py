@@ -7,7 +7,6 @@ from scipy.signal import lfilter
 from scipy.stats import ortho_group
 
 from headwater.core.arrays import Array, row_blocks, standardise
-from headwater.core.errors import InputError
 from headwater.core.validation import RandomState, check_count, check_positive, generator
 from headwater.datasets._mixtures import Mixed
 
@@ -254,18 +253,14 @@ def _factors(n: int, rng: np.random.Generator) -> Array:
 
 
 def _drawn(sources: Array, size: int) -> Array:
-    if check_count("size", size, 8) > _LARGEST_SIDE:
-        raise InputError(f"size is {size}; it can be at most {_LARGEST_SIDE}.")
+    check_count("size", size, 8, _LARGEST_SIDE)
     n = len(sources)
     images = np.empty((n, size, size, 3), np.float32)
     edges = np.arange(size + 1)
     for rows in row_blocks(n, 3 * size**2):
         x, y, side, hue = sources[rows].T[:, :, None]
-        shares: list[Array] = [
-            np.diff(np.clip(edges, size * (centre - side / 2), size * (centre + side / 2)))
-            for centre in (x, y)
-        ]
-        across, down = shares
+        centres = np.array([x, y])
+        across, down = np.diff(edges.clip(size * (centres - side / 2), size * (centres + side / 2)))
         colour = np.clip(2 - np.abs(6 * hue - [0, 2, 4]), 0, 1)
         images[rows] = down[:, :, None, None] * across[:, None, :, None] * colour[:, None, None]
     return images

@@ -1,6 +1,7 @@
 """`hw.GAN` and `hw.Autoregressive`, which share standard units, drawing and saving."""
 
 from collections.abc import Callable
+from copy import copy
 from typing import TYPE_CHECKING, ClassVar, Self, final
 
 import numpy as np
@@ -35,12 +36,6 @@ _SLOPE_PENALTY = 0.003  # on the critic, for an f-divergence
 _LIPSCHITZ_PENALTY = 1.0  # on its slopes above 1, for the Wasserstein distance
 
 
-def check_width(width: int) -> int:
-    if check_count("width", width, 2) > _WIDEST:
-        raise InputError(f"width is {width:,}, and the limit is {_WIDEST:,}. Ask for less.")
-    return int(width)
-
-
 class BaseGenerator(BaseModel):
     """A network that draws the columns that vary, in units of their standard deviations."""
 
@@ -59,6 +54,10 @@ class BaseGenerator(BaseModel):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_params")
 
+    def _train(self, x: Array, data: Observed, rng: np.random.Generator) -> None:
+        """Set the fitted attributes, from the varying columns in standard units."""
+        raise NotImplementedError
+
     def _blank(self) -> "Params":
         """Parameters of the fitted shapes."""
         raise NotImplementedError
@@ -70,29 +69,44 @@ class BaseGenerator(BaseModel):
     def _varying(self) -> int:
         return int(np.count_nonzero(self.scale_))
 
-    def _standardised(self, X: Data) -> tuple[Observed, Array, Array, Array]:
-        """The data, their varying columns in standard units, and each column's mean and scale."""
+    def fit(self, X: Data, y: Data = None) -> Self:
+        """Train the network.
+
+        Parameters
+        ----------
+        X : (samples, columns)
+        y : ignored
+
+        Returns
+        -------
+        self
+        """
         data = as_observed(X).compact()
-        (rows, columns), values = data.values.shape, data.values.astype(np.float64)
+        values = data.values.astype(np.float64)
+        rows, columns = values.shape
         if rows < _FEWEST_ROWS or columns > MAX_CHANNELS:
             raise InputError(
-                f"X has shape {(rows, columns)}. A generator needs at least {_FEWEST_ROWS} samples "
+                f"X has shape {values.shape}. A generator needs at least {_FEWEST_ROWS} samples "
                 f"as rows, and at most {MAX_CHANNELS:,} columns."
             )
         live = np.ptp(values, axis=0) > 0
         if not live.any():
             raise InputError("Every column is constant, so there is nothing to learn.")
-        mean, scale = np.where(live, values.mean(axis=0), values[0]), live * values.std(axis=0)
-        return data, (values - mean)[:, live] / scale[live], mean, scale
-
-    def _keep(
-        self, data: Observed, mean: Array, scale: Array, params: "Params", steps: int
-    ) -> None:
-        self.n_features_in_, self.mean_, self.scale_ = len(mean), mean, scale
-        self._params, self.n_iter_ = params, steps
+        draft = copy(self)  # so that a fit that fails leaves the former one whole
+        draft.n_features_in_ = columns
+        draft.mean_ = np.where(live, values.mean(axis=0), values[0])
+        draft.scale_ = live * values.std(axis=0)
+        draft._train(draft._standard(values), data, generator(self.random_state))
+        self.__dict__.update(draft.__dict__)
         self.__dict__.pop("feature_names_in_", None)
         if data.names is not None:
             self.feature_names_in_ = np.array(data.names, dtype=object)
+        return self
+
+    def _standard(self, values: Array) -> Array:
+        """The columns that vary, in standard units."""
+        live = self.scale_ > 0
+        return (values - self.mean_)[:, live] / self.scale_[live]
 
     def sample(self, n: int = 1, *, random_state: RandomState = None) -> Array:
         """Draw new rows.
@@ -108,7 +122,8 @@ class BaseGenerator(BaseModel):
         (n, columns) array
         """
         check_is_fitted(self)
-        drawn, live = self._draw(check_count("n", n), generator(random_state)), self.scale_ > 0
+        drawn = self._draw(check_count("n", n), generator(random_state))
+        live = self.scale_ > 0
         rows = np.tile(self.mean_, (n, 1))
         rows[:, live] += drawn * self.scale_[live]
         return rows
@@ -122,7 +137,7 @@ class BaseGenerator(BaseModel):
         from headwater.nets.flows import restored
 
         super().restore(state)
-        check_width(self._width)
+        check_count("width", self._width, 2, _WIDEST)
         self._params = restored(self._blank(), state.array)
 
 
@@ -185,21 +200,9 @@ class GAN(BaseGenerator):
         self.max_iter = max_iter
         self.random_state = random_state
 
-    def fit(self, X: Data, y: Data = None) -> Self:
-        """Train the generator.
-
-        Parameters
-        ----------
-        X : (samples, columns)
-        y : ignored
-
-        Returns
-        -------
-        self
-        """
+    def _train(self, x: Array, data: Observed, rng: np.random.Generator) -> None:
         from headwater.generate._game import Game
         from headwater.measure.terms import checked_generator
-        from headwater.nets.coders import Dense
         from headwater.nets.training import Plan, Rows, train
 
         if self.f != "wasserstein":
@@ -209,23 +212,23 @@ class GAN(BaseGenerator):
                 raise InputError(f'{error} A GAN also takes f="wasserstein".') from None
         elif (self.alpha, self.beta) != (None, None):
             raise InputError('f="wasserstein" takes neither alpha nor beta. Leave them out.')
-        data, x, mean, scale = self._standardised(X)
-        d, rng, width = x.shape[1], generator(self.random_state), check_width(self.width)
+        d = x.shape[1]
         latent = min(d + 2, 64) if self.n_components is None else self.n_components
-        latent = check_count("n_components", latent)
-        game = Game(Dense(d, latent, width), self.f, self.alpha, self.beta)
+        self.n_components_ = check_count("n_components", latent, most=_WIDEST)
+        self._width = check_count("width", self.width, 2, _WIDEST)
+        game = Game(self._coder(), self.f, self.alpha, self.beta)
 
         # No held-out objective can judge a game, so every row trains, and some watch for overflow.
         every = np.arange(len(x))
         rows = Rows(lambda numbers: {"x": x[numbers].T}, every, every[:_GAN_BATCH])
-        rows = rows.with_noise(_GAN_BATCH, z=latent, noise=2 * d)
-        steps, ramps = check_count("max_iter", self.max_iter), (("blur", _FIRST_BLUR, 0.0),)
+        rows = rows.with_noise(_GAN_BATCH, z=self.n_components_, noise=2 * d)
+        steps = check_count("max_iter", self.max_iter)
+        ramps = (("blur", _FIRST_BLUR, 0.0),)
         strength = _LIPSCHITZ_PENALTY if self.f == "wasserstein" else _SLOPE_PENALTY
         plan = Plan(steps, 0.01, strength, ramps=ramps, keep_last=True)
         trained = train(game, game.init(rng), rows, plan, rng)
-        self.n_components_, self._width = latent, width
-        self._keep(data, mean, scale, {"decoder": trained.params["decoder"]}, trained.steps)
-        return self
+        self._params = {"decoder": trained.params["decoder"]}
+        self.n_iter_ = trained.steps
 
     def _coder(self) -> "Dense":
         from headwater.nets.coders import Dense
@@ -233,7 +236,7 @@ class GAN(BaseGenerator):
         return Dense(self._varying, self.n_components_, self._width)
 
     def _blank(self) -> "Params":
-        check_width(max(self.n_components_, 2))
+        check_count("n_components", self.n_components_, most=_WIDEST)
         return {"decoder": self._coder().init(np.random.default_rng(0))["decoder"]}
 
     def _draw(self, count: int, rng: np.random.Generator) -> Array:
@@ -292,26 +295,16 @@ class Autoregressive(BaseGenerator):
         self.max_iter = max_iter
         self.random_state = random_state
 
-    def fit(self, X: Data, y: Data = None) -> Self:
-        """Maximise the likelihood.
-
-        Parameters
-        ----------
-        X : (samples, columns)
-        y : ignored
-
-        Returns
-        -------
-        self
-        """
+    def _train(self, x: Array, data: Observed, rng: np.random.Generator) -> None:
         from headwater.nets.training import Plan, Rows, train
 
-        data, x, mean, scale = self._standardised(X)
-        rng, plan = generator(self.random_state), Plan(check_count("max_iter", self.max_iter), 0.03)
+        plan = Plan(check_count("max_iter", self.max_iter), 0.03)
         width = max(64, 2 * x.shape[1]) if self.width is None else self.width
-        network = _network(x.shape[1], width, self.n_gaussians)
+        self._width = check_count("width", width, 2, _WIDEST)
+        self._gaussians = check_count("n_gaussians", self.n_gaussians)
+        network = self._network()
         levels = np.array([len(np.unique(column)) for column in x[:1000].T])
-        coarse = np.flatnonzero(scale)[levels < min(len(x), 1000) / 20]
+        coarse = np.flatnonzero(self.scale_)[levels < min(len(x), 1000) / 20]
         if len(coarse):
             warn(
                 f"There are few distinct values in {listing(data.labels()[k] for k in coarse)}. A "
@@ -319,21 +312,26 @@ class Autoregressive(BaseGenerator):
                 "one step's width."
             )
         trained = train(network, network.init(rng), Rows.of(x, rng), plan, rng)
-        self._width, self._gaussians = network.width, network.gaussians
-        self.log_likelihood_ = float(-trained.objective - np.log(scale[scale > 0]).sum())
-        self._keep(data, mean, scale, trained.params, trained.steps)
-        return self
+        self._params = trained.params
+        self.n_iter_ = trained.steps
+        self.log_likelihood_ = float(
+            -trained.objective - np.log(self.scale_[self.scale_ > 0]).sum()
+        )
 
-    def _fitted(self) -> "Masked":
-        return _network(self._varying, self._width, self._gaussians)
+    def _network(self) -> "Masked":
+        from headwater.nets.autoregressive import Masked
+
+        gaussians = check_count("n_gaussians", self._gaussians, most=_MOST_GAUSSIANS)
+        return Masked(self._varying, self._width, gaussians)
 
     def _blank(self) -> "Params":
-        return self._fitted().init(np.random.default_rng(0))
+        return self._network().init(np.random.default_rng(0))
 
     def _draw(self, count: int, rng: np.random.Generator) -> Array:
         from headwater.nets.flows import evaluate
 
-        network, shape = self._fitted(), (self._varying, count)
+        network = self._network()
+        shape = (self._varying, count)
         draws = {"normal": rng.standard_normal(shape), "uniform": rng.random(shape)}
         return evaluate(type(network).sample, network, self._params, draws).T
 
@@ -352,13 +350,14 @@ class Autoregressive(BaseGenerator):
         from headwater.nets.flows import losses
 
         check_is_fitted(self)
-        values, live = as_observed(X).values, self.scale_ > 0
+        values = as_observed(X).values
+        live = self.scale_ > 0
         try:
             validate_data(self, X, reset=False, skip_check_array=True)
         except ValueError as error:
             raise InputError(str(error)) from None
-        x = (values - self.mean_)[:, live] / self.scale_[live]
-        logs = -losses(self._fitted(), self._params, {"x": x.T}) - np.log(self.scale_[live]).sum()
+        x = self._standard(values)
+        logs = -losses(self._network(), self._params, {"x": x.T}) - np.log(self.scale_[live]).sum()
         return np.where((values == self.mean_)[:, ~live].all(axis=1), logs, -np.inf)
 
     def score(self, X: Data, y: Data = None) -> float:
@@ -374,11 +373,3 @@ class Autoregressive(BaseGenerator):
         float
         """
         return float(self.score_samples(X).mean())
-
-
-def _network(features: int, width: int, gaussians: int) -> "Masked":
-    from headwater.nets.autoregressive import Masked
-
-    if check_count("n_gaussians", gaussians) > _MOST_GAUSSIANS:
-        raise InputError(f"n_gaussians is {gaussians:,}, and the limit is {_MOST_GAUSSIANS}.")
-    return Masked(features, check_width(width), int(gaussians))

@@ -45,10 +45,12 @@ class Game:
 
     def __call__(self, params: Params, batch: Batch) -> tuple[Tensor, Tensor]:
         real_noise, fake_noise = jnp.split(batch["blur"] * batch["noise"], 2)
-        real, fake = batch["x"] + real_noise, decoded(self.coder, params, batch) + fake_noise
+        real = batch["x"] + real_noise
+        fake = decoded(self.coder, params, batch) + fake_noise
         both = jnp.concatenate([real, stop_gradient(fake)], axis=1)
         scores, back = jax.vjp(lambda x: self.critic.score(params["critic"], x), both)
-        (at_real, at_fake), (slopes,) = jnp.split(scores, 2), back(jnp.ones_like(scores))
+        at_real, at_fake = jnp.split(scores, 2)
+        (slopes,) = back(jnp.ones_like(scores))
         squares = (slopes**2).sum(axis=0).reshape(2, -1)
         # The generator climbs the critic, which does not saturate where it is far from the data.
         climb = (stop_gradient(jnp.split(slopes, 2, axis=1)[1]) * fake).sum(axis=0)
@@ -58,7 +60,8 @@ class Game:
         else:
             custom = self.f if callable(self.f) else None
             kind = checked_generator(self.f, self.alpha, self.beta)
-            bound, penalty = critic_terms(kind, at_real, at_fake, custom), squares
+            bound = critic_terms(kind, at_real, at_fake, custom)
+            penalty = squares
             if kind.term(np.array(5.0), np.array(0.0)) > _STEEP:
                 # The bound has no slope where the critic is far too low. This loss has, and the
                 # same optimum.

@@ -106,7 +106,8 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
 def _check_header(document: Any, path: Path) -> None:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise InputError("it is some other kind of archive")
-    version, kind = document["version"], document.get("estimator")
+    version = document["version"]
+    kind = document.get("estimator")
     if not isinstance(version, int) or version < 1:
         raise InputError(f"its format version is {version!r}")
     if version > VERSION or kind not in _KINDS:

@@ -33,7 +33,6 @@ class Noted(Result):
     """A result of one line, with notes on what limits it."""
 
     notes: tuple[str, ...]
-    _DERIVED: tuple[str, ...] = ()  # properties that its JSON holds too
 
     def sections(self) -> list[Section]:
         return [Section("", points=self.notes)]

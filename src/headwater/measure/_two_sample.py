@@ -149,11 +149,7 @@ def mmd(
         raise InputError(
             f"There are {total:,} rows and the limit is {_MOST_MMD_ROWS:,}. Subsample."
         )
-    most = _MOST_PERMUTATION_CELLS // total
-    if check_count("n_permutations", n_permutations) > most:
-        raise InputError(
-            f"n_permutations is {n_permutations:,}; the limit for these rows is {most:,}."
-        )
+    check_count("n_permutations", n_permutations, most=_MOST_PERMUTATION_CELLS // total)
     pooled = np.vstack([x, y])
     if bandwidth is None:
         distances = pdist(pooled[rng.permutation(total)[:2000]])
@@ -423,10 +419,9 @@ def wasserstein(
     """
     x, y = two_samples(x, y, fewest=4)
     rng = generator(random_state)
-    if check_positive("p", p) < 1 or check_count("max_rows", max_rows, 4) > _MOST_TRANSPORTED_ROWS:
-        raise InputError(
-            f"p is {p} and max_rows {max_rows:,}; the limits are 1 and {_MOST_TRANSPORTED_ROWS:,}."
-        )
+    check_count("max_rows", max_rows, 4, _MOST_TRANSPORTED_ROWS)
+    if check_positive("p", p) < 1:
+        raise InputError(f"p is {p}; it must be at least 1.")
     notes = []
     longest = max(len(x), len(y))
     shift = _shift(rng.permutation(x), rng.permutation(y))

@@ -85,7 +85,8 @@ def _is_label(column: pd.Series) -> bool:
 
 def _labels(table: pd.DataFrame, labelled: list[bool]) -> tuple[Array, list[str]]:
     """A code for each row, and each code's name, in which 1 and 1.0 are one label."""
-    codes, names = np.zeros(len(table), np.int64), [""]
+    codes = np.zeros(len(table), np.int64)
+    names = [""]
     for k in np.flatnonzero(labelled):
         column_codes, values = pd.factorize(table.iloc[:, k])
         words = [
@@ -153,7 +154,8 @@ class Coding:
 
 
 def check_saved_coding(state: State) -> None:
-    labelled, labels = state.value("_labelled", list), state.value("_labels", list)
+    labelled = state.value("_labelled", list)
+    labels = state.value("_labels", list)
     if len(labels) > MAX_LABELS or len(labelled) > MAX_COLUMNS:
         raise InputError("it claims too many labels")
 

@@ -87,9 +87,12 @@ class Foreign:
         A component that the faintest noise changes too, as where a fit does not converge, or that
         has no autocorrelation, says nothing.
         """
-        rng, rows = np.random.default_rng(0), take(data.values, picks).astype(np.float64)
+        rng = np.random.default_rng(0)
+        rows = take(data.values, picks).astype(np.float64)
         faint = 1e-9 * rows * rng.random(rows.shape)  # away from 0, so whole numbers stay
-        ordered, shuffled, fits = np.arange(len(rows)), rng.permutation(len(rows)), []
+        ordered = np.arange(len(rows))
+        shuffled = rng.permutation(len(rows))
+        fits = []
         for values, order in ((rows, ordered), (rows + faint, ordered), (rows, shuffled)):
             auxiliary = None if side is None else side.iloc[picks[order]]
             try:

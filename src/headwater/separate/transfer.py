@@ -13,7 +13,7 @@ import numpy as np
 from scipy.linalg import null_space, orth
 
 from headwater.core import eeg
-from headwater.core.arrays import Array, take
+from headwater.core.arrays import Array, standardise, take
 from headwater.core.errors import InputError, listing, warn
 from headwater.core.references import CANCELLED, projected_out, sum_cancels
 from headwater.core.validation import Data, Observed
@@ -49,15 +49,18 @@ def _reference_channels(covariance: Array) -> tuple[int, ...]:
 def _changes(model: Any, data: Observed, source: Data, centred: Array) -> dict[str, list[Array]]:
     """Each change between the fitted data and these that can be known, with its directions."""
     electrodes = np.array([kind == "eeg" for kind in data.kinds or ["eeg"] * centred.shape[1]])
-    fitted, current = getattr(model, "_spatial_filters", []), data.spatial_filters
-    changes, new_reference = {}, False
+    fitted = getattr(model, "_spatial_filters", [])
+    current = data.spatial_filters
+    changes = {}
+    new_reference = False
     if fitted and current:
         new_reference = fitted[0] != current[0]
         projectors = set(fitted[1:]) ^ set(current[1:]) if eeg.is_mne(source) else set()
         for name in sorted(projectors):
             changes[f"the projector {name!r}"] = projected_out(source, [name], data.names or [])
     if hasattr(model, "mixing_") and len(centred) >= _FEWEST_ROWS and electrodes.sum() > 2:
-        patterns, values = model.mixing_[electrodes], centred[:, electrodes]
+        patterns = model.mixing_[electrodes]
+        values = centred[:, electrodes]
         before = _reference_channels(patterns @ patterns.T)
         now = _reference_channels(values.T @ values)
         if before or now:  # the data themselves say more than their file does
@@ -70,7 +73,8 @@ def _changes(model: Any, data: Observed, source: Data, centred: Array) -> dict[s
 def _carried(model: Any, data: Observed, directions: Array) -> tuple[Any, Array]:
     """A copy of a linear model for these data, and each new source's correlation with the old."""
     scale = np.where(model.scale_ > 0, model.scale_, 1.0)[:, None]
-    mixing, unmixing = model.mixing_ / scale, model.components_ * scale.T
+    mixing = model.mixing_ / scale
+    unmixing = model.components_ * scale.T
     changed = orth(directions / scale)
     unchanged = null_space(changed.T)
 
@@ -107,12 +111,17 @@ def flat_channels(model: Any, data: Observed) -> Array:
     return live[ratios < _FLAT * min(np.median(ratios), 1)]
 
 
+def _heard(sources: Array) -> Array:
+    """A mask of those that are not silent."""
+    deviation = sources.std(axis=0)
+    return deviation > _SILENT * deviation.max()
+
+
 def _dead_channels(model: Any, data: Observed, centred: Array) -> list[str]:
     """The flat channels, but for those of a table that rest because their sources are silent."""
     flat = flat_channels(model, data)
     if len(flat) and not data.kinds:
-        deviation = (centred @ model.components_.T).std(axis=0)
-        heard = deviation > _SILENT * deviation.max()
+        heard = _heard(centred @ model.components_.T)
         expected = np.linalg.norm(model.mixing_[flat][:, heard], axis=1)
         flat = flat[expected > _EXPECTED * model.scale_[flat]]
     return [data.labels()[k] for k in flat]
@@ -122,10 +131,8 @@ def _check_rank(model: Any, centred: Array, given_up: int) -> None:
     """Refuse data with fewer or more dimensions than a linear model's, beyond those `given_up`."""
     causes = "a new reference, a projector or an interpolated channel"
     sources = centred @ model.components_.T
-    deviation = sources.std(axis=0)
     # A source that is silent, or was removed before, leaves the others as they were.
-    heard = deviation > _SILENT * deviation.max()
-    standard = sources[:, heard] / deviation[heard]
+    standard = standardise(sources[:, _heard(sources)])
     variances = np.linalg.eigvalsh(standard.T @ standard / len(standard))
     lost = int((variances < CANCELLED).sum()) - given_up
     # A short stretch of slow signals has too few independent rows to show every dimension.

@@ -21,6 +21,7 @@ from headwater.core.validation import Data, RandomState, check_count, generator
 from headwater.separate.contract import Cause, unmet
 from headwater.trust._case import AuditCase
 from headwater.trust._causes import WORDS, explain, explain_group
+from headwater.trust._dependence import by_label
 from headwater.trust._evidence import ALL_NOISE, Evidence, gather
 from headwater.trust._purity import weighted
 from headwater.trust._refits import Refits, Splits, refit
@@ -32,7 +33,7 @@ _STRONG_LEAKAGE = 0.08
 _MINOR = 0.6  # of a group's strongest tie
 
 
-def impurities(evidence: Evidence) -> dict[Cause, Array]:
+def _impurities(evidence: Evidence) -> dict[Cause, Array]:
     """For each cause, the estimated share of each component that it accounts for."""
     shares = defaultdict[Cause, Array](lambda: np.zeros(evidence.count))
     parts = weighted(evidence.table, "estimate", evidence.signs)
@@ -48,7 +49,9 @@ def _groups(evidence: Evidence, refits: Refits) -> list[Group]:
     is weakly tied to everything and would swallow every other group. So a group that is already
     stable ignores a tie that is weak, and minor beside its own.
     """
-    criteria, label, doubted = evidence.criteria, np.arange(evidence.count), ~evidence.passing()
+    criteria = evidence.criteria
+    label = np.arange(evidence.count)
+    doubted = ~evidence.passing()
     nats = evidence.links * np.maximum(evidence.dependence.pairs.value / _STRONG_DEPENDENCE, 1e-9)
     leaks = refits.leakage * (refits.leakage > criteria.leakage) / _STRONG_LEAKAGE
     ties = np.max([nats, leaks, evidence.alike], axis=0) * np.outer(doubted, doubted)
@@ -69,7 +72,7 @@ def _groups(evidence: Evidence, refits: Refits) -> list[Group]:
     # Where the model does not hold, a span that recurs is still no source.
     holds = not unmet(evidence.premises) and not evidence.echoes
     groups = []
-    for members in (np.flatnonzero(label == number) for number in dict.fromkeys(label)):
+    for members in sorted(by_label(label), key=min):
         if len(members) > 1:
             stable = holds and settled(members[0]) and len(members) < len(label)
             meaning = explain_group(evidence, members, score(*members), stable)
@@ -99,7 +102,7 @@ def _notes(evidence: Evidence, collapsed: range) -> list[str]:
 
 def _estimate(evidence: Evidence, refits: Refits) -> tuple[Array, Array, Array]:
     """Each component's purity, and its shares of noise and of other sources."""
-    shares = impurities(evidence)
+    shares = _impurities(evidence)
     noise = np.minimum(shares["noise"], ALL_NOISE)
     # No share can be measured once it is most of the component, so a tenth is left.
     others = np.clip(sum(shares.values()) - noise, 0, 0.9 * (1 - noise))
@@ -115,7 +118,8 @@ def _estimate(evidence: Evidence, refits: Refits) -> tuple[Array, Array, Array]:
 
 def judge(evidence: Evidence, refits: Refits) -> Audit:
     """Complete the evidence with the refits, and give the verdicts."""
-    criteria, assumed = evidence.criteria, evidence.case.assumed
+    criteria = evidence.criteria
+    assumed = evidence.case.assumed
     evidence.sign("instability", 1 - refits.stability**2)
     evidence.sign("constant", np.ones(evidence.count))
     # The calibration knows nothing of groups, so their confirmation can only fail a component.
@@ -151,10 +155,11 @@ def judge(evidence: Evidence, refits: Refits) -> Audit:
         "looks_gaussian": evidence.gaussian,
         "sharing": refits.sharing,
     }
-    groups, findings = _groups(evidence, refits), []
+    groups = _groups(evidence, refits)
+    findings = []
     group_of = {k: group.members for group in groups for k in group.members}
     in_stable_groups = {k for group in groups if group.stable for k in group.members}
-    shares = {**impurities(evidence), "unstable": columns["estimation_error"]}
+    shares = {**_impurities(evidence), "unstable": columns["estimation_error"]}
     total = evidence.case.model.n_components_
     collapsed = range(total - assumed.collapsed, total)
     for k, facts in enumerate(pd.DataFrame(columns).to_dict("records")[: collapsed.start]):
@@ -185,7 +190,7 @@ class Examination:
     @property
     def hopeful(self) -> int:
         """How many components will be supported or plausible, if refits find them again."""
-        pure = sum(impurities(self.evidence).values()) <= 1 - self.evidence.criteria.purity**2
+        pure = sum(_impurities(self.evidence).values()) <= 1 - self.evidence.criteria.purity**2
         return int((self.evidence.passing() & pure).sum())
 
     @property
@@ -214,7 +219,8 @@ def examine(
     """Begin an audit, with the arguments of `audit`."""
     if not isinstance(criteria, Criteria | None):
         raise InputError(f"criteria is {criteria!r}; pass one such as hw.Criteria(purity=0.95).")
-    rng, criteria = generator(random_state), criteria or Criteria()
+    rng = generator(random_state)
+    criteria = criteria or Criteria()
     with serial_blas():
         case = AuditCase.of(model, X, u, groups, criteria, rng)
         return Examination(gather(case, criteria, rng))

@@ -139,7 +139,8 @@ class Axes(Result):
             cells = {"axis": str(axis.component)}
             if self.audit:
                 finding = self.audit.findings[axis.component]
-                cells["verdict"], cells["purity"] = finding.verdict, finding.purity_text
+                cells["verdict"] = finding.verdict
+                cells["purity"] = finding.purity_text
                 cells["recurrence"] = f"{finding.recurrence:.2f}"
             cells["top rows"] = _with_counts(axis.top, axis.top_counts, width)
             if both_ends:
@@ -259,7 +260,8 @@ def related(sources: Array, rng: np.random.Generator) -> list[list[int]]:
     if d >= 20:  # with fewer, a row's size cannot be told from a group's
         size /= np.maximum(np.median(size, axis=1, keepdims=True), 1e-12)
     loud = size > np.quantile(size, 1 - _LOUD_SHARE, axis=0)
-    count, overlap = _LOUD_SHARE * rows, cross_correlation(loud, loud)
+    count = _LOUD_SHARE * rows
+    overlap = cross_correlation(loud, loud)
     chance = binom.isf(_FALSE_LINKS / d**2, int(count) + 1, _LOUD_SHARE) + 1
     least = max(chance / count, _LEAST_LIFT * _LOUD_SHARE) - _LOUD_SHARE
     tree = linkage(squareform(1 - overlap, checks=False), "average")
@@ -295,20 +297,25 @@ def audit_axes(
     The verdicts are those of `audit` if it is given. Otherwise, with `refit`, a linear model is
     audited here.
     """
-    rng, data = generator(random_state), model.read(X)
-    labels, groups = labels_of(data.values, labels), group_numbers(groups, data)
+    rng = generator(random_state)
+    data = model.read(X)
+    labels = labels_of(data.values, labels)
+    groups = group_numbers(groups, data)
     sources = sources_of(model, data)
     skews = np.nan_to_num([skew(column(sources, k)) for k in range(model.n_components_)])
     if hasattr(model, "mixing_"):
         signs = np.where(skews < 0, -1.0, 1.0)
-        model.components_, model.mixing_ = signs[:, None] * model.components_, model.mixing_ * signs
-        sources, skews = sources_of(model, data), signs * skews
+        model.components_ = signs[:, None] * model.components_
+        model.mixing_ = model.mixing_ * signs
+        sources = sources_of(model, data)
+        skews = signs * skews
         if refit and audit is None:
             audit = _audited(sources, model.mixing_, groups, rng)
 
     axes = []
     for k, third in enumerate(skews.tolist()):
-        values, judged = column(sources, k), {}
+        values = column(sources, k)
+        judged = {}
         if audit:
             judged = {name: getattr(audit.findings[k], name) for name in _FROM_THE_AUDIT}
         axes.append(Axis(k, third, *_highest(values, labels), *_highest(-values, labels), **judged))

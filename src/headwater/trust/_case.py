@@ -70,7 +70,8 @@ def sources_for_comparison(model: Any, data: Observed, by_rank: bool = False) ->
     Several views each give their own estimate of a row's sources. These come one under another,
     so that the audit sees each view and not just their mean.
     """
-    rescale, assumed = ranked if by_rank else standardise, model.assumptions()
+    rescale = ranked if by_rank else standardise
+    assumed = model.assumptions()
     if "views" not in assumed.identified_by:
         active = max(model.n_components_ - assumed.collapsed, 1)
         return rescale(sources_of(model, data)[:, :active])
@@ -111,7 +112,8 @@ class AuditCase:
             raise InputError(
                 "This model's audit needs its auxiliary variable: hw.audit(model, X, u)."
             )
-        auxiliary, data = None if u is None else auxiliary_table(u, observed), observed.compact()
+        auxiliary = None if u is None else auxiliary_table(u, observed)
+        data = observed.compact()
         rows, width = data.values.shape
         most = max(MOST_ROWS_COMPARED, round(_SECONDS_COMPARED * assumed.rate))
         most = min(most, _MOST_CELLS_COMPARED // width)

@@ -7,6 +7,7 @@ independent rows alike.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -44,8 +45,7 @@ def shifts(rows: int, count: int, rng: np.random.Generator) -> Array:
     return np.append(0, np.maximum(rows * (0.1 + 0.8 * spaced), 1).astype(int))
 
 
-@dataclass(frozen=True)
-class Excess:
+class Excess(NamedTuple):
     """A statistic less its mean under chance, and the size that chance alone could reach."""
 
     value: Array
@@ -58,7 +58,8 @@ class Excess:
         `alpha` is for one test. The statistics are sums of squares, whose cube roots are close to
         Gaussian (Wilson and Hilferty, 1931).
         """
-        roots, mean = np.cbrt(statistics[1:]), np.mean(statistics[1:], axis=0)
+        roots = np.cbrt(statistics[1:])
+        mean = np.mean(statistics[1:], axis=0)
         multiple = -stdtrit(len(roots) - 1, alpha) * np.sqrt(1 + 1 / len(roots))
         reach = (roots.mean(axis=0) + multiple * roots.std(axis=0, ddof=1)) ** 3
         return cls(np.maximum(statistics[0] - mean, 0.0), np.maximum(reach - mean, 0.0))
@@ -73,10 +74,7 @@ class Excess:
 
     def worse(self, other: "Excess") -> "Excess":
         """Entry by entry, whichever shows more that chance does not explain."""
-        theirs = other.certain > self.certain
-        return Excess(
-            np.where(theirs, other.value, self.value), np.where(theirs, other.chance, self.chance)
-        )
+        return Excess(*np.where(other.certain > self.certain, other, self))
 
 
 @dataclass(frozen=True)
@@ -136,8 +134,10 @@ def _information(codes: Array, bins: int, shift: int, distinct: Array) -> Array:
     joint = pair_histograms(codes, bins, shift) / codes.shape[1]
     independent = joint.sum(axis=1, keepdims=True) * joint.sum(axis=2, keepdims=True)
     residual = (joint - independent) / np.sqrt(independent)
-    odd, even = residual - residual[:, ::-1], residual + residual[:, ::-1]
-    signs, sizes = (odd - odd[:, :, ::-1]) / 4, (even + even[:, :, ::-1]) / 4
+    odd = residual - residual[:, ::-1]
+    even = residual + residual[:, ::-1]
+    signs = (odd - odd[:, :, ::-1]) / 4
+    sizes = (even + even[:, :, ::-1]) / 4
     total, of_signs, of_sizes = (np.square(x).sum(axis=(1, 2)) for x in (residual, signs, sizes))
     loud_together = distinct & (sizes[:, 0, 0] > 0)
     chi2 = total - np.minimum(of_signs, _BACKGROUND) - of_sizes * loud_together
@@ -167,7 +167,8 @@ def measure_dependence(
         return Dependence.of_pairs(np.zeros((1, 1)))
     most = max(_MOST_PAIRED // d**2, _DITHERED_ROWS)
     sources = sources[np.sort(rng.permutation(len(sources))[:most])]
-    rows, repeats = len(sources), max(_DITHERED_ROWS // len(sources), 1)
+    rows = len(sources)
+    repeats = max(_DITHERED_ROWS // len(sources), 1)
     quantiles = _dithered_ranks(np.repeat(sources, repeats, axis=0), rng)
     edges = _QUANTILES if rows >= _FEW_ROWS else _COARSE_QUANTILES
     codes = np.ascontiguousarray(np.searchsorted(edges, quantiles.T), np.uint8)
@@ -185,7 +186,8 @@ def correlated_within(blocks: Sequence[Array], rng: np.random.Generator) -> Arra
 
     A component that is all but silent in a block explains nothing there.
     """
-    rows, shares = sum(map(len, blocks)), []
+    rows = sum(map(len, blocks))
+    shares = []
     for block in blocks:
         energy = np.square(block).sum(axis=0) + 0.1 * len(block)
         offsets = shifts(len(block), SHIFTS, rng)
@@ -199,7 +201,8 @@ def correlated_within(blocks: Sequence[Array], rng: np.random.Generator) -> Arra
 
 def _smooth_basis(inputs: Array, count: int, rng: np.random.Generator) -> Array:
     """An orthonormal basis of smooth functions of the inputs: lines, and bumps in their ranks."""
-    scores, (rows, width) = ranked(inputs), inputs.shape
+    scores = ranked(inputs)
+    rows, width = inputs.shape
     count = max(min(count, rows // 50), 1)
     distances = cdist(scores, scores[rng.choice(rows, count, replace=False)], "sqeuclidean")
     bumps = np.exp(-distances * count ** (1 / width) / (4 * width))
@@ -236,7 +239,8 @@ def given_conditions(
     sources: Array, given: Conditions, strict: bool, alpha: float, rng: np.random.Generator
 ) -> Dependence:
     """The dependence that is left once each source's location and scale follow the conditions."""
-    left, labelled = sources.copy(), by_label(given.label)
+    left = sources.copy()
+    labelled = by_label(given.label)
     for rows in labelled:
         left[rows] = standardise(left[rows])
     if given.covariates.shape[1]:
@@ -246,7 +250,7 @@ def given_conditions(
     squared = correlated_within([ranked(left[rows]) for rows in labelled], rng)
     squared = np.maximum(squared + squared.mT, 0) / 2
     within = Excess.of(-np.log1p(-squared) / 2, alpha / left.shape[1] ** 2)
-    within = replace(within, value=np.maximum(within.value - _BACKGROUND / 2, 0))
+    within = within._replace(value=np.maximum(within.value - _BACKGROUND / 2, 0))
     return replace(pooled, pairs=pooled.pairs.worse(within))
 
 

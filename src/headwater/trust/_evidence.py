@@ -49,14 +49,17 @@ class Evidence:
     """What is known of each component so far. The probes add to it."""
 
     def __init__(self, case: AuditCase, criteria: Criteria, rng: np.random.Generator) -> None:
-        self.case, self.criteria, self.rng = case, criteria, rng
+        self.case = case
+        self.criteria = criteria
+        self.rng = rng
         self.count = d = case.sources.shape[1]
         self.table = "mixing"  # of the calibration
         self.signs: dict[str, Array] = {}
         # A sign with a cause is evidence of an impurity. One without says only what could hide.
         self.causes: dict[str, Cause] = {}
         self.checks: list[list[LimitCheck]] = []  # [check][component]
-        self.premises, self.notes = list(case.assumed.premises), list(case.assumed.notes)
+        self.premises = list(case.assumed.premises)
+        self.notes = list(case.assumed.notes)
         self.gaussian = looks_gaussian(case.sources)
         self.dependence = Dependence.of_pairs(np.zeros((d, d)))
         self.alike = ~np.eye(d, dtype=bool)  # [i, j]: nothing has told the two apart so far
@@ -110,10 +113,12 @@ def _conditions(case: AuditCase) -> Conditions:
 
 def _independence(evidence: Evidence) -> None:
     """A nonlinear map can tie two blends by their sizes alone, so there that counts too."""
-    case, rng = evidence.case, evidence.rng
+    case = evidence.case
+    rng = evidence.rng
     options = case.nonlinear, evidence.criteria.alpha, rng
     if case.assumed.lags and case.assumed.trained:
-        ordered, lags = evidence.ordered, max(case.assumed.lags)
+        ordered = evidence.ordered
+        lags = max(case.assumed.lags)
         rows = having_past(ordered.compared, lags)
         rows = rows[sampled(len(rows), MOST_ROWS_COMPARED, rng)]
         evidence.dependence = _dependence.given_past(ordered.sources, rows, lags, *options)
@@ -131,8 +136,11 @@ def _independence(evidence: Evidence) -> None:
 
 def _noise_and_blends(evidence: Evidence) -> None:
     """The signs that any instantaneous mixing leaves."""
-    case, alpha, rng = evidence.ordered, evidence.criteria.alpha, evidence.rng
-    sources, weights = case.sources, None
+    case = evidence.ordered
+    alpha = evidence.criteria.alpha
+    rng = evidence.rng
+    sources = case.sources
+    weights = None
     if case.auxiliary is not None:
         sources = _dependence.less_location(sources, _conditions(case), rng)
     # Only where one matrix unmixes the channels can their noise be traced to the components.
@@ -178,7 +186,8 @@ def _changes(evidence: Evidence, sources: Array) -> None:
 
 def _in_patches(evidence: Evidence, tiles: Array, weights: Array | None, bounds: Array) -> None:
     """Noise, other sources and delays, as they show where the sources pause or are sparse."""
-    criteria, noise = evidence.criteria, np.zeros(len(bounds))
+    criteria = evidence.criteria
+    noise = np.zeros(len(bounds))
     if weights is not None:
         gains = np.square(weights).sum(axis=1) + 1e-30
         noise = np.minimum(_patches.sensor_noise(tiles, gains), bounds).clip(0, ALL_NOISE)
@@ -207,10 +216,12 @@ def _by_shape(evidence: Evidence) -> None:
 
 def _by_spectrum(evidence: Evidence) -> None:
     """Two sources differ if some lag's autocorrelations do, beyond their scatter over blocks."""
-    sources, lags = evidence.ordered.sources, evidence.case.assumed.lags
+    sources = evidence.ordered.sources
+    lags = evidence.case.assumed.lags
     blocks = np.array_split(sources, np.clip(len(sources) // (4 * max(lags)), 4, BLOCKS))
     correlations = np.array([autocorrelation(x).take(lags, axis=0, mode="clip") for x in blocks])
-    mean, variance = correlations.mean(axis=0), correlations.var(axis=0, ddof=1) / len(blocks)
+    mean = correlations.mean(axis=0)
+    variance = correlations.var(axis=0, ddof=1) / len(blocks)
     level = evidence.criteria.alpha / (len(lags) * evidence.count**2)
     # The fit seeks the widest gap, which may double its square.
     chance = 2 * stdtrit(len(blocks) - 1, level) ** 2 * (variance[:, None] + variance[..., None])
@@ -242,7 +253,8 @@ def _by_mechanisms(evidence: Evidence) -> None:
 
     The theorem for nonlinear mixing needs a condition for every variable.
     """
-    case, model = evidence.case, cast(CausalSeparator, evidence.case.model)
+    case = evidence.case
+    model = cast(CausalSeparator, evidence.case.model)
     assert case.auxiliary is not None
     shown = model.identified(case.sources, case.auxiliary.iloc[case.picks])
     is_sure = shown.cut & (shown.touched.all() or not case.nonlinear)
@@ -258,7 +270,8 @@ def _by_mechanisms(evidence: Evidence) -> None:
 def _reduction(evidence: Evidence) -> None:
     """What a nonlinear model with channels to spare loses; of several views, in the worst one."""
     model: Any = evidence.case.model
-    values, rng = evidence.case.compared.values, evidence.rng
+    values = evidence.case.compared.values
+    rng = evidence.rng
     x = every(values, -(-len(values) // _MOST_ROWS_REBUILT))
     if evidence.case.views is None:
         from headwater.nets.dimension import dimension  # JAX
@@ -324,9 +337,11 @@ def _misfit(sources: Array, criteria: Criteria, rng: np.random.Generator) -> Pre
     from headwater.separate.selection import Gain
 
     flow = Likelihood(Chain((Linear(), Ridges()) * 2), Normal())
-    scores, (count, d) = normal_scores(sources), sources.shape
+    scores = normal_scores(sources)
+    count, d = sources.shape
     odd = np.arange(count) * BLOCKS // count % 2 == 1
-    independent, joint = [], []
+    independent = []
+    joint = []
     for seen in (odd, ~odd):
         unseen = rng.permutation(np.flatnonzero(~seen))[:_MOST_ROWS_REBUILT]
         rows = Rows(lambda numbers: {"x": scores[numbers].T}, np.flatnonzero(seen), unseen)
@@ -345,7 +360,8 @@ def _misfit(sources: Array, criteria: Criteria, rng: np.random.Generator) -> Pre
 
 def _as_a_whole(evidence: Evidence) -> None:
     """A nonlinear model can make any one component independent, so its components fall together."""
-    assumed, dependent = evidence.case.assumed, evidence.links.max(axis=1)
+    assumed = evidence.case.assumed
+    dependent = evidence.links.max(axis=1)
     evidence.premises.append(
         Premise(
             LimitCheck.at_most("dependent components", dependent.sum(), 0),
@@ -380,7 +396,8 @@ def _by_the_model(evidence: Evidence) -> None:
     measured = case.assumed.measure(sources_of(case.model, data)[inner], case.compared.values, rest)
     for name, (values, cause) in measured.signs.items():
         evidence.sign(name, values, cause)
-    evidence.table, evidence.n_sources = measured.table, measured.n_sources
+    evidence.table = measured.table
+    evidence.n_sources = measured.n_sources
     evidence.dependence = Dependence.of_pairs(measured.dependence)
     evidence.premises += measured.premises
     evidence.steps = measured.steps
@@ -388,24 +405,23 @@ def _by_the_model(evidence: Evidence) -> None:
 
 def gather(case: AuditCase, criteria: Criteria, rng: np.random.Generator) -> Evidence:
     """Run the probes that the model's assumptions call for, and then the checks common to all."""
-    evidence, assumed, cues = (
-        Evidence(case, criteria, rng),
-        case.assumed,
-        case.assumed.identified_by,
-    )
+    evidence = Evidence(case, criteria, rng)
+    cues = case.assumed.identified_by
+    if case.assumed.measure:
+        _by_the_model(evidence)
+    elif case.assumed.independent:
+        _independence(evidence)
+        _noise_and_blends(evidence)
     telling_apart = {"shape": _by_shape, "views": _by_views, "mechanisms": _by_mechanisms}
     if not case.nonlinear:
         telling_apart["time"] = _by_spectrum
-    probes = {
-        _by_the_model: assumed.measure,
-        _independence: assumed.independent and not assumed.measure,
-        _noise_and_blends: assumed.independent and not assumed.measure,
-        **{probe: cue in cues for cue, probe in telling_apart.items()},
-        _reduction: assumed.reduces,
-        _as_a_whole: case.nonlinear,
-    }
-    for probe in filter(probes.get, probes):
-        probe(evidence)
+    for cue, probe in telling_apart.items():
+        if cue in cues:
+            probe(evidence)
+    if case.assumed.reduces:
+        _reduction(evidence)
+    if case.nonlinear:
+        _as_a_whole(evidence)
     evidence.alike &= cues <= telling_apart.keys()  # the model's premises speak for any other cue
 
     dependence = evidence.dependence
@@ -416,7 +432,8 @@ def gather(case: AuditCase, criteria: Criteria, rng: np.random.Generator) -> Evi
     evidence.at_most("predictability", dependence.predictable.value, limits)
     evidence.at_most("dependent partners", evidence.links.sum(axis=1), 0)
     evidence.at_most("indistinguishable partners", evidence.alike.sum(axis=1), 0)
-    energy, length = np.cumsum(case.sources**2, axis=0), max(len(case.sources) // BLOCKS, 1)
+    energy = np.cumsum(case.sources**2, axis=0)
+    length = max(len(case.sources) // BLOCKS, 1)
     loudest = (energy[length:] - energy[:-length]).max(axis=0) / len(energy)
     evidence.at_most("concentration", loudest, criteria.concentration)
     if hasattr(case.data.values, "lazily"):

@@ -51,7 +51,8 @@ def energy(points: Array) -> Array:
 
 def _direction(covariances: Array) -> Array:
     """The direction, with first entry 1, in which the patches' beamformers keep most energy."""
-    d, loudness = covariances.shape[1], covariances[:, 0, :1]
+    d = covariances.shape[1]
+    loudness = covariances[:, 0, :1]
     loading = _FAINT_LEAK * loudness[..., None] * np.diag(np.arange(d) > 0)
     inverses = np.linalg.inv(covariances + loading).reshape(len(covariances), -1)
 
@@ -83,7 +84,8 @@ def _coherence(tiles: Array) -> Array:
     """[i, j]: the energy of i that j alone explains, patch by patch."""
     total = np.zeros((tiles.shape[2],) * 2)
     for tile in tiles:
-        cross, power = _cross_spectra(tile), energy(tile)[:, None] + np.float32(1e-20)
+        cross = _cross_spectra(tile)
+        power = energy(tile)[:, None] + np.float32(1e-20)
         total += (np.abs(cross) ** 2 / (power + _FAINT_LEAK * power.mT)).sum(axis=0)
     np.fill_diagonal(total, -1)
     return total
@@ -108,7 +110,8 @@ def _cancel(points: Array, chosen: Array, offsets: Array) -> Array:
     # together would seem to cancel each other.
     levels = np.sqrt(np.einsum("kk...->k...", gram).real + 1e-30)
     gains = levels[:, :1] / levels
-    gram, cross = gram * gains * gains[:, None], cross * gains
+    gram = gram * gains * gains[:, None]
+    cross = cross * gains
     real, faint = (
         _explained(gram.real, cross.real, share * loudness) for share in (_FAINT_LEAK, _FAINT_COPY)
     )
@@ -174,10 +177,13 @@ def count_directions(tiles: Array) -> int:
     alone = strengths[:, -1] > 0.97 * total[loudest]
     if alone.sum() < 50:
         return 0
-    directions, weights = axes[alone, :, -1], np.sqrt(strengths[alone, -1])
+    directions = axes[alone, :, -1]
+    weights = np.sqrt(strengths[alone, -1])
     angles = np.arccos(np.abs(directions @ directions.T).clip(0, 1))
-    weights, count = weights / weights.sum(), 0
+    weights = weights / weights.sum()
+    count = 0
     # Take the fullest narrow cone, and clear a wider one around it, until none holds 2%.
     while (near := (angles < 0.06) @ weights).max() > 0.02:
-        weights, count = weights * (angles[near.argmax()] > 0.2), count + 1
+        weights = weights * (angles[near.argmax()] > 0.2)
+        count = count + 1
     return count

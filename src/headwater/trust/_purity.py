@@ -51,7 +51,8 @@ def gaussian_part(sources: Array, alpha: float) -> Array:
     function is measurably above 0, it bounds v.
     """
     t = 2 * np.pi * fft.rfftfreq(_CELLS, _CELL_WIDTH)[1:]
-    t, rows = t[t < _HIGHEST_FREQUENCY], len(sources)
+    t = t[t < _HIGHEST_FREQUENCY]
+    rows = len(sources)
     offsets = np.arange(rows) * _BLOCKS // rows * _CELLS
     bounds = []
     for source in sources.T:
@@ -85,7 +86,8 @@ def shared_bound(bounds: Array, unmixings: Array, rng: np.random.Generator) -> A
 
 def unmixings(sources: Array, channels: Array) -> Array:
     """(2, channels, sources): the weights, for the channels as they are and at equal variance."""
-    x, scale = standardise(channels), channels.std(axis=0)[:, None]
+    x = standardise(channels)
+    scale = channels.std(axis=0)[:, None]
     weights = np.linalg.lstsq(x.T @ x, x.T @ sources, rcond=1e-12)[0]
     return np.stack([weights / np.where(scale > 0, scale / scale.max(), np.inf), weights])
 
@@ -174,7 +176,8 @@ def lost_in_reduction(
     compared. The first row is the part of the loss that is as even as the sensors' own noise. The
     second is from structure that the reduction leaves out.
     """
-    live, residual = x.std(axis=0) > 0, x - rebuilt
+    live = x.std(axis=0) > 0
+    residual = x - rebuilt
     count = unmixed(rebuilt).shape[1]
     spare = int(live.sum()) - count
     if spare < 1:

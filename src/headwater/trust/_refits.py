@@ -51,7 +51,8 @@ class Refits:
 
     def _pairs(self, members: Array) -> list[tuple[Array, Array]]:
         """Where `joint` has half against half, and the model against each half."""
-        first, second = members + self.count, members + 2 * self.count
+        first = members + self.count
+        second = members + 2 * self.count
         return [(first, second), (members, first), (members, second)]
 
     @cached_property
@@ -89,7 +90,8 @@ def _stability(agreements: Array) -> Array:
     and the tangent of the angle between them is halved. That is right only where errors shrink
     with more rows, so the score never exceeds the halves' plain agreement with the model.
     """
-    between, with_model = agreements[0], agreements[1:].mean(axis=0)
+    between = agreements[0]
+    with_model = agreements[1:].mean(axis=0)
     return np.minimum(2 * between / np.sqrt(1 + 3 * between**2), with_model).mean(axis=0).clip(0, 1)
 
 
@@ -129,10 +131,12 @@ def _split_count(case: AuditCase, splits: Splits) -> int:
     """Small data get more, since their splits are noisy and cheap."""
     rows, channels = case.data.values.shape
     if case.assumed.trained or case.assumed.rate or case.views is not None:
-        usual, full = 2, 4
+        usual = 2
+        full = 4
     else:
         affordable = _WORK // (rows * channels**2)
-        usual, full = np.clip(affordable, 2, 8), np.clip(affordable, 8, 32)
+        usual = np.clip(affordable, 2, 8)
+        full = np.clip(affordable, 8, 32)
     return full if splits == "full" else splits or usual
 
 
@@ -145,7 +149,8 @@ class _Task(NamedTuple):
 def _tasks(case: AuditCase, splits: int, rng: np.random.Generator) -> Iterator[_Task]:
     """The two halves of each split in turn."""
     most = max(_MOST_ROWS_A_HALF, round(_MOST_SECONDS_A_HALF * case.assumed.rate))
-    blocks, order = _block_count(case), np.arange(case.rows)
+    blocks = _block_count(case)
+    order = np.arange(case.rows)
     if case.auxiliary is not None and not case.assumed.independent:
         # Each half needs its share of every condition.
         labels = case.auxiliary.iloc[:, 0].to_numpy()
@@ -173,7 +178,10 @@ def _agreement_within(case: AuditCase, task: _Task, sources: Array, matched: Arr
 
 def refit(case: AuditCase, splits: Splits, rng: np.random.Generator) -> Refits:
     """Refit the model on both halves of each split, and match the refits' sources to its own."""
-    model, compared, picks, by_rank = case.model, case.compared, case.picks, case.nonlinear
+    model = case.model
+    compared = case.compared
+    picks = case.picks
+    by_rank = case.nonlinear
     sources = sources_for_comparison(model, compared, True) if by_rank else case.sources
     of_views = case.views is not None
 
@@ -187,7 +195,8 @@ def refit(case: AuditCase, splits: Splits, rng: np.random.Generator) -> Refits:
 
         This may be sent to another machine, so it must not refer to `case` and all its rows.
         """
-        matched, sharing = np.zeros_like(sources), np.zeros(sources.shape[1])
+        matched = np.zeros_like(sources)
+        sharing = np.zeros(sources.shape[1])
         # A half that is silent throughout, or lacks a view, is refused, and so finds nothing.
         with silenced(), suppress(InputError):
             fitted: Any = model.refit(as_observed(half), task.auxiliary, task.seed)

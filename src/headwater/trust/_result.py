@@ -1,9 +1,9 @@
 """What an audit returns: the evidence as data, and as text."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -128,6 +128,8 @@ class Audit(Result):
     criteria: Criteria = field(default_factory=Criteria)
     n_sources: int | None = None
 
+    _DERIVED = ("verdicts", "purity", "purity_lower", "ranking")
+
     @property
     def verdicts(self) -> list[str]:
         """For each component: "supported", "plausible", "ambiguous" or "dependent"."""
@@ -214,10 +216,10 @@ class Audit(Result):
         if self.findings[0].sharing is not None:
             cells["sharing"] = [f"{f.sharing:.2f}" for f in self.findings]
         rows = list(zip(*cells.values(), strict=True))
-        advice: dict[str, list[int]] = {}
+        advice = defaultdict(list)
         for finding in self.findings:
             if finding.verdict != "supported":
-                advice.setdefault(finding.next_step, []).append(finding.component)
+                advice[finding.next_step].append(finding.component)
         groups = sorted(self.groups, key=lambda group: not group.stable)
         sections = [
             Section("", table=[tuple(cells), *(rows[k] for k in self.ranking)], anchor="ranking"),
@@ -246,28 +248,14 @@ class Audit(Result):
     def _draw_purity(self, figure: "Figure") -> None:
         from headwater.plot.audit import draw_ranked
 
-        title, span = "Purity, and its lower limit", (self.purity_lower, self.purity)
+        title = "Purity, and its lower limit"
+        span = (self.purity_lower, self.purity)
         draw_ranked(self, self.ranking, title, span, self.criteria.purity, figure)
 
     def _draw_dependence(self, figure: "Figure") -> None:
         from headwater.plot.audit import dependence
 
         dependence(self, figure=figure)
-
-    def to_dict(self) -> dict[str, Any]:
-        """All of it as plain data.
-
-        Returns
-        -------
-        dict
-        """
-        return {
-            **super().to_dict(),
-            "verdicts": self.verdicts,
-            "purity": self.purity.tolist(),
-            "purity_lower": self.purity_lower.tolist(),
-            "ranking": self.ranking,
-        }
 
     def __repr__(self) -> str:
         return f"<Audit: {self.summary}>"

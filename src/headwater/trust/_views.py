@@ -26,7 +26,8 @@ def noise_of_mean(stack: ViewStack) -> tuple[Array, Array]:
 
     Two views do not show whose the noise is, and at worst it is all in one of them.
     """
-    r, views = stack.sharing().clip(0, 1), stack.seen.sum(axis=0).clip(2)
+    r = stack.sharing().clip(0, 1)
+    views = stack.seen.sum(axis=0).clip(2)
     noise = (1 - r) / (1 + (views - 1) * r)
     return noise, np.where(views == 2, 1 - r**2, noise)
 
@@ -51,9 +52,11 @@ def _beyond(squares: Array, chance: float) -> float:
 
 def additivity(stack: ViewStack, noise: Array) -> dict[str, float]:
     """How far complete views are from `shared response + noise of their own`, at worst."""
-    pooled, rows = PooledViews.of(stack, noise), stack.present.shape[1]
+    pooled = PooledViews.of(stack, noise)
+    rows = stack.present.shape[1]
     residual = stack.values - pooled.mean
-    mean, scale = residual.mean(axis=2, keepdims=True), residual.std(axis=2, keepdims=True) + 1e-12
+    mean = residual.mean(axis=2, keepdims=True)
+    scale = residual.std(axis=2, keepdims=True) + 1e-12
     standard = (residual - mean) / scale
     # Taking away their own mean correlates the residuals, by this much.
     implied = np.eye(len(noise)) * noise.T[..., None] ** 2 - 1 / pooled.precision[:, :1, None]

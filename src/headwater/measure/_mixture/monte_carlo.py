@@ -17,7 +17,7 @@ from sklearn.cluster import kmeans_plusplus
 from sklearn.metrics import pairwise_distances_argmin
 
 from headwater.core.arrays import Array
-from headwater.core.errors import InputError, counted
+from headwater.core.errors import counted
 from headwater.core.parallel import serial_blas
 from headwater.core.validation import RandomState, check_count, check_positive, generator
 from headwater.measure._estimate import Estimate
@@ -84,11 +84,7 @@ class Draws:
     ) -> None:
         self.q = q = as_mixture(q)
         self.limit = max(min(_MOST_SAMPLES, _MOST_CELLS // q.dim), DEFAULT_SAMPLES)
-        if check_count("n_samples", n_samples, _FEWEST_SAMPLES) > self.limit:
-            raise InputError(
-                f"n_samples is {n_samples:,}, and the limit in {q.dim} dimensions is "
-                f"{self.limit:,}. Ask for fewer, or average several runs."
-            )
+        check_count("n_samples", n_samples, _FEWEST_SAMPLES, self.limit)
         self.parts = q._parts
         self.rng = generator(random_state)
         # Outside real space a Gaussian is no density, and so gives no bound.

@@ -206,13 +206,16 @@ class VAE(Autoencoder):
 
         def prepare(draft: Self, observed: Observed) -> Given:
             _precisions(self.precision, draft._unit)
-            draft._prior_kind, draft._labelled, draft._labels = kind, [], []
+            draft._prior_kind = kind
+            draft._labelled = []
+            draft._labels = []
             draft._covariates = np.empty((2, 0))
             if kind != "conditional":
                 return no_conditions
             table = auxiliary_table(y if u is None else u, observed)
             coding = self._inherited or Coding.of(table)
-            draft._labelled, draft._labels = coding.labelled, coding.labels
+            draft._labelled = coding.labelled
+            draft._labels = coding.labels
             draft._covariates = np.array([coding.centre, coding.scale])
             return coding.read(table).batch
 
@@ -245,23 +248,27 @@ class VAE(Autoencoder):
     def _summarise(self, x: Array, given: dict[str, Array], error: float) -> None:
         from headwater.separate._autoencoders.objectives import gaussian_misfit
 
-        network, features = self._network(), self.n_features_in_
+        network = self._network()
+        features = self.n_features_in_
         ends = _precisions(self.precision, self._unit)
         best = np.clip(features / error, _LOWEST, _HIGHEST)
         self._level = float(np.log(best if ends is None else ends[1]))
         misfit = gaussian_misfit(error, self._level, features)
         self.elbo_ = float(-misfit - self.kl_.sum() - features * np.log(self._unit))
 
-        sources, count = network.encode(x)[0][:, self._order], self.n_active_
+        sources = network.encode(x)[0][:, self._order]
+        count = self.n_active_
         step = ceil(len(x) / max(_JACOBIAN_CELLS // (features * self.n_components_), 8))
         jacobians = self._mixing_jacobian(sources[::step])[..., :count]
         self.contrast_ = float(pointwise_contrast(jacobians).mean())
         skews = pair_contrasts(jacobians).max(axis=1, initial=0)
         active = sources[:, : max(count, 1)]
         edges = edged(active, self._mix_active)
-        self._skew, self._blurred = float(skews.max(initial=0)), int((~edges).sum())
+        self._skew = float(skews.max(initial=0))
+        self._blurred = int((~edges).sum())
         self._edged_skews = [(k, float(skews[k])) for k in range(count) if edges[k]]
-        self._variation, self._modulations = count, np.empty((0, self.n_components_))
+        self._variation = count
+        self._modulations = np.empty((0, self.n_components_))
         if given:
             covariates = given.get("covariates", np.empty((0, len(x)))).T
             conditions = Conditions(given["label"], covariates)
@@ -286,11 +293,8 @@ class VAE(Autoencoder):
     def _conditions(self, observed: Observed, u: Data) -> Given:
         if self._prior_kind != "conditional":
             return no_conditions
-        return (
-            Coding(self._labelled, self._labels, *self._covariates)
-            .read(auxiliary_table(u, observed))
-            .batch
-        )
+        coding = Coding(self._labelled, self._labels, *self._covariates)
+        return coding.read(auxiliary_table(u, observed)).batch
 
     def score(self, X: Data, y: Data = None, *, u: Data = None) -> float:
         """The mean ELBO of a row, a lower bound on its log-likelihood, without β or any penalty.
@@ -307,9 +311,13 @@ class VAE(Autoencoder):
         """
         from headwater.separate._autoencoders.objectives import gaussian_misfit
 
-        observed, rng = self.read(X), np.random.default_rng(0)
-        values, given = observed.usable_values(), self._conditions(observed, y if u is None else u)
-        network, features, total = self._network(), self.n_features_in_, 0.0
+        observed = self.read(X)
+        rng = np.random.default_rng(0)
+        values = observed.usable_values()
+        given = self._conditions(observed, y if u is None else u)
+        network = self._network()
+        features = self.n_features_in_
+        total = 0.0
         for rows in row_blocks(len(values), features, 2 * network.coder.batch):
             error, kl = network.terms(self._inward(values[rows]), given(rows), rng)
             total += gaussian_misfit(error, self._level, features).sum() + kl.sum()

@@ -276,9 +276,7 @@ def _reduction(evidence: Evidence) -> None:
     if evidence.case.views is None:
         from headwater.nets.dimension import dimension  # JAX
 
-        noise, lost = _purity.lost_in_reduction(
-            model.unmixed, x, model.mixed(model.unmixed(x)), rng
-        )
+        noise, lost = _purity.lost_in_reduction(model.unmixed, x, model.rebuilt(x), rng)
         counted = dimension(values)
         if counted and counted.clear:
             evidence.premises.insert(0, right_count(counted.count, evidence.count))

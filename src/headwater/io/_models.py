@@ -42,6 +42,7 @@ _DEFAULTS: dict[str, object] = {
     "_shared": None,
     "_canonical": False,
     "_penalties": None,
+    "_voxels": [],  # none were read from NIfTI
 }
 
 

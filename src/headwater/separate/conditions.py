@@ -179,7 +179,8 @@ def variation_rank(sources: Array, given: Conditions, only_scales: bool = False)
     With `only_scales`, faint differences do not count either, as a fit's own warping makes those.
     """
     rows = np.random.default_rng(0).permutation(len(sources))[:_MOST_ROWS]
-    sources, given, d = sources[rows], given.take(rows), sources.shape[1]
+    sources, given = sources[rows], given.take(rows)
+    d = sources.shape[1]
     cells = _cells(given, max(min(4 * d + 4, len(rows) // 20), 2))
     _, cells, sizes = np.unique(cells, return_inverse=True, return_counts=True)
 

@@ -70,7 +70,8 @@ def _direction(covariances: Array) -> Array:
 
 def _explained(gram: Array, cross: Array, loading: Array) -> Array:
     """The energy that ridge regression explains, by elimination on all the patches at once."""
-    gram, cross, total = gram.copy(), cross.copy(), np.zeros(cross.shape[1:])
+    gram, cross = gram.copy(), cross.copy()
+    total = np.zeros(cross.shape[1:])
     for k in range(len(gram)):
         pivot = np.maximum(gram[k, k].real, 0) + loading
         total += (cross[k].real ** 2 + cross[k].imag ** 2) / pivot

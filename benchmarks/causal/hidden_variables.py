@@ -152,7 +152,7 @@ def real():
 
 def figure():
     """The tutorial's picture."""
-    _, x, conditions, _ = causes(0, untouched=1)
+    _, x, conditions, _ = causes(2, untouched=1)
     names = np.array(["control", "drug A", "drug B", "drug C", "drug D"])[conditions]
     page = Figure()
     condition_effects(hw.causal.discover(x, names, latent=True), page)
@@ -160,7 +160,7 @@ def figure():
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore", hw.HeadwaterWarning)
+    warnings.simplefilter("ignore")  # FastICA seldom converges on these
     parts = {name: partial(accuracy, name) for name in PROBLEMS}
     parts |= {"speed": speed, "pair": pair, "real": real, "figure": figure}
     with threadpool_limits(1):

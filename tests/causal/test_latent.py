@@ -62,8 +62,9 @@ def test_the_variables_own_errors_make_no_edges():
 
 def test_an_untouched_variable_may_lie_between_two_others():
     result = discovered(mixture(0, [[0], [1], [3]], d=4, channels=12))
-    assert result.audit.verdicts == ["plausible", "supported", "supported", "ambiguous"]
-    assert "could lie between" in links(result)[1, 2].reason
+    assert result.audit.verdicts == ["plausible", "supported", "plausible", "ambiguous"]
+    assert "if the condition set both" in result.audit.findings[2].meaning
+    assert links(result)[1, 2].verdict == "plausible"
     assert result.next_experiment.startswith("Add a condition that sets z3 alone")
 
 

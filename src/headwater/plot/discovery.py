@@ -31,7 +31,8 @@ def judged_graph(
     edges: Sequence[CausalEdge], confounded: Sequence[tuple[str, str]], figure: Figure
 ) -> None:
     """Arrows in their verdicts' colours and dashes. The edges come most confident first."""
-    graph, shown = nx.DiGraph(), []
+    graph = nx.DiGraph()
+    shown = []
     for edge in edges:
         ends = edge.cause, edge.effect
         if not graph.has_edge(*ends) and len({*graph, *ends}) <= _MOST_DRAWN:
@@ -93,7 +94,8 @@ def _heat_map(
 
 def patterns(result: LatentDiscovery, figure: Figure) -> None:
     """How each variable shows in the channels; or for images, what moving it alone does."""
-    encoder, names = result.encoder, result.variables
+    encoder = result.encoder
+    names = result.variables
     if len(encoder.sample_shape) > 1:
         points = np.eye(len(names))[:, None] * np.linspace(-2, 2, 9)[:, None]
         paths = np.array([encoder.mixed(path) for path in points])

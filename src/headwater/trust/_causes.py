@@ -95,6 +95,11 @@ WORDS = {
         "variable that its ancestors do not explain.",
         "Check that its condition holds it, whatever its causes do.",
     ),
+    "beside untouched": (
+        "Its condition cuts it off from its causes. But a variable that no condition touches could "
+        "be blended into it, as it would be if the condition set both.",
+        "Add a condition for each variable that has none.",
+    ),
     "untouched": (
         "No condition changes it alone, so it is known only within a subspace: it may be blended "
         "with its causes, and with any other variable that no condition touches.",
@@ -159,8 +164,8 @@ def explain(
     elif "purity" in failed and heaviest == "noise" and "sharing" not in failed:
         causes = ["noise"]
     cause = causes[0] if causes else None
-    is_uncut = "uncut" in evidence.signs and evidence.signs["uncut"][k]
-    meaning, step = WORDS[cause or ("uncut" if is_uncut else str(facts["verdict"]))]
+    caveats = (name for name, applies in evidence.caveats.items() if applies[k])
+    meaning, step = WORDS[cause or next(caveats, str(facts["verdict"]))]
     if cause:
         step = (_STEPS_FOR_THE_BRAIN if evidence.case.data.kinds else evidence.steps).get(
             cause, step

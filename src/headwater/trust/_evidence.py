@@ -67,6 +67,7 @@ class Evidence:
         self.least_sharing = np.zeros(d)  # between views, for chance to be ruled out
         self.conditions: dict[str, float] = {}
         self.n_sources: int | None = None
+        self.caveats: Mapping[str, Array] = {}  # which components each keeps from being supported
         self.steps: Mapping[Cause, str] = {}  # in place of the usual advice
         self.sign("noise", np.zeros(d), "noise")
 
@@ -257,9 +258,9 @@ def _by_mechanisms(evidence: Evidence) -> None:
     model = cast(CausalSeparator, evidence.case.model)
     assert case.auxiliary is not None
     shown = model.identified(case.sources, case.auxiliary.iloc[case.picks])
-    is_sure = shown.cut & (shown.touched.all() or not case.nonlinear)
+    is_sure = shown.sure & (shown.touched.all() or not case.nonlinear)
     evidence.sign("noise", shown.noise.clip(0, ALL_NOISE))
-    evidence.sign("uncut", 1.0 * ~shown.cut)
+    evidence.caveats = {"uncut": ~shown.cut, "beside untouched": ~is_sure}
     evidence.sign("room for noise", shown.most_noise + 1 - shown.agreement**2 + ~is_sure)
     evidence.at_least("conditions", shown.touched, 1)
     evidence.at_most("soft interventions", shown.soft, 0)

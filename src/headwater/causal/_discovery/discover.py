@@ -12,7 +12,6 @@ import numpy as np
 
 from headwater.causal._discovery import feedback
 from headwater.causal._discovery.direction import FEWEST_PAIRED_ROWS, Direction, direction
-from headwater.causal._discovery.latent import Measurements, Recovery, read_measurements
 from headwater.causal._discovery.result import Discovery, Proposal
 from headwater.causal._discovery.study import (
     CausalStudy,
@@ -27,13 +26,13 @@ from headwater.causal._discovery.study import (
 from headwater.causal._discovery.verdicts import EdgeEvidence, Link, links_of
 from headwater.causal.measurements import check_method, unit_scale
 from headwater.core.arrays import Array
-from headwater.core.errors import InputError, silenced
+from headwater.core.errors import InputError
 from headwater.core.parallel import fan_out, serial_blas
 from headwater.core.validation import Data, RandomState, check_count, generator
-from headwater.separate import CausalICA
 
 if TYPE_CHECKING:
     from headwater.causal._discovery.evidence import GraphEvidence
+    from headwater.separate import CausalICA
 
 _LINEAR_METHODS = ("lingam", "equal-variance")
 _CONSTRAINT_METHODS = ("pc", "fci")
@@ -74,7 +73,8 @@ def _check_applicable(method: str, study: CausalStudy, has_options: bool) -> Non
 
 def _marks(evidence: "GraphEvidence", method: str) -> Array:
     """causal-learn's graph: [i, j] is the mark at i's end of its link with j, or 0 for no link."""
-    terms, alpha = evidence.terms, evidence.search.knowledge.alpha
+    terms = evidence.terms
+    alpha = evidence.search.knowledge.alpha
     try:
         module = import_module(f"causallearn.search.ConstraintBased.{method.upper()}")
     except ImportError:
@@ -99,14 +99,17 @@ def _by_constraints(evidence: "GraphEvidence", method: str) -> Proposal:
     from headwater.causal._discovery.fitted import FittedGraph
     from headwater.causal._discovery.reporting import proposal
 
-    marks, search = _marks(evidence, method), evidence.search
+    marks = _marks(evidence, method)
+    search = evidence.search
     heads = marks == _ARROW
-    order, arrows = evidence.fitted.graph.order, nx.DiGraph((heads & ~heads.T).T)
+    order = evidence.fitted.graph.order
+    arrows = nx.DiGraph((heads & ~heads.T).T)
     if nx.is_directed_acyclic_graph(arrows):
         order = list(nx.lexicographical_topological_sort(arrows, order.index))
     rank = np.argsort(order)
     mask = (marks != 0) & ~(heads & heads.T) & (rank[:, None] > rank)
-    searched, edges = evidence.edges(), {}
+    searched = evidence.edges()
+    edges = {}
     for effect, cause in links_of(mask):
         edge = searched.get((effect, cause), EdgeEvidence(0.25, doubts=("unconfirmed",)))
         directed = bool(heads[effect, cause] and marks[cause, effect] == _TAIL)
@@ -160,7 +163,8 @@ def _discover(
     has_instruments = study.targets.any(axis=0).sum() > 1 and feedback.can_have_feedback(study)
     if has_instruments and not (is_told or resamples):
         graph = feedback.from_interventions(study, graph, evidence.search.level, method == "cyclic")
-    pair, shares = None, None
+    pair = None
+    shares = None
     is_pair = study.values.shape[1] == 2 and not any(study.states)
     if is_pair and is_observed and not is_told and len(study.values) >= FEWEST_PAIRED_ROWS:
         pair = direction(study.values[:, 0], study.values[:, 1], random_state=seed)
@@ -171,21 +175,6 @@ def _discover(
         shares = np.mean(masks, axis=0)
         _with_shares(graph.edges, shares)
     return reporting.discovery(study, knowledge, graph, shares, pair)
-
-
-def _discover_latent(
-    given: Measurements, encoder: CausalICA, alpha: float, rng: np.random.Generator
-) -> Discovery:
-    from headwater.causal._discovery import model_selection, reporting
-
-    hidden = Recovery.of(given, encoder, rng)
-    study = read_study(hidden.tables(held_out=False), targets=hidden.targets)
-    knowledge, seed = read_knowledge(study, (), (), None, alpha), int(rng.integers(2**31))
-    evidence = model_selection.linear_graph(study, knowledge, seed, is_inexact=True)
-    graph = reporting.proposal(evidence, evidence.kept, evidence.edges(), evidence.confounded)
-    with silenced():  # its advice is on columns and targets, which the user does not choose here
-        among_latents = reporting.discovery(study, knowledge, graph, None, None)
-    return hidden.result(among_latents, rng)
 
 
 def discover(
@@ -203,7 +192,7 @@ def discover(
     forbidden: Pairs = (),
     alpha: float = 0.01,
     n_bootstrap: int = 0,
-    latent: bool | CausalICA = False,
+    latent: "bool | CausalICA" = False,
     random_state: RandomState = 0,
 ) -> Discovery:
     """Find what causes what, under the simplest model that the data allow.
@@ -274,7 +263,8 @@ def discover(
     check_method(method, METHODS)
     if lags is not None or method != "auto":
         lags = check_count("lags", lags or 0, least=0)
-    resamples, rng = check_count("n_bootstrap", n_bootstrap, least=0), generator(random_state)
+    resamples = check_count("n_bootstrap", n_bootstrap, least=0)
+    rng = generator(random_state)
     if latent:
         of_columns = (targets, lags, tiers, required, forbidden, resamples, method != "auto")
         if any(of_columns):
@@ -282,10 +272,11 @@ def discover(
                 "Hidden variables have no names beforehand, so latent takes no targets, lags, "
                 "tiers, required or forbidden edges, method or bootstrap. Leave those out."
             )
-        encoder = latent if isinstance(latent, CausalICA) else CausalICA()
+        from headwater.causal._discovery.latent import discover_latent, read_measurements  # Numba
+
         with serial_blas():
             given = read_measurements(data, by, groups, time, variables)
-            return _discover_latent(given, encoder, alpha, rng)
+            return discover_latent(given, latent, alpha, rng)
     with serial_blas():
         study = arranged(read_study(data, by, targets, groups, time, variables), lags)
         knowledge = read_knowledge(study, required, forbidden, tiers, alpha)

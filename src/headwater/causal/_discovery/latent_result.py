@@ -15,11 +15,12 @@ from headwater.causal._scm.sem import SEM
 from headwater.causal.measurements import quoted
 from headwater.core.errors import InputError, counted, listing
 from headwater.core.result import VERDICTS, Section
-from headwater.separate import CausalICA
-from headwater.trust import Audit
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+    from headwater.separate import CausalICA
+    from headwater.trust import Audit
 
 _SIMULATED_ROWS = 20_000
 # For each reason that a variable is not identified, the experiment that would remove it.
@@ -78,9 +79,9 @@ class LatentDiscovery(Discovery):
         It finds the variables in new rows, and its `inverse_transform` gives channels for them.
     """
 
-    audit: Audit
+    audit: "Audit"
     conditions: tuple[LatentCondition, ...]
-    encoder: CausalICA
+    encoder: "CausalICA"
     latents: pd.DataFrame
 
     def under(self, *conditions: Hashable) -> SEM:

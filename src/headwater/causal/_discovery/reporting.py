@@ -35,7 +35,9 @@ _KINDS = {
 
 def _slopes(fitted: FittedGraph) -> dict[Link, tuple[float, float]]:
     """Least squares, with the larger of the usual standard error and White's."""
-    study, terms, slopes = fitted.study, fitted.terms, {}
+    study = fitted.study
+    terms = fitted.terms
+    slopes = {}
     numbers = [study.numbers(node) for node in range(terms.nodes)]
     for child, parents in enumerate(fitted.graph.parents):
         causes = [k for k in parents if numbers[k] is not None]
@@ -48,7 +50,8 @@ def _slopes(fitted: FittedGraph) -> dict[Link, tuple[float, float]]:
         ]
         table = np.array([*(numbers[k] for k in (child, *causes)), *held])
         data, scale = unit_scale(table[:, fitted.rows(child)].T)
-        y, x = data[:, 0], data[:, 1:]
+        y = data[:, 0]
+        x = data[:, 1:]
         influence = np.linalg.pinv(x.T @ x, hermitian=True) @ x.T
         weights = influence @ y
         squares = (y - x @ weights) ** 2 * len(y) / max(len(y) - len(scale), 1)
@@ -61,7 +64,8 @@ def _slopes(fitted: FittedGraph) -> dict[Link, tuple[float, float]]:
 
 def _targets(evidence: GraphEvidence) -> dict[str, dict[str, str]]:
     """A mere shift counts as a soft intervention only where the targets were not given."""
-    study, regimes = evidence.study, evidence.fitted.regimes
+    study = evidence.study
+    regimes = evidence.fitted.regimes
     return {
         condition: {
             study.names[child]: "hard" if k in regimes[child].hard else "soft"
@@ -74,7 +78,9 @@ def _targets(evidence: GraphEvidence) -> dict[str, dict[str, str]]:
 
 
 def _checks(evidence: GraphEvidence) -> Iterator[AssumptionCheck]:
-    fitted, study, model = evidence.kept, evidence.study, evidence.search.model
+    fitted = evidence.kept
+    study = evidence.study
+    model = evidence.search.model
 
     def check(name: str, nodes: Iterable[int], text: str, otherwise: str = "") -> AssumptionCheck:
         among = [study.names[k] for k in nodes]
@@ -126,7 +132,8 @@ def _checks(evidence: GraphEvidence) -> Iterator[AssumptionCheck]:
 
 
 def _model_name(checks: Sequence[AssumptionCheck], fitted: FittedGraph) -> str:
-    study, kinds = fitted.study, [_KINDS.get(c.name) for c in checks if c.found]
+    study = fitted.study
+    kinds = [_KINDS.get(c.name) for c in checks if c.found]
     if fitted.search.model.equal_variance:
         kinds.append("of equal variance")
     parts = [listing(filter(None, kinds)) or "linear and Gaussian"]
@@ -138,7 +145,8 @@ def _model_name(checks: Sequence[AssumptionCheck], fitted: FittedGraph) -> str:
 
 
 def _notes(evidence: GraphEvidence) -> Iterator[str]:
-    study, model = evidence.study, evidence.search.model
+    study = evidence.study
+    model = evidence.search.model
     if evidence.misfit.any():
         yield (
             f"The noise of {quoted(picked(study.names, evidence.misfit))} is still dependent. A "
@@ -197,7 +205,8 @@ def _next_intervention(
     mask, directed, unsettled = np.zeros((3, study.count, study.count), bool)
     for link, edge in edges.items():
         if not edge.lag:
-            mask[link], directed[link] = True, edge.directed
+            mask[link] = True
+            directed[link] = edge.directed
             unsettled[link] = edge.verdict not in ("supported", "required")
     undirected = unsettled & ~directed
     touching = unsettled.sum(axis=0) + undirected.sum(axis=1)
@@ -221,7 +230,8 @@ def discovery(
     pair: Direction | None,
 ) -> Discovery:
     """The result, with each edge judged. It gives the warnings."""
-    edges, adjacency = {}, np.zeros((study.count,) * 2)
+    edges = {}
+    adjacency = np.zeros((study.count,) * 2)
     for link, evidence in sorted(graph.edges.items(), key=lambda item: -item[1].confidence):
         effect, cause = link
         verdict, reason = judge(evidence, study.caveat)

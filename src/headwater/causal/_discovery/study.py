@@ -289,7 +289,8 @@ def with_lags(study: CausalStudy, lags: int) -> CausalStudy:
             f"lags is {lags}, and {study.count} variables allow {_MOST_NODES // study.count - 1}. "
             "Lower it, or use fewer columns."
         )
-    past, needed = _past_rows(study, lags), study.count * (lags + 1) + SPARE_ROWS
+    past = _past_rows(study, lags)
+    needed = study.count * (lags + 1) + SPARE_ROWS
     if past.shape[1] < needed:
         raise InputError(
             f"With lags={lags}, {past.shape[1]:,} rows have a complete past, and at least "
@@ -390,13 +391,15 @@ def arranged(study: CausalStudy, lags: int | None) -> CausalStudy:
         study = _without_background(study)
         strongest, has_arrow, still_alike = _order_of_rows(study)
     else:
-        strongest, still_alike = 0.0, alike and not in_short_groups
+        strongest = 0.0
+        still_alike = alike and not in_short_groups
     order = lags if lags is not None else _lag_order(study) if strongest else 0
     # Without an arrow of time, the past is only a nuisance, and one row of it is enough.
     is_reversible = order > 0 and not (study.timed or has_arrow)
     order = 1 if is_reversible else order
 
-    caveat, text = "", "No row depends on the rows just before it."
+    caveat = ""
+    text = "No row depends on the rows just before it."
     if strongest:
         text = f"Rows depend on earlier rows, with a correlation of up to {strongest:.2f}."
     if order:
@@ -505,7 +508,8 @@ def edge_mask(edges: Pairs, names: Sequence[str], option: str) -> Array:
 def read_knowledge(
     study: CausalStudy, required: Pairs, forbidden: Pairs, tiers: Tiers | None, alpha: float
 ) -> Knowledge:
-    names, known = study.names, [*study.names, *study.left_out]
+    names = study.names
+    known = [*study.names, *study.left_out]
     places = read_tiers(tiers, known)
     knowledge = Knowledge(
         edge_mask(required, names, "required"),

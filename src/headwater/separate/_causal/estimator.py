@@ -199,16 +199,19 @@ class CausalICA(ImageSeparator):
         self
         """
         mixing = check_choice("mixing", self.mixing, ("auto", "linear", "nonlinear"))
-        effort, rng = Effort.of(self), generator(self.random_state)
+        effort = Effort.of(self)
+        rng = generator(self.random_state)
         observed, shape = as_rows(X)
         labels = _condition_labels(auxiliary_table(y, observed))
         conditions = _control_first(labels, self.control)
-        data, label = observed.usable_values(), pd.Index(conditions).get_indexer(labels)
+        data = observed.usable_values()
+        label = pd.Index(conditions).get_indexer(labels)
         check_features(data.shape[1])
         asked = self.n_components
         if asked is not None:
             asked = checked_count(asked, min(data.shape[1], MOST_VARIABLES))
-        mean, scale = data.mean(axis=0, dtype=np.float64), data.std(axis=0, dtype=np.float64)
+        mean = data.mean(axis=0, dtype=np.float64)
+        scale = data.std(axis=0, dtype=np.float64)
         scale *= np.ptp(data, axis=0) > 0
         if not scale.any():
             raise InputError("Every channel is constant, so there is nothing to separate.")
@@ -231,7 +234,10 @@ class CausalICA(ImageSeparator):
                 is_better = rival.seen < fit.seen or rival.explained > fit.explained
                 fit = rival if mixing == "nonlinear" or is_better else fit
             self._keep(fit, standard, units)
-        self.mean_, self.scale_, self._shape, self.conditions_ = mean, scale, shape, conditions
+        self.mean_ = mean
+        self.scale_ = scale
+        self._shape = shape
+        self.conditions_ = conditions
         self.n_iter_ = 1 if fit.flow is None else effort.steps
         self._remember_channels(X, observed)
         self._warn_of_small_conditions(np.bincount(label))
@@ -240,18 +246,22 @@ class CausalICA(ImageSeparator):
 
     def _keep(self, fit: _Fit, standard: Array, units: Array) -> None:
         """Give the variables unit variance, and ICA's sign."""
-        unmixing, centre = fit.mechanisms.unmixing(), fit.codes.mean(axis=0)
+        unmixing = fit.mechanisms.unmixing()
+        centre = fit.codes.mean(axis=0)
         variables = (fit.codes - centre) @ unmixing.T
         deviation = variables.std(axis=0)
         slopes = np.linalg.solve(variables.T @ variables, variables.T @ standard).T
         patterns = slopes * deviation * units[:, None]
         sign = peak_signs(patterns)
         unmixing *= (sign / deviation)[:, None]
-        self._entry, self._flow = fit.entry, fit.flow
+        self._entry = fit.entry
+        self._flow = fit.flow
         self._exit = Frame(centre, unmixing, np.linalg.inv(unmixing))
-        self.patterns_, self.n_components_ = patterns * sign, len(unmixing)
+        self.patterns_ = patterns * sign
+        self.n_components_ = len(unmixing)
         self.mixing_kind_ = "linear" if fit.flow is None else "nonlinear"
-        self._target, self._seen = fit.mechanisms.target.tolist(), fit.seen
+        self._target = fit.mechanisms.target.tolist()
+        self._seen = fit.seen
         self._learned = isinstance(fit.entry, Reduction)
         self._noise_is_known = fit.noise is not None
         self._noise = 0 * unmixing if fit.noise is None else unmixing @ fit.noise @ unmixing.T
@@ -358,7 +368,8 @@ class CausalICA(ImageSeparator):
 
     def restore(self, state: State) -> None:
         super().restore(state)
-        count, linear = self.n_components_, self.mixing_kind_ == "linear"
+        count = self.n_components_
+        linear = self.mixing_kind_ == "linear"
         targets = all(type(k) is int and UNEXPLAINED <= k < count for k in self._target)
         sizes = len(self._target) == len(self.conditions_) and (linear or count <= MAX_COMPONENTS)
         if not (targets and sizes and np.prod(self._shape) == self.n_features_in_):
@@ -367,7 +378,8 @@ class CausalICA(ImageSeparator):
             self._entry = Reduction.read(state, "entry", self.sample_shape, count)
         else:
             self._entry = Frame.read(state, "entry", self.n_features_in_, count)
-        self._exit, self._flow = Frame.read(state, "exit", count, count), None
+        self._exit = Frame.read(state, "exit", count, count)
+        self._flow = None
         if not linear:
             from headwater.nets import flows
 
@@ -377,7 +389,8 @@ class CausalICA(ImageSeparator):
 
 def _may_be_curved(fit: _Fit) -> bool:
     """A linear map of Gaussian variables is Gaussian, and a flow could add nothing to that."""
-    mechanisms, (rows, width) = fit.mechanisms, fit.codes.shape
+    mechanisms = fit.mechanisms
+    (rows, width) = fit.codes.shape
     is_whole = fit.explained == len(mechanisms.target) and mechanisms.target.max() + 1 == width
     chance = 4 * np.sqrt(8 / (width * (width + 2) * rows))  # Mardia's standard error, four times
     is_gaussian = abs(mechanisms.kurtosis - 1) < _GAUSSIAN + chance

@@ -18,7 +18,8 @@ def _mirrors(fit: TargetFit) -> tuple[Array, Array]:
 
     The directions of the other targets are taken, so the mirror can lie only among the rest.
     """
-    terms, d = fit.terms, fit.terms.width
+    terms = fit.terms
+    d = fit.terms.width
     own_axis = np.eye(d)[fit.target.clip(0)]
     is_open = own_axis + (np.arange(d) > fit.target.max())
     mirror = mirrored(terms, own_axis) * is_open + 1e-9 * own_axis
@@ -30,10 +31,15 @@ def _mirrors(fit: TargetFit) -> tuple[Array, Array]:
 def identify(sources: Array, label: Array, noise: Array | None) -> Identified:
     """Fit the mechanisms again to a model's sources, which may be of rows that it never saw."""
     fit = fit_mechanisms(sources, label, noise)
-    d, (weights, cuts), (mirror_fits, by_mirror) = sources.shape[1], fit.freed(), _mirrors(fit)
+    d = sources.shape[1]
+    (weights, cuts) = fit.freed()
+    (mirror_fits, by_mirror) = _mirrors(fit)
     # While the mirror fits, chance can pass for a cut from a variable that no condition touches.
     from_targets = fit.freed(fit.causes & (np.arange(d) <= fit.target.max()))[1]
-    is_cut = np.where(mirror_fits, from_targets, cuts) > _LEAST_CUT + fit.white.chance(d)
+    least = _LEAST_CUT + fit.white.chance(d)
+    is_cut = np.where(mirror_fits, from_targets, cuts) > least
+    # A condition that sets both a variable and its untouched cause can pass for one on a blend.
+    is_sure = is_cut & (cuts - from_targets < least)
 
     # A rival comes from the mirror, or from a second condition that cuts the same target.
     freed, mirrors = (sources @ (rows @ fit.noise_terms).T for rows in (weights, by_mirror))
@@ -45,13 +51,15 @@ def identify(sources: Array, label: Array, noise: Array | None) -> Identified:
 
     match = np.abs(cross_correlation(sources, sources @ fit.unmixing().T))
     members = fit.target == match.argmax(axis=1)[:, None]  # (components, conditions)
-    touched, cut = members.any(axis=1), members @ is_cut
+    touched = members.any(axis=1)
+    cut = members @ is_cut
     # A variable that is set still holds its noise.
     variances = np.array([sources[label == k].var(axis=0) for k in range(len(fit.target))])
     most_noise = np.where(members, variances.T, 1).min(axis=1)
     return Identified(
         touched=touched,
         cut=cut,
+        sure=members @ is_sure,
         soft=touched & ~cut & (cut.sum() < _LEAST_HARD * touched.sum()),
         agreement=np.where(members, agreement, 1).min(axis=1) * match.max(axis=1),
         noise=np.zeros(d) if noise is None else noise.diagonal(),

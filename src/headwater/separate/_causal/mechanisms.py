@@ -57,7 +57,8 @@ def best_directions(white: ConditionMoments) -> Array:
         weighted = white.squares + white.precisions * np.exp(-middle)[:, None, None]
         axes = np.linalg.eigh(weighted)[1]
         above = np.log(_form(white.precisions, axes[..., -1])) > middle
-        low, high = np.where(above, middle, low), np.where(above, high, middle)
+        low = np.where(above, middle, low)
+        high = np.where(above, high, middle)
     turns = np.array([np.cos(_ANGLES), np.sin(_ANGLES)])[: white.width]
     options = _unit(np.moveaxis(axes[..., :-3:-1] @ turns, 2, 0))
     return options[gains(white, options).argmax(axis=0), np.arange(len(axes))]
@@ -80,7 +81,8 @@ def _misfit_limits(white: ConditionMoments) -> Array:
 def _agreeing(white: ConditionMoments, best: Array, used: Array) -> Array:
     """Each direction or its mirror, so that any two of those used are parallel or orthogonal."""
     options = np.array([best, mirrored(white, best)])
-    losses, chosen = -gains(white, options), best.copy()
+    losses = -gains(white, options)
+    chosen = best.copy()
     for k in np.tile(np.flatnonzero(used), 3):
         others = chosen[used & (np.arange(len(used)) != k)]
         cosines = (options[:, k] @ others.T) ** 2
@@ -97,12 +99,15 @@ def _proposal(white: ConditionMoments) -> tuple[Array, Array]:
     changed = gain > white.chance(_SEARCHED_PARAMETERS * white.width) + TOLERANCE
     explained = (misfits < 1) & white.usable
     explained[0] = True
-    target, used = np.where(explained, UNCHANGED, UNEXPLAINED), changed & explained
-    directions, axes = _agreeing(white, best, used), np.empty((0, white.width))
+    target = np.where(explained, UNCHANGED, UNEXPLAINED)
+    used = changed & explained
+    directions = _agreeing(white, best, used)
+    axes = np.empty((0, white.width))
     for k in sorted(np.flatnonzero(used), key=lambda k: misfits[k] / gain[k]):
         cosines = (axes @ directions[k]) ** 2
         if cosines.sum() < 0.5 and len(axes) < white.width:
-            target[k], axes = len(axes), np.vstack([axes, directions[k]])
+            target[k] = len(axes)
+            axes = np.vstack([axes, directions[k]])
         else:
             target[k] = cosines.argmax()
     left, _, right = np.linalg.svd(axes)
@@ -125,11 +130,13 @@ def _likeliest(
 
     `causes[i, j]` is whether an intervention on variable i may cut it off from noise term j.
     """
-    d, base = signal.width, signal.through(start)
+    d = signal.width
+    base = signal.through(start)
     share = np.where(target == UNEXPLAINED, 0, signal.rows)
     share /= share.sum()
     intact = share[:, None] * (target[:, None] != np.arange(d))  # (conditions, terms)
-    total, changed = intact.sum(axis=0), share * (target >= 0)
+    total = intact.sum(axis=0)
+    changed = share * (target >= 0)
     # Each term has the mean and the covariance of the conditions that leave it intact.
     means = intact.T @ base.means / total[:, None]
     pooled = np.tensordot(intact.T / total[:, None], base.squares, 1)
@@ -162,10 +169,12 @@ def _earlier(terms: ConditionMoments, target: Array) -> Array:
     weights = _regressions(terms, target, ~np.eye(d, dtype=bool))
     evidence = weights**2 * (terms.rows / _form(terms.covariances, weights))[:, None]
     cuts = (target == np.arange(d)[:, None]) @ evidence * (1 - np.eye(d))
-    place, waiting = np.zeros(d), np.isin(np.arange(d), target)
+    place = np.zeros(d)
+    waiting = np.isin(np.arange(d), target)
     while waiting.any():
         first = np.where(waiting, cuts @ waiting, np.inf).argmin()
-        place[first], waiting[first] = place.max() + 1, False
+        place[first] = place.max() + 1
+        waiting[first] = False
     return place[:, None] > place
 
 
@@ -215,7 +224,8 @@ class TargetFit:
         Several conditions with one target count by how much they cut, since a soft one shows
         only the noise term. An unexplained condition is read as if it had one hard target.
         """
-        terms, (weights, cuts) = self.terms, self.freed()
+        terms = self.terms
+        (weights, cuts) = self.freed()
         members = self.target == np.arange(self.target.max() + 1)[:, None]
         rows = list(members * (cuts + 1e-12) * terms.rows @ weights)
         taken = np.eye(terms.width)[: len(rows)]
@@ -241,7 +251,8 @@ def fit_mechanisms(codes: Array, label: Array, noise: Array | None) -> TargetFit
     moments = moments if noise is None else replace(moments, noise=noise)
     whitening = whitener(moments.covariances[0]).T
     target, rotation = _proposal(moments.through(whitening, moments.means[0]))
-    start, anything = rotation @ whitening, ~np.eye(moments.width, dtype=bool)
+    start = rotation @ whitening
+    anything = ~np.eye(moments.width, dtype=bool)
     while True:
         # The variables go in the order of their first conditions, and then those with none.
         order = list(dict.fromkeys([*target[target >= 0], *range(moments.width)]))
@@ -251,4 +262,5 @@ def fit_mechanisms(codes: Array, label: Array, noise: Array | None) -> TargetFit
         misfits = (fit.misfits() / _misfit_limits(fit.white) * (target != UNEXPLAINED))[1:]
         if misfits.max() < 1:
             return replace(fit, kurtosis=kurtosis)
-        target[1 + misfits.argmax()], start = UNEXPLAINED, start[order]
+        target[1 + misfits.argmax()] = UNEXPLAINED
+        start = start[order]

@@ -43,7 +43,8 @@ class Gaussians:
 
     def log_prob(self, params: Params, y: Tensor, given: Batch) -> Tensor:
         member = jax.nn.one_hot(given["label"], self.labels, axis=0, dtype=y.dtype)
-        centred, sharpness = y - params["mean"] @ member, params["sharpness"] @ member
+        centred = y - params["mean"] @ member
+        sharpness = params["sharpness"] @ member
         slopes = params["slopes"] * np.tri(len(y), k=-1, dtype=np.float32)[..., None]
         residual = centred + (slopes @ member * centred).sum(axis=1)
         return sharpness - (residual * jnp.exp(sharpness)) ** 2 / 2
@@ -54,13 +55,16 @@ def fit_flow(
 ) -> tuple[Frame | Reduction, Params]:
     """The entry, trained if it is a reduction, and the flow that follows it."""
     density = Gaussians(int(label.max()) + 1)
-    objective, plan = Likelihood(flows.FREE_FORM, density), Plan(effort.steps, 0.015)
+    objective = Likelihood(flows.FREE_FORM, density)
+    plan = Plan(effort.steps, 0.015)
 
     def start(codes: Array) -> Params:
         """The linear model, in coordinates of its own, so that starts bend in unrelated ways."""
-        moments, d = ConditionMoments.of(codes, label), codes.shape[1]
+        moments = ConditionMoments.of(codes, label)
+        d = codes.shape[1]
         matrix = rotation(d, rng) @ whitener(moments.pooled()).T
-        white, params = moments.through(matrix, codes.mean(axis=0)), objective.init(d, rng)
+        white = moments.through(matrix, codes.mean(axis=0))
+        params = objective.init(d, rng)
         params["flow"][0] = Fixed.of(matrix, codes.mean(axis=0))
         return params | {"density": density.of(white.means, white.covariances)}
 
@@ -68,7 +72,9 @@ def fit_flow(
         return Rows.split(lambda k: {"x": x[k].T, "label": label[k]}, np.arange(len(x)), rng)
 
     if isinstance(entry, Reduction):
-        x, d, joint = entry.standard(data), entry.latent, Reduced(entry.coder, objective)
+        x = entry.standard(data)
+        d = entry.latent
+        joint = Reduced(entry.coder, objective)
         rows = rows_of(x).with_noise(entry.coder.batch, noise=d)
         if len(entry.shape) == 1:
             coder = entry.linear_params(principal_weights(sample_of(x), d, rng), sample_of(x), rng)

@@ -32,7 +32,8 @@ def _factors(covariance: Array, count: int, noise: Array) -> tuple[Array, Array,
     """
     for _ in range(_FACTOR_STEPS):
         strengths, axes = np.linalg.eigh(covariance / np.sqrt(np.outer(noise, noise)))
-        matrix, spare = axes.T / np.sqrt(noise), axes[:, :-count] ** 2 + 1e-300
+        matrix = axes.T / np.sqrt(noise)
+        spare = axes[:, :-count] ** 2 + 1e-300
         change = spare @ strengths[:-count] / spare.sum(axis=1)
         if np.abs(change - 1).max() < 0.01:
             break
@@ -43,7 +44,8 @@ def _factors(covariance: Array, count: int, noise: Array) -> tuple[Array, Array,
 def _is_alike(rest: ConditionMoments) -> bool:
     """Whether each direction has one mean and one variance under every condition."""
     variances = rest.covariances.diagonal(axis1=1, axis2=2)
-    ratios, shifts = variances / variances[0], (rest.means - rest.means[0]) ** 2 / variances[0]
+    ratios = variances / variances[0]
+    shifts = (rest.means - rest.means[0]) ** 2 / variances[0]
     nats = (ratios + shifts - 1 - np.log(ratios)).sum(axis=1) / 2
     return bool((nats < rest.chance(2 * rest.width) + TOLERANCE).all())
 
@@ -54,7 +56,8 @@ def _by_factors(channels: ConditionMoments) -> tuple[Array, float | None, int]:
     That is the fewest factors that leave only noise: uncorrelated between the channels, and the
     same under every condition. With too few channels to test the first, what is left must be faint.
     """
-    covariance, width = channels.pooled(), channels.width
+    covariance = channels.pooled()
+    width = channels.width
     variances, axes = np.linalg.eigh(covariance)
     # What the other channels cannot predict of one is at least its noise (Guttman, 1954).
     noise = 1 / np.linalg.inv(covariance).diagonal()
@@ -66,7 +69,8 @@ def _by_factors(channels: ConditionMoments) -> tuple[Array, float | None, int]:
             by_chance = chdtri(spare * (spare + 1) / 2, LEVEL) / (2 * channels.rows.sum())
             is_noise = (left - 1 - np.log(left)).sum() / 2 < by_chance + TOLERANCE
         else:
-            left, matrix = variances[:spare], axes.T[::-1]
+            left = variances[:spare]
+            matrix = axes.T[::-1]
             is_noise = left.max() < _FAINT * min(variances[spare], _FAINT)
         if is_noise and _is_alike(channels.through(matrix[count:])):
             return matrix, left.mean(), count

@@ -145,6 +145,29 @@ def test_fmri_runs_give_maps(run, subjects):
     assert json.loads(run("separate", *files, *options).stdout)["voxels"] == [72] * 3
 
 
+@pytest.mark.slow
+def test_a_saved_model_of_fmri_keeps_its_masks_and_takes_another_subject(run, subjects):
+    nibabel, film, affine = subjects
+    files = ["s0.nii.gz", "s1.nii.gz", "--as", "views"]
+    quickly = ["--components", 2, "--audit", "none", "--no-report", "--mask", "mask.nii"]
+    run("separate", *files, *quickly, "--out", "out")
+    run("apply", "out/model.hw", *files, "--out", "again.csv")
+    pd.testing.assert_frame_equal(*map(pd.read_csv, ("again.csv", "out/sources.shared.csv")))
+    run("apply", "out/model.hw", *files, "s2.nii.gz", "--out", "more.hw")
+    for out in ("new.csv", "new.nii.gz"):
+        run("apply", "more.hw", "s2.nii.gz", "--view", 2, "--out", out)
+    assert abs(np.corrcoef(pd.read_csv("new.csv")["source_0"], film)[0, 1]) > 0.9
+    assert np.count_nonzero(nibabel.load("new.nii.gz").get_fdata()[..., 0]) == 192
+    nibabel.Nifti1Image(nibabel.load("s0.nii.gz").get_fdata(), 2 * affine).to_filename("far.nii")
+    for arguments, message in {
+        "far.nii --view 0 --out x.csv": "its grid is another",
+        "s0.nii.gz --view 0 --remove 0 --out x.npy": "no --remove",
+        "s0.nii.gz s1.nii.gz --as views --out x.hw": "To add a view",
+    }.items():
+        said = run("apply", "out/model.hw", *arguments.split(), status=2).stderr
+        assert message in " ".join(said.split())
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -1,6 +1,5 @@
 """`hw.CausalICA`: its maths, what it finds, and what its audit lets through."""
 
-
 import numpy as np
 import pandas as pd
 import pytest

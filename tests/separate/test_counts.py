@@ -6,8 +6,8 @@ from sklearn.neighbors import KNeighborsRegressor
 
 import headwater as hw
 from headwater.core import arrays
-from headwater.separate._flows.counts import are_counts
 from headwater.separate.contract import unmet
+from headwater.separate.runs import are_counts, are_counts_in_time
 
 pytestmark = pytest.mark.slow
 QUICK = {"max_iter": 1000, "random_state": 0}
@@ -57,9 +57,13 @@ def test_the_decoder_gives_rates(model):
     assert np.corrcoef(rates[:, 12], np.exp(4 * np.cos(ANGLE - 6 * 12 / 23)))[0, 1] > 0.8
 
 
-def test_decoding_well_is_not_identifying(model):
-    assert "does not identify" in unmet(model.assumptions().premises).meaning
-    assert not hw.audit(model, SPIKES[SEEN]).usable
+def test_auto_encodes_counts_and_decoding_well_is_not_identifying(monkeypatch):
+    monkeypatch.setitem(hw.TemporalICA.__init__.__kwdefaults__, "max_iter", QUICK["max_iter"])
+    auto = hw.AutoICA(random_state=0).fit(SPIKES[SEEN])
+    assert (auto.method_, auto.n_components_) == ("temporal", 3)
+    assert "does not identify" in unmet(auto.assumptions().premises).meaning
+    assert not auto.audit_.usable
+    assert not are_counts_in_time(np.random.default_rng(0).permutation(SPIKES))
 
 
 def test_labels_are_checked_against_a_shifted_copy():

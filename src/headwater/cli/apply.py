@@ -29,7 +29,14 @@ def apply(
     reading: shared.Reading,
     model: Annotated[Path, Argument(metavar="MODEL", help="A saved model, such as out/model.hw.")],
     files: shared.Files,
-    out: Annotated[Path, Option(metavar="FILE", help="What to write; its ending sets the format.")],
+    out: Annotated[
+        Path,
+        Option(
+            metavar="FILE",
+            help="What to write; its ending sets the format. With --as views and one more file "
+            "than the model has views, .hw saves a model with that view added.",
+        ),
+    ],
     remove: Annotated[
         str | None,
         Option(
@@ -46,6 +53,10 @@ def apply(
         str | None,
         Option(metavar="COLUMN|FILE", help="The rows' names, as for separate."),
     ] = None,
+    mask: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="For a NIfTI run that is added as a view: its mask."),
+    ] = None,
     force: shared.Force = False,
     json: shared.Json = False,
 ) -> None:
@@ -53,8 +64,12 @@ def apply(
     from headwater.cli.separate.applying import apply_model
 
     picks = None if remove is None else _picks(remove)
-    result = apply_model(model, files, out, picks, view, reading, force, labels)
-    if result.removed is None:
+    result = apply_model(model, files, out, picks, view, reading, force, labels, mask)
+    if out.suffix.lower() == ".hw":
+        what = f"the model with {files[-1].name} as view {len(files) - 1}"
+    elif out.name.lower().endswith((".nii", ".nii.gz")):
+        what = "the maps"
+    elif result.removed is None:
         what = "the shared response" if reading.join == shared.Joining.views else "the sources"
     elif result.removed:
         noun = "components" if len(result.removed) > 1 else "component"

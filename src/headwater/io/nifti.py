@@ -18,6 +18,9 @@ _MOST_VALUES = 2**30  # in one file: 4 GB once it is read
 _BACKGROUND = 1 / 8  # of the mean brightness, below which a voxel is outside the head, as in SPM
 _SAME_GRID = 1e-3  # in mm
 
+# A grid's shape and affine, and a compressed mask on it: what a model's file keeps of a run.
+Voxels = tuple[list[float], str]
+
 
 def is_nifti(path: Path) -> bool:
     return path.name.lower().endswith((".nii", ".nii.gz"))
@@ -43,6 +46,14 @@ def _opened(path: Path) -> tuple["Nifti1Image", Array]:
         raise InputError(f"{path} cannot be read as a NIfTI image: {error}") from None
 
 
+def _grid(image: "Nifti1Image") -> list[float]:
+    return [*image.shape[:3], *image.affine.flat]
+
+
+def _is_on(grid: list[float], image: "Nifti1Image") -> bool:
+    return np.allclose(grid, _grid(image), atol=_SAME_GRID)
+
+
 @dataclass(frozen=True)
 class VoxelRun:
     values: Array  # (scans, voxels), each voxel standardised
@@ -50,8 +61,11 @@ class VoxelRun:
     image: "Nifti1Image"
 
     @classmethod
-    def read(cls, path: Path, mask_path: Path | None) -> "VoxelRun":
-        """It leaves out voxels that are constant or not finite, and without a mask, dark ones."""
+    def read(cls, path: Path, mask_path: Path | None, fitted: Voxels | None = None) -> "VoxelRun":
+        """It leaves out voxels that are constant or not finite, and without a mask, dark ones.
+
+        Given the `voxels` of a run that was `fitted`, it takes just those.
+        """
         image, scans = _opened(path)
         if scans.ndim != 4:
             raise InputError(
@@ -59,10 +73,20 @@ class VoxelRun:
                 "and time. Give a mask with --mask."
             )
         mask = np.isfinite(scans).all(axis=3) & (scans.max(axis=3) > scans.min(axis=3))
-        if mask_path:
+        if fitted:
+            try:
+                if not _is_on(fitted[0], image):
+                    raise ValueError("its grid is another")
+                bits = zlib.decompressobj().decompress(bytes.fromhex(fitted[1]), mask.size)
+                mask = np.frombuffer(bits, bool).reshape(mask.shape)
+            except (ValueError, TypeError, LookupError, zlib.error) as error:
+                raise InputError(
+                    f"{path.name} does not have the voxels on which its view was fitted: {error}. "
+                    "Pass the subjects in the fitted order, on the grids of their maps."
+                ) from None
+        elif mask_path:
             drawn, inside = _opened(mask_path)
-            same_place = np.allclose(drawn.affine, image.affine, atol=_SAME_GRID)
-            if inside.shape not in (mask.shape, (*mask.shape, 1)) or not same_place:
+            if inside.size != mask.size or not _is_on(_grid(drawn), image):
                 raise InputError(
                     f"{mask_path.name}, of shape {inside.shape}, is not on the grid of "
                     f"{path.name}, of shape {mask.shape}. Resample it to that grid."
@@ -74,6 +98,10 @@ class VoxelRun:
         if not mask.any():
             raise InputError(f"No voxel of {path.name} changes within the mask. Check the mask.")
         return cls(standardise(scans[mask].T).astype(np.float32), mask, image)
+
+    @property
+    def voxels(self) -> Voxels:
+        return _grid(self.image), zlib.compress(self.mask.tobytes()).hex()
 
     def volumes(self, maps: Array) -> Array:
         """From (voxels, components) to a volume for each, which is 0 outside the mask."""

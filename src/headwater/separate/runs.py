@@ -6,13 +6,17 @@ from typing import Any
 import numpy as np
 
 from headwater.core import eeg
-from headwater.core.arrays import Array, blocks_of
+from headwater.core.arrays import Array, blocks_of, every
 from headwater.core.errors import InputError, listing
 from headwater.core.stats.marginals import ranked
 from headwater.core.storage.scratch import Spool
 from headwater.core.validation import Observed, as_observed
 
 _MOST_PAIRS = 100_000
+# For an encoder of counts.
+_FEWEST_CELLS = 12  # each half of them must still say something
+_FEWEST_ROWS = 1000  # for a fifth of them to choose the window
+_REMEMBERING = 0.2  # the share of cells that follow their past, from which the rows are in order
 
 
 def is_several(X: Any) -> bool:
@@ -62,14 +66,27 @@ def having_past(data: Observed, lags: int) -> Array:
     return np.flatnonzero(following)
 
 
+def are_counts(values: Array) -> bool:
+    """Whether these are whole numbers from many channels, and mostly zeros."""
+    if len(values) < _FEWEST_ROWS or values.shape[1] < _FEWEST_CELLS:
+        return False
+    some = every(values, len(values) // _FEWEST_ROWS)
+    return bool(some.min() == 0 and (some % 1 == 0).all() and 0.5 < (some == 0).mean() < 1)
+
+
 def has_memory(sources: Array, present: Array, lags: int) -> Array:
     """For each source, whether its value or size at the rows `present` follows its past."""
     present = present[:: -(-len(present) // _MOST_PAIRS)]
     limit = max(0.05, 5 / np.sqrt(len(present)))
-    found = np.zeros(sources.shape[1], bool)
+    remembers = np.zeros(sources.shape[1], bool)
     for values in (sources, np.abs(sources - np.median(sources, axis=0))):
         now = ranked(values[present])
         for lag in range(1, lags + 1):
             before = ranked(values[present - lag])
-            found |= np.abs((now * before).mean(axis=0)) > limit
-    return found
+            remembers |= np.abs((now * before).mean(axis=0)) > limit
+    return remembers
+
+
+def are_counts_in_time(values: Array) -> bool:
+    head = values[: 10 * _FEWEST_ROWS, :256]
+    return are_counts(values) and has_memory(head, np.arange(1, len(head)), 1).mean() > _REMEMBERING

@@ -22,7 +22,7 @@ from headwater.separate.base import DEFAULT_CRITERIA, BaseSeparator
 from headwater.separate.conditions import Coding, auxiliary_table
 from headwater.separate.contract import Assumptions, State, sources_of, unmet
 from headwater.separate.registry import Candidate, Method, methods
-from headwater.separate.runs import has_memory, having_past, stretches
+from headwater.separate.runs import are_counts_in_time, as_runs, has_memory, having_past, stretches
 from headwater.separate.selection import Gain
 from headwater.trust._audit import audit, examine
 from headwater.trust._case import check_auditable
@@ -50,6 +50,36 @@ class Choice:
     model: Any  # any of the registry's estimators
     audit: Audit
     reasons: tuple[str, ...] = ()
+
+    @classmethod
+    def of_counts(
+        cls,
+        X: Data,
+        u: Data,
+        asked: int | None,
+        seed: int,
+        splits: int | Literal["full"] | None = None,
+        groups: Data = None,
+    ) -> Self | None:
+        """The encoder of counts, for counts in order of time, if it gains on held-out rows.
+
+        It comes before linear ICA, which takes minutes to return such cells one by one.
+        """
+        if not are_counts_in_time(as_runs(X).values):
+            return None
+        method = methods(views=False)["temporal" if u is None else "auxiliary"]
+        with silenced() as raised:
+            model = method.estimator(asked, random_state=seed).fit(X, u)
+        if not Gain(model.gain_, model.gain_stderr_).beats(max(model.control_gain_, 0)):
+            return None
+        for message in raised:
+            warn(message)
+        reasons = (
+            f"These are sparse counts, such as spikes, so they got {model.describe()}.",
+            f"So the choice is {method.title}. Linear ICA was not tried; ask for it by name.",
+        )
+        verdicts = audit(model, X, u, groups=groups, n_splits=splits, random_state=seed)
+        return cls(method, model, verdicts, reasons)
 
     @property
     def usable(self) -> int:
@@ -285,8 +315,8 @@ def choose(
         entries = [entry for entry in entries if not entry[1].cost]
     elif not entries:
         best = best.noting(
-            "Nonlinear mixing would have left dependence, and there is no auxiliary variable or "
-            "order in time to tell the rest apart, so nothing else was tried."
+            "Nonlinear mixing would have left dependence, and there is neither an auxiliary "
+            "variable nor autocorrelation to tell the rest apart, so nothing else was tried."
         )
     if not entries:
         return best
@@ -327,7 +357,8 @@ class AutoICA(BaseSeparator):
     that pass the audit, as supported or plausible. The search stops once all of them pass.
 
     Nonlinear models are tried for at most 16 components, with 500 rows for each, and not where
-    the audit blames delays or sensor noise.
+    the audit blames delays or sensor noise. Sparse counts in order of time, such as spikes, go to
+    the encoder of `TemporalICA` or `AuxiliaryICA` first, and stay there if it gains.
 
     Parameters
     ----------
@@ -392,18 +423,20 @@ class AutoICA(BaseSeparator):
             check_positive("time_budget", self.time_budget, or_zero=True)
         rate = None if self.rate is None else check_positive("rate", self.rate)
         method, X = methods(views=False)["linear"], gathered(X)
-        linear = method.estimator(self.n_components, random_state=seed).fit(X)
-        try:
-            check_auditable(*linear.read(X).compact().values.shape)
-        except InputError as error:
-            self._take(linear, method.name, f"Only linear ICA was fitted. {error}")
-        else:
+        choice = Choice.of_counts(X, u, self.n_components, seed)
+        if choice is None:
+            linear = method.estimator(self.n_components, random_state=seed).fit(X)
+            try:
+                check_auditable(*linear.read(X).compact().values.shape)
+            except InputError as error:
+                self._take(linear, method.name, f"Only linear ICA was fitted. {error}")
+                return self
             first = Choice(method, linear, audit(linear, X, u, random_state=seed))
             choice = choose(
                 first, X, X, u, seed, seconds=self.time_budget, rate=rate, asked=self.n_components
             )
-            self._take(choice.model, choice.method.name, "\n".join(choice.reasons))
-            self.audit_: Audit | None = choice.audit
+        self._take(choice.model, choice.method.name, "\n".join(choice.reasons))
+        self.audit_: Audit | None = choice.audit
         return self
 
     def _take(self, model: Any, method: str, explanation: str) -> None:

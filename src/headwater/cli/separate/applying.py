@@ -9,21 +9,24 @@ from typing import NamedTuple
 import numpy as np
 
 from headwater.cli.console import check_outputs
+from headwater.cli.separate.command import FitOptions
 from headwater.cli.separate.describing import describe_input
 from headwater.cli.separate.images import apply_to_images, describe_stack
-from headwater.cli.separate.inputs import Model
+from headwater.cli.separate.inputs import Input, Model
 from headwater.cli.separate.recordings import labels_in, observed_in
-from headwater.cli.separate.views import apply_to_image_views, describe_views, view_values
+from headwater.cli.separate.views import ViewsInput, describe_views, image_views, view_values
+from headwater.cli.separate.volumes import VolumesInput
 from headwater.core.arrays import Array, peaks
 from headwater.core.errors import InputError, counted, listing, suggestion, warn
 from headwater.core.storage.atomic import staged_file
 from headwater.core.storage.scratch import by_rows, scratch_near
 from headwater.core.validation import Observed, check_components
 from headwater.eeg import SURE, Labels, checked_kinds
-from headwater.io import load
+from headwater.io import load, save
 from headwater.io.columns import TRANSPOSE_HINT, warn_of_doubts, with_signals
 from headwater.io.images import read_stack
 from headwater.io.labels import with_labels
+from headwater.io.nifti import is_nifti
 from headwater.io.options import ReadOptions
 from headwater.io.reading import check_readable, read_recording, read_views, with_gaps
 from headwater.io.recording import Recording
@@ -117,30 +120,51 @@ def _check_against_fit(
         warn(f"The input varies {ratio:.2g} times as much as the fitted data. Check its units.")
 
 
-def _shared(
-    model: Model, paths: Sequence[Path], reading: ReadOptions
-) -> tuple[list[Recording], Array]:
-    if len(paths) != model.n_views_:
-        raise InputError(
-            f"The model has {model.n_views_} views, and was given {counted(len(paths), 'file')}. "
-            "Pass one for each, in the fitted order, or a single one with --view N."
-        )
-    matched = [
-        _matched(model.view(k), part, reading)
-        for k, part in enumerate(read_views(paths, reading, guessing=False))
-    ]
-    return [part for part, _ in matched], model.shared_response([view_values(*m) for m in matched])
-
-
-def _check_fit(model: Model, view: int | None, as_views: bool, removing: bool) -> None:
+def _check_views(
+    model: Model, files: int, view: int | None, as_views: bool, removing: bool, adding: bool
+) -> None:
     if not isinstance(model, ViewSeparator):
-        if view is not None or as_views:
-            raise InputError("This model is of one recording, so leave out --view and --as views.")
+        if view is not None or as_views or adding:
+            raise InputError(
+                "This model is of one recording, so leave out --view and --as views, and write "
+                "no .hw file."
+            )
     elif as_views == (view is not None) or (as_views and removing):
         raise InputError(
             f"This model has {model.n_views_} views. Pass all their files with --as views for the "
             "shared response, or one file with --view N for its sources or for --remove."
         )
+    elif view is not None and (files > 1 or adding):
+        raise InputError(
+            f"--view gives the sources of one file, and there are {files}. Apply it to each, "
+            "and write no .hw file."
+        )
+    elif as_views and files != model.n_views_ + adding:
+        raise InputError(
+            f"The model has {model.n_views_} views, and was given {counted(files, 'file')}. "
+            "Pass one for each, in the fitted order, or a single one with --view N. To add a "
+            "view, pass its file after those, and end --out in .hw."
+        )
+
+
+def _apply_to_views(
+    model: Model, given: Input, out: Path, view: int | None, picks: list[int] | None
+) -> None:
+    """Write the shared response, one view's sources or cleaned images, or a larger model."""
+    views = given.data(linear=False)
+    with staged_file(out) as stage:
+        if len(views) > model.n_views_:
+            given.finish(model.add_view(views[:-1], views[-1]))
+            save(model, stage)
+        elif view is None:
+            given.write_result(stage, model.shared_response(views))
+        elif picks is None:
+            given.write_result(stage, model.transform_view(views[0], view))
+        else:
+            only = [
+                views[0] if k == model.view(view).index else None for k in range(model.n_views_)
+            ]
+            given.write_result(stage, model.remove(only, picks)[view])
 
 
 def _having(labels: Labels, kinds: list[str]) -> list[int]:
@@ -199,6 +223,7 @@ def apply_model(
     reading: ReadOptions,
     force: bool,
     labels: str | None = None,
+    mask: Path | None = None,
 ) -> Applied:
     """Write the files' sources to `out`, or if `remove` is given, the files without those."""
     check_outputs(out.parent, with_companions(out), [model_path, *paths], force)
@@ -207,30 +232,52 @@ def apply_model(
     if labels is not None and out.suffix.lower() not in _HOLDS_TEXT:
         raise InputError(f"{out.name} cannot hold the labels. End it in .csv or .xlsx.")
     model = _load(model_path)
-    _check_fit(model, view, reading.join == "views", remove is not None)
-    if view is not None and len(paths) > 1:
-        raise InputError(f"--view is for one file, and there are {len(paths)}. Apply it to each.")
+    adding = out.suffix.lower() == ".hw"
+    _check_views(model, len(paths), view, reading.join == "views", remove is not None, adding)
     kinds = checked_kinds(word for word in remove or () if isinstance(word, str))
     if kinds and not hasattr(model, "mixing_"):
         raise InputError("Labels are for linear models of one recording. Give numbers instead.")
     numbers = [word for word in remove or () if isinstance(word, int)]
     picks = None if remove is None else check_components(numbers, model.n_components_)
+    record = model_path.with_name(f"{model_path.stem.removesuffix('_model')}_cleaning.json")
+    if remove and record.exists():
+        warn(
+            "This model is from headwater clean, which removes only each artefact's part of a "
+            "component. --remove takes whole ones, so the result differs. To get clean's, edit its "
+            "components table and run it again; for a further run, give it all with --together."
+        )
+    volumes, fitted = any(map(is_nifti, paths)), getattr(model, "_voxels", [])
+    if volumes and (not fitted or remove is not None):
+        raise InputError("NIfTI runs need a model that separate fitted to NIfTI, and no --remove.")
+    if mask and not (volumes and adding):
+        raise InputError(
+            "--mask is for a NIfTI run that is added. The model has the others' masks."
+        )
+    if view is not None:
+        reading, fitted = replace(reading, join="views"), fitted[model.view(view).index :][:1]
 
     with scratch_near(out):
-        if isinstance(model, ViewSeparator):
-            settings = apply_to_image_views(model, paths, reading, out, view, picks)
-            if settings:
-                return Applied(settings, picks)
-        if reading.join == "views":
-            parts, response = _shared(model, paths, reading)
+        options = FitOptions(mask=mask, audit="none")
+        given: Input | None = None
+        if volumes:
+            given = VolumesInput(paths, reading, options, fitted)
+        elif reading.join == "views":
+            given = image_views(paths, reading, options)
+            given = given or (ViewsInput(read_views(paths, reading), options) if adding else None)
+        if given:
+            _apply_to_views(model, given, out, view, picks)
+            return Applied(given.settings, picks)
+        if view is None and reading.join == "views":
+            parts = read_views(paths, reading, guessing=False)
+            matched = [_matched(model.view(k), part, reading) for k, part in enumerate(parts)]
+            parts = [part for part, _ in matched]
             check_writable(out, parts[0])
-            _write_sources(out, parts[0], response)
+            _write_sources(out, parts[0], model.shared_response([view_values(*m) for m in matched]))
             return Applied(describe_views(parts), None)
         shape = getattr(model, "sample_shape", ())
         if len(shape) > 1 and (stack := read_stack(paths, reading, image_layout(shape)[0][2])):
             apply_to_images(model, stack, out, picks)
             return Applied(describe_stack(stack), picks)
-        reading = reading if view is None else replace(reading, join="views")
         recording = read_recording(paths, reading, guessing=False)
         if picks is None:
             recording = _labelled(recording, labels, getattr(model, "_row_labels", ""), out)

@@ -25,20 +25,23 @@ def describe_stack(stack: Stack) -> dict[str, str]:
     return lines | ({"Notes": " ".join(stack.notes)} if stack.notes else {})
 
 
-def write_result(path: Path, stack: Stack, result: Array) -> None:
-    """As .npy; or, of sources, as .csv beside each picture's name."""
+def write_result(path: Path, result: Array, names: Sequence[str] | None = None) -> None:
+    """As .npy; or, of sources, as .csv beside any pictures' names."""
+    allowed = (".npy", ".csv") if result.ndim == 2 else (".npy",)
+    if path.suffix.lower() not in allowed:
+        raise InputError(f"{path.name} cannot hold the result. End it in {' or '.join(allowed)}.")
     if path.suffix.lower() == ".npy":
         with path.open("wb") as handle:
             np.save(handle, result)
         return
     table = pd.DataFrame(result).add_prefix("source_")
-    if stack.names:
-        table.insert(0, "file", [guard_cell(name) for name in stack.names])
+    if names:
+        table.insert(0, "file", [guard_cell(name) for name in names])
     table.to_csv(path, index=False, errors="replace")
 
 
 def write_image_sources(folder: Path, stack: Stack, sources: Array, stem: str = "sources") -> None:
-    write_result(folder / f"{stem}.{'csv' if stack.names else 'npy'}", stack, sources)
+    write_result(folder / f"{stem}.{'csv' if stack.names else 'npy'}", sources, stack.names)
 
 
 class ImagesInput(Input):
@@ -68,18 +71,11 @@ class ImagesInput(Input):
         write_image_sources(folder, self.stack, model.transform(self.stack.images))
 
 
-def check_ending(out: Path, cleaning: bool) -> None:
-    allowed = (".npy",) if cleaning else (".npy", ".csv")
-    if out.suffix.lower() not in allowed:
-        raise InputError(f"{out.name} cannot hold the result. End it in {' or '.join(allowed)}.")
-
-
 def apply_to_images(model: Model, stack: Stack, out: Path, picks: list[int] | None) -> None:
-    check_ending(out, cleaning=picks is not None)
     some = model.read(stack.images[:256]).values.astype(np.float64)
     ratio = np.sqrt((some**2).mean() / (model.mean_**2 + model.scale_**2).mean())
     if not 1 / _RANGE_RATIO < ratio < _RANGE_RATIO:
         warn(f"These images are {ratio:.2g} times as bright as those fitted. Check their range.")
     result = model.transform(stack.images) if picks is None else model.remove(stack.images, picks)
     with staged_file(out) as stage:
-        write_result(stage, stack, result)
+        write_result(stage, result, stack.names)

@@ -63,6 +63,10 @@ class Input(ABC):
     def finish(self, model: Model) -> None:  # noqa: B027
         """Make a linear model that was fitted on filtered data fit the data as they were read."""
 
+    def write_result(self, path: Path, result: Array) -> None:
+        """For `apply`: sources or cleaned samples of views that are not recordings."""
+        raise NotImplementedError
+
     @abstractmethod
     def write(self, model: Model, folder: Path) -> None:
         """Write the sources."""

@@ -14,7 +14,7 @@ from headwater.cli.separate.images import ImagesInput
 from headwater.cli.separate.inputs import Input, Model
 from headwater.cli.separate.recordings import recording_input
 from headwater.cli.separate.report import FitOutcome, findings_of
-from headwater.cli.separate.views import views_input
+from headwater.cli.separate.views import ViewsInput, image_views
 from headwater.cli.separate.volumes import VolumesInput
 from headwater.core.errors import InputError, counted, listing
 from headwater.core.render import to_page
@@ -28,7 +28,7 @@ from headwater.io.images import read_stack
 from headwater.io.labels import read_labels, with_labels
 from headwater.io.nifti import is_nifti
 from headwater.io.options import ReadOptions
-from headwater.io.reading import read_recording
+from headwater.io.reading import read_recording, read_views
 from headwater.separate.registry import Method
 from headwater.trust import Audit, Choice, audit, check_auditable, choose
 
@@ -61,13 +61,15 @@ def _read(
         given = VolumesInput(paths, reading, options)
     elif options.mask:
         raise InputError("--mask is for NIfTI runs. Leave it out, or choose with --columns.")
-    elif method.takes != "views" and stack is None:
+    elif stack:
+        given = ImagesInput(stack, paths, options)
+    elif method.takes == "views":
+        given = image_views(paths, reading, options) or ViewsInput(
+            read_views(paths, reading), options
+        )
+    else:
         recording = with_labels(read_recording(paths, reading), options.labels)
         return recording_input(recording, options, method)
-    else:
-        given = (
-            ImagesInput(stack, paths, options) if stack else views_input(paths, reading, options)
-        )
     if options.groups is not None:
         given.groups = np.array(read_labels(options.groups, given.facts["rows"], option="--groups"))
     return given
@@ -91,6 +93,15 @@ def _first_fit(given: Input, data: Data, method: Method, options: FitOptions) ->
 
 def _fit(given: Input, method: Method, options: FitOptions) -> FitOutcome:
     """Fit and audit `method`. Under `auto`, go on from there as `hw.AutoICA` does."""
+    splits: Literal["full"] | None = "full" if options.audit == "full" else None
+    choosing = options.method == "auto" and options.audit != "none" and given.audited
+    if choosing and method.takes != "views" and options.highpass is None:
+        data = given.data(linear=False)
+        best = Choice.of_counts(
+            data, given.u, options.components, options.seed, splits, given.groups
+        )
+        if best:
+            return FitOutcome(best.method, best.model, data, best.audit, best.reasons)
     data = given.data(method.linear)
     model = _first_fit(given, data, method, options)
     if not given.audited:
@@ -98,11 +109,10 @@ def _fit(given: Input, method: Method, options: FitOptions) -> FitOutcome:
     if options.audit == "none":
         reason = "Only the linear model was fitted, since the choice rests on the audit."
         return FitOutcome(method, model, data, reasons=[reason] if options.method == "auto" else [])
-    splits: Literal["full"] | None = "full" if options.audit == "full" else None
     verdicts = audit(
         model, data, given.u, groups=given.groups, n_splits=splits, random_state=options.seed
     )
-    if options.method != "auto":
+    if not choosing:
         return FitOutcome(method, model, data, verdicts)
     first = Choice(method, model, verdicts)
     filtered = options.highpass is not None

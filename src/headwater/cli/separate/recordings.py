@@ -30,6 +30,7 @@ from headwater.plot.scene import Scene
 from headwater.separate.contract import Decoding, sources_of
 from headwater.separate.preparation import warn_of_projectors
 from headwater.separate.registry import Method
+from headwater.separate.runs import are_counts_in_time
 from headwater.separate.selection import component_count
 from headwater.separate.views import FEWEST_ROWS_IF_WIDE
 from headwater.trust import (
@@ -322,11 +323,10 @@ def why_unordered(recording: Recording, options: FitOptions) -> str | None:
     ):
         return "since the rows have labels"
     wide = len(recording.having("signal")) >= _WIDE or ending(recording.paths[0]) == ".safetensors"
-    return (
-        "since neighbours are unalike"
-        if wide and _smoothness(recording) < _SMOOTH_WITHOUT
-        else None
-    )
+    if wide and _smoothness(recording) < _SMOOTH_WITHOUT:
+        spikes = are_counts_in_time(recording.data[:10_000, recording.having("signal")])
+        return None if spikes else "since neighbours are unalike"
+    return None
 
 
 def _are_embeddings(recording: Recording, options: FitOptions) -> bool:

@@ -10,7 +10,6 @@ import pandas as pd
 from headwater.cli.separate.command import FitOptions
 from headwater.cli.separate.describing import Remarks, describe_input, left_out, signal_names
 from headwater.cli.separate.images import (
-    check_ending,
     describe_stack,
     write_image_sources,
     write_result,
@@ -27,11 +26,9 @@ from headwater.cli.separate.recordings import (
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, counted, listing
 from headwater.core.labels import check_same_rows
-from headwater.core.storage.atomic import staged_file
 from headwater.core.validation import Data
 from headwater.io.images import Stack, read_stack
 from headwater.io.options import ReadOptions
-from headwater.io.reading import read_views
 from headwater.io.recording import Recording
 from headwater.io.writing import write_sources
 from headwater.plot.scene import Scene
@@ -118,33 +115,16 @@ class ViewsInput(Input):
             write_sources(folder, part, *result)
 
 
-def _stacks(paths: Sequence[Path], reading: ReadOptions) -> list[Stack]:
-    """Each file or folder as one view's images; none if they hold tables."""
-    read = [read_stack([path], replace(reading, join=None)) for path in paths]
-    stacks = [stack for stack in read if stack is not None]
-    if stacks and len(stacks) < len(paths):
-        raise InputError(
-            f"{stacks[0].origin} holds images, and {paths[read.index(None)].name} a table. The "
-            "command takes views of one kind; hw.MultiViewICA takes both together."
-        )
-    check_same_rows([(stack.origin, stack.names) for stack in stacks])
-    return stacks
-
-
-def _describe_stacks(stacks: Sequence[Stack]) -> dict[str, str]:
-    each = {
-        f"View {k}": "; ".join(describe_stack(stack).values()) for k, stack in enumerate(stacks)
-    }
-    return {"Input": listing(stack.origin for stack in stacks), **each}
-
-
 class ImageViewsInput(Input):
     only_method = "nonlinear"
 
     def __init__(self, stacks: Sequence[Stack], paths: Sequence[Path], options: FitOptions) -> None:
         if options.method not in ("auto", self.only_method):
             raise InputError("Views that are images need encoders. Use --method nonlinear.")
-        self.stacks, self.settings = stacks, _describe_stacks(stacks)
+        self.stacks = stacks
+        self.settings = {"Input": listing(stack.origin for stack in stacks)}
+        for k, stack in enumerate(stacks):
+            self.settings[f"View {k}"] = "; ".join(describe_stack(stack).values())
         self.names = [path.stem for path in paths]
         self.facts = {
             "files": paths,
@@ -156,41 +136,25 @@ class ImageViewsInput(Input):
     def data(self, linear: bool) -> list[Array]:
         return [stack.images for stack in self.stacks]
 
+    def write_result(self, path: Path, result: Array) -> None:
+        write_result(path, result, self.stacks[0].names)
+
     def write(self, model: Model, folder: Path) -> None:
         results = named_sources(model, self.data(linear=False))
         for stack, result in zip([self.stacks[0], *self.stacks], results, strict=True):
             write_image_sources(folder, stack, *result)
 
 
-def views_input(paths: Sequence[Path], reading: ReadOptions, options: FitOptions) -> Input:
-    stacks = _stacks(paths, reading)
-    if stacks:
-        return ImageViewsInput(stacks, paths, options)
-    return ViewsInput(read_views(paths, reading), options)
-
-
-def apply_to_image_views(
-    model: Model,
-    paths: Sequence[Path],
-    reading: ReadOptions,
-    out: Path,
-    view: int | None,
-    picks: list[int] | None,
-) -> dict[str, str] | None:
-    """Write the shared response, or one view's sources or cleaned images. None if given tables."""
-    stacks = _stacks(paths, reading)
+def image_views(paths: Sequence[Path], reading: ReadOptions, options: FitOptions) -> Input | None:
+    """Each file or folder as one view's images; None if they hold tables."""
+    read = [read_stack([path], replace(reading, join=None)) for path in paths]
+    stacks = [stack for stack in read if stack is not None]
     if not stacks:
         return None
-    check_ending(out, cleaning=picks is not None)
-    if view is None:
-        result = model.shared_response([stack.images for stack in stacks])
-    elif picks is None:
-        result = model.transform_view(stacks[0].images, view)
-    else:
-        only = [
-            stacks[0].images if k == model.view(view).index else None for k in range(model.n_views_)
-        ]
-        result = model.remove(only, picks)[view]
-    with staged_file(out) as stage:
-        write_result(stage, stacks[0], result)
-    return _describe_stacks(stacks)
+    if len(stacks) < len(paths):
+        raise InputError(
+            f"{stacks[0].origin} holds images, and {paths[read.index(None)].name} a table. The "
+            "command takes views of one kind; hw.MultiViewICA takes both together."
+        )
+    check_same_rows([(stack.origin, stack.names) for stack in stacks])
+    return ImageViewsInput(stacks, paths, options)

@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 
-import pandas as pd
-
 from headwater.cli.separate.command import FitOptions
+from headwater.cli.separate.images import write_result
 from headwater.cli.separate.inputs import Input, Model
 from headwater.cli.separate.views import named_sources
 from headwater.core.arrays import Array, cross_correlation
 from headwater.core.errors import InputError, counted, listing
 from headwater.core.result import Section
-from headwater.io.nifti import VoxelRun, is_nifti
+from headwater.io.nifti import VoxelRun, Voxels, is_nifti
 from headwater.io.options import ReadOptions
 from headwater.plot.nonlinear import draw_maps
 
@@ -22,7 +22,13 @@ _USUAL_COMPONENTS = 20  # as in group ICA of fMRI
 class VolumesInput(Input):
     only_method = "linear"
 
-    def __init__(self, paths: Sequence[Path], reading: ReadOptions, options: FitOptions) -> None:
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        reading: ReadOptions,
+        options: FitOptions,
+        fitted: Sequence[Voxels] = (),
+    ) -> None:
         if (
             reading != ReadOptions(join="views")
             or options.highpass
@@ -34,7 +40,9 @@ class VolumesInput(Input):
             )
         if options.method not in ("auto", self.only_method):
             raise InputError("fMRI runs are mixed linearly. Use --method linear.")
-        self.runs = [VoxelRun.read(path, options.mask) for path in paths]
+        self.runs = [
+            VoxelRun.read(path, options.mask, voxels) for path, voxels in zip_longest(paths, fitted)
+        ]
         self.names = [path.name.partition(".nii")[0] for path in paths]
         voxels = [run.values.shape[1] for run in self.runs]
         rows = len(self.runs[0].values)
@@ -43,8 +51,11 @@ class VolumesInput(Input):
             "Input": listing(path.name for path in paths),
             "Rows": counted(rows, "scan"),
             "Voxels": f"{listing(voxels)}, each standardised",
-            "Mask": str(options.mask or "none; dark and constant voxels were left out"),
         }
+        if len(fitted) < len(paths):
+            self.settings["Mask"] = str(
+                options.mask or "none; dark and constant voxels were left out"
+            )
 
     def data(self, linear: bool) -> list[Array]:
         return [run.values for run in self.runs]
@@ -67,8 +78,18 @@ class VolumesInput(Input):
         )
         return [Section("Maps", text, draw=partial(draw_maps, volumes, self.names), html_only=True)]
 
+    def finish(self, model: Model) -> None:
+        model._voxels = [run.voxels for run in self.runs]
+
+    def write_result(self, path: Path, result: Array) -> None:
+        run, *others = self.runs
+        if is_nifti(path) and not others:
+            run.write(path, cross_correlation(run.values, result))
+        else:
+            write_result(path, result)
+
     def write(self, model: Model, folder: Path) -> None:
         for sources, stem in named_sources(model, self.data(linear=True)):
-            pd.DataFrame(sources).add_prefix("source_").to_csv(folder / f"{stem}.csv", index=False)
+            write_result(folder / f"{stem}.csv", sources)
         for k, (run, maps) in enumerate(zip(self.runs, self._maps(model), strict=True)):
             run.write(folder / f"maps.view{k}.nii.gz", maps)

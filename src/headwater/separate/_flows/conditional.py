@@ -36,7 +36,7 @@ from headwater.separate.conditions import (
     variation_rank,
 )
 from headwater.separate.contract import Assumptions, Cue, Premise, State
-from headwater.separate.runs import has_memory, having_past
+from headwater.separate.runs import are_counts, has_memory, having_past
 from headwater.separate.selection import Effort, Gain, Selected, checked_count
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class _Conditional(FlowSeparator):
     _time_scales: tuple[int, int] | None = None
 
     def _are_counts(self, data: Observed) -> bool:
-        return self._time_scales[0] > 0 if self._time_scales else counts.are_counts(data.values)
+        return self._time_scales[0] > 0 if self._time_scales else are_counts(data.values)
 
     def _fit_counts(
         self, data: Observed, given: Conditions | None, linear: bool, rng: np.random.Generator

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.ndimage import gaussian_filter
 from scipy.spatial import KDTree
 
-from headwater.core.arrays import Array, every
+from headwater.core.arrays import Array
 from headwater.core.errors import InputError
 from headwater.core.validation import Observed
 from headwater.separate.conditions import Conditions
@@ -26,8 +26,6 @@ if TYPE_CHECKING:
     from headwater.nets.coders import Dense
 
 USUAL_COMPONENTS = 3
-_FEWEST_CELLS = 12  # each half of them must still say something
-_FEWEST_ROWS = 1000  # for a fifth of them to choose the window
 _MOST_VALUES = 2**25  # that are trained on
 _PARTNERS = 8  # drawn for each row
 _NEAR = 0.1  # how far a partner's covariates lie from the row's own, in standard deviations
@@ -40,14 +38,6 @@ _TOLERANCE = 0.04
 
 # For the rows to train on and a lag: each row's partners, (rows, _PARTNERS).
 Pairing = Callable[[Array, int], Array]
-
-
-def are_counts(values: Array) -> bool:
-    """Whether these are whole numbers from many channels, and mostly zeros."""
-    if len(values) < _FEWEST_ROWS or values.shape[1] < _FEWEST_CELLS:
-        return False
-    some = every(values, len(values) // _FEWEST_ROWS)
-    return bool(some.min() == 0 and (some % 1 == 0).all() and 0.5 < (some == 0).mean() < 1)
 
 
 def _smoothed(run: Array, window: int, width: int = 1) -> Array:

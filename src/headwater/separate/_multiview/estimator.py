@@ -110,6 +110,7 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         "gain_stderr_": float,
         "_noiseless": bool,
         "_canonical": bool,
+        "_voxels": list,
     }
     _maps: ViewMaps
     _fixed_kind: str | None = None
@@ -198,6 +199,7 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         self._maps = maps
         self._exit = Frame(np.nanmean(response, axis=1), turn, np.linalg.inv(turn))
         self._layout = ViewLayout()
+        self._voxels: list[object] = []  # of each view, if the command read it from NIfTI
         self.patterns_: list[Array] = []
         for view in read:
             self._remember(view)

@@ -7,6 +7,7 @@ import pytest
 from scipy import signal
 
 import headwater as hw
+from headwater.core import eeg
 from headwater.eeg import CleanOptions, DamagedRecordingError, Session, overruled, prepare
 from headwater.eeg._evidence import Stretches
 from headwater.eeg._labels import UNTOLD
@@ -186,7 +187,10 @@ def test_the_recordings_own_reference_is_told_from_a_dead_channel(rng):
         x = field - field[info["ch_names"].index("Cz")]
         x[info["ch_names"].index(dead)] = 0
         raw = mne.io.RawArray(x, info).drop_channels([] if dead == "Cz" else ["Cz"])
-        assert recorded_reference(raw.info, raw.get_data().std(axis=1)) == expected
+        assert (
+            recorded_reference(raw.ch_names, eeg.positions(raw.info), raw.get_data().std(axis=1))
+            == expected
+        )
 
 
 @pytest.mark.slow

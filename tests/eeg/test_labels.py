@@ -74,12 +74,23 @@ def test_the_sample_s_blink_is_found_with_and_without_positions():
         assert labels.having("eye") == [np.abs(model.mixing_[0]).argmax()]
 
 
+def damaged(x):
+    return bad_channels(x, RATE, np.full((x.shape[1], 3), np.nan))
+
+
+def test_a_remote_electrode_may_be_unrelated_to_the_rest(rng):
+    x = rng.normal(size=(8000, 8)) + 2 * rng.normal(size=(8000, 1)) * (np.arange(8) > 0)
+    for first, expected in (("Fpz", []), ("P1", [0])):
+        info = mne.create_info([first, "Oz", "POz", "P3", "O1", "PO4", "PO7", "CP6"], RATE, "eeg")
+        assert list(bad_channels(x, RATE, eeg.positions(info))) == expected
+
+
 def test_damage_is_found_and_blinks_are_not_damage(fitted, rng):
     x = fitted[0].get_data("eeg").T
-    assert bad_channels(x, RATE) == {}
+    assert damaged(x) == {}
     assert not bad_spans(x, RATE).any()
     x[:, 3], x[:, 7] = 0, x.std() * rng.normal(size=len(x))
-    assert [reason[:4] for reason in bad_channels(x, RATE).values()] == ["flat", "unre"]
+    assert [reason[:4] for reason in damaged(x).values()] == ["flat", "unre"]
     x[1000:1200] *= 30
     np.testing.assert_array_equal(np.flatnonzero(bad_spans(x, RATE)), np.arange(800, 1400))
 
@@ -121,12 +132,12 @@ def test_the_networks_inputs_are_those_of_mne_icalabel(rate, name, rng):
 def test_a_channel_that_fails_part_way_is_bad(fitted, rng):
     x = fitted[0].get_data("eeg").T
     x[6000:, 2], x[6000:, 5] = 0, 30 * x.std() * rng.normal(size=2000)
-    assert bad_channels(x, RATE) == {
+    assert damaged(x) == {
         2: "flat for 25% of the time",
         5: "loud and unrelated to the others for 25% of the time",
     }
     x[2400:] = 0
-    assert bad_channels(x, RATE) == {}
+    assert damaged(x) == {}
     np.testing.assert_array_equal(np.flatnonzero(bad_spans(x, RATE)), np.arange(2400, 8000))
 
 
@@ -135,12 +146,12 @@ def test_what_all_channels_share_hides_no_bad_one(fitted, rng, common):
     x = fitted[0].get_data("eeg").T
     x[:, 7] = 3 * x.std() * rng.normal(size=len(x))
     shared = np.sin(np.pi / 2 * np.arange(len(x))) if common == "hum" else rng.normal(size=len(x))
-    assert list(bad_channels(x + 30 * x.std() * shared[:, None], RATE)) == [7]
+    assert list(damaged(x + 30 * x.std() * shared[:, None])) == [7]
 
 
 def test_a_majority_of_flat_channels_makes_no_other_bad(fitted):
     x = np.pad(fitted[0].get_data("eeg").T, [(0, 0), (0, 14)])
-    assert bad_channels(x, RATE) == dict.fromkeys(range(10, 24), "flat")
+    assert damaged(x) == dict.fromkeys(range(10, 24), "flat")
 
 
 TIME = Stretches(RATE, np.zeros(1, int), np.ones(8000, bool))
@@ -217,6 +228,7 @@ def test_blinks_are_smooth_one_sided_and_frontal(rng):
     assert label_of(blinks + 9 * bumps(times[::5], 0.08), "frontal") == "eye"  # with deep dips
     assert label_of(blinks, "frontal", placed=False) == "eye"
     assert label_of(blinks, "temporal") != "eye"
+    assert label_of(blinks * (1 + 0.4 * rng.normal(size=8000)), "frontal") == "eye"  # with muscle
     assert label_of(bumps(times[:1], 0.08), "frontal", placed=False) != "eye"
 
 

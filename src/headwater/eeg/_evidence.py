@@ -89,7 +89,9 @@ class Stretches:
         rows = wanted.clip(0, len(self.usable) - 1)
         return rows, (rows == wanted) & (self.stretch_of(rows) == self.stretch_of(events)[:, None])
 
-    def average(self, values: Array, events: Array, before: float, after: float) -> Array:
+    def average(
+        self, values: Array, events: Array, before: float = 0.05, after: float = 0.05
+    ) -> Array:
         """The event-locked average of usable rows, as (lags, ...)."""
         rows, inside = self.windows(events, before, after)
         counted = inside & self.usable[rows]
@@ -150,7 +152,7 @@ def find_beats(trace: Array, time: Stretches, steadiness: float = _STEADY) -> Be
     # Pauses count by their length, since discharges come in runs and a heart never stops.
     steady = np.average(abs(np.diff(np.log(gaps))) < _STEP, weights=gaps[1:])
     varied = np.ptp(np.quantile(gaps, [0.1, 0.9])) > max(1, _CLOCKWORK * usual)
-    shape = abs(time.average(trace, sure, 0.05, 0.05))
+    shape = abs(time.average(trace, sure))
     brief = min(shape[0], shape[-1]) < 0.5 * shape.max()  # blinks can be regular too
     paced = _BEAT_INTERVALS[0] <= usual / time.rate <= _BEAT_INTERVALS[1]
     if steady >= steadiness and varied and brief and paced:
@@ -184,12 +186,12 @@ class Spectrum:
 
     def share(self, low: float, high: float) -> float:
         inside = (self.hertz >= low) & (self.hertz <= high)
-        return float(self.power[inside].sum() / (self.power.sum() + 1e-300))
+        return float(self.power[inside].sum() / self.power.sum())
 
-    def slope(self, low: float, high: float) -> float:
-        """Of log power on log frequency; -2, as is usual, if the recording lacks that band."""
-        inside = (self.hertz >= low) & (self.hertz <= high) & (self.power > 1e-4 * self.power.max())
-        if inside.sum() < 8 or self.hertz[inside][-1] < 3 * low:
+    def slope(self) -> float:
+        """Of log power on log frequency from 7 to 45 Hz; the usual -2 if that band is missing."""
+        inside = (self.hertz >= 7) & (self.hertz <= 45) & (self.power > 1e-4 * self.power.max())
+        if inside.sum() < 8 or self.hertz[inside][-1] < 21:
             return -2.0
         return float(np.polyfit(np.log(self.hertz[inside]), np.log(self.power[inside]), 1)[0])
 
@@ -273,7 +275,7 @@ class Sensors:
             values = values - values.mean()
         moments = pinv(fields, 1e-6) @ values
         fitted = np.einsum("psk,pk->ps", fields, moments)
-        return float(np.square(fitted - values).sum(axis=1).min() / (values @ values + 1e-300))
+        return float(np.square(fitted - values).sum(axis=1).min() / (values @ values))
 
     def is_from_brain(self, pattern: Array) -> bool:
         """Whether a map is that of a source in the brain, rather than of the heart."""
@@ -296,8 +298,7 @@ class Events(NamedTuple):
 
     rows: Array
     component: int  # which holds most of them
-    before: float = 0.0  # seconds that a beat lasts before its row, and after it
-    after: float = 0.0
+    window: Sequence[float] = ()  # the seconds that a beat lasts before its row, and after it
 
 
 class Sources:
@@ -341,7 +342,7 @@ class Sources:
         best = None
         most = 0.0
         for rows in filter(len, self.waves):
-            average = self.time.average(self.highpassed, rows, 0.05, 0.05)
+            average = self.time.average(self.highpassed, rows)
             field = self._field(average)
             size = len(rows) * field @ field
             main = self._main_component(average)
@@ -356,9 +357,10 @@ class Sources:
         time = self.time
         if not self.sensors.is_from_blinks(field):
             return "their field is not a blink's, which is positive at the eyes and fades behind"
-        fast = time.band(source, 15, 40)
+        # A spike has little power above 40 Hz, where the lid's muscle has as much as below.
+        fast = time.band(source, 15, 40) ** 2 - time.band(source, 40, 65) ** 2
         during = time.near(waves, BLINK_SECONDS) & time.usable
-        excess = np.mean(fast[during] ** 2) - np.mean(fast[time.usable] ** 2)
+        excess = fast[during].mean() - fast[time.usable].mean()
         if excess >= _MOST_SPIKE * (1 - during.mean()) * np.mean(source[during] ** 2):
             return "they come with spikes"
         shape = time.average(source, waves, BLINK_SECONDS, BLINK_SECONDS)

@@ -194,7 +194,7 @@ def _by_spectrum(sources: Sources, k: int) -> Iterator[Sign]:
     yield Sign("line", said, 0.99 * _above(hum, 0.6, 0.07))
     # A thin line in a spectrum is enough for ICLabel, but is not half of the component.
     yield Sign("line", f"But only {said}", limit=SURE * hum / 0.5)
-    slope = spectrum.slope(7, 45)
+    slope = spectrum.slope()
     if slope > -1:  # white noise has a flat spectrum too, but does not come in bursts
         bursts = stats.kurtosis(np.diff(sources.highpassed[sources.time.usable, k]))
         strength = (0.45 + 0.5 * _above(bursts, 1.5, 0.5)) * _above(slope, -0.1, 0.15)

@@ -34,6 +34,7 @@ _FLAT = 1e-3  # of the usual channel's size
 _LOUD = 8.0  # times the usual channel's size
 _UNRELATED = 0.4  # PREP's least correlation with some other channel
 _MOST_UNRELATED = 0.25  # where more of the channels are, the electrodes are just far apart
+_REMOTE = 2.0  # times the usual distance to the nearest sensor
 _OFTEN = 0.1  # the share of the time for which a good channel may fail
 _WILD = 4.0  # times the usual range
 _MOST_STATUS_LEVELS = 32  # distinct values; even 8-bit EEG has more
@@ -57,7 +58,7 @@ def _often(failing: Array, reason: str) -> dict[int, str]:
     return {k: f"{reason} for {share:.0%} of the time" for k, share in shares if share > _OFTEN}
 
 
-def _unlike_the_rest(windows: Array, least_size: float) -> dict[int, str]:
+def _unlike_the_rest(windows: Array, least_size: Array) -> dict[int, str]:
     """Channels that are loud, or unrelated to the others and `least_size` times the usual one."""
     levels = windows.std(axis=1)
     relative = levels / (np.median(levels, axis=1, keepdims=True) + 1e-300)
@@ -74,8 +75,8 @@ def _unlike_the_rest(windows: Array, least_size: float) -> dict[int, str]:
     return bad
 
 
-def bad_channels(values: Array, rate: float) -> dict[int, str]:
-    """Of high-passed channels of one type, each bad one with the reason."""
+def bad_channels(values: Array, rate: float, places: Array) -> dict[int, str]:
+    """Of high-passed channels of one type, each bad one with the reason. Places may be NaN."""
     rows, count = values.shape
     length = min(max(round(2 * rate), 32), rows)
     windows = values[: rows // length * length].reshape(-1, length, count)
@@ -94,9 +95,12 @@ def bad_channels(values: Array, rate: float) -> dict[int, str]:
     # What all the channels share, as without a reference, makes even a broken one look related.
     # Without that, a quiet channel near the middle can look unrelated, so it must be large too.
     distinct = windows - np.median(windows, axis=2, keepdims=True)
-    unlike = _unlike_the_rest(windows, 0.0)
+    # A sensor that is far from all the others is unrelated to them by nature.
+    nearest = np.sort(norm(places[others, None] - places[others], axis=2))[:, 1]
+    exempt = np.where(nearest > _REMOTE * np.median(nearest), np.inf, 0)
+    unlike = _unlike_the_rest(windows, exempt)
     if windows.std() > 2 * distinct.std():
-        unlike = _unlike_the_rest(distinct, 1.5) | unlike
+        unlike = _unlike_the_rest(distinct, exempt + 1.5) | unlike
     return dict(sorted((bad | {others[k]: reason for k, reason in unlike.items()}).items()))
 
 
@@ -243,14 +247,13 @@ def _filter(native: "eeg.Recorded", names: list[str], options: "CleanOptions") -
         native.filter(options.highpass, options.lowpass, names, method="iir")
 
 
-def recorded_reference(info: "eeg.Info", sizes: Array) -> str | None:
+def recorded_reference(names: list[str], places: Array, sizes: Array) -> str | None:
     """The electrode recorded against: all zeros, and unlike a dead one with quiet neighbours."""
-    places = eeg.positions(info)
     zero = np.flatnonzero(sizes == 0)
     if len(zero) != 1 or np.isnan(places[zero]).any():
         return None
     nearest = np.argsort(norm(places - places[zero], axis=1))[1:4]
-    return info["ch_names"][zero[0]] if sizes[nearest].max() < np.median(sizes) else None
+    return names[zero[0]] if sizes[nearest].max() < np.median(sizes) else None
 
 
 def check_enough_good(bad: Mapping[str, str], names: list[str]) -> None:
@@ -323,9 +326,10 @@ def prepare(recording: "eeg.Recorded", options: "CleanOptions") -> Run:
         of_kind = np.array(data.kinds) == kind
         good = np.array(data.names)[of_kind].tolist()
         values = kept.values[kept.usable | wild][:, of_kind]
-        bad |= {good[k]: reason for k, reason in bad_channels(values, info["sfreq"]).items()}
+        places = eeg.positions(eeg.sub_info(info, good))
+        bad |= {good[k]: why for k, why in bad_channels(values, info["sfreq"], places).items()}
         if options.reference and kind == "eeg":
-            name = recorded_reference(eeg.sub_info(info, good), values.std(axis=0))
+            name = recorded_reference(good, places, values.std(axis=0))
             if name and bad.pop(name, None):
                 warn(f"{name} is all zeros, and was taken for the reference. If dead, mark it bad.")
     check_enough_good(bad, names)

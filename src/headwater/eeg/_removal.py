@@ -42,6 +42,7 @@ _MUSCLE_BAND = 18.0  # Hz: far enough above the alpha band to spare it
 _DEFLECTION = 3.0  # standard deviations of an eye component
 _TAPER_SECONDS = 0.1
 _BEAT_WINDOW = (0.3, 0.6)  # shares of the interval before and after the R peak: the P to T waves
+_BELIEVED = 0.75  # of how a beat seems to differ from the average; the rest is taken for brain
 _HEART_RANK = 3  # the heart's field is that of a dipole that turns
 _FAINTEST = 0.005  # of some channel's variance; a fainter pulse or hum is left alone
 
@@ -52,7 +53,7 @@ class Artefacts(Sources):
     def _is_far(self, beats: Beats) -> bool:
         """Whether their field shows that they come from outside the head."""
         fast = self.time.band(self.highpassed, *QRS_BAND)
-        field = self._field(self.time.average(fast, beats.rows, 0.05, 0.05))
+        field = self._field(self.time.average(fast, beats.rows))
         return self.sensors.tell_depth and not self.sensors.is_from_brain(field)
 
     @cached_property
@@ -66,11 +67,11 @@ class Artefacts(Sources):
         beats = next(filter(None, in_leads), None) or next(far, None)
         if beats is None:
             return None
-        before, after = (share * beats.interval for share in _BEAT_WINDOW)
-        pulse = self._pulse(self.highpassed, Events(beats.rows, 0, before, after))
+        window = [share * beats.interval for share in _BEAT_WINDOW]
+        pulse = self._pulse(self.highpassed, Events(beats.rows, 0, window))
         if not self._shows(np.square(pulse @ self.maps.T).mean(axis=0)):
             return None
-        return Events(beats.rows, self._main_component(pulse), before, after)
+        return Events(beats.rows, self._main_component(pulse), window)
 
     def _shows(self, power: Array) -> bool:
         """Whether so much power in each channel is worth removing."""
@@ -105,7 +106,7 @@ class Artefacts(Sources):
 
     def _pulse(self, sources: Array, beats: Events) -> Array:
         """(lags, components): the beat-locked average, in the directions that rise above noise."""
-        even, odd = (self.time.average(sources, beats.rows[k::2], *beats[2:]) for k in (0, 1))
+        even, odd = (self.time.average(sources, beats.rows[k::2], *beats.window) for k in (0, 1))
         waveforms, sizes, maps = svd((even + odd) / 2, full_matrices=False)
         # The halves share the pulse and not the noise, so their difference shows the noise.
         noise = norm((even - odd) / 2, 2)
@@ -116,18 +117,15 @@ class Artefacts(Sources):
     def _heartbeats(self, highpassed: Array, beats: Events) -> Array:
         """The average beat at every beat, fitted to that beat's size and timing."""
         pulse = self._pulse(highpassed, beats)
-        rows, inside = self.time.windows(beats.rows, beats.before, beats.after)
+        rows, inside = self.time.windows(beats.rows, *beats.window)
         shapes = np.stack([pulse, np.gradient(pulse, axis=0)])
         # Differences weigh the QRS complex, and not the slower waves, where the brain is louder.
-        steps = np.diff(highpassed, axis=0, prepend=highpassed[:1])
-        scale = steps[self.time.usable].std(axis=0) + 1e-300
-        basis = np.diff(shapes, axis=1, prepend=shapes[:, :1]) / scale
-        solver = pinv(basis.reshape(2, -1))
-        weights = np.array([(steps[at] / scale).ravel() @ solver for at in rows])
-        sure = self.time.usable[beats.rows]
-        changes = (weights - weights[sure].mean(axis=0)).clip(-1, 1)
+        scale = np.diff(highpassed[self.time.usable], axis=0).std(axis=0)
+        solver = pinv((np.diff(shapes, axis=1) / scale).reshape(2, -1))
+        weights = [(np.diff(highpassed[at], axis=0) / scale).ravel() @ solver for at in rows]
+        changes = _BELIEVED * np.clip(weights - np.median(weights, axis=0), -1, 1)
         part = np.zeros_like(highpassed)
-        for at, kept, change in zip(rows, inside, changes * sure[:, None], strict=True):
+        for at, kept, change in zip(rows, inside, changes, strict=True):
             part[at[kept]] += (pulse + np.tensordot(change, shapes, 1))[kept]
         return part
 
@@ -212,7 +210,7 @@ def share_left(before: Array, after: Array, events: Events, time: Stretches) -> 
     if len(rows) < 4:
         return None
     even, odd, even_after, odd_after = (
-        time.average(values, rows[k::2], 0.05, 0.05) for values in (before, after) for k in (0, 1)
+        time.average(values, rows[k::2]) for values in (before, after) for k in (0, 1)
     )
     size = np.vdot(even, odd)
     if size < np.sum((even - odd) ** 2) / 2:

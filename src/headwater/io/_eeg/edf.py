@@ -195,8 +195,8 @@ def _rewrite(path: Path, recording: Recording, source: EdfFile) -> None:
     for k, signal in enumerate(file.signals):
         change = column(recording.data, k) - column(recording.origins[0].data, k)
         if change.any():
-            written.append((signal, _step(signal)))
             values = signal.data
+            written.append((signal, max(_step(signal), _COARSE * _usual_variation(values))))
             volts = volts_in(signal.physical_dimension) or 1.0
             if len(change) != len(values):
                 change = scipy.signal.resample(change, len(values))

@@ -110,7 +110,7 @@ def _run(example: Example, folder: Path, seed: int) -> "Separation":
         (Path(example.title),),
         observed,
         names,
-        ("signal",) * len(names),
+        tuple("signal" for _ in names),
         named=not example.audio,
         rate=example.rate,
         rate_source="the simulation" if example.rate else "",

@@ -184,7 +184,9 @@ def count_directions(tiles: Array) -> int:
     weights = weights / weights.sum()
     count = 0
     # Take the fullest narrow cone, and clear a wider one around it, until none holds 2%.
-    while (near := (angles < 0.06) @ weights).max() > 0.02:
-        weights = weights * (angles[near.argmax()] > 0.2)
-        count = count + 1
+    cones = angles < 0.06
+    while (cones @ weights).max() > 0.02:
+        fullest = np.argmax(cones @ weights)
+        weights = weights * (angles[fullest] > 0.2)
+        count += 1
     return count

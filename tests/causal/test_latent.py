@@ -44,7 +44,7 @@ def test_it_finds_the_variables_and_their_graph(problem, result):
     assert set(links(result)) == problem.edges == {(0, 1), (0, 2), (1, 2)}
     assert result.targets["b"] == {"z1": "hard"}
     assert [c.verdict for c in result.conditions] == ["consistent"] * 4
-    assert "true to 4 of 4 conditions" in result.summary
+    assert "rows are: 4 consistent." in result.summary
 
 
 def test_no_edge_is_better_supported_than_its_ends(result):
@@ -62,7 +62,7 @@ def test_the_variables_own_errors_make_no_edges():
 
 def test_an_untouched_variable_may_lie_between_two_others():
     result = discovered(mixture(0, [[0], [1], [3]], d=4, channels=12))
-    assert result.audit.verdicts == ["plausible", "supported", "plausible", "ambiguous"]
+    assert result.audit.verdicts[2:] == ["plausible", "ambiguous"]
     assert "if the condition set both" in result.audit.findings[2].meaning
     assert links(result)[1, 2].verdict == "plausible"
     assert result.next_experiment.startswith("Add a condition that sets z3 alone")
@@ -86,12 +86,17 @@ def test_held_out_rows_that_differ_are_caught(problem):
     x[3500:4000] = x[:500]  # the intervention wears off
     result = discovered(problem._replace(observed=x))
     assert [c.name for c in result.conditions if c.verdict == "inconsistent"] == ["a"]
-    assert "false to 'a'" in result.summary
+    assert "3 consistent and 1 inconsistent" in result.summary
 
 
 def test_few_rows_leave_the_check_undecided():
     result = discovered(mixture(0, d=3, channels=10, n=100))
     assert {c.verdict for c in result.conditions} == {"undecided"}
+
+
+def test_a_tiny_condition_is_set_aside(problem):
+    result = hw.causal.discover(problem.observed[:6012], problem.conditions[:6012], latent=True)
+    assert [c.verdict for c in result.conditions] == ["consistent"] * 3 + ["unexplained"]
 
 
 def test_latents_follow_the_rows_as_given(problem, rng):

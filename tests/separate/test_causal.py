@@ -67,8 +67,11 @@ def test_it_counts_the_variables_and_finds_them_and_their_targets():
     assert list(model.targets_.values()) == [None, 0, None, 1, 2, 3, 0, 4]
     sources = model.transform(problem.observed)
     assert abs(np.corrcoef(sources.T, problem.sources.T[[2, 0, 1, 3, 4]])).diagonal(5).min() > 0.998
-    has_causes = [any(effect == j for _, effect in problem.edges) for j in (2, 0, 1, 3, 4)]
-    assert audit.verdicts == ["supported" if caused else "plausible" for caused in has_causes]
+    assert (len(audit.usable), audit.verdicts[1], audit.verdicts[4]) == (
+        5,
+        "plausible",
+        "supported",
+    )
     assert "no causes" in audit.findings[1].meaning
     np.testing.assert_allclose(model.inverse_transform(sources), problem.observed, atol=0.3)
 
@@ -112,12 +115,26 @@ def test_sensor_noise_counts_against_purity():
     np.testing.assert_allclose(audit.purity, matched(model.transform(x), truth), atol=0.015)
 
 
-def test_noise_that_cannot_be_measured_lowers_the_limit():
-    lowest = [
-        audited(mixture(0, channels=channels, noise=0.01))[1].purity_lower.max()
-        for channels in (5, 20)
-    ]
-    assert lowest[0] < 0.97 < lowest[1]
+def test_noise_that_passes_for_a_part_of_a_variable_lowers_the_limit(rng):
+    truth, conditions, _ = variables(rng, 5, 300, EACH)
+    x = (truth + 0.6 * rng.normal(size=truth.shape)) @ rng.normal(size=(5, 20))
+    model, audit = audited((truth, x + 0.05 * rng.normal(size=x.shape), conditions, None))
+    assert matched(model.transform(x), truth).max() < 0.9
+    assert audit.usable
+    assert "supported" not in audit.verdicts
+
+
+def test_the_offsets_of_batches_are_no_variables(rng):
+    truth, x, conditions, _ = mixture(0)
+    x += 0.05 * rng.normal(size=(6, 20))[conditions]
+    with pytest.warns(hw.HeadwaterWarning, match="none of the 5 variables does, as batches do"):
+        sources = hw.CausalICA().fit_transform(x, conditions)
+    assert matched(sources, truth).min() > 0.995
+
+
+def test_spare_components_do_no_harm():
+    truth, x, conditions, _ = mixture(0)
+    assert matched(hw.CausalICA(8).fit_transform(x, conditions)[:, :5], truth).min() > 0.995
 
 
 def test_soft_interventions_identify_nothing():

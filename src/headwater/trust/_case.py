@@ -124,7 +124,8 @@ class AuditCase:
                 )
             most = max(most // model.n_views_, MOST_ROWS_COMPARED // 10)
             width = model.n_components_
-        check_auditable(rows, model.n_components_ if assumed.trained else width)
+        whitens_channels = assumed.independent and not assumed.trained
+        check_auditable(rows, width if whitens_channels else model.n_components_)
         if isinstance(model, Foreign):
             model = model.probed(data, auxiliary, stretches(rows, _ROWS_PROBED))
             assumed = model.assumptions(criteria)

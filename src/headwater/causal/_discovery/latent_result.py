@@ -139,11 +139,10 @@ class LatentDiscovery(Discovery):
         if not self.audit.usable:
             return f"None of {count} is identified. {self.audit.findings[0].meaning}"
         checks = Counter(condition.verdict for condition in self.conditions)
-        wrong = [c.name for c in self.conditions if c.verdict == "inconsistent"]
+        outcomes = listing(f"{number} {verdict}" for verdict, number in checks.most_common())
         return (
-            f"The data hold {count}: {tally}. {super().summary} On held-out rows, the model is "
-            f"true to {checks['consistent']} of {len(self.conditions)} conditions"
-            + (f", and false to {quoted(wrong)}." if wrong else ".")
+            f"The data hold {count}: {tally}. {super().summary} Against the model, the conditions' "
+            f"held-out rows are: {outcomes}."
         )
 
     def _draw_patterns(self, figure: "Figure") -> None:

@@ -82,7 +82,7 @@ class _Fit:
     entry: Frame | Reduction
     flow: "Params"  # None for linear mixing
     codes: Array
-    noise: Array | None
+    noise: Array
     seen: int
     mechanisms: TargetFit
 
@@ -157,7 +157,6 @@ class CausalICA(ImageSeparator):
         "mixing_kind_": str,
         "_learned": bool,  # whether the entry is a learned reduction
         "_seen": int,  # how many variables the data seem to hold
-        "_noise_is_known": bool,
         "_noise": ("n_components_", "n_components_"),  # the sensors', in the components
         "patterns_": ("n_features_in_", "n_components_"),
     }
@@ -263,8 +262,7 @@ class CausalICA(ImageSeparator):
         self._target = fit.mechanisms.target.tolist()
         self._seen = fit.seen
         self._learned = isinstance(fit.entry, Reduction)
-        self._noise_is_known = fit.noise is not None
-        self._noise = 0 * unmixing if fit.noise is None else unmixing @ fit.noise @ unmixing.T
+        self._noise = unmixing @ fit.noise @ unmixing.T
 
     def _warn_of_small_conditions(self, rows: Array) -> None:
         fewest = fewest_rows(self.n_components_)
@@ -345,8 +343,7 @@ class CausalICA(ImageSeparator):
     def identified(self, sources: Array, conditions: pd.DataFrame) -> Identified:
         labels = _condition_labels(conditions)
         order = _control_first(labels, self.conditions_[0])
-        noise = self._noise if self._noise_is_known or self._flow is not None else None
-        return identify(sources, pd.Index(order).get_indexer(labels), noise)
+        return identify(sources, pd.Index(order).get_indexer(labels), self._noise)
 
     def _unfitted(self) -> Self:
         copy = super()._unfitted()
@@ -421,4 +418,5 @@ def _nonlinear_fit(
     start = linear.entry if is_flat else replace(blank, latent=count)
     entry, flow = fit_flow(start, data, label, effort, rng)
     codes = flows.forward(flows.FREE_FORM, flow, entry.apply(data))
-    return _Fit(entry, flow, codes, None, seen, fit_mechanisms(codes, label, None))
+    noise = np.zeros((codes.shape[1],) * 2)  # the audit measures what a reduction lets through
+    return _Fit(entry, flow, codes, noise, seen, fit_mechanisms(codes, label, noise))

@@ -4,7 +4,7 @@ import numpy as np
 
 from headwater.core.arrays import Array, cross_correlation
 from headwater.separate._causal.mechanisms import TargetFit, fit_mechanisms, gains, mirrored
-from headwater.separate._causal.moments import TOLERANCE
+from headwater.separate._causal.moments import TOLERANCE, ConditionMoments
 from headwater.separate.contract import Identified
 
 # In nats a row. Noise, or a flow that is not quite right, can pass for a smaller cut.
@@ -28,8 +28,9 @@ def _mirrors(fit: TargetFit) -> tuple[Array, Array]:
     return fits, np.einsum("kij,kj->ki", terms.precisions, mirror)
 
 
-def identify(sources: Array, label: Array, noise: Array | None) -> Identified:
+def identify(sources: Array, label: Array, noise: Array) -> Identified:
     """Fit the mechanisms again to a model's sources, which may be of rows that it never saw."""
+    sources = sources.astype(np.float64)
     fit = fit_mechanisms(sources, label, noise)
     d = sources.shape[1]
     (weights, cuts) = fit.freed()
@@ -53,15 +54,15 @@ def identify(sources: Array, label: Array, noise: Array | None) -> Identified:
     members = fit.target == match.argmax(axis=1)[:, None]  # (components, conditions)
     touched = members.any(axis=1)
     cut = members @ is_cut
-    # A variable that is set still holds its noise.
-    variances = np.array([sources[label == k].var(axis=0) for k in range(len(fit.target))])
-    most_noise = np.where(members, variances.T, 1).min(axis=1)
+    # Noise that a variable brings with it passes for a part of it. But nothing else can predict it.
+    precisions = ConditionMoments.of(sources, label).precisions[fit.white.usable]
+    most_noise = 1 / precisions.diagonal(axis1=1, axis2=2).max(axis=0, initial=1)
     return Identified(
         touched=touched,
         cut=cut,
         sure=members @ is_sure,
         soft=touched & ~cut & (cut.sum() < _LEAST_HARD * touched.sum()),
         agreement=np.where(members, agreement, 1).min(axis=1) * match.max(axis=1),
-        noise=np.zeros(d) if noise is None else noise.diagonal(),
-        most_noise=most_noise if noise is None else noise.diagonal(),
+        noise=noise.diagonal(),
+        most_noise=most_noise,
     )

@@ -71,7 +71,7 @@ def mirrored(white: ConditionMoments, directions: Array) -> Array:
     """
     change = white.squares - np.eye(white.width)
     along = _form(change, directions)[:, None] * directions / 2
-    return _unit(np.einsum("kij,kj->ki", change, directions) - along)
+    return _unit(np.einsum("kij,kj->ki", change, directions) - along + 1e-12 * directions)
 
 
 def _misfit_limits(white: ConditionMoments) -> Array:
@@ -238,17 +238,17 @@ class TargetFit:
         return np.vstack([*rows, np.linalg.svd(taken)[2][len(taken) :]]) @ self.noise_terms
 
 
-def fit_mechanisms(codes: Array, label: Array, noise: Array | None) -> TargetFit:
+def fit_mechanisms(codes: Array, label: Array, noise: Array) -> TargetFit:
     """Fit rows whose `label` is 0 for the control, and whose sensor noise has this covariance.
 
     Conditions that the joint fit does not explain are set aside, the worst first.
     """
     moments = ConditionMoments.of(codes, label)
+    moments.covariances[~moments.usable] = moments.pooled()  # theirs may be singular
     kurtoses = moments.kurtoses(codes, label)
     kurtosis = float(np.average(kurtoses, weights=moments.rows))
     # Heavy tails make a covariance less certain, as fewer rows would (Browne, 1984).
-    moments = replace(moments, rows=moments.rows / kurtoses.clip(1))
-    moments = moments if noise is None else replace(moments, noise=noise)
+    moments = replace(moments, rows=moments.rows / kurtoses.clip(1), noise=noise)
     whitening = whitener(moments.covariances[0]).T
     target, rotation = _proposal(moments.through(whitening, moments.means[0]))
     start = rotation @ whitening

@@ -45,7 +45,7 @@ class ConditionMoments:
     def precisions(self) -> Array:
         return np.linalg.inv(self.covariances)
 
-    @cached_property
+    @property
     def squares(self) -> Array:
         """The second moments about 0."""
         return self.covariances + self.means[:, :, None] * self.means[:, None]

@@ -7,6 +7,7 @@ from scipy.special import chdtri
 from sklearn.utils.extmath import randomized_svd
 
 from headwater.core.arrays import Array
+from headwater.core.errors import warn
 from headwater.core.stats.whitening import whiten
 from headwater.separate._causal.moments import LEVEL, TOLERANCE, ConditionMoments
 from headwater.separate._flows.frames import Frame, channel_frame
@@ -21,7 +22,7 @@ _CLEAR = 2.0  # a direction with this many times the variance of noise is a vari
 
 class Subspace(NamedTuple):
     entry: Frame
-    noise: Array | None  # its covariance in the subspace; None if no channel is spare to show it
+    noise: Array  # its covariance in the subspace; 0 if no channel is spare to show it
     seen: int  # how many variables the data seem to hold
 
 
@@ -41,22 +42,23 @@ def _factors(covariance: Array, count: int, noise: Array) -> tuple[Array, Array,
     return noise, strengths[:-count], matrix[::-1]
 
 
-def _is_alike(rest: ConditionMoments) -> bool:
-    """Whether each direction has one mean and one variance under every condition."""
+def _differences(rest: ConditionMoments) -> Array:
+    """Whether some condition differs from the control in these directions' variances; and means."""
     variances = rest.covariances.diagonal(axis1=1, axis2=2)
     ratios = variances / variances[0]
     shifts = (rest.means - rest.means[0]) ** 2 / variances[0]
-    nats = (ratios + shifts - 1 - np.log(ratios)).sum(axis=1) / 2
-    return bool((nats < rest.chance(2 * rest.width) + TOLERANCE).all())
+    nats = np.sum([ratios - 1 - np.log(ratios), shifts], axis=2) / 2
+    return (nats > rest.chance(rest.width) + TOLERANCE).any(axis=1)
 
 
-def _by_factors(channels: ConditionMoments) -> tuple[Array, float | None, int]:
+def _by_factors(channels: ConditionMoments) -> tuple[Array, float, int]:
     """Rows for every direction, strongest first; the noise's variance in each; and the count.
 
-    That is the fewest factors that leave only noise: uncorrelated between the channels, and the
-    same under every condition. With too few channels to test the first, what is left must be faint.
+    That is the fewest factors that leave only noise: uncorrelated between the channels, and as
+    large under every condition. With too few channels to test the first, what is left must be
+    faint and unmoved. Only variation within conditions counts, so a batch's offset is no variable.
     """
-    covariance = channels.pooled()
+    covariance = np.average(channels.covariances, axis=0, weights=channels.rows)
     width = channels.width
     variances, axes = np.linalg.eigh(covariance)
     # What the other channels cannot predict of one is at least its noise (Guttman, 1954).
@@ -64,7 +66,8 @@ def _by_factors(channels: ConditionMoments) -> tuple[Array, float | None, int]:
     strengths = np.linalg.eigvalsh(covariance / np.sqrt(np.outer(noise, noise)))
     for count in range(max((strengths > _CLEAR).sum(), 1), width):
         spare = width - count
-        if spare**2 > width + count:  # Ledermann's bound
+        is_testable = spare**2 > width + count  # Ledermann's bound
+        if is_testable:
             noise, left, matrix = _factors(covariance, count, noise)
             by_chance = chdtri(spare * (spare + 1) / 2, LEVEL) / (2 * channels.rows.sum())
             is_noise = (left - 1 - np.log(left)).sum() / 2 < by_chance + TOLERANCE
@@ -72,9 +75,16 @@ def _by_factors(channels: ConditionMoments) -> tuple[Array, float | None, int]:
             left = variances[:spare]
             matrix = axes.T[::-1]
             is_noise = left.max() < _FAINT * min(variances[spare], _FAINT)
-        if is_noise and _is_alike(channels.through(matrix[count:])):
+        spreads_differ, means_differ = _differences(channels.through(matrix[count:]))
+        if is_noise and not spreads_differ and (is_testable or not means_differ):
+            if means_differ:
+                warn(
+                    f"The conditions also shift the channels in ways that none of the {count} "
+                    "variables does, as batches do. Correct for that if you can: the part of such "
+                    "a shift that lies along the variables counts as a change in them."
+                )
             return matrix, left.mean(), count
-    return axes.T[::-1], None, width
+    return axes.T[::-1], 0.0, width
 
 
 def _of_many_channels(standard: Array, asked: int | None) -> tuple[Array, float, int]:
@@ -92,7 +102,6 @@ def linear_subspace(
     data: Array, label: Array, standard: Array, scale: Array, asked: int | None, names: list[str]
 ) -> Subspace:
     """`standard` is the data, centred and divided by `scale`."""
-    level: float | None
     if data.shape[1] > MOST_VARIABLES:
         matrix, level, seen = _of_many_channels(standard, asked)
         forward = matrix[: asked or seen] / np.where(scale > 0, scale, np.inf)
@@ -107,5 +116,6 @@ def linear_subspace(
     mean = data.mean(axis=0, dtype=np.float64)
     codes = standard @ (forward * scale).T
     backward = np.linalg.solve(codes.T @ codes, codes.T @ standard).T * scale[:, None]
-    noise = None if level is None else level * np.eye(len(forward))
+    # A direction that is all noise would have nothing left.
+    noise = level * np.eye(len(forward)) * (len(forward) <= seen)
     return Subspace(Frame(mean, forward, backward), noise, seen)

@@ -48,6 +48,12 @@ def test_planted_axes_recur_and_gaussian_ones_do_not(planted):
         hw.find_axes(table, labels=["a", "b"])
 
 
+def test_axes_that_hold_much_noise_are_not_supported(rng):
+    noisy = rng.exponential(size=(4000, 2)) + 0.7 * rng.normal(size=(4000, 2))
+    result = hw.find_axes(noisy @ rng.normal(size=(2, 2)))
+    assert [axis.verdict for axis in result.axes] == ["plausible"] * 2
+
+
 def test_repeated_rows_do_not_make_noise_recur(rng):
     once = rng.normal(size=(300, 8))
     assert max(axis.recurrence for axis in hw.find_axes(np.tile(once, (8, 1))).axes) < 0.8

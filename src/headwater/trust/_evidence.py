@@ -73,7 +73,7 @@ class Evidence:
 
     def sign(self, name: str, values: Array, cause: Cause | None = None) -> None:
         self.signs[name] = values[: self.count].clip(0)
-        if cause:
+        if cause and (self.case.assumed.independent or cause == "noise"):
             self.causes[name] = cause
 
     def at_most(self, name: str, values: Array, limits: Array | float) -> None:
@@ -181,8 +181,9 @@ def _changes(evidence: Evidence, sources: Array) -> None:
     shares = _dependence.correlated_within(parts, evidence.rng).sum(axis=2)
     change = Excess.of(shares, evidence.criteria.alpha / evidence.count).certain
     evidence.sign("changed", change, "changing mixing")
-    kept = np.sqrt(1 - change.clip(0, 1))
-    evidence.at_least("persistence", kept, evidence.criteria.persistence)
+    if evidence.case.assumed.independent:
+        kept = np.sqrt(1 - change.clip(0, 1))
+        evidence.at_least("persistence", kept, evidence.criteria.persistence)
 
 
 def _in_patches(evidence: Evidence, tiles: Array, weights: Array | None, bounds: Array) -> None:
@@ -203,7 +204,7 @@ def _in_patches(evidence: Evidence, tiles: Array, weights: Array | None, bounds:
     limits = delay.limit(criteria.delay)
     delayed = float(np.mean(delay.value > limits))
     evidence.echoes = delayed > _NEARLY_ALL
-    if delayed > _MOST:
+    if delayed > _MOST and evidence.case.assumed.independent:
         evidence.at_most("delay", delay.value, limits)
     elif weights is not None and len(limits) <= _MOST_COUNTED and blend.certain.any():
         directions = _patches.count_directions(tiles)
@@ -408,8 +409,9 @@ def gather(case: AuditCase, criteria: Criteria, rng: np.random.Generator) -> Evi
     cues = case.assumed.identified_by
     if case.assumed.measure:
         _by_the_model(evidence)
-    elif case.assumed.independent:
-        _independence(evidence)
+    elif "mechanisms" not in cues:  # causes predict each other, which these would take for blends
+        if case.assumed.independent:
+            _independence(evidence)
         _noise_and_blends(evidence)
     telling_apart = {"shape": _by_shape, "views": _by_views, "mechanisms": _by_mechanisms}
     if not case.nonlinear:

@@ -63,12 +63,10 @@ class Shared:
     count: int
 
     def init(self, views: int, d: int, rng: np.random.Generator) -> Params:
-        shape, place = (self.count, d, 1), np.linspace(-1, 1, self.count)[:, None, None]
-        mixture = {
-            "weight": np.zeros(shape),
-            "centre": 0.3 * rng.normal(size=shape),
-            "spread": np.zeros(shape) + 0.5 * place - 0.4,
-        }
+        shape = (self.count, d, 1)
+        logits = np.zeros(shape)
+        log_deviations = logits + np.linspace(-0.9, 0.1, self.count)[:, None, None]
+        mixture = np.stack([logits, 0.3 * rng.normal(size=shape), log_deviations])
         return {"law": mixture, "noise": np.full((views, d, 1), -0.5)}
 
     def log_prob(self, params: Params, y: Tensor, given: Batch) -> Tensor:
@@ -81,13 +79,11 @@ class Shared:
             precision = jnp.concatenate([precision, given["anchor_precision"][None]])
         total = precision.sum(axis=0)
         mean = (precision * y).sum(axis=0) / total
-        mixture = params["law"]
-        variance = jnp.exp(2 * mixture["spread"]) + 1 / total
-        terms = ((mean - mixture["centre"]) ** 2 / variance + jnp.log(variance)) / 2
+        logits, means, log_deviations = params["law"]
+        variance = jnp.exp(2 * log_deviations) + 1 / total
+        terms = ((mean - means) ** 2 / variance + jnp.log(variance)) / 2
         scatter = (precision * (y - mean) ** 2).sum(axis=0) + jnp.log(total)
-        return (
-            _log_sum_exp(jax.nn.log_softmax(mixture["weight"], 0) - terms) - scatter / 2 - constant
-        )
+        return _log_sum_exp(jax.nn.log_softmax(logits, 0) - terms) - scatter / 2 - constant
 
 
 @dataclass(frozen=True)
@@ -141,10 +137,8 @@ class Agreement:
         views, _, count = y.shape
         ridges = params["inner"] * y[:, :, None] + params["bias"]
         features = params["outer"] @ (ridges * jax.lax.rsqrt(1 + ridges**2))
-        level, features = (
-            features[:, :, 0].sum(axis=1),
-            features[:, :, 1:].reshape(views, -1, count),
-        )
+        level = features[:, :, 0].sum(axis=1)
+        features = features[:, :, 1:].reshape(views, -1, count)
         features *= present[:, None]
         closeness = jnp.exp(2 * params["closeness"])
         weight, others = closeness * present[:, None], present.sum(axis=0) - present
@@ -174,33 +168,32 @@ def entanglement(y: Tensor, present: Tensor) -> Tensor:
     both = jnp.concatenate([y, _standard(jnp.sqrt(y * y + 0.25), present[:, None])], axis=1)
     count = jnp.maximum(present.sum(axis=1), 1)[:, None, None]
     apart = np.tile(1 - np.eye(d, dtype=np.float32), (2, 2))
-    return ((both @ both.swapaxes(1, 2) / count * apart) ** 2).sum() / (2 * len(y))
+    return ((both @ both.mT / count * apart) ** 2).sum() / (2 * len(y))
 
 
 @dataclass(frozen=True)
 class EncodedViews:
     """An encoder for each view, with `entanglement` as the penalty.
 
-    Views with equal coders form a group, whose parameters and rows "x0", "x1"... are stacked. A
-    coder of None passes on sources that are already known. The objective is nearly flat along a
-    rotation of all views at once, and steep along that of one, so "turn" mixes all alike.
+    Neighbouring views with equal coders form a group, whose parameters and rows "x0", "x1"... are
+    stacked. An "anchor" is a last view that holds known sources. The objective is nearly flat along
+    a rotation of all views at once, and steep along that of one, so "turn" mixes all alike.
     """
 
-    coders: tuple[Coder | None, ...]
+    coders: tuple[Coder, ...]
     density: Agreement = Agreement()
 
     def __call__(self, params: Params, batch: Batch) -> tuple[Tensor, Tensor]:
-        def through(coder: Coder | None, weights: Params, x: Tensor) -> Tensor:
-            if coder is None:
-                return x
-            return jax.lax.map(lambda view: coder.encode(*view)[: coder.latent], (weights, x))
+        def encoded(k: int, coder: Coder) -> Tensor:
+            group = (params["views"][k], batch[f"x{k}"])
+            return jax.lax.map(lambda view: coder.encode(*view)[: coder.latent], group)
 
-        groups = enumerate(zip(self.coders, params["views"], strict=True))
-        y = jnp.concatenate(
-            [through(coder, weights, batch[f"x{k}"]) for k, (coder, weights) in groups]
-        )
+        y = jnp.concatenate([encoded(k, coder) for k, coder in enumerate(self.coders)])
+        y += params["turn"] @ y
+        if "anchor" in batch:
+            y = jnp.concatenate([y, batch["anchor"][None]])
         present = batch["present"]
-        y = _standard(y + params["turn"] @ y, present[:, None])
+        y = _standard(y, present[:, None])
         loss = self.density.losses(params["density"], y, present)
         return loss, entanglement(y, present) + 0 * loss
 

@@ -161,9 +161,7 @@ def _apply_to_views(
         elif picks is None:
             given.write_result(stage, model.transform_view(views[0], view))
         else:
-            only = [
-                views[0] if k == model.view(view).index else None for k in range(model.n_views_)
-            ]
+            only = [views[0] if k == view else None for k in range(model.n_views_)]
             given.write_result(stage, model.remove(only, picks)[view])
 
 
@@ -254,7 +252,9 @@ def apply_model(
             "--mask is for a NIfTI run that is added. The model has the others' masks."
         )
     if view is not None:
-        reading, fitted = replace(reading, join="views"), fitted[model.view(view).index :][:1]
+        model.view(view)  # which refuses a view that it lacks
+        reading = replace(reading, join="views")
+        fitted = fitted[view : view + 1]
 
     with scratch_near(out):
         options = FitOptions(mask=mask, audit="none")

@@ -169,20 +169,15 @@ def _solver(parts: list[Array], noise: list[Array] | None, ties: list[Array] | N
         features = rows * scale
         if penalties.tie and links is not None:
             links = links * scale
-            root = whitener(
-                np.diag(np.full(len(links), 1 / penalties.tie, links.dtype)) - links @ links.T
-            )
+            root = whitener(np.eye(len(links), dtype=dtype) / penalties.tie - links @ links.T)
             vectors = _leading_axes(np.hstack([features, features @ links.T @ root]), count)
             vectors = vectors[: ends[-1]] + links.T @ (root @ vectors[ends[-1] :])
         else:
             vectors = _leading_axes(features, count)
         # Each component gets variance 1 in the mean over the views.
-        pieces = np.split(vectors * scale[:, None], ends[:-1])
-        variance = np.mean(
-            [(x @ w) ** 2 for x, w in zip(np.split(rows, ends[:-1], 1), pieces, strict=True)],
-            axis=(0, 1),
-        )
-        return [a @ w / np.sqrt(variance + 1e-30) for a, w in zip(axes, pieces, strict=True)]
+        each = list(map(np.matmul, axes, np.split(vectors * scale[:, None], ends[:-1])))
+        variance = (_components(parts, each) ** 2).mean(axis=(0, 2))
+        return [matrix / np.sqrt(variance + 1e-30) for matrix in each]
 
     return weights
 
@@ -194,7 +189,7 @@ class _Fold(NamedTuple):
 
 
 def _components(parts: list[Array], weights: list[Array]) -> Array:
-    return np.stack([(part @ matrix).T for part, matrix in zip(parts, weights, strict=True)])
+    return np.stack(list(map(np.matmul, parts, weights))).mT
 
 
 def _held_out(folds: Sequence[_Fold], penalties: Penalties, count: int) -> ViewStack:
@@ -257,7 +252,7 @@ def fit_canonical(
     views: Sequence[View],
     directions: Sequence[Directions],
     count: int,
-    trials: Sequence[Trials] | None = None,
+    trials: Sequence[Trials] = (),
     known: Penalties | None = None,
     validate: bool = True,
 ) -> Canonical:
@@ -276,13 +271,12 @@ def fit_canonical(
         noise = [view.coordinates(view.coordinates(subject.noise()).T) for subject, view in pairs]
         return _solver(coordinates([subject.average() for subject in subjects]), noise, ties)
 
-    parts = [
-        v.spread(x, 0.0) for v, x in zip(views, coordinates([v.values for v in views]), strict=True)
-    ]
+    centred = coordinates([view.values for view in views])
+    parts = [view.spread(part, 0.0) for view, part in zip(views, centred, strict=True)]
     splits = min(_FOLDS, *(subject.fewest for subject in trials)) if trials else 0
     folds: list[_Fold] = []
     shifted: list[_Fold] = []
-    if trials and splits > 1:
+    if splits > 1:
         solve = of_trials(trials)
         for k in range(splits):
             unseen = coordinates([subject.fold(k, splits, True).average() for subject in trials])

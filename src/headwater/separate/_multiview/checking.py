@@ -1,13 +1,13 @@
 """Whether some views can be fitted together, and with how many components."""
 
 from collections.abc import Sequence
-from itertools import combinations
+from itertools import combinations, compress
 from math import ceil
 
 import numpy as np
 from scipy.sparse.csgraph import connected_components
 
-from headwater.core.arrays import Array, standardise
+from headwater.core.arrays import Array, extremes, standardise
 from headwater.core.errors import InputError, counted, listing, warn
 from headwater.core.validation import MAX_CHANNELS, check_count, check_shape
 from headwater.separate._multiview.canonical import Directions
@@ -16,56 +16,71 @@ from headwater.separate.views import CHANCE, FEWEST_ROWS_IF_WIDE, MAX_VIEWS, Vie
 
 MAX_WIDTH = 4096  # the views' components, all counted
 _MOST_VALUES_IF_WIDE = 2**29  # such a view is decomposed in memory: 4 GB
+_ROWS_COMPARED = 2000
 _MOST_REMIXED = 128  # channels; wider views are only compared for being equal
 
 
-def surveyed(view: View, name: str, refitting: bool = False) -> Directions:
+def surveyed(view: View, refitting: bool = False) -> Directions:
     rows, channels = view.values.shape
     if rows < (2 if refitting else FEWEST_ROWS_IF_WIDE) and channels >= rows:
         try:
             check_shape(rows, channels)
         except InputError as error:
-            raise InputError(f"In {name}: {error}") from None
+            raise InputError(f"In {view.name}: {error}") from None
     if channels > MAX_CHANNELS and rows * channels > _MOST_VALUES_IF_WIDE:
         raise InputError(
-            f"{name.capitalize()} has {rows:,} rows of {channels:,} channels. With over "
+            f"{view.name.capitalize()} has {rows:,} rows of {channels:,} channels. With over "
             f"{MAX_CHANNELS:,} channels the limit is {_MOST_VALUES_IF_WIDE:,} values. Choose fewer."
         )
     directions = Directions.of(view.values)
     if directions.rank == 0:
-        raise InputError(f"Every channel of {name} is constant. Leave that view out.")
+        raise InputError(f"Every channel of {view.name} is constant. Leave that view out.")
     if directions.white:
-        labels = [f"{label} of {name}" for label in view.observed.labels()]
+        labels = [f"{label} of {view.name}" for label in view.observed.labels()]
         warn_of_glitch(view.values, directions.white, labels)
     return directions
 
 
-def check_distinct(views: Sequence[View], names: Sequence[str]) -> None:
+def rank_of(view: View) -> int:
+    """Images are not whitened, so their pixels that change are counted."""
+    if not view.image:
+        return surveyed(view).rank
+    changing = len(view.values) and np.count_nonzero(np.subtract(*extremes(view.values)))
+    if not changing:
+        raise InputError(f"Every image of {view.name} is the same. Leave that view out.")
+    return int(changing)
+
+
+def check_distinct(views: Sequence[View]) -> None:
     """Refuse a view that is another one, or a linear remix of it."""
-    some = np.arange(0, len(views[0].present), ceil(len(views[0].present) / 2000))
+    length = len(views[0].present)
+    some = np.arange(0, length, ceil(length / _ROWS_COMPARED))
     rng = np.random.default_rng(0)
-    for a, b in combinations(range(len(views)), 2):
-        rows = some[views[a].present[some] & views[b].present[some]]
+    for a, b in combinations(views, 2):
+        rows = some[a.present[some] & b.present[some]]
         if len(rows) < 4:
             continue
-        narrow, wide = sorted((views[a].at(rows), views[b].at(rows)), key=lambda x: x.shape[1])
+        narrow, wide = sorted((a.at(rows), b.at(rows)), key=lambda x: x.shape[1])
         same = np.array_equal(narrow, wide)
         if not same and len(rows) >= 2 * wide.shape[1] + 4 and wide.shape[1] <= _MOST_REMIXED:
             wide, probe = standardise(wide), standardise(narrow) @ rng.normal(size=narrow.shape[1])
             same = (probe - wide @ np.linalg.lstsq(wide, probe)[0]).var() < 1e-6 * probe.var()
         if same:
             raise InputError(
-                f"{names[a].capitalize()} and {names[b]} are identical, or one is a linear remix "
+                f"{a.name.capitalize()} and {b.name} are identical, or one is a linear remix "
                 "of the other. Views must differ by noise of their own, so leave one out."
             )
 
 
-def checked_count(asked: int | None, ranks: dict[str, int], channels: int) -> int:
-    name = min(ranks, key=ranks.__getitem__)
-    count = ranks[name] if asked is None else check_count("n_components", asked)
-    if count > ranks[name]:
+def checked_count(asked: int | None, views: Sequence[View], ranks: Sequence[int]) -> int:
+    """How many components to fit: by default, the lowest of the views' `ranks`."""
+    rank = min(ranks)
+    name = views[ranks.index(rank)].name
+    channels = min(view.values.shape[1] for view in views)
+    count = rank if asked is None else check_count("n_components", asked)
+    if count > rank:
         raise InputError(
-            f"{count} components were asked for, but {name} has rank {ranks[name]}, and no view "
+            f"{count} components were asked for, but {name} has rank {rank}, and no view "
             "can show more sources than that. Ask for fewer, or leave that view out."
         )
     if asked is None and count < channels:
@@ -84,47 +99,36 @@ def check_width(views: int, count: int) -> None:
         )
 
 
-def check_overlap(name: str, overlap: int, count: int) -> None:
-    if overlap < 2 * count + 8:
-        raise InputError(
-            f"{name.capitalize()} is present together with another view in "
-            f"{counted(overlap, 'row')}, and aligning it takes at least {2 * count + 8}. Leave "
-            "it out, or record the views together."
-        )
-
-
-def _check_linked(present: Array, count: int) -> None:
-    groups, group = connected_components(present @ present.T >= 2 * count + 8)
+def check_together(views: Sequence[View], count: int) -> int:
+    """Refuse views that nothing aligns. Return the number of rows that have two or more."""
+    check_width(len(views), count)
+    needed = 2 * count + 8
+    present = np.array([view.present for view in views], np.float64)
+    together = present.sum(axis=0) > 1
+    for view, overlap in zip(views, present @ together, strict=True):
+        if overlap < needed:
+            raise InputError(
+                f"{view.name.capitalize()} is present together with another view in "
+                f"{counted(int(overlap), 'row')}, and aligning it takes at least {needed}. Leave "
+                "it out, or record the views together."
+            )
+    groups, group = connected_components(present @ present.T >= needed)
     if groups > 1:
         raise InputError(
             f"Views {listing(np.flatnonzero(group == group[0]))} are hardly ever present "
             "together with the others, so nothing aligns the two groups. Fit each on its own."
         )
-
-
-def warn_if_unshared(significance: Array, names: Sequence[str]) -> None:
-    """From each view's held-out correlations with the others, (views, d), in standard errors."""
-    significance = significance.max(axis=1)
-    apart = [name for name, errors in zip(names, significance, strict=True) if errors < CHANCE]
-    if apart:
-        who = (
-            "The views"
-            if len(apart) == len(names)
-            else f"{listing(apart).capitalize()}, and the rest,"
-        )
-        warn(
-            f"{who} seem to share nothing: held-out correlations reach {significance.min():.1f} "
-            f"standard errors, and chance reaches {CHANCE}. Check that row i is the same moment in "
-            "every view, or leave out those that share nothing."
-        )
-
-
-def check_together(views: Sequence[View], count: int) -> int:
-    """The number of rows in which two or more are present."""
-    check_width(len(views), count)
-    present = np.array([view.present for view in views], np.float64)
-    together = present.sum(axis=0) > 1
-    for k, overlap in enumerate(present @ together):
-        check_overlap(f"view {k}", int(overlap), count)
-    _check_linked(present, count)
     return int(together.sum())
+
+
+def warn_if_unshared(views: Sequence[View], significance: Array) -> None:
+    """From each view's best held-out correlation with the others, in standard errors."""
+    apart = [view.name for view in compress(views, significance < CHANCE)]
+    if apart:
+        some = f"{listing(apart).capitalize()}, and the rest,"
+        warn(
+            f"{'The views' if len(apart) == len(views) else some} seem to share nothing: held-out "
+            f"correlations reach {significance.min():.1f} standard errors, and chance reaches "
+            f"{CHANCE}. Check that row i is the same moment in every view, or leave out those that "
+            "share nothing."
+        )

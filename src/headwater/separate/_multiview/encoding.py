@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 from math import ceil
 
 import numpy as np
@@ -37,10 +38,10 @@ _ROWS_TO_TRAIN_ON = 3000  # with fewer, training goes back to its best held-out 
 Encoders = list[Params]  # one a view
 
 
-def loadings(stack: ViewStack, sees: Array) -> Array:
+def _loadings(stack: ViewStack) -> Array:
     """(views, d): each component's correlation with its source, by a one-factor fit."""
-    pairs = stack.pairs(sees)
-    correlations, loading = stack.correlations() * pairs, np.full((*sees.T.shape, 1), 0.7)
+    pairs = stack.pairs()
+    correlations, loading = stack.correlations() * pairs, np.full_like(pairs[..., :1], 0.7, float)
     for _ in range(200):
         step = correlations @ loading / np.maximum(pairs @ loading**2, 1e-12)
         loading = ((loading + step) / 2).clip(0.05, 0.9995)
@@ -70,13 +71,13 @@ def distinct_components(stack: ViewStack, rng: np.random.Generator) -> list[int]
         standardise(normal_scores(values.T[rows]))
         for values, rows in zip(stack.values, stack.present, strict=True)
     ]
-    overlap, apart = np.maximum(stack.overlap, 1), 1 - np.eye(len(scores))
+    weights = stack.pairs() / np.maximum(stack.overlap, 1)
     least = stack.least_sharing()
     while len(chosen) < d:
         left = np.zeros((d, *stack.present.shape))
         for view, values in enumerate(scores):
             left[:, view, stack.present[view]] = _unexplained(values, chosen, rng).T
-        common = (left @ left.swapaxes(1, 2) / overlap * apart).max(axis=(1, 2))
+        common = (left @ left.mT * weights).max(axis=(1, 2))
         if not (common > least).any():
             break
         chosen.append(int(np.where(common > least, common, 0).argmax()))
@@ -94,7 +95,7 @@ def local_rank(stack: ViewStack, rng: np.random.Generator) -> int:
     if len(a) < 10 * _NEIGHBOURS:
         return a.shape[1]
     near = KDTree(a).query(a[rng.integers(len(a), size=_PLACES)], _NEIGHBOURS)[1]
-    cross = (a[near] - a[near].mean(axis=1, keepdims=True)).swapaxes(1, 2) @ b[near]
+    cross = (a[near] - a[near].mean(axis=1, keepdims=True)).mT @ b[near]
     strengths = np.linalg.svd(cross, compute_uv=False)
     return int((np.median(strengths / strengths[:, :1], axis=0) > _THIN).sum())
 
@@ -105,6 +106,11 @@ def blank_for(view: View) -> Reduction:
     variance = column_variances(view.values, mean)
     scale = np.sqrt(variance if len(view.shape) == 1 else variance.mean() + 0 * variance)
     return Reduction(view.shape, 1, mean, scale * (scale > 1e-12 * np.abs(mean)))
+
+
+def _width(encoder: Params) -> int:
+    """How many components it gives."""
+    return len(encoder["exit"]["bias"]) // 2
 
 
 def _turned(encoder: Params, matrix: Array) -> Params:
@@ -122,13 +128,13 @@ class EncoderTraining:
     def __init__(
         self, views: Sequence[View], rng: np.random.Generator, anchor: View | None = None
     ) -> None:
-        self.views, self.anchor, self.rng = views, anchor, rng
-        self.anchors = [anchor] if anchor else []
+        self.views = views
+        self.anchor = anchor
+        self.rng = rng
         self.blanks = [blank_for(view) for view in views]
-        shapes = dict.fromkeys(view.shape for view in views)
-        self.groups = [[k for k, v in enumerate(views) if v.shape == shape] for shape in shapes]
-        each = [views[k] for group in self.groups for k in group] + self.anchors
-        self.present = np.stack([view.present for view in each])
+        # Neighbours of one shape share compiled code.
+        self.groups = [list(run) for _, run in groupby(range(len(views)), lambda k: views[k].shape)]
+        self.present = np.stack([view.present for view in (*views, anchor) if view])
         rows = Rows.split(self._take, np.flatnonzero(self.present.sum(axis=0) > 1), rng)
         self.of_images = any(view.image for view in views)
         self.rows = replace(rows, batch=_IMAGE_BATCH) if self.of_images else rows
@@ -140,31 +146,26 @@ class EncoderTraining:
         batch = {"present": self.present[:, rows].astype(np.float32)}
         for g, group in enumerate(self.groups):
             each = [self.blanks[k].standard(self.views[k].at(rows)) for k in group]
-            batch[f"x{g}"] = np.stack(each).swapaxes(1, 2)
+            batch[f"x{g}"] = np.stack(each).mT
         if self.anchor:
-            batch[f"x{len(self.groups)}"] = self.anchor.at(rows).T[None]
+            batch["anchor"] = self.anchor.at(rows).T
         return batch
 
-    def _objective(self, d: int) -> EncodedViews:
-        coders = [coder_for(self.views[group[0]].shape, d) for group in self.groups]
-        return EncodedViews((*coders, *(None for _ in self.anchors)))
-
     def start(self, encoders: Encoders) -> Params:
-        d = len(encoders[0]["exit"]["bias"]) // 2
-        groups = [stacked([{"encoder": encoders[k]} for k in group]) for group in self.groups]
-        critic = self._objective(d).density.init(len(self.present), d, self.rng)
+        d = _width(encoders[0])
         return {
-            "views": [*groups, *({} for _ in self.anchors)],
-            "density": critic,
+            "views": [stacked([{"encoder": encoders[k]} for k in group]) for group in self.groups],
+            "density": EncodedViews.density.init(len(self.present), d, self.rng),
             "turn": np.zeros((d, d)),
         }
 
     def encoders(self, params: Params) -> Encoders:
-        turn, by_view = np.eye(len(params["turn"])) + params["turn"], {}
-        for group, together in zip(self.groups, params["views"], strict=False):
-            for place, k in enumerate(group):
-                by_view[k] = _turned(unstacked(together["encoder"], place), turn)
-        return [by_view[k] for k in range(len(self.views))]
+        turn = np.eye(len(params["turn"])) + params["turn"]
+        return [
+            _turned(unstacked(together["encoder"], place), turn)
+            for group, together in zip(self.groups, params["views"], strict=True)
+            for place in range(len(group))
+        ]
 
     def fresh(self, d: int, weights: Sequence[Array] | None = None) -> Encoders:
         """Random encoders, or linear ones with these weights on the channels as given."""
@@ -183,10 +184,10 @@ class EncoderTraining:
         keep_last: bool = False,
     ) -> Trained:
         """The best of the starts, once trained."""
-        frozen = (*frozen, "turn") if self.anchor else frozen
         plan = Plan(ceil(steps), 0.03, strength, frozen, keep_last=keep_last)
-        objective = self._objective(len(starts[0]["turn"]))
-        return train_each(objective, starts, self.rows, plan, self.rng)[0]
+        d = len(starts[0]["turn"])
+        coders = tuple(coder_for(self.views[group[0]].shape, d) for group in self.groups)
+        return train_each(EncodedViews(coders), starts, self.rows, plan, self.rng)[0]
 
     def settle(self, params: Params, steps: float) -> Trained:
         """Train the encoders, and before and after that only turn their axes, which cannot overfit.
@@ -203,11 +204,15 @@ class EncoderTraining:
         return bool(self.outputs(self.encoders(params), self.some).sharing().min() > NOISELESS)
 
     def outputs(self, encoders: Encoders, rows: Array) -> ViewStack:
-        d, each = len(encoders[0]["exit"]["bias"]) // 2, []
-        for view, blank, encoder in zip(self.views, self.blanks, encoders, strict=True):
-            codes = replace(blank, latent=d, params={"encoder": encoder}).apply(view.at(rows))
-            each.append(codes.T * view.present[rows])
-        return ViewStack(np.stack(each), np.stack([view.present[rows] for view in self.views]))
+        """With any anchor as the last view."""
+        each = [
+            replace(blank, latent=_width(encoder), params={"encoder": encoder}).apply(view.at(rows))
+            for view, blank, encoder in zip(self.views, self.blanks, encoders, strict=True)
+        ]
+        if self.anchor:
+            each.append(self.anchor.at(rows))
+        present = self.present[:, rows]
+        return ViewStack(np.stack(each).mT * present[:, None], present)
 
     def rotated(self, params: Params, at_random: bool = False) -> Params:
         """A new start, turned to the independent components of the views' mean."""
@@ -287,31 +292,18 @@ def calibrated(training: EncoderTraining, encoders: Encoders) -> tuple[list[Enco
 
     A component that a view does not share is 0 there, and has enormous noise.
     """
-    anchor = training.anchor
-
-    def outputs(rows: Array) -> ViewStack:
-        stack = training.outputs(encoders, rows)
-        if anchor is None:
-            return stack
-        known = (anchor.at(rows).T * anchor.present[rows])[None]
-        return ViewStack(
-            np.vstack([stack.values, known]), np.vstack([stack.present, anchor.present[rows]])
-        )
-
-    stack, sees = outputs(training.some), outputs(training.unseen).shared_by()
+    stack = training.outputs(encoders, training.some)
+    sees = training.outputs(encoders, training.unseen).shared_by()
     mean, deviation = stack.moments()
-    if anchor is None:
+    if training.anchor is None:
         sees |= ~sees.any(axis=0)  # the audit is left to say that nothing shares these
-        loading = loadings(stack, sees)
+        loading = _loadings(replace(stack, sees=sees))
     else:  # the anchor is on the sources' scale already
         correlation = stack.correlations()[..., -1].T
         loading = (correlation * np.maximum(deviation[-1], 1)).clip(0.05, 0.9995)
         mean -= mean[-1] * deviation * loading
     scale = sees / (deviation * loading)
-    entries = [
-        EncodedView(blank, encoder, np.stack([mean[k], scale[k]]))
-        for k, (blank, encoder) in enumerate(zip(training.blanks, encoders, strict=True))
-    ]
+    entries = list(map(EncodedView, training.blanks, encoders, mean, scale))
     return entries, np.where(sees, np.sqrt(loading**-2 - 1), UNSEEN_NOISE)[: len(entries)]
 
 
@@ -319,18 +311,18 @@ def with_decoder(
     entry: EncodedView, view: View, rank: int, effort: Effort, rng: np.random.Generator
 ) -> EncodedView:
     """Count the view's private sources, and train their encoder together with the decoder."""
-    image, d = len(view.shape) > 1, entry.weights.shape[1]
-    surface, seen = dimension(view.values, one_unit=image), np.count_nonzero(entry.weights[1])
+    d = len(entry.scale)
+    surface = dimension(view.values, one_unit=bool(view.image))
     total = rank
     if surface:
         total = surface.count if surface.clear or rank > MAX_COMPONENTS else rank - surface.even
-    blank = replace(entry.whole, latent=d + int(np.clip(total - seen, 0, MAX_COMPONENTS)))
+    private = int(np.clip(total - np.count_nonzero(entry.scale), 0, MAX_COMPONENTS))
+    blank = replace(entry.whole, latent=d + private)
     known, some = entry.apply(view.values), sample_of(view.values)
     params = blank.coder.init(rng)
-    if not image:
+    if not view.image:
         x, y = blank.standard(some), entry.apply(some)
         weights = np.linalg.lstsq(x, y)[0].T
-        private = blank.latent - d
         if private:
             left = np.eye(x.shape[1]) - weights.T @ np.linalg.lstsq(x @ weights.T, x)[0]
             weights = np.vstack([weights, principal_weights(x @ left, private, rng) @ left.T])
@@ -340,10 +332,10 @@ def with_decoder(
         return {"x": blank.standard(view.values[rows]).T, "known": known[rows].T}
 
     rows = Rows.split(take, np.arange(len(known)), rng)
-    rows = rows.with_noise(blank.coder.batch, noise=blank.latent - d)
+    rows = rows.with_noise(blank.coder.batch, noise=private)
     params = train(
         Completed(blank.coder), params, rows, Plan(effort.share(1 / 3), 0.03), rng
     ).params
     entry = replace(entry, whole=replace(blank, params=params))
-    codes = np.hstack([entry.apply(some), entry.private_sources(some)])
+    codes = entry.codes(entry.apply(some), some)
     return replace(entry, whole=blank.fitted(params, some, codes))

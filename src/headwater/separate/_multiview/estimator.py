@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from math import ceil
-from typing import ClassVar, Self, final
+from math import ceil, prod
+from typing import Any, ClassVar, Self, final
 
 import numpy as np
 from sklearn.base import TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from headwater.core.arrays import Array, covariances
+from headwater.core.arrays import Array, column_means, covariances
 from headwater.core.criteria import Criteria
 from headwater.core.errors import InputError, counted, listing, warn
 from headwater.core.parallel import serial_blas
@@ -27,24 +27,37 @@ from headwater.separate._flows.base import MAX_COMPONENTS, OBJECTIVES, describe_
 from headwater.separate._flows.frames import Frame, peak_signs
 from headwater.separate._multiview import linear
 from headwater.separate._multiview.canonical import Penalties
-from headwater.separate._multiview.fitting import ViewOptions, fit_views, with_view
-from headwater.separate._multiview.maps import NOISELESS, OneView, ViewMaps
-from headwater.separate._multiview.reading import ViewLayout, as_responses
+from headwater.separate._multiview.fitting import ViewOptions, added_view, fit_views
+from headwater.separate._multiview.maps import (
+    NOISELESS,
+    EncodedView,
+    Entry,
+    FittedViews,
+    OneView,
+    stack_of,
+)
+from headwater.separate._multiview.reading import as_list, in_step
 from headwater.separate.base import DEFAULT_CRITERIA, BaseModel, NotConvergedWarning, Saved
 from headwater.separate.contract import Assumptions, Premise, State, right_count
 from headwater.separate.selection import Effort
 from headwater.separate.views import (
     LEAST_SHARING,
+    MAX_VIEWS,
     PooledViews,
     View,
     ViewStack,
-    as_list,
-    check_simultaneous,
     read_view,
-    read_views,
 )
 
-_NOISELESS = {False: 0.998, True: NOISELESS}  # by whether the views are encoded
+# How a model's file names the parts of the sources' mixtures.
+_LAW_ARRAYS = ("density.law.weight", "density.law.centre", "density.law.spread")
+# By kind of fit: the correlation between views above which they seem to have no noise.
+_NOISELESS = {"linear": np.inf, "nonlinear": 0.998, "encoded": NOISELESS}
+
+
+def _patterns(view: View, entry: Entry) -> Array:
+    """The covariance of each channel with each of the entry's components."""
+    return covariances(view.values, column_means(view.values), entry.apply(view.values))
 
 
 @final
@@ -112,7 +125,7 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         "_canonical": bool,
         "_voxels": list,
     }
-    _maps: ViewMaps
+    _views: list[OneView]
     _fixed_kind: str | None = None
     _inherited: Penalties | None = None
 
@@ -138,19 +151,43 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
     @property
     def n_views_(self) -> int:
         """How many views there are, those added included."""
-        return len(self._layout.shapes)
+        return len(self._views)
+
+    @property
+    def patterns_(self) -> list[Array]:
+        """For each view, the covariance of each channel with each of its components."""
+        return [view.patterns_ for view in self._views]
 
     @property
     def noise_(self) -> Array:
         """(n_views_, n_components_): in standard deviations of the shared response."""
-        return self._maps.noise @ np.abs(self._exit.forward).T
+        return self._noise @ np.abs(self._exit.forward).T
 
     @property
     def n_private_(self) -> list[int] | None:
         """For each encoded view, how many sources it has of its own."""
-        return [entry.private for entry in self._maps.entries] if self._maps.encoded else None
+        return [entry.private for entry in self._entries if isinstance(entry, EncodedView)] or None
+
+    @property
+    def _noise(self) -> Array:
+        """In the order and the units of the entries' components."""
+        return linear.noise_of(self._density["noise"])
+
+    @property
+    def _entries(self) -> list[Any]:
+        """All `Frame`, all `FlowView` or all `EncodedView`."""
+        return [view.entry for view in self._views]
+
+    @property
+    def _kind(self) -> str:
+        return "encoded" if self.n_private_ else self.mixing_kind_
 
     def _options(self, count: int) -> ViewOptions:
+        if count < 2:
+            raise InputError(
+                f"There is {counted(count, 'view')}, and at least 2 are needed. For a single view "
+                "use hw.ICA or hw.IMA."
+            )
         mixing = check_choice("mixing", self.mixing, ("nonlinear", "linear"))
         objective = check_choice("objective", self.objective, OBJECTIVES)
         unmix = check_choice("unmix", self.unmix, ("both", "first", "second"))
@@ -177,59 +214,56 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         -------
         self
         """
-        responses, trials = as_responses(as_list(views), read_views(views), fitting=True)
-        read = [view for view in responses if view]
-        check_simultaneous(read)
-        options, effort = self._options(len(read)), Effort.of(self)
+        read = [read_view(data, f"view {k}") for k, data in enumerate(as_list(views))]
+        options = self._options(len(read))
+        read, trials = in_step(read, fitting=True)
+        effort = Effort.of(self)
+        rng = generator(self.random_state)
         with serial_blas():
-            rng = generator(self.random_state)
             fit = fit_views(read, self.n_components, options, effort, rng, trials, self._inherited)
-            maps, steps = fit.maps, fit.steps
-            stack = maps.stack(read)
-            response = PooledViews.of(stack, maps.noise).mean
+            stack = stack_of(read, fit.entries)
+            response = PooledViews.of(stack, linear.noise_of(fit.density["noise"])).mean
             sharing = stack.sharing()
-            first = read[0].values
-            pattern = covariances(first, first.mean(axis=0), stack.values[0].T[read[0].present])
+            signs = peak_signs(_patterns(read[0], fit.entries[0]))
         # A regularised fit's components are its canonical axes, and are ranked on held-out data.
         held_out = fit.sharing if fit.penalties else None
         order = np.argsort(-(sharing if held_out is None else held_out), kind="stable")
-        turn = np.diag(peak_signs(pattern) / np.nanstd(response, axis=1))[order]
-        self.sharing_ = fit.sharing if held_out is None else held_out[order]
-        self._penalties, self._shared, self._canonical = fit.penalties, fit.shared, fit.canonical
-        self._maps = maps
+        turn = np.diag(signs / np.nanstd(response, axis=1))[order]
         self._exit = Frame(np.nanmean(response, axis=1), turn, np.linalg.inv(turn))
-        self._layout = ViewLayout()
+        self._views = list(map(self._one_view, read, fit.entries))
         self._voxels: list[object] = []  # of each view, if the command read it from NIfTI
-        self.patterns_: list[Array] = []
-        for view in read:
-            self._remember(view)
-        self.mixing_kind_, self.n_components_, self.n_iter_ = fit.kind, len(sharing), steps
-        self._note_sharing(stack)
-        self.gain_, self.gain_stderr_ = fit.gain.value, fit.gain.stderr
-        self._noiseless = fit.kind != "linear" and bool(
-            (sharing > _NOISELESS[maps.encoded]).sum() > 1
-        )
+        self._density = fit.density
+        self._penalties = fit.penalties
+        self._shared = fit.shared
+        self._canonical = fit.canonical
+        self.sharing_ = fit.sharing if held_out is None else held_out[order]
+        self.shared_by_ = self._shared_by(stack)
+        self.mixing_kind_ = "linear" if isinstance(fit.entries[0], Frame) else "nonlinear"
+        self.n_components_ = len(sharing)
+        self.n_iter_ = fit.steps
+        self.gain_ = fit.gain.value
+        self.gain_stderr_ = fit.gain.stderr
+        self._noiseless = bool((sharing > _NOISELESS[self._kind]).sum() > 1)
         if not fit.canonical:  # which is what a study of averages expects
             self._warn_if_unidentified()
-        if fit.kind == "linear" and steps >= effort.steps:
+        if self.mixing_kind_ == "linear" and fit.steps >= effort.steps:
             warn(
-                f"The fit did not converge in {steps} iterations. Raise max_iter, or fit fewer "
+                f"The fit did not converge in {fit.steps} iterations. Raise max_iter, or fit fewer "
                 "components.",
                 NotConvergedWarning,
             )
         return self
 
-    def _note_sharing(self, stack: ViewStack) -> None:
-        sees = stack.shared_by() if stack.sees is None else stack.sees
-        self.shared_by_ = sees @ (self._exit.forward != 0).T
-        if self._penalties and self.sharing_ is not None:  # the fitted rows agree on anything
-            self.shared_by_ &= self.sharing_ > LEAST_SHARING
+    def _one_view(self, view: View, entry: Entry) -> OneView:
+        patterns = _patterns(view, entry) @ self._exit.forward.T
+        return OneView(entry, self._exit, view.shape, view.observed.names or [], patterns)
 
-    def _remember(self, view: View) -> None:
-        sources = self._exit.apply(self._maps.unmix(len(self._layout.shapes), view.values))
-        mean = view.values.mean(axis=0, dtype=np.float64)
-        self.patterns_ = [*self.patterns_, covariances(view.values, mean, sources)]
-        self._layout = self._layout.adding(view)
+    def _shared_by(self, stack: ViewStack) -> Array:
+        sees = stack.shared_by() if stack.sees is None else stack.sees
+        sees = sees @ (self._exit.forward != 0).T
+        if self._penalties and self.sharing_ is not None:  # the fitted rows agree on anything
+            sees &= self.sharing_ > LEAST_SHARING
+        return sees
 
     def add_view(self, views: Data, new: Data) -> Self:
         """Fit one more view, recorded together with `views`, and leave the others as fitted.
@@ -244,35 +278,48 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         -------
         self
         """
-        known, extra = self._read(views), read_view(new, "the new view")
-        extra = as_responses([None, new], [known[0], extra], fitting=False)[0][1] or extra
-        check_simultaneous([*known, extra])
-        rng, regularised = generator(self.random_state), self._penalties is not None
+        *known, extra = self._read(views, read_view(new, "the new view"))
+        fitted = FittedViews(self._entries, self._density, penalties=self._penalties)
+        rng = generator(self.random_state)
         with serial_blas():
-            self._maps = with_view(self._maps, known, extra, regularised, Effort.of(self), rng)
-            self._remember(extra)
-            before = self.shared_by_
-            self._note_sharing(self._maps.stack([*known, extra]))
-            self.shared_by_[:-1] |= before
+            entry, noise = added_view(fitted, known, extra, Effort.of(self), rng)
+            shared_by = self._shared_by(stack_of([*known, extra], [*self._entries, entry]))
+        shared_by[:-1] |= self.shared_by_
+        self.shared_by_ = shared_by
+        self._views = [*self._views, self._one_view(extra, entry)]
+        self._density = self._density | {"noise": np.concatenate([self._density["noise"], noise])}
         return self
 
-    def _index(self, view: int) -> int:
-        check_is_fitted(self)
-        if check_count("view", view, 0) >= self.n_views_:
-            raise InputError(f"There is no view {view}: they are 0 to {self.n_views_ - 1}.")
-        return int(view)
-
-    def _read(self, views: Data) -> list[View]:
-        check_is_fitted(self)
-        return self._layout.every(views)
-
     def view(self, index: int) -> OneView:
-        k = self._index(index)
-        scale = np.linalg.norm(self.patterns_[k], axis=1)
-        return OneView(self._maps, self._exit, k, self._layout.names[k] or [], scale)
+        check_is_fitted(self)
+        if check_count("view", index, 0) >= self.n_views_:
+            raise InputError(f"There is no view {index}: they are 0 to {self.n_views_ - 1}.")
+        return self._views[index]
 
-    def _sources(self, view: View, k: int) -> Array:
-        return view.spread(self.view(k).unmixed(view.values), np.nan)
+    def _given(self, views: Data) -> dict[int, Data]:
+        """Those that are not None, by their numbers."""
+        check_is_fitted(self)
+        listed = as_list(views)
+        given = {k: data for k, data in enumerate(listed) if data is not None}
+        if len(listed) != self.n_views_ or not given:
+            raise InputError(
+                f"The model has {self.n_views_} views, and was given {len(listed)}, of which "
+                f"{len(listed) - len(given)} are None. Pass one entry a view: None for any that "
+                "is absent, but not for all."
+            )
+        return given
+
+    def _read(self, views: Data, *more: View) -> list[View]:
+        """The fitted views, and then any `more`. One that is None is missing from every row."""
+        given = self._given(views)
+        read = [self._views[k].read(data, f"view {k}") for k, data in given.items()]
+        read = in_step([*read, *more])[0]
+        nowhere = np.zeros_like(read[0].present)
+        for k, view in enumerate(self._views):
+            if k not in given:
+                nothing = Observed(np.empty((0, view.n_features_in_)), None)
+                read.insert(k, View(f"view {k}", nothing, nowhere))
+        return read
 
     def transform(self, views: Data) -> list[Array]:
         """Each view's sources, (samples, n_components_); NaN where that view is missing.
@@ -286,7 +333,8 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         -------
         list of (samples, n_components_) arrays
         """
-        return [self._sources(view, k) for k, view in enumerate(self._read(views))]
+        pairs = zip(self._read(views), self._views, strict=True)
+        return [view.spread(fitted.unmixed(view.values)) for view, fitted in pairs]
 
     def transform_view(self, X: Data, view: int) -> Array:
         """The sources of one view alone.
@@ -301,12 +349,20 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         -------
         (samples, n_components_) array
         """
-        k = self._index(view)
-        return self._sources(self._layout.one(X, k), k)
+        fitted = self.view(view)
+        read = fitted.read(X, f"view {view}")
+        return read.spread(fitted.unmixed(read.values))
 
-    def _channels(self, view: View, values: Array, k: int) -> Array:
-        """Values for the rows that `view` has, in view k's shape, with NaN in the other rows."""
-        return self._layout.shaped(view.spread(values, np.nan), k)
+    def _mixed(self, sources: Data, k: int) -> Array:
+        """View k's channels, with NaN in the rows that have no sources."""
+        fitted = self.view(k)
+        read = read_view(sources, f"the sources of view {k}")
+        if read.values.shape[1] != self.n_components_:
+            raise InputError(
+                f"Some sources have {counted(read.values.shape[1], 'column')} and the model has "
+                f"{counted(self.n_components_, 'component')}. Pass what `transform` returns."
+            )
+        return fitted.shaped(read.spread(fitted.mixed(read.values)))
 
     def inverse_transform(self, sources: Data) -> list[Array]:
         """Each view's channels, from each view's shared sources, with private ones at their means.
@@ -319,20 +375,9 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         -------
         list of (samples, channels) arrays
         """
-        check_is_fitted(self)
-        given = self._layout.entries(sources)
-        absent = np.full((len(next(s for s in given if s is not None)), self.n_components_), np.nan)
-        each = [
-            read_view(absent if s is None else s, f"the sources of view {k}")
-            for k, s in enumerate(given)
-        ]
-        wrong = [s.values.shape[1] for s in each if s.values.shape[1] != self.n_components_]
-        if wrong:
-            raise InputError(
-                f"Some sources have {counted(wrong[0], 'column')} and the model has "
-                f"{counted(self.n_components_, 'component')}. Pass what `transform` returns."
-            )
-        return [self._channels(s, self.view(k).mixed(s.values), k) for k, s in enumerate(each)]
+        given = self._given(sources)
+        absent = np.full((max(map(len, given.values())), self.n_components_), np.nan)
+        return [self._mixed(given.get(k, absent), k) for k in range(self.n_views_)]
 
     def remove(self, views: Data, components: int | Iterable[int]) -> list[Array]:
         """Hold some shared sources at their mean. Private ones, and noise, stay in.
@@ -347,15 +392,15 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         -------
         list of (samples, channels) arrays
         """
-        read, picks = self._read(views), check_components(components, self.n_components_)
+        pairs = zip(self._read(views), self._views, strict=True)
+        picks = check_components(components, self.n_components_)
         return [
-            self._channels(view, view.values - self.view(k).contribution(view.values, picks), k)
-            for k, view in enumerate(read)
+            fitted.shaped(view.spread(view.values - fitted.contribution(view.values, picks)))
+            for view, fitted in pairs
         ]
 
     def _pooled(self, views: Data) -> PooledViews:
-        read = self._read(views)
-        return PooledViews.of(self._maps.stack(read), self._maps.noise)
+        return PooledViews.of(stack_of(self._read(views), self._entries), self._noise)
 
     def shared_response(self, views: Data) -> Array:
         """The mean of the present views' sources, each weighted by 1 / noise²; NaN if none is.
@@ -388,11 +433,10 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         -------
         (samples, channels) array
         """
-        k = self._index(view)
-        others = [None if j == k else data for j, data in enumerate(self._layout.entries(views))]
-        expected = linear.expected_sources(self._maps.density["law"], self._pooled(others))
-        sources = read_view(expected.T, f"the sources of view {k}")
-        return self._channels(sources, self._maps.mix(k, sources.values), k)
+        others = [None if k == view else data for k, data in enumerate(as_list(views))]
+        pooled = self._pooled(others)
+        expected = linear.expected_sources(self._density["law"], pooled)
+        return self._mixed(self._exit.apply(expected.T), view)
 
     def score(self, views: Data, y: Data = None) -> float:
         """The mean log-likelihood of a row, as shared sources plus Gaussian noise.
@@ -408,38 +452,48 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         float
         """
         read = self._read(views)
-        stack = self._maps.stack(read)
-        stack = stack.take(stack.present.any(axis=0))
-        density = linear.log_density(self._maps.density["law"], self._maps.noise, stack)
-        volume = sum(self._maps.logdet(k, view.values) for k, view in enumerate(read))
+        stack = stack_of(read, self._entries)
+        density = linear.log_density(self._density["law"], self._noise, stack.occupied())
+        volume = sum(
+            np.mean(entry.log_volume(view.values, y.T[view.present])) * len(view.values)
+            for view, entry, y in zip(read, self._entries, stack.values, strict=True)
+            if len(view.values)
+        )
         return float((density.sum() + volume) / len(density))
 
     def read(self, X: Data) -> Observed:
         read = self._read(X)
-        values = np.hstack([view.spread(view.values, np.nan) for view in read])
+        values = np.hstack([view.spread(view.values) for view in read])
         present = np.any([view.present for view in read], axis=0)
         return Observed(values, None, None if present.all() else present)
 
+    def _parts(self, run: Array) -> list[Array]:
+        """Each view's columns, from the views side by side."""
+        return np.hsplit(run, np.cumsum(list(map(len, self.patterns_)))[:-1])
+
     def by_view(self, run: Array) -> ViewStack:
-        sources = np.stack([view.T for view in self.transform(self._layout.parts(run))])
-        sees = self.shared_by_ if self._maps.encoded else None
+        sources = np.stack(self.transform(self._parts(run))).mT
+        sees = self.shared_by_ if self.n_private_ else None
         return ViewStack(np.nan_to_num(sources), ~np.isnan(sources[:, 0]), sees)
 
     def unmixed(self, run: Array) -> Array:
-        return self.shared_response(self._layout.parts(run))
+        return self.shared_response(self._parts(run))
 
     def contribution(self, run: Array, components: list[int]) -> Array:
-        parts = (part.reshape(len(run), -1) for part in self._layout.parts(run))
-        return np.hstack([self.view(k).contribution(x, components) for k, x in enumerate(parts)])
+        pairs = zip(self._views, self._parts(run), strict=True)
+        return np.hstack([view.contribution(part, components) for view, part in pairs])
 
     def centre_on(self, means: list[Array]) -> None:
-        """Take the offsets of the views before they were filtered for the fit."""
-        self._maps = self._maps.centred_on(means)
+        """Take the offsets of linear views before they were filtered for the fit."""
+        each = zip(self._views, self._entries, means, strict=True)
+        self._views = [
+            replace(view, entry=replace(frame, centre=mean)) for view, frame, mean in each
+        ]
 
     def _unfitted(self) -> Self:
         copy = super()._unfitted()
         copy._inherited = self._penalties
-        copy._fixed_kind = "encoded" if self._maps.encoded else self.mixing_kind_
+        copy._fixed_kind = self._kind
         if self.n_views_ > 2:
             copy.set_params(unmix="both")
         if self.mixing_kind_ != "linear":  # half the rows get half the work
@@ -447,7 +501,8 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         return copy
 
     def refit(self, data: Observed, side: Data, seed: int) -> Self:
-        return self._unfitted().set_params(random_state=seed).fit(self._layout.parts(data.values))
+        views = list(map(OneView.shaped, self._views, self._parts(data.values)))
+        return self._unfitted().set_params(random_state=seed).fit(views)
 
     def assumptions(self, criteria: Criteria = DEFAULT_CRITERIA) -> Assumptions:
         if self.mixing_kind_ == "linear":
@@ -462,14 +517,14 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
             )
         noisy = Premise(
             LimitCheck.at_most("views without noise", self._noiseless, 0),
-            f"Several components correlate above {_NOISELESS[self._maps.encoded]} between the "
+            f"Several components correlate above {_NOISELESS[self._kind]} between the "
             "views. Without noise of their own, views fix only the block of shared sources, and "
             "not each source in it.",
             "Use views with noise of their own, or a model for a single view.",
         )
         count, d = self._shared, self.n_components_
         premises = (noisy,) if count is None else (right_count(count, d, "share"), noisy)
-        reduces = self._maps.encoded or max(self._layout.widths) > d
+        reduces = self._kind == "encoded" or max(map(len, self.patterns_)) > d
         return Assumptions(
             frozenset({"views"}), "monotone", trained=True, reduces=reduces, premises=premises
         )
@@ -487,27 +542,55 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         state = super().state()
         names = ("n_private_", "shared_by_", "sharing_", "_penalties", "_shared")
         values = {name: getattr(self, name) for name in names}
-        return replace(state, values={**state.values, **self._layout.values(), **values})
+        values["_widths"] = list(map(len, self.patterns_))
+        values["_names"] = [view.feature_names_in_ or None for view in self._views]
+        values["_images"] = [view.shape if len(view.shape) > 1 else () for view in self._views]
+        return replace(state, values={**state.values, **values})
 
     def _parameters(self) -> dict[str, Array]:
-        patterns = {f"patterns.{k}": pattern for k, pattern in enumerate(self.patterns_)}
-        return self._exit.arrays("exit") | self._maps.arrays() | patterns
+        arrays = self._exit.arrays("exit")
+        arrays["density.noise"] = self._density["noise"]
+        arrays.update(zip(_LAW_ARRAYS, self._density["law"], strict=True))
+        for k, view in enumerate(self._views):
+            arrays |= view.entry.arrays(f"entry.{k}")
+            arrays[f"patterns.{k}"] = view.patterns_
+        if self._kind == "nonlinear":
+            from headwater.separate._multiview.nonlinear import saved_flows
+
+            arrays |= saved_flows(self._entries)
+        return arrays
 
     def restore(self, state: State) -> None:
+        """Linear views need no JAX."""
         super().restore(state)
-        d, is_linear = self.n_components_, self.mixing_kind_ == "linear"
-        self._layout, private = ViewLayout.read(state, d), state.values["n_private_"]
-        widths = self._layout.widths
-        self.shared_by_ = np.array(state.values["shared_by_"], bool)
-        valid = self.shared_by_.shape == (len(widths), d) and len(private or widths) == len(widths)
-        if not valid or (not is_linear and d > MAX_COMPONENTS):
-            raise InputError(f"it claims {d} components in {len(widths)} views")
-        self._maps = ViewMaps.read(state, list(self._layout.shapes), d, is_linear, private or None)
-        self._exit = Frame.read(state, "exit", d, d)
-        sharing, penalties = state.values["sharing_"], state.values["_penalties"]
-        self.sharing_ = sharing and np.array(sharing, np.float64).reshape(d)
-        self._shared = None if state.values["_shared"] is None else state.value("_shared", int)
-        self._penalties = penalties and Penalties(*map(float, penalties))
-        self.patterns_ = [
-            state.array(f"patterns.{k}", (width, d)) for k, width in enumerate(widths)
+        d = self.n_components_
+        saved = state.values
+        shapes = [
+            tuple(check_count("a view's size", size) for size in image or [width])
+            for image, width in zip(saved["_images"], saved["_widths"], strict=True)
         ]
+        count = check_count("the number of views", len(shapes), 2, MAX_VIEWS)
+        self._exit = Frame.read(state, "exit", d, d)
+        mixture = [state.array(name, (linear.MIXTURE_SIZE, d, 1)) for name in _LAW_ARRAYS]
+        noise = state.array("density.noise", (count, d, 1))
+        self._density = {"law": np.stack(mixture), "noise": noise}
+        private = saved["n_private_"] or [None] * count
+        entries: list[Any] = [
+            Frame.read(state, f"entry.{k}", prod(shape), d)
+            if more is None
+            else EncodedView.read(state, f"entry.{k}", shape, d, more)
+            for k, (shape, more) in enumerate(zip(shapes, private, strict=True))
+        ]
+        if self.mixing_kind_ != "linear" and not saved["n_private_"]:
+            from headwater.separate._multiview.nonlinear import with_saved_flows
+
+            check_count("n_components_", d, 1, MAX_COMPONENTS)
+            entries = with_saved_flows(entries, state, d)
+        self._views = []
+        for k, (shape, names) in enumerate(zip(shapes, saved["_names"], strict=True)):
+            patterns = state.array(f"patterns.{k}", (prod(shape), d))
+            self._views.append(OneView(entries[k], self._exit, shape, names or [], patterns))
+        self.shared_by_ = np.array(saved["shared_by_"], bool).reshape(count, d)
+        self.sharing_ = saved["sharing_"] and np.array(saved["sharing_"], np.float64).reshape(d)
+        self._shared = saved["_shared"] and state.value("_shared", int)
+        self._penalties = saved["_penalties"] and Penalties(*map(float, saved["_penalties"]))

@@ -1,30 +1,77 @@
 """Fit a flow to each of several views, and put their components on one scale."""
 
-import jax
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
 import numpy as np
 
 from headwater.core.arrays import Array, standardise
 from headwater.nets import flows
-from headwater.nets.algebra import Params
+from headwater.nets.algebra import Batch, Params
 from headwater.nets.coders import Dense
 from headwater.nets.flows import stacked, unstacked
 from headwater.nets.layers import Chain, Fixed, Monotone
 from headwater.nets.training import Plan, Rows, Trained, train, train_best
 from headwater.nets.views import JointLikelihood, PairedMixture, Shared, UnmixedViews
-from headwater.separate._multiview.linear import MIXTURE_SIZE, Mixtures, first_mixture, first_noise
-from headwater.separate._multiview.maps import ViewMaps
-from headwater.separate.selection import NO_GAIN, Effort, Gain, Selected
+from headwater.separate._flows.frames import Frame
+from headwater.separate._multiview.linear import MIXTURE_SIZE, first_mixture, first_noise
+from headwater.separate._multiview.maps import FittedViews
+from headwater.separate.contract import State
+from headwater.separate.selection import NO_GAIN, Effort, Gain
 from headwater.separate.views import PooledViews, ViewStack
 
 _STRAIGHTEN = Chain((Fixed(), Monotone(13)))
-FLOW = Chain((flows.FREE_FORM, _STRAIGHTEN))
+_FLOW = Chain((flows.FREE_FORM, _STRAIGHTEN))
 _SHARED = JointLikelihood(flows.FREE_FORM, Shared(MIXTURE_SIZE))
 _PAIRED = JointLikelihood(flows.FREE_FORM, PairedMixture())
 
 
-def _split(stack: ViewStack, fewest: int, rng: np.random.Generator) -> Rows:
-    """Of the rows that have at least `fewest` views."""
-    return Rows.split(stack.batch, np.flatnonzero(stack.present.sum(axis=0) >= fewest), rng)
+@dataclass(frozen=True)
+class FlowView:
+    """An affine frame, and then a flow."""
+
+    frame: Frame
+    params: Params
+
+    def _run(self, direction: Callable[..., Array], rows: Array) -> Array:
+        return direction(_FLOW, self.params, rows) if len(rows) else rows
+
+    def apply(self, x: Array) -> Array:
+        return self._run(flows.forward, self.frame.apply(x))
+
+    def undo(self, y: Array) -> Array:
+        return self.frame.undo(self._run(flows.inverse, y))
+
+    def log_volume(self, x: Array, y: Array) -> Array:
+        jacobians = self._run(flows.jacobian, self.frame.apply(x))
+        return np.linalg.slogdet(jacobians)[1] + self.frame.logdet
+
+    def arrays(self, name: str) -> dict[str, Array]:
+        """The flows of all the views are saved together, by `saved_flows`."""
+        return self.frame.arrays(name)
+
+
+def _with_flows(frames: Sequence[Frame], params: Params) -> list[FlowView]:
+    return [FlowView(frame, unstacked(params, k)) for k, frame in enumerate(frames)]
+
+
+def saved_flows(entries: Sequence[FlowView]) -> dict[str, Array]:
+    return flows.named({"flow": stacked([entry.params for entry in entries])})
+
+
+def with_saved_flows(frames: Sequence[Frame], state: State, d: int) -> list[FlowView]:
+    template = stacked([_FLOW.init(d, np.random.default_rng(0))] * len(frames))
+    return _with_flows(frames, flows.restored({"flow": template}, state.array)["flow"])
+
+
+def _split(stack: ViewStack, fewest: int, rng: np.random.Generator, **more: Array) -> Rows:
+    """Of the rows that have at least `fewest` views, with any `more` that a batch needs."""
+    whole = {"x": stack.values, "present": stack.present.astype(np.float32), **more}
+
+    def take(rows: Array) -> Batch:
+        return {name: values[..., rows] for name, values in whole.items()}
+
+    return Rows.split(take, np.flatnonzero(stack.present.sum(axis=0) >= fewest), rng)
 
 
 def _unmixed(params: Params, stack: ViewStack) -> ViewStack:
@@ -65,20 +112,11 @@ def _trained(
 
 
 def _anchored(
-    values: Array, anchor: PooledViews, mixture: Mixtures, effort: Effort, rng: np.random.Generator
+    stack: ViewStack, anchor: PooledViews, mixture: Array, effort: Effort, rng: np.random.Generator
 ) -> Params:
-    """Fit one more view, (d, rows), to what fitted views say of the sources."""
-    d, count = values.shape
-
-    def take(rows: Array) -> dict[str, Array]:
-        return {
-            "x": values[None, :, rows],
-            "present": np.ones((1, len(rows))),
-            "anchor": anchor.mean[:, rows],
-            "anchor_precision": anchor.precision[:, rows],
-        }
-
-    rows = Rows.split(take, np.arange(count), rng)
+    """Fit a `stack` of one more view to what fitted views say of the sources."""
+    d = len(anchor.mean)
+    rows = _split(stack, 1, rng, anchor=anchor.mean, anchor_precision=anchor.precision)
     density = _SHARED.density.init(1, d, rng) | {"law": mixture}
     starts = [
         {"flow": stacked([flows.FREE_FORM.init(d, rng)]), "density": density}
@@ -94,7 +132,8 @@ def _one_sided(stack: ViewStack, effort: Effort, rng: np.random.Generator) -> tu
     both = stack.take(stack.present.all(axis=0))
     first = standardise(_unmixed(best.params["flow"], both).values[0].T).T
     anchor = PooledViews(first, np.full_like(first, 1e3))
-    second = _anchored(both.values[1], anchor, first_mixture(d, rng), effort, rng)
+    alone = ViewStack(both.values[1:], both.present[1:])
+    second = _anchored(alone, anchor, first_mixture(d, rng), effort, rng)
     return stacked([unstacked(best.params["flow"], 0), unstacked(second["flow"], 0)]), gain
 
 
@@ -118,14 +157,15 @@ def _straightened(unmixed: ViewStack, steps: int, rng: np.random.Generator) -> P
     return train(objective, params, _split(unmixed, 1, rng), plan, rng).params
 
 
-def _unbent(views: int, d: int, rng: np.random.Generator) -> Params:
-    return stacked([_STRAIGHTEN.init(d, rng)] * views)
-
-
-def fit_nonlinear_views(
-    stack: ViewStack, objective: str, unmix: str, effort: Effort, rng: np.random.Generator
-) -> Selected | None:
-    """Parameters of `FLOW` for each view and of `Shared`, from views that are roughly aligned.
+def fit_flows(
+    stack: ViewStack,
+    frames: Sequence[Frame],
+    objective: str,
+    unmix: str,
+    effort: Effort,
+    rng: np.random.Generator,
+) -> FittedViews | None:
+    """A flow after each of the `frames`, whose `stack` is roughly aligned.
 
     None if linear maps do as well on held-out rows.
     """
@@ -144,24 +184,23 @@ def fit_nonlinear_views(
             ViewStack(stack.values[order], stack.present[order]), effort, rng
         )
         unmixing = unstacked(swapped, order)
-    if additive:
-        last = {"flow": _unbent(views, d, rng), "density": best.params["density"]}
+    if additive:  # the views are a source plus noise already
+        last = best.params | {"flow": stacked([_STRAIGHTEN.init(d, rng)] * views)}
     else:
         last = _straightened(_unmixed(unmixing, stack), effort.share(1 / 4), rng)
-    params = {**last, "flow": [unmixing, last["flow"]]}
-    return Selected("nonlinear", FLOW, params, gain, effort.steps)
+    entries = _with_flows(frames, [unmixing, last["flow"]])
+    return FittedViews(entries, last["density"], gain, effort.steps)
 
 
-def with_nonlinear_view(
-    maps: ViewMaps, values: Array, anchor: PooledViews, effort: Effort, rng: np.random.Generator
-) -> tuple[Array, Params]:
-    """One more view's noise parameters, and all the flows with that view's last."""
-    new = _anchored(values, anchor, maps.density["law"], effort, rng)
-    flow = [new["flow"], _unbent(1, len(values), rng)]
-    return new["density"]["noise"], jax.tree.map(
-        lambda *both: np.concatenate(both), maps.flows, flow
-    )
-
-
-def blank_flows(views: int, d: int) -> Params:
-    return stacked([FLOW.init(d, np.random.default_rng(0))] * views)
+def added_flow(
+    stack: ViewStack,
+    frame: Frame,
+    anchor: PooledViews,
+    mixture: Array,
+    effort: Effort,
+    rng: np.random.Generator,
+) -> tuple[FlowView, Array]:
+    """One more view's flow after its `frame`, and its noise parameters."""
+    new = _anchored(stack, anchor, mixture, effort, rng)
+    flow = [unstacked(new["flow"], 0), _STRAIGHTEN.init(len(anchor.mean), rng)]
+    return FlowView(frame, flow), new["density"]["noise"]

@@ -31,9 +31,9 @@ from headwater.separate._multiview.fitting import ViewOptions, added_view, fit_v
 from headwater.separate._multiview.maps import (
     NOISELESS,
     EncodedView,
-    Entry,
     FittedViews,
     OneView,
+    ViewEntry,
     stack_of,
 )
 from headwater.separate._multiview.reading import as_list, in_step
@@ -55,7 +55,7 @@ _LAW_ARRAYS = ("density.law.weight", "density.law.centre", "density.law.spread")
 _NOISELESS = {"linear": np.inf, "nonlinear": 0.998, "encoded": NOISELESS}
 
 
-def _patterns(view: View, entry: Entry) -> Array:
+def _patterns(view: View, entry: ViewEntry) -> Array:
     """The covariance of each channel with each of the entry's components."""
     return covariances(view.values, column_means(view.values), entry.apply(view.values))
 
@@ -254,7 +254,7 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
             )
         return self
 
-    def _one_view(self, view: View, entry: Entry) -> OneView:
+    def _one_view(self, view: View, entry: ViewEntry) -> OneView:
         patterns = _patterns(view, entry) @ self._exit.forward.T
         return OneView(entry, self._exit, view.shape, view.observed.names or [], patterns)
 

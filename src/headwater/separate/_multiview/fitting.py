@@ -21,7 +21,7 @@ from headwater.separate._multiview.canonical import (
     fit_canonical,
     unit_rows,
 )
-from headwater.separate._multiview.maps import EncodedView, Entry, FittedViews, stack_of
+from headwater.separate._multiview.maps import EncodedView, FittedViews, ViewEntry, stack_of
 from headwater.separate._multiview.reading import Trials
 from headwater.separate.selection import NO_GAIN, Effort
 from headwater.separate.views import PooledViews, View
@@ -219,7 +219,7 @@ def fit_views(
 
 def _added_encoder(
     response: View, new: View, rank: int, effort: Effort, rng: np.random.Generator
-) -> tuple[Entry, Array]:
+) -> tuple[ViewEntry, Array]:
     from headwater.separate._multiview import encoding
 
     training = encoding.EncoderTraining([new], rng, response)
@@ -235,7 +235,7 @@ def _added_encoder(
 
 def added_view(
     fitted: FittedViews, known: Sequence[View], new: View, effort: Effort, rng: np.random.Generator
-) -> tuple[Entry, Array]:
+) -> tuple[ViewEntry, Array]:
     """One more view's entry and noise parameters, from what the `known` say of the sources."""
     noise = linear.noise_of(fitted.density["noise"])
     count = noise.shape[1]

@@ -23,7 +23,7 @@ NOISELESS = 0.98  # a correlation between views whose shortfall may be all the e
 UNSEEN_NOISE = 1e6  # that of a source in a view that lacks it
 
 
-class Entry(Protocol):
+class ViewEntry(Protocol):
     """From a view's channels `x` to its `y`: a `Frame`, a `FlowView` or an `EncodedView`."""
 
     def apply(self, x: Array) -> Array: ...
@@ -37,7 +37,7 @@ class Entry(Protocol):
 
 @dataclass(frozen=True)
 class FittedViews:
-    entries: Sequence[Entry]
+    entries: Sequence[ViewEntry]
     density: "Params"  # of `nets.views.Shared`
     gain: Gain = NO_GAIN  # over linear maps
     steps: int = 0
@@ -101,7 +101,7 @@ class EncodedView:
         return cls(whole, encoder, *state.array(f"{name}.weights", (2, d)))
 
 
-def stack_of(views: Sequence[View], entries: Sequence[Entry]) -> ViewStack:
+def stack_of(views: Sequence[View], entries: Sequence[ViewEntry]) -> ViewStack:
     """What each entry makes of its view."""
     pairs = zip(views, entries, strict=True)
     values = [view.spread(entry.apply(view.values), 0.0).T for view, entry in pairs]
@@ -114,7 +114,7 @@ def stack_of(views: Sequence[View], entries: Sequence[Entry]) -> ViewStack:
 class OneView:
     """The map between one view's channels and the sources, as a model of one recording has it."""
 
-    entry: Entry
+    entry: ViewEntry
     exit: Frame  # to the sources' scale, order and sign; the same in every view
     shape: tuple[int, ...]  # of one sample
     feature_names_in_: list[str]

@@ -24,10 +24,9 @@ from headwater.measure.terms import pointwise_contrast
 from headwater.separate.base import BaseSeparator, ImageSeparator, Saved
 from headwater.separate.contract import Assumptions, Cue, Premise, State
 from headwater.separate.images import as_rows, check_features, image_layout
-from headwater.separate.selection import Effort
+from headwater.separate.selection import Effort, checked_count
 
 if TYPE_CHECKING:
-    from headwater.nets.algebra import Params
     from headwater.nets.coders import Coder
     from headwater.nets.densities import Prior
     from headwater.nets.training import Plan
@@ -54,24 +53,24 @@ def no_conditions(rows: Array | slice) -> dict[str, Array]:
 class IndependentPrior:
     """As a frozen SciPy distribution, but with a distribution of its own for each unit."""
 
-    density: "Prior"
-    params: "Params"
-    order: Array  # of the network's units, as the user sees them
+    network: "Network"
 
     def logpdf(self, points: Data) -> Array:
         """One log-density for each coordinate of the (m, d) points."""
-        from headwater.nets.densities import log_prior
-
-        z = as_table("points", points, 1)[:, np.argsort(self.order)]
-        return log_prior(self.density, self.params, z, {})[:, self.order]
+        return self.network.log_prior(as_table("points", points, 1), {})
 
     def rvs(self, size: int | tuple[int, int] = 1, random_state: RandomState = None) -> Array:
         """(m, d) draws; `size` is m or (m, d)."""
-        count, rng = int(np.ravel(size)[0]), generator(random_state)
-        return self.density.sample(self.params, len(self.order), count, rng).T[:, self.order]
+        prior = cast("Prior", self.network.prior)  # which only a conditional one is not
+        order = self.network.order
+        count = int(np.ravel(size)[0])
+        draws = prior.sample(
+            self.network.params["prior"], len(order), count, generator(random_state)
+        )
+        return draws.T[:, order]
 
     def __repr__(self) -> str:
-        return f"<Prior of {len(self.order)} independent units>"
+        return f"<Prior of {len(self.network.order)} independent units>"
 
 
 class Autoencoder(ImageSeparator):
@@ -159,7 +158,7 @@ class Autoencoder(ImageSeparator):
             x, conditions = standard(seen), given(seen)
             draft._arrange(x, standard(rows.held_out[:most]))
             error, kl = draft._network().terms(x, conditions, rng)
-            draft.kl_ = np.maximum(kl.mean(axis=0), 0.0)[draft._order]
+            draft.kl_ = np.maximum(kl.mean(axis=0), 0.0)
             draft._summarise(x, conditions, float(error.mean()))
         draft._remember_channels(X, observed)
         self.__dict__.pop("feature_names_in_", None)
@@ -181,15 +180,9 @@ class Autoencoder(ImageSeparator):
                 "(images, height, width) or (images, height, width, colours)."
             )
         count = min(features, _USUAL_UNITS) if self.n_components is None else self.n_components
-        most = min(features, MAX_UNITS)
-        if check_count("n_components", count) > most:
-            raise InputError(
-                f"{count} components were asked for, and {counted(features, 'feature')} can give "
-                f"an autoencoder at most {most}. Ask for fewer."
-            )
+        count = check_count("n_components", checked_count(count, features), most=MAX_UNITS)
         width = (32 if features <= 16 else 64) if self.width is None else self.width
-        if check_count("width", width, 2) > MAX_WIDTH:
-            raise InputError(f"width is {width}; it can be at most {MAX_WIDTH}.")
+        self._width = check_count("width", width, 2, MAX_WIDTH)
         if rows < 3:
             raise InputError(
                 f"Too few rows: {counted(rows, 'sample')}, where 3 or more are needed."
@@ -208,13 +201,14 @@ class Autoencoder(ImageSeparator):
             )
         self.scale_, self._unit = span * deviation, span * float(np.sqrt((deviation**2).mean()))
         self._network_kind = "image" if kind != "dense" and len(shape) > 1 else "dense"
-        self._shape, self._width = shape, int(width)
-        self.n_features_in_, self.n_components_ = features, int(count)
+        self._shape = shape
+        self.n_features_in_, self.n_components_ = features, count
 
     def _arrange(self, seen: Array, held_out: Array) -> None:
         """Put the most informative units first and collapsed ones last; measure the error."""
         from headwater.separate._autoencoders.objectives import is_active
 
+        self._order = list(range(self.n_components_))
         network = self._network()
         mean, logvar = network.encode(seen)
         self._order = np.argsort(-mean.var(axis=0) / np.exp(logvar).mean(axis=0)).tolist()
@@ -233,30 +227,25 @@ class Autoencoder(ImageSeparator):
         from headwater.separate._autoencoders.objectives import Network
 
         objective = self._objective()
-        return Network(objective.coder, objective.prior, self._params)
+        return Network(objective.coder, objective.prior, self._params, self._order)
 
     def _inward(self, values: Array) -> Array:
         return (values - self.mean_) / self._unit
 
-    def _network_order(self, sources: Array) -> Array:
-        return sources[:, np.argsort(self._order)]
-
-    def _encode(self, values: Array) -> tuple[Array, Array]:
+    def _encode(self, values: Array) -> Array:
         network = self._network()
         blocks = row_blocks(len(values), values.shape[1], 2 * network.coder.batch)
-        both = np.concatenate([network.encode(self._inward(values[r])) for r in blocks], axis=1)
-        return both[0][:, self._order], both[1][:, self._order]
+        return np.hstack([network.encode(self._inward(values[rows])) for rows in blocks])
 
     def unmixed(self, run: Array) -> Array:
         return self._encode(run)[0]
 
     def mixed(self, sources: Array) -> Array:
-        return self._network().decode(self._network_order(sources)) * self._unit + self.mean_
+        return self._network().decode(sources) * self._unit + self.mean_
 
     def _mixing_jacobian(self, sources: Data) -> Array:
         """(rows, features, components)."""
-        jacobians = self._network().jacobian(self._network_order(self._sources(sources)))
-        return jacobians[..., self._order] * self._unit
+        return self._network().jacobian(self._sources(sources)) * self._unit
 
     def _mix_active(self, sources: Array) -> Array:
         """With the units after those given held at their means."""
@@ -293,8 +282,7 @@ class Autoencoder(ImageSeparator):
         check_is_fitted(self)
         if self._prior_kind == "normal":
             return Mixture(np.zeros((1, self.n_components_)), std=1.0)
-        density = cast("Prior", self._objective().prior)  # which only a conditional one is not
-        return IndependentPrior(density, self._params["prior"], np.array(self._order))
+        return IndependentPrior(self._network())
 
     def sample(self, n: int = 1, *, random_state: RandomState = None) -> Array:
         """The decoder's mean at `n` draws from the prior. No noise is added to it.
@@ -343,24 +331,18 @@ class FittedDecoder:
     """A fitted VAE as `hw.measure.elbo_gap` studies it, in the model's standard units."""
 
     def __init__(self, model: Autoencoder, level: float, values: Array, given: Given) -> None:
-        self._model, self._given, self._network = model, given, model._network()
-        self.x, self.precision = model._inward(values), float(np.exp(level))
+        self._given = given
+        self._network = model._network()
+        self.decode = self._network.decode
+        self.jacobian = self._network.jacobian
+        self.x = model._inward(values)
+        self.precision = float(np.exp(level))
         self.log_scale = -model.n_features_in_ * float(np.log(model._unit))
         self.active = np.arange(model.n_components_) < model.n_active_
 
     def encoded(self) -> tuple[Array, Array]:
-        mean, logvar = (part[:, self._model._order] for part in self._network.encode(self.x))
+        mean, logvar = self._network.encode(self.x)
         return mean, np.exp(logvar / 2)
 
-    def decode(self, z: Array) -> Array:
-        return self._network.decode(self._model._network_order(z))
-
-    def jacobian(self, z: Array) -> Array:
-        return self._network.jacobian(self._model._network_order(z))[..., self._model._order]
-
     def log_prior(self, z: Array, rows: Array) -> Array:
-        from headwater.nets.densities import log_prior
-
-        prior, params = self._network.prior, self._network.params["prior"]
-        terms = log_prior(prior, params, self._model._network_order(z), self._given(rows))
-        return terms[:, self._model._order]
+        return self._network.log_prior(z, self._given(rows))

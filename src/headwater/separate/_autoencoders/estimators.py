@@ -256,7 +256,7 @@ class VAE(Autoencoder):
         misfit = gaussian_misfit(error, self._level, features)
         self.elbo_ = float(-misfit - self.kl_.sum() - features * np.log(self._unit))
 
-        sources = network.encode(x)[0][:, self._order]
+        sources = network.encode(x)[0]
         count = self.n_active_
         step = ceil(len(x) / max(_JACOBIAN_CELLS // (features * self.n_components_), 8))
         jacobians = self._mixing_jacobian(sources[::step])[..., :count]
@@ -275,7 +275,7 @@ class VAE(Autoencoder):
             # Shifts alone leave Gaussian sources free to rotate, so only scales are counted.
             self._variation = variation_rank(active, conditions, True)
             some = conditions.batch(np.linspace(0, len(x) - 1, _PRIOR_COMPONENTS).astype(int))
-            self._modulations = network.modulations(some)[:, self._order]
+            self._modulations = network.modulations(some)
 
     @property
     def precision_(self) -> float:

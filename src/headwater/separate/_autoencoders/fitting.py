@@ -75,7 +75,7 @@ def fit(task: Task, effort: Effort, rng: np.random.Generator) -> tuple[Trained, 
     x, draws = task.standard(seen), fixed.sample({}, 1, 10**5, rng) if fixed else None
 
     def learned_sources(params: Params, rng: np.random.Generator) -> Array:
-        mean, logvar = Network(coder, objective.prior, params).encode(x)
+        mean, logvar = Network(coder, objective.prior, params, range(d)).encode(x)
         return independent(mean[:, is_active(mean, logvar)], rng)
 
     def follow(params: Params, y: Array, rng: np.random.Generator) -> Trained:

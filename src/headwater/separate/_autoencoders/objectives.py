@@ -4,7 +4,7 @@ A batch holds the data "x" and standard normal "noise". While "guided" is 1, the
 give the "guide" and the decoder learns from that, which starts both from a simpler model's sources.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -26,7 +26,7 @@ from headwater.measure.terms import (
 )
 from headwater.nets.algebra import Batch, Params, Tensor
 from headwater.nets.coders import Coder, Critic, drawn, posterior
-from headwater.nets.densities import Conditioned, Density, scale_of
+from headwater.nets.densities import Conditioned, Density, log_prior, scale_of
 from headwater.nets.flows import evaluate
 from headwater.nets.reduction import decoded, tangents
 
@@ -174,31 +174,40 @@ def is_active(mean: Array, logvar: Array) -> Array:
 
 @dataclass(frozen=True)
 class Network:
+    """A fitted autoencoder, on rows in standard units."""
+
     coder: Coder
     prior: Density
     params: Params
+    order: Sequence[int]  # in which the coder's units are given and taken
 
     def _run(self, function: Callable[..., Tensor], network: Hashable, batch: Batch) -> Array:
         return evaluate(function, network, self.params, batch, 2 * self.coder.batch).T
 
-    def encode(self, x: Array) -> tuple[Array, Array]:
-        """Mean and log-variance."""
-        both = self._run(_encode, self.coder, {"x": x.T})
-        return both[..., 0], both[..., 1]
+    def _unordered(self, z: Array) -> Array:
+        return z[:, np.argsort(self.order)]
+
+    def encode(self, x: Array) -> Array:
+        """The means and the log-variances, (2, rows, units)."""
+        return np.moveaxis(self._run(_encode, self.coder, {"x": x.T})[:, self.order], 2, 0)
 
     def decode(self, z: Array) -> Array:
-        return self._run(decoded, self.coder, {"z": z.T})
+        return self._run(decoded, self.coder, {"z": self._unordered(z).T})
 
     def jacobian(self, z: Array) -> Array:
         """(rows, features, units)."""
-        return self._run(tangents, self.coder, {"z": z.T})
+        return self._run(tangents, self.coder, {"z": self._unordered(z).T})[..., self.order]
+
+    def log_prior(self, z: Array, given: Batch) -> Array:
+        """For each coordinate."""
+        return log_prior(self.prior, self.params["prior"], self._unordered(z), given)[:, self.order]
 
     def modulations(self, given: Batch) -> Array:
         """A conditional prior's location for each row, and below those its scale for each."""
-        return np.concatenate(self._run(_modulation, self.prior, given).swapaxes(0, 1))
+        return np.vstack(self._run(_modulation, self.prior, given).swapaxes(0, 1))[:, self.order]
 
     def terms(self, x: Array, given: Batch, rng: np.random.Generator) -> tuple[Array, Array]:
         """Each row's squared error and each of its units' KL, at one pair of draws."""
         batch = {"x": x.T, "noise": rng.normal(size=(self.coder.latent, len(x))), **given}
         both = self._run(_terms, (self.coder, self.prior), batch)
-        return both[:, 0], both[:, 1:]
+        return both[:, 0], both[:, 1:][:, self.order]

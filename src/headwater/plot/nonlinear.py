@@ -5,6 +5,7 @@ from math import ceil
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from headwater.core.arrays import Array, standardise
@@ -12,13 +13,14 @@ from headwater.core.errors import InputError
 from headwater.core.validation import Data, Observed
 from headwater.plot import panels
 from headwater.plot.scene import Scene
-from headwater.plot.style import FAINT, INK, blank, label, tidy
+from headwater.plot.style import FAINT, INK, blank, label, label_ticks, tidy
 from headwater.separate.contract import Decoding, Separator, ViewSeparator
 from headwater.separate.images import image_layout
 from headwater.trust import Audit
 
 # How much fits in one figure.
 MOST_UNITS = 16
+_COLUMNS = 4  # of small panels
 _MOST_SENSORS = 12
 _IMAGES = 12
 _STEPS = 11  # along a traversal
@@ -36,21 +38,14 @@ def _values_and_names(model: Separator, X: Data) -> tuple[Array, list[str]]:
     return observed.usable_values(), names
 
 
-def draw_sensors(model: Any, values: Array, names: Sequence[str], figure: Figure | None) -> Figure:
-    values = values[:: ceil(len(values) / 20_000)]
-    arrived = standardise(model.straighten(Observed(values, None)))
-    drawn = _some(np.arange(len(names)), _MOST_SENSORS)
-    columns = min(len(drawn), 4)
-    rows = ceil(len(drawn) / columns)
+def _panels(figure: Figure | None, count: int, sharey: bool = False) -> tuple[Figure, list[Axes]]:
+    """So many small ones, row by row."""
+    rows = ceil(count / _COLUMNS)
     figure = blank(figure, 10, 2.6 * rows)
-    for place, k in enumerate(drawn):
-        axes, order = figure.add_subplot(rows, columns, place + 1), np.argsort(values[:, k])
-        shown = order[len(order) // 1000 : len(order) - len(order) // 1000]
-        x, y = arrived[shown, k], values[shown, k]
-        axes.plot(x[[0, -1]], y[[0, -1]], color=FAINT, linestyle="--", linewidth=0.8)
-        axes.plot(x, y, color=INK)
-        tidy(axes, label(names[k], 30), "input (standard deviations)", "reading")
-    return figure
+    grid = figure.subplots(rows, min(count, _COLUMNS), sharey=sharey, squeeze=False)
+    for spare in grid.flat[count:]:
+        spare.remove()
+    return figure, list(grid.flat[:count])
 
 
 def sensors(model: Any, X: Data, *, figure: Figure | None = None) -> Figure:
@@ -72,7 +67,20 @@ def sensors(model: Any, X: Data, *, figure: Figure | None = None) -> Figure:
         raise InputError(
             f"Only a PostNonlinearICA has sensor curves, not a {type(model).__name__}."
         )
-    return draw_sensors(model, *_values_and_names(model, X), figure)
+    values, names = _values_and_names(model, X)
+    values = _some(values, 20_000)
+    arrived = standardise(model.straighten(Observed(values, None)))
+    drawn = _some(np.arange(len(names)), _MOST_SENSORS)
+    figure, grid = _panels(figure, len(drawn))
+    ends = len(values) // 1000  # rows that are left out at either end
+    for axes, k in zip(grid, drawn, strict=True):
+        shown = np.argsort(values[:, k])[ends : len(values) - ends]
+        x = arrived[shown, k]
+        y = values[shown, k]
+        axes.plot(x[[0, -1]], y[[0, -1]], color=FAINT, linestyle="--", linewidth=0.8)
+        axes.plot(x, y, color=INK)
+        tidy(axes, label(names[k], 30), "input (standard deviations)", "reading")
+    return figure
 
 
 def image_sheet(
@@ -82,10 +90,9 @@ def image_sheet(
     (height, width, colours), first = image_layout(shape)
     low, high = np.quantile(like, [0.0005, 0.9995])
     shades = np.clip((rows - low) / ((high - low) or 1), 0, 1)
-    tiles = shades.reshape(
-        *rows.shape[:2], *((colours, height, width) if first else (height, width, colours))
-    )
-    tiles = np.moveaxis(tiles, 2, 4) if first else tiles
+    if first:
+        shades = shades.reshape(*rows.shape[:2], colours, -1).mT
+    tiles = shades.reshape(*rows.shape[:2], height, width, colours)
     tiles = tiles[..., {1: [0, 0, 0], 2: [0, 1, 1]}.get(colours, [0, 1, 2])]
     gap = max(height // 16, 1)
     tiles = np.pad(tiles, ((0, 0), (0, 0), (0, gap), (0, gap), (0, 0)), constant_values=1)
@@ -104,55 +111,9 @@ def _some(values: Array, count: int) -> Array:
     return values[np.unique(np.linspace(0, len(values) - 1, count).astype(int))]
 
 
-def draw_reconstructions(
-    model: Decoding, values: Array, names: Sequence[str], figure: Figure | None
-) -> Figure:
-    values = _some(values, _IMAGES if len(model.sample_shape) > 1 else 1500)
-    rebuilt = model.mixed(model.unmixed(values))
-    if len(model.sample_shape) > 1:
-        return image_sheet(
-            model.sample_shape, np.stack([values, rebuilt]), values, ["data", "rebuilt"], figure
-        )
-    shown = np.sort(np.argsort(-model.scale_, kind="stable")[:_CHANNELS])
-    columns = min(len(shown), 4)
-    rows = ceil(len(shown) / columns)
-    figure = blank(figure, 10, 2.5 * rows)
-    for place, k in enumerate(shown):
-        axes = figure.add_subplot(rows, columns, place + 1)
-        axes.plot(values[:, k], rebuilt[:, k], ".", color=INK, markersize=2, alpha=0.4)
-        axes.axline((model.mean_[k],) * 2, slope=1, color=FAINT, linewidth=0.8)
-        tidy(axes, label(names[k], 30), "data", "rebuilt")
-    return figure
-
-
-def draw_traversals(
-    model: Decoding, values: Array, names: Sequence[str], figure: Figure | None
-) -> Figure:
-    values, count = _some(values, 1024), int(np.clip(model.n_active_, 1, MOST_UNITS))
-    codes = model.unmixed(values)
-    levels = np.quantile(codes, np.linspace(0.02, 0.98, _STEPS), axis=0)
-    points = np.where(
-        np.eye(count, codes.shape[1], dtype=bool)[:, None], levels, levels[_STEPS // 2]
-    )
-    paths = model.mixed(points.reshape(-1, codes.shape[1])).reshape(count, _STEPS, -1)
-    if len(model.sample_shape) > 1:
-        return image_sheet(
-            model.sample_shape, paths, values, [f"unit {k}" for k in range(count)], figure
-        )
-    paths -= paths[:, [_STEPS // 2]]
-    shown = np.sort(np.argsort(-np.abs(paths).max(axis=(0, 1)), kind="stable")[:_CHANNELS])
-    columns = min(count, 4)
-    rows = ceil(count / columns)
-    figure = blank(figure, 10, 2.4 * rows + 0.4)
-    grid = figure.subplots(rows, columns, sharey=True, squeeze=False).ravel()
-    for k, axes in enumerate(grid):
-        axes.set_visible(k < count)
-        if k < count:
-            lines = axes.plot(levels[:, k], paths[k][:, shown])
-            tidy(axes, "", f"unit {k}", "" if k % columns else "change in the channel")
-    labels = [label(names[k], 12) for k in shown]
-    figure.legend(lines, labels, loc="outside upper left", ncols=8, fontsize=8, frameon=False)
-    return figure
+def _strongest(sizes: Array) -> Array:
+    """The channels to draw, in their own order."""
+    return np.sort(np.argsort(-sizes, kind="stable")[:_CHANNELS])
 
 
 def _decoding(model: Separator) -> Decoding:
@@ -175,7 +136,20 @@ def reconstructions(model: Separator, X: Data, *, figure: Figure | None = None) 
     -------
     Figure
     """
-    return draw_reconstructions(_decoding(model), *_values_and_names(model, X), figure)
+    model = _decoding(model)
+    values, names = _values_and_names(model, X)
+    shape = model.sample_shape
+    values = _some(values, _IMAGES if len(shape) > 1 else 1500)
+    rebuilt = model.mixed(model.unmixed(values))
+    if len(shape) > 1:
+        return image_sheet(shape, np.stack([values, rebuilt]), values, ["data", "rebuilt"], figure)
+    shown = _strongest(model.scale_)
+    figure, grid = _panels(figure, len(shown))
+    for axes, k in zip(grid, shown, strict=True):
+        axes.plot(values[:, k], rebuilt[:, k], ".", color=INK, markersize=2, alpha=0.4)
+        axes.axline((model.mean_[k],) * 2, slope=1, color=FAINT, linewidth=0.8)
+        tidy(axes, label(names[k], 30), "data", "rebuilt")
+    return figure
 
 
 def traversals(model: Separator, X: Data, *, figure: Figure | None = None) -> Figure:
@@ -192,7 +166,27 @@ def traversals(model: Separator, X: Data, *, figure: Figure | None = None) -> Fi
     -------
     Figure
     """
-    return draw_traversals(_decoding(model), *_values_and_names(model, X), figure)
+    model = _decoding(model)
+    values, names = _values_and_names(model, X)
+    values = _some(values, 1024)
+    codes = model.unmixed(values)
+    count = int(np.clip(model.n_active_, 1, MOST_UNITS))
+    levels = np.quantile(codes, np.linspace(0.02, 0.98, _STEPS), axis=0)
+    moving = np.eye(count, codes.shape[1], dtype=bool)[:, None]
+    points = np.where(moving, levels, levels[_STEPS // 2])
+    paths = model.mixed(np.vstack(points)).reshape(count, _STEPS, -1)
+    units = [f"unit {k}" for k in range(count)]
+    if len(model.sample_shape) > 1:
+        return image_sheet(model.sample_shape, paths, values, units, figure)
+    paths -= paths[:, [_STEPS // 2]]
+    shown = _strongest(np.abs(paths).max(axis=(0, 1)))
+    figure, grid = _panels(figure, count, sharey=True)
+    for k, axes in enumerate(grid):
+        lines = axes.plot(levels[:, k], paths[k][:, shown])
+        tidy(axes, "", units[k], "" if k % _COLUMNS else "change in the channel")
+    labels = [label(names[k], 12) for k in shown]
+    figure.legend(lines, labels, loc="outside upper left", ncols=8, fontsize=8, frameon=False)
+    return figure
 
 
 def _shown(sources: Array) -> int:
@@ -204,26 +198,31 @@ def _shown(sources: Array) -> int:
 
 
 def draw_views(
-    scene: Scene, each: Sequence[Array], titles: Sequence[str], figure: Figure | None
+    model: Any,
+    views: Data,
+    titles: Sequence[str],
+    rate: float | None,
+    audit: Audit | None,
+    figure: Figure | None,
 ) -> Figure:
-    count = scene.sources.shape[1]
-    d, views = min(count, _MOST_COMPONENTS), min(len(each), _MOST_VIEWS)
+    response = model.shared_response(views)
+    each = model.transform(views)[:_MOST_VIEWS]
+    scene = Scene(response, np.empty(0), (), verdicts=audit.verdicts if audit else None)
+    d = min(model.n_components_, _MOST_COMPONENTS)
     figure = blank(figure, 10, 0.7 + 1.1 * d)
-    grid = figure.subplots(d, 1 + views, sharey="row", squeeze=False)
+    grid = figure.subplots(d, 1 + len(each), sharey="row", squeeze=False)
     for k, row in enumerate(grid):
-        rows = panels.busiest(scene.sources[:, k], _shown(scene.sources))
-        for place, axes in enumerate(row):
-            colour = FAINT if place else scene.colour(k)
-            panels.line(axes, scene.sources[rows, k], scene.rate, colour, rows.start)
-            if place:
-                estimate = each[place - 1][rows, k]
-                panels.line(axes, estimate, scene.rate, scene.colour(k), rows.start)
-            title = label(titles[place - 1]) if place else "shared"
-            across = panels.time_label(scene.rate) if k == d - 1 else ""
-            tidy(axes, "" if k else title, across, "" if place else f"component {k}")
+        rows = panels.busiest(response[:, k], _shown(response))
+        across = panels.time_label(rate) if k == d - 1 else ""
+        for axes, sources, title in zip(row, [response, *each], ["shared", *titles], strict=False):
+            if sources is not response:
+                panels.line(axes, response[rows, k], rate, FAINT, rows.start)
+            panels.line(axes, sources[rows, k], rate, scene.colour(k), rows.start)
+            tidy(axes, "" if k else label(title), across)
             axes.locator_params(nbins=3)
-    if (views, d) != (len(each), count):
-        shown = f"{views} of {len(each)} views, {d} of {count} components"
+        row[0].set_ylabel(f"component {k}", fontsize=8)
+    if len(each) < len(titles) or d < model.n_components_:
+        shown = f"{len(each)} of {len(titles)} views, {d} of {model.n_components_} components"
         figure.suptitle(f"The first {shown}", fontsize=9)
     return figure
 
@@ -243,9 +242,8 @@ def draw_noise(noise: Array, titles: Sequence[str], figure: Figure | None) -> Fi
             axes.text(k, v, text, ha="center", va="center", fontsize=7, color=colour)
     else:
         figure.colorbar(image, ax=axes, extend="max")
-    step = ceil(views / 28)
-    axes.set_yticks(range(0, views, step), [label(title) for title in titles[::step]])
-    axes.set_xticks(range(0, d, ceil(d / 32)))
+    label_ticks(axes.yaxis, titles)
+    label_ticks(axes.xaxis, range(d))
     tidy(axes, xlabel="component")
     return figure
 
@@ -292,9 +290,5 @@ def views(
     """
     if not isinstance(model, ViewSeparator):
         raise InputError(f"Only a MultiViewICA has views, not a {type(model).__name__}.")
-    verdicts = None if audit is None else audit.verdicts
-    rows = model.read(views).values
-    stack = model.by_view(rows)
-    scene = Scene(model.unmixed(rows), np.empty(0), (), rate, None, verdicts)
-    each = list(np.where(stack.present[:, None], stack.values, np.nan).swapaxes(1, 2))
-    return draw_views(scene, each, [f"view {k}" for k in range(len(each))], figure)
+    titles = [f"view {k}" for k in range(model.n_views_)]
+    return draw_views(model, views, titles, rate, audit, figure)

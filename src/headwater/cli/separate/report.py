@@ -19,10 +19,10 @@ from headwater.core.validation import Data, Observed
 from headwater.plot.nonlinear import (
     MOST_UNITS,
     draw_noise,
-    draw_reconstructions,
-    draw_sensors,
-    draw_traversals,
     draw_views,
+    reconstructions,
+    sensors,
+    traversals,
 )
 from headwater.plot.panels import busiest
 from headwater.plot.scene import Scene
@@ -98,9 +98,9 @@ def _elbo_details(model: "hw.VAE", values: Array, given: Input, seed: int) -> De
 def _autoencoder_details(model: Model, values: Array, given: Input, seed: int) -> Details:
     rng = np.random.default_rng(seed)
     most = min(_ROWS_MEASURED, _CELLS_MEASURED // values.shape[1])
-    some = values[sampled(len(values), most, rng)]
+    some = Observed(values[sampled(len(values), most, rng)], given.names)
     with silenced():  # the intervals say the same
-        posterior = model.posterior(Observed(some, None))
+        posterior = model.posterior(some)
         aggregate_kl = hw.measure.divergence(posterior, prior=model.prior_, random_state=rng)
         total_correlation = hw.measure.total_correlation(posterior, random_state=rng)
     elbo_sections, elbo_facts = (
@@ -116,20 +116,21 @@ def _autoencoder_details(model: Model, values: Array, given: Input, seed: int) -
         Section(
             "Reconstructions",
             "Some of the data, beside what the decoder makes of their posterior means.",
-            draw=partial(draw_reconstructions, model, some, given.names),
+            draw=lambda figure: reconstructions(model, some, figure=figure),
             html_only=True,
         ),
         Section(
             "Traversals",
             f"Each active unit crosses its range, with the others at their medians.{shown}",
-            draw=partial(draw_traversals, model, some, given.names),
+            draw=lambda figure: traversals(model, some, figure=figure),
             html_only=True,
         ),
         *elbo_sections,
         _estimates(
             "The codes as a whole",
-            f"Their distance from the prior and their entanglement, on {len(some):,} rows. Where "
-            "posteriors barely overlap, the value is too high: read the interval's lower end.",
+            f"Their distance from the prior and their entanglement, on {len(some.values):,} rows. "
+            "Where posteriors barely overlap, the value is too high: read the interval's lower "
+            "end.",
             [aggregate_kl, total_correlation],
         ),
     ]
@@ -142,11 +143,8 @@ def _autoencoder_details(model: Model, values: Array, given: Input, seed: int) -
     }
 
 
-def _view_details(model: Model, data: Data, titles: list[str], display: Display | None) -> Details:
-    def side_by_side(figure: Figure) -> None:
-        scene = display.scene if display else Scene(model.shared_response(data), np.empty(0), ())
-        draw_views(scene, model.transform(data), titles, figure)
-
+def _view_details(fit: FitOutcome, titles: list[str], rate: float | None) -> Details:
+    model = fit.model
     shared = [listing(np.flatnonzero(held), 32) or "none" for held in model.shared_by_]
     columns = [["view", *titles], ["shared components", *shared]]
     if model.n_private_:
@@ -157,7 +155,7 @@ def _view_details(model: Model, data: Data, titles: list[str], display: Display 
             "The views side by side",
             "Each row is one component, over its most active stretch if it is long: first the "
             "shared response, then each view's own estimate, with the response behind it in grey.",
-            draw=side_by_side,
+            draw=partial(draw_views, model, fit.data, titles, rate, fit.audit),
             html_only=True,
         ),
         Section(
@@ -216,14 +214,14 @@ def _model_details(fit: FitOutcome, given: Input, display: Display | None, seed:
     if isinstance(model, Decoding):
         return _autoencoder_details(model, model.read(fit.data).values, given, seed)
     if isinstance(model, ViewSeparator):
-        return _view_details(model, fit.data, given.names, display)
+        return _view_details(fit, given.names, given.facts.get("rate"))
     if hasattr(model, "targets_"):
         return _target_details(model)
     curves = Section(
         "Sensor curves",
         "Each sensor's reading against what reached it, over the middle 99.8% of the rows. "
         "A straight line, like the dashed one, is a sensor without distortion.",
-        draw=partial(draw_sensors, model, fit.data.values, given.names),
+        draw=lambda figure: sensors(model, replace(fit.data, names=given.names), figure=figure),
         html_only=True,
     )
     sections, facts = [curves] if hasattr(model, "straighten") else [], dict[str, object]()

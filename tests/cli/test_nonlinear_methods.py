@@ -112,6 +112,16 @@ def test_blank_rows_keep_their_place_and_filtered_views_do_not_jump(run):
     assert matched(pd.read_csv("out/sources.shared.csv").to_numpy(), truth).min() > 0.97
 
 
+@pytest.mark.slow
+def test_a_source_does_not_show_most_in_the_noisiest_view(run, rng):
+    source = rng.laplace(size=(1000, 1))
+    for name, noise in {"clear": 0.2, "fair": 1.0, "noisy": 3.0}.items():
+        write(f"{name}.csv", source + noise * rng.normal(size=source.shape))
+    options = ["--as", "views", "--method", "linear", "--audit", "none", "--out", "out"]
+    run("separate", "noisy.csv", "clear.csv", "fair.csv", *options)
+    assert "It shows most in clear:" in Path("out/report.html").read_text(encoding="utf-8")
+
+
 @pytest.fixture
 def subjects(run, rng):
     """Three runs of 120 scans, in which one blob follows a film; the outermost voxels are dark."""

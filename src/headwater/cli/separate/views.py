@@ -23,7 +23,7 @@ from headwater.cli.separate.recordings import (
     prepared,
     usable_mask,
 )
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, cross_correlation
 from headwater.core.errors import InputError, counted, listing
 from headwater.core.labels import check_same_rows
 from headwater.core.validation import Data
@@ -88,25 +88,28 @@ class ViewsInput(Input):
         return tables
 
     def display(self, model: Model, data: list[Data], verdicts: list[str] | None) -> Display:
-        scales = np.concatenate([np.nanstd(np.asarray(table), axis=0) for table in data])
-        patterns = np.vstack(model.patterns_) / np.where(scales > 0, scales, np.inf)[:, None]
-        pairs = zip(self.names, self.parts, strict=True)
-        channels = [f"{title}: {name}" for title, part in pairs for name in channel_names(part)]
-        first, response = self.parts[0], model.shared_response(data)
-        variances = [np.nanvar(sources, axis=0).clip(1e-12) for sources in model.transform(data)]
+        response = model.shared_response(data)
+        pairs = zip(data, map(usable_mask, self.parts), strict=True)
+        correlations = np.vstack(
+            [cross_correlation(np.asarray(table)[rows], response[rows]) for table, rows in pairs]
+        )
+        channels = [
+            f"{title}: {name}"
+            for title, part in zip(self.names, self.parts, strict=True)
+            for name in channel_names(part)
+        ]
+        first = self.parts[0]
         return Display(
-            Scene(response, patterns, channels, first.rate, None, verdicts),
-            (patterns**2 / np.repeat(variances, list(map(len, model.patterns_)), axis=0)).mean(
-                axis=0
-            ),
-            Remarks(channels, patterns),
+            Scene(response, correlations, channels, first.rate, None, verdicts),
+            (correlations**2).mean(axis=0),
+            Remarks(channels, correlations),
             audible=first.kind == "audio",
         )
 
     def finish(self, model: Model) -> None:
         """Else each view would keep its offset, and their mean would jump where one is missing."""
         if self.cutoff is not None:
-            model.centre_on([np.nanmean(np.asarray(table), axis=0) for table in self.data(False)])
+            model.centre_on([np.nanmean(table, axis=0) for table in self.data(False)])
 
     def write(self, model: Model, folder: Path) -> None:
         fullest = max(self.parts, key=lambda part: usable_mask(part).sum())
@@ -118,9 +121,7 @@ class ViewsInput(Input):
 class ImageViewsInput(Input):
     only_method = "nonlinear"
 
-    def __init__(self, stacks: Sequence[Stack], paths: Sequence[Path], options: FitOptions) -> None:
-        if options.method not in ("auto", self.only_method):
-            raise InputError("Views that are images need encoders. Use --method nonlinear.")
+    def __init__(self, stacks: Sequence[Stack], paths: Sequence[Path]) -> None:
         self.stacks = stacks
         self.settings = {"Input": listing(stack.origin for stack in stacks)}
         for k, stack in enumerate(stacks):
@@ -145,7 +146,7 @@ class ImageViewsInput(Input):
             write_image_sources(folder, stack, *result)
 
 
-def image_views(paths: Sequence[Path], reading: ReadOptions, options: FitOptions) -> Input | None:
+def image_views(paths: Sequence[Path], reading: ReadOptions) -> Input | None:
     """Each file or folder as one view's images; None if they hold tables."""
     read = [read_stack([path], replace(reading, join=None)) for path in paths]
     stacks = [stack for stack in read if stack is not None]
@@ -157,4 +158,4 @@ def image_views(paths: Sequence[Path], reading: ReadOptions, options: FitOptions
             "command takes views of one kind; hw.MultiViewICA takes both together."
         )
     check_same_rows([(stack.origin, stack.names) for stack in stacks])
-    return ImageViewsInput(stacks, paths, options)
+    return ImageViewsInput(stacks, paths)

@@ -92,9 +92,8 @@ def _matched(
         )
     if not chosen:
         warn_of_doubts(recording)
-    return recording.noting(
-        "Channels were matched to the model's by position, not by name."
-    ), signals
+    note = "Channels were matched to the model's by position, not by name."
+    return recording.noting(note), signals
 
 
 def _check_against_fit(
@@ -152,17 +151,16 @@ def _apply_to_views(
 ) -> None:
     """Write the shared response, one view's sources or cleaned images, or a larger model."""
     views = given.data(linear=False)
-    with staged_file(out) as stage:
-        if len(views) > model.n_views_:
-            given.finish(model.add_view(views[:-1], views[-1]))
-            save(model, stage)
-        elif view is None:
-            given.write_result(stage, model.shared_response(views))
-        elif picks is None:
-            given.write_result(stage, model.transform_view(views[0], view))
-        else:
-            only = [views[0] if k == view else None for k in range(model.n_views_)]
-            given.write_result(stage, model.remove(only, picks)[view])
+    if len(views) > model.n_views_:
+        given.finish(model.add_view(views[:-1], views[-1]))
+        save(model, out)
+    elif view is None:
+        given.write_result(out, model.shared_response(views))
+    elif picks is None:
+        given.write_result(out, model.transform_view(views[0], view))
+    else:
+        only = [views[0] if k == view else None for k in range(model.n_views_)]
+        given.write_result(out, model.remove(only, picks)[view])
 
 
 def _having(labels: Labels, kinds: list[str]) -> list[int]:
@@ -188,16 +186,11 @@ def _labelled(recording: Recording, asked: str | None, fitted: str, out: Path) -
     return with_labels(recording, asked)
 
 
-def _write(out: Path, recording: Recording) -> None:
-    with staged_file(out) as stage:
-        write_recording(stage, recording)
-
-
 def _write_sources(out: Path, recording: Recording, sources: Array) -> None:
     if is_audio(out):
         peak = np.maximum(peaks(sources), 1e-300)
         sources = by_rows(lambda rows: 0.95 * rows / peak, sources)
-    _write(out, labelled_sources(out, recording, sources))
+    write_recording(out, labelled_sources(out, recording, sources))
 
 
 def _load(model_path: Path) -> Model:
@@ -256,44 +249,50 @@ def apply_model(
         reading = replace(reading, join="views")
         fitted = fitted[view : view + 1]
 
-    with scratch_near(out):
+    with scratch_near(out), staged_file(out) as stage:
         options = FitOptions(mask=mask, audit="none")
         given: Input | None = None
         if volumes:
             given = VolumesInput(paths, reading, options, fitted)
         elif reading.join == "views":
-            given = image_views(paths, reading, options)
-            given = given or (ViewsInput(read_views(paths, reading), options) if adding else None)
+            given = image_views(paths, reading)
+        if adding and not given:
+            given = ViewsInput(read_views(paths, reading), options)
         if given:
-            _apply_to_views(model, given, out, view, picks)
+            _apply_to_views(model, given, stage, view, picks)
             return Applied(given.settings, picks)
         if view is None and reading.join == "views":
             parts = read_views(paths, reading, guessing=False)
             matched = [_matched(model.view(k), part, reading) for k, part in enumerate(parts)]
             parts = [part for part, _ in matched]
             check_writable(out, parts[0])
-            _write_sources(out, parts[0], model.shared_response([view_values(*m) for m in matched]))
+            response = model.shared_response([view_values(*pair) for pair in matched])
+            _write_sources(stage, parts[0], response)
             return Applied(describe_views(parts), None)
         shape = getattr(model, "sample_shape", ())
-        if len(shape) > 1 and (stack := read_stack(paths, reading, image_layout(shape)[0][2])):
-            apply_to_images(model, stack, out, picks)
+        stack = len(shape) > 1 and read_stack(paths, reading, image_layout(shape)[0][2])
+        if stack:
+            apply_to_images(model, stack, stage, picks)
             return Applied(describe_stack(stack), picks)
+
         recording = read_recording(paths, reading, guessing=False)
         if picks is None:
             recording = _labelled(recording, labels, getattr(model, "_row_labels", ""), out)
         check_writable(out, recording)
         if view is not None:
-            model, recording = model.view(view), with_gaps(recording)
+            model = model.view(view)
+            recording = with_gaps(recording)
         recording, columns = _matched(model, recording, reading)
         data = observed_in(recording, columns)
         _check_against_fit(model, recording, columns, data)
         if kinds:
             picks = sorted({*numbers, *_having(labels_in(model, recording, columns), kinds)})
         if picks is None:
-            _write_sources(out, recording, sources_of(adapted(model, data, recording.native), data))
+            model = adapted(model, data, recording.native)
+            _write_sources(stage, recording, sources_of(model, data))
         else:
             rows = (
                 preparation.without(model, data, picks, recording.native) if picks else data.values
             )
-            _write(out, with_values(recording, columns, rows))
+            write_recording(stage, with_values(recording, columns, rows))
         return Applied(describe_input(recording), picks)

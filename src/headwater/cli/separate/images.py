@@ -10,7 +10,6 @@ from headwater.cli.separate.command import FitOptions
 from headwater.cli.separate.inputs import Input, Model
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, warn
-from headwater.core.storage.atomic import staged_file
 from headwater.core.text import guard_cell
 from headwater.io.images import Stack
 from headwater.io.labels import read_labels
@@ -77,5 +76,4 @@ def apply_to_images(model: Model, stack: Stack, out: Path, picks: list[int] | No
     if not 1 / _RANGE_RATIO < ratio < _RANGE_RATIO:
         warn(f"These images are {ratio:.2g} times as bright as those fitted. Check their range.")
     result = model.transform(stack.images) if picks is None else model.remove(stack.images, picks)
-    with staged_file(out) as stage:
-        write_result(stage, result, stack.names)
+    write_result(out, result, stack.names)

@@ -39,7 +39,7 @@ class Input(ABC):
     u: pd.DataFrame | None = None  # the auxiliary variable
     groups: Array | None = None  # for each row of `data`, the group that the audit keeps whole
     audited = True  # False if only its axes are judged
-    only_method: str | None = None  # if there is nothing for `auto` to choose between
+    only_method: str | None = None  # "linear" or "nonlinear", if views of this kind allow no other
 
     @abstractmethod
     def data(self, linear: bool) -> Data:

@@ -64,9 +64,7 @@ def _read(
     elif stack:
         given = ImagesInput(stack, paths, options)
     elif method.takes == "views":
-        given = image_views(paths, reading, options) or ViewsInput(
-            read_views(paths, reading), options
-        )
+        given = image_views(paths, reading) or ViewsInput(read_views(paths, reading), options)
     else:
         recording = with_labels(read_recording(paths, reading), options.labels)
         return recording_input(recording, options, method)
@@ -198,9 +196,12 @@ def separate_files(
     check_outputs(out, earlier_output(out), paths, force)
     with scratch_near(out), checkpoints(out / _CHECKPOINTS):
         given = _read(paths, reading, method, options)
-        if given.only_method:
-            options = replace(options, method=given.only_method, time_budget=None)
-            method = options.first_method(as_views=reading.join == "views")
+        only = given.only_method
+        if only:
+            if options.method not in ("auto", only):
+                raise InputError(f"Views of this kind are mixed {only}ly. Use --method {only}.")
+            options = replace(options, method=only, time_budget=None)
+            method = options.first_method(as_views=True)
         result = separate(given, method, out, options)
     discard(out / _CHECKPOINTS)  # those of runs with other options too
     return result

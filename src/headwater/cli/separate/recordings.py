@@ -149,12 +149,13 @@ def _warn_of_drift(recording: Recording, values: Array) -> None:
 
 
 class RecordingInput(Input):
-    def __init__(self, recording: Recording, options: FitOptions, fewest: int = 2) -> None:
+    def __init__(self, recording: Recording, options: FitOptions, encoding: bool = False) -> None:
+        """For `encoding`, one channel is enough, and there may be more channels than rows."""
         recording, self.groups = with_groups(recording, options.groups)
         recording, self.u, origin = with_auxiliary(recording, options)
         self.recording, self.options, signals = recording, options, recording.having("signal")
-        if fewest > 1 or not signals:  # an autoencoder may have more channels than rows
-            check_size(recording, fewest, options.audit != "none")
+        if not (encoding and signals):
+            check_size(recording, 1 if encoding else 2, options.audit != "none")
         self.observed, self.names = observed_in(recording, signals), channel_names(recording)
         warn_of_projectors(recording.native, self.observed)
         self.settings = describe_input(recording)
@@ -162,10 +163,10 @@ class RecordingInput(Input):
             self.settings["Auxiliary"] = origin
         self.facts = {
             "files": recording.paths,
-            "rows": len(recording.data if fewest > 1 else self.observed.usable_values()),
+            "rows": len(self.observed.usable_values() if encoding else recording.data),
             "rate": recording.rate,
             "rate_source": recording.rate_source or None,
-            "channels": signal_names(recording) if fewest > 1 else self.names,
+            "channels": self.names if encoding else signal_names(recording),
             "left_out": left_out(recording),
             "auxiliary": origin,
             "notes": recording.notes,
@@ -252,9 +253,8 @@ def _set_aside(recording: Recording, wanted: str, option: str) -> tuple[Recordin
     """The recording without an option's columns among its signals, and those columns."""
     chosen = column_positions(recording, wanted, option)
     table = pd.DataFrame({recording.names[k]: _column(recording, k, option) for k in chosen})
-    return with_signals(
-        recording, [k for k in recording.having("signal") if k not in chosen]
-    ), table
+    others = [k for k in recording.having("signal") if k not in chosen]
+    return with_signals(recording, others), table
 
 
 def with_groups(recording: Recording, name: str | None) -> tuple[Recording, Array | None]:
@@ -383,6 +383,6 @@ class RowsInput(RecordingInput):
 
 def recording_input(recording: Recording, options: FitOptions, method: Method) -> RecordingInput:
     if method.takes == "images":
-        return RecordingInput(recording, options, fewest=1)
+        return RecordingInput(recording, options, encoding=True)
     why = why_unordered(recording, options)
     return RowsInput(recording, options, why) if why else RecordingInput(recording, options)

@@ -38,8 +38,6 @@ class VolumesInput(Input):
                 "NIfTI runs are read as one file for each subject, with --as views and perhaps "
                 "--mask. Leave out other files, --highpass and the options for reading tables."
             )
-        if options.method not in ("auto", self.only_method):
-            raise InputError("fMRI runs are mixed linearly. Use --method linear.")
         self.runs = [
             VoxelRun.read(path, options.mask, voxels) for path, voxels in zip_longest(paths, fitted)
         ]

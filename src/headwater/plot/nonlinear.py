@@ -174,7 +174,7 @@ def traversals(model: Separator, X: Data, *, figure: Figure | None = None) -> Fi
     levels = np.quantile(codes, np.linspace(0.02, 0.98, _STEPS), axis=0)
     moving = np.eye(count, codes.shape[1], dtype=bool)[:, None]
     points = np.where(moving, levels, levels[_STEPS // 2])
-    paths = model.mixed(np.vstack(points)).reshape(count, _STEPS, -1)
+    paths = model.mixed(np.concatenate(points)).reshape(count, _STEPS, -1)
     units = [f"unit {k}" for k in range(count)]
     if len(model.sample_shape) > 1:
         return image_sheet(model.sample_shape, paths, values, units, figure)

@@ -217,14 +217,22 @@ def _model_details(fit: FitOutcome, given: Input, display: Display | None, seed:
         return _view_details(fit, given.names, given.facts.get("rate"))
     if hasattr(model, "targets_"):
         return _target_details(model)
-    curves = Section(
-        "Sensor curves",
-        "Each sensor's reading against what reached it, over the middle 99.8% of the rows. "
-        "A straight line, like the dashed one, is a sensor without distortion.",
-        draw=lambda figure: sensors(model, replace(fit.data, names=given.names), figure=figure),
-        html_only=True,
-    )
-    sections, facts = [curves] if hasattr(model, "straighten") else [], dict[str, object]()
+    sections: list[Section] = []
+    facts: dict[str, object] = {}
+    if hasattr(model, "straighten"):
+        text = (
+            "Each sensor's reading against what reached it, over the middle 99.8% of the rows. "
+            "A straight line, like the dashed one, is a sensor without distortion."
+        )
+        named = replace(fit.data, names=given.names)
+        sections = [
+            Section(
+                "Sensor curves",
+                text,
+                draw=lambda figure: sensors(model, named, figure=figure),
+                html_only=True,
+            )
+        ]
     if display and display.audible and hasattr(model, "speaking_times"):
         sections, facts = _speaking_details(display.scene.sources, model.rate_)
     return sections, facts | {

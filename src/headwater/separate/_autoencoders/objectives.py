@@ -204,7 +204,8 @@ class Network:
 
     def modulations(self, given: Batch) -> Array:
         """A conditional prior's location for each row, and below those its scale for each."""
-        return np.vstack(self._run(_modulation, self.prior, given).swapaxes(0, 1))[:, self.order]
+        both = self._run(_modulation, self.prior, given).swapaxes(0, 1)
+        return np.concatenate(both)[:, self.order]
 
     def terms(self, x: Array, given: Batch, rng: np.random.Generator) -> tuple[Array, Array]:
         """Each row's squared error and each of its units' KL, at one pair of draws."""

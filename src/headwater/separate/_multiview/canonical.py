@@ -146,6 +146,7 @@ def _solver(parts: list[Array], noise: list[Array] | None, ties: list[Array] | N
 
     @cache
     def diagonalised(weight: float) -> tuple[Array, list[Array], Array, Array | None]:
+        """Each view's variances and axes with this much noise, and the rows and ties along them."""
         costs = [part.T @ part / len(part) for part in parts]
         if noise:
             costs = [cost + weight * extra for cost, extra in zip(costs, noise, strict=True)]
@@ -169,7 +170,7 @@ def _solver(parts: list[Array], noise: list[Array] | None, ties: list[Array] | N
         features = rows * scale
         if penalties.tie and links is not None:
             links = links * scale
-            root = whitener(np.eye(len(links), dtype=dtype) / penalties.tie - links @ links.T)
+            root = whitener(np.eye(len(links), dtype=links.dtype) / penalties.tie - links @ links.T)
             vectors = _leading_axes(np.hstack([features, features @ links.T @ root]), count)
             vectors = vectors[: ends[-1]] + links.T @ (root @ vectors[ends[-1] :])
         else:
@@ -223,9 +224,8 @@ def _folds_of_time(
 
     if reach == gap:
         return folds(parts), []
-    return folds(parts), folds(
-        [np.roll(x, k * count // len(parts), 0) for k, x in enumerate(parts)]
-    )
+    apart = [np.roll(part, k * count // len(parts), 0) for k, part in enumerate(parts)]
+    return folds(parts), folds(apart)
 
 
 @dataclass(frozen=True)
@@ -233,10 +233,10 @@ class Canonical:
     directions: list[Directions]
     weights: list[Array]  # for each view, (components, rank), on its white data
     fitted: ViewStack  # the components in the rows fitted
-    held_out: ViewStack  # and in rows or trials that were not; the same if the penalties were known
+    held_out: ViewStack  # and in rows or trials that were not; the same without validation
     sharing: Array  # each component's held-out correlation between two views, less chance
     penalties: Penalties
-    needed_penalties: bool  # whether the fit overfits without them
+    needed_penalties: bool  # False if it was found not to overfit without them
 
     @property
     def overfit(self) -> float:
@@ -304,24 +304,23 @@ def fit_canonical(
         fitted = ViewStack(_components(parts, weights), present)
         unseen, chance = held_out(penalties, count) if validate else (fitted, np.zeros(count))
         # Neighbouring components swap places between folds.
-        sharing = (
-            isotonic_regression(unseen.sharing(), increasing=False).x - chance[:_JUDGED].mean()
-        )
-        on_white = [
-            w.T * (v.strength / v.typical) for w, v in zip(weights, directions, strict=True)
-        ]
+        falling = isotonic_regression(unseen.sharing(), increasing=False).x
+        sharing = falling - chance[:_JUDGED].mean()
+        pairs = zip(weights, directions, strict=True)
+        on_white = [matrix.T * (view.strength / view.typical) for matrix, view in pairs]
         return Canonical(list(directions), on_white, fitted, unseen, sharing, penalties, needed)
 
     with progress("Cross-validating") as advance:
         if known:
-            return result(known, known != UNPENALISED)
+            return result(known, needed=True)
         widest, needed, best = max(view.rank for view in directions), True, Penalties()
         if not trials and (widest == 1 or present.sum(axis=1).min() > 3 * widest):
-            plain = result(UNPENALISED, False)
+            plain = result(UNPENALISED, needed=False)
             needed = plain.overfit > OVERFIT and widest > 1
             if not needed and (count == widest or plain.overfit < _SLIGHT_OVERFIT):
                 return plain
             best = max(best, UNPENALISED, key=merit) if not shifted else best
+        # One penalty at a time, and the tie once more, since the others move its best value.
         usable = {"tie": ties is not None, "noise": splits > 1, "ridge": True}
         doubt = _DOUBT / (len(views) - 1) if shifted else 0
         for name in [name for name in (*_GRID, "tie") if usable[name]]:

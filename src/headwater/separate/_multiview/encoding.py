@@ -104,7 +104,9 @@ def blank_for(view: View) -> Reduction:
     """Channels are standardised each on its own, and pixels all together."""
     mean = column_means(view.values)
     variance = column_variances(view.values, mean)
-    scale = np.sqrt(variance if len(view.shape) == 1 else variance.mean() + 0 * variance)
+    if view.image:
+        variance[:] = variance.mean()
+    scale = np.sqrt(variance)
     return Reduction(view.shape, 1, mean, scale * (scale > 1e-12 * np.abs(mean)))
 
 
@@ -246,9 +248,8 @@ def count_shared(training: EncoderTraining, limit: int, effort: Effort) -> tuple
             if rank < len(real) or (rank < most and kept.sharing().min() > NOISELESS):
                 return rank, []
         if len(real) < most or most == limit:
-            return len(real), [
-                _turned(encoder, np.eye(most)[real]) for encoder in encoders if len(real)
-            ]
+            picked = [_turned(encoder, np.eye(most)[real]) for encoder in encoders]
+            return len(real), picked if len(real) else []
         most = min(2 * most, limit)
 
 
@@ -333,9 +334,8 @@ def with_decoder(
 
     rows = Rows.split(take, np.arange(len(known)), rng)
     rows = rows.with_noise(blank.coder.batch, noise=private)
-    params = train(
-        Completed(blank.coder), params, rows, Plan(effort.share(1 / 3), 0.03), rng
-    ).params
+    plan = Plan(effort.share(1 / 3), 0.03)
+    params = train(Completed(blank.coder), params, rows, plan, rng).params
     entry = replace(entry, whole=replace(blank, params=params))
     codes = entry.codes(entry.apply(some), some)
     return replace(entry, whole=blank.fitted(params, some, codes))

@@ -129,7 +129,7 @@ def _one_sided(stack: ViewStack, effort: Effort, rng: np.random.Generator) -> tu
     """Unmix the first view against any function of the second, and then align the second to it."""
     d = stack.values.shape[1]
     best, gain = _trained(UnmixedViews(flows.FREE_FORM, Dense(d, d, 32, 1)), stack, effort, rng)
-    both = stack.take(stack.present.all(axis=0))
+    both = stack.take(np.flatnonzero(stack.present.all(axis=0)))
     first = standardise(_unmixed(best.params["flow"], both).values[0].T).T
     anchor = PooledViews(first, np.full_like(first, 1e3))
     alone = ViewStack(both.values[1:], both.present[1:])

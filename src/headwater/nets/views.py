@@ -43,7 +43,8 @@ class PairedMixture:
         """(d, samples). A missing view is integrated out."""
         first, second = given["present"]
         scale, across = jnp.exp(params["spread"]) + NOISE_FLOOR
-        a, b = y[0] - params["centre"][0], y[1] - params["centre"][1]
+        a = y[0] - params["centre"][0]
+        b = y[1] - params["centre"][1]
         variance = across**2 + (1 - first) * (params["slope"] * scale) ** 2
         terms = jax.nn.log_softmax(params["weight"], axis=0)
         terms -= first * ((a / scale) ** 2 / 2 + jnp.log(scale))
@@ -71,7 +72,8 @@ class Shared:
 
     def log_prob(self, params: Params, y: Tensor, given: Batch) -> Tensor:
         """(d, samples). A missing view is integrated out."""
-        noise, present = jnp.exp(params["noise"]) + NOISE_FLOOR, given["present"][:, None]
+        noise = jnp.exp(params["noise"]) + NOISE_FLOOR
+        present = given["present"][:, None]
         precision = present / noise**2
         constant = (present * (jnp.log(noise) + _LOG_ROOT_TAU)).sum(axis=0)
         if "anchor" in given:
@@ -141,13 +143,12 @@ class Agreement:
         features = features[:, :, 1:].reshape(views, -1, count)
         features *= present[:, None]
         closeness = jnp.exp(2 * params["closeness"])
-        weight, others = closeness * present[:, None], present.sum(axis=0) - present
+        weight = closeness * present[:, None]
+        others = present.sum(axis=0) - present
         apart = 1 - identity_for(y)
         rest = jnp.tensordot(apart, weight, 1) + 1e-12
-        mean, precision = (
-            jnp.tensordot(apart, weight * y, 1) / rest,
-            closeness * rest / (closeness + rest),
-        )
+        mean = jnp.tensordot(apart, weight * y, 1) / rest
+        precision = closeness * rest / (closeness + rest)
         partners = (features.sum(axis=0) - features) / jnp.maximum(others, 1)[:, None]
         keys = jnp.concatenate([y, -y * y / 2, features, (level - 30 * (1 - present))[:, None]], 1)
         queries = jnp.concatenate(

@@ -57,7 +57,8 @@ def _recentred(model: Any, data: Observed, components: list[int]) -> Any:
 
     Otherwise removing a component would add its share of the difference to every channel.
     """
-    values, live = data.usable_values(), model.scale_ > 0
+    values = data.usable_values()
+    live = model.scale_ > 0
     if len(values) < _FEWEST_ROWS_FOR_A_MEAN or not hasattr(model, "mean_"):
         return model
     mean = column_means(values)

@@ -42,7 +42,8 @@ def as_runs(X: Any, channels: Sequence[str] | None = None) -> Observed:
             f"The recordings need the same channels in the same order, but they have "
             f"{listing(layouts, 4)}."
         )
-    values, tables = parts[0].values, [part.values for part in parts]
+    values = parts[0].values
+    tables = [part.values for part in parts]
     if len(tables) > 1:
         whole = Spool((sum(map(len, tables)), values.shape[1]), np.result_type(*tables))
         values = whole.fill(block for table in tables for block in blocks_of(table))

@@ -69,7 +69,8 @@ def _matched(
     model: Model, recording: Recording, reading: ReadOptions
 ) -> tuple[Recording, list[int]]:
     """The recording with the model's channels as its signals, and those in the model's order."""
-    signals, chosen = recording.having("signal"), reading.columns is not None
+    signals = recording.having("signal")
+    chosen = reading.columns is not None
     available = [recording.names[k] for k in signals] if chosen else recording.names
     names = _as_spelled(list(getattr(model, "feature_names_in_", ())), available)
     missing = [name for name in names if name not in available]
@@ -100,7 +101,8 @@ def _check_against_fit(
     model: Model, recording: Recording, columns: list[int], data: Observed
 ) -> None:
     """Refuse another rate, since filters are in samples, and warn of whatever else has changed."""
-    rate, fitted = recording.rate, getattr(model, "rate_", None)
+    rate = recording.rate
+    fitted = getattr(model, "rate_", None)
     if rate and fitted and not np.isclose(fitted, rate, rtol=1e-3):
         raise InputError(
             f"The model was fitted at {fitted:g} Hz, and the input's rate is {rate:g}. Resample "
@@ -113,7 +115,8 @@ def _check_against_fit(
     bad = [recording.names[k] for k in columns if recording.roles[k] == "bad"]
     if bad:
         warn(f"The model uses {listing(bad)}, marked bad here. Interpolate, or fit a new model.")
-    live, head = model.scale_ > 0, data.values[: min(100_000, _CELLS_FOR_SCALE // len(columns))]
+    live = model.scale_ > 0
+    head = data.values[: min(100_000, _CELLS_FOR_SCALE // len(columns))]
     ratio = float(np.median(np.nanstd(head[:, live], axis=0) / model.scale_[live]))
     if len(data.values) > 20 and not 1 / _SCALE_RATIO < ratio < _SCALE_RATIO:
         warn(f"The input varies {ratio:.2g} times as much as the fitted data. Check its units.")
@@ -237,7 +240,8 @@ def apply_model(
             "component. --remove takes whole ones, so the result differs. To get clean's, edit its "
             "components table and run it again; for a further run, give it all with --together."
         )
-    volumes, fitted = any(map(is_nifti, paths)), getattr(model, "_voxels", [])
+    volumes = any(map(is_nifti, paths))
+    fitted = getattr(model, "_voxels", [])
     if volumes and (not fitted or remove is not None):
         raise InputError("NIfTI runs need a model that separate fitted to NIfTI, and no --remove.")
     if mask and not (volumes and adding):

@@ -180,7 +180,8 @@ def _setting_option(name: str, setting: Setting) -> Parameter:
     text = f"For {listing(_methods_taking(name))}: {setting.help}."
     kind: Any = setting.kind
     if isinstance(kind, tuple):
-        kind, option = Literal[kind], Option(help=text)
+        kind = Literal[kind]
+        option = Option(help=text)
     elif kind is bool:
         option = Option(f"--{name}", help=text)
     else:

@@ -22,7 +22,9 @@ def left_out(recording: Recording) -> dict[str, str]:
 
 
 def describe_input(recording: Recording) -> dict[str, str]:
-    rows, rate, names = len(recording.data), recording.rate, signal_names(recording)
+    rows = len(recording.data)
+    rate = recording.rate
+    names = signal_names(recording)
     lines = {
         "Input": listing(path.name for path in recording.paths),
         "Rows": f"{rows:,}" + (f" ({rows / rate:,.1f} s)" if rate else ""),
@@ -50,7 +52,8 @@ class Remarks:
 
     def add_labels(self, labels: Labels) -> None:
         for item in labels:
-            k, text = item.component, f"{item.label} (probability {item.probability:.2f})"
+            k = item.component
+            text = f"{item.label} (probability {item.probability:.2f})"
             self.each[k].append(f"Its label is {text}. {item.evidence}")
             if item.label in ARTEFACTS and item.probability >= SURE:
                 self.highlights.append(

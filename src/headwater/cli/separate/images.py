@@ -55,7 +55,9 @@ class ImagesInput(Input):
             self.u = pd.DataFrame({"label": labels})
         if options.labels is not None:
             raise InputError("--labels is for tables and arrays of rows. Leave it out for images.")
-        self.stack, self.settings, self.names = stack, describe_stack(stack), []
+        self.stack = stack
+        self.settings = describe_stack(stack)
+        self.names = []
         self.facts = {
             "files": paths,
             "rows": len(stack.images),

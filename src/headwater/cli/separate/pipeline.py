@@ -166,12 +166,14 @@ def _write(out: Path, given: Input, model: Model, page: str | None) -> list[Path
 def separate(given: Input, method: Method, out: Path, options: FitOptions) -> Separation:
     """Do the job for an input that has been read, starting from `method`."""
     fit = _fit(given, method, options)
-    model, verdicts = fit.model, fit.audit
+    model = fit.model
+    verdicts = fit.audit
     findings = findings_of(fit, given, options.seed, illustrated=not options.no_report)
     if fit.method.linear:
         given.finish(model)
     model._row_labels = options.labels or ""
-    settings, page = _settings(given, fit, options), None
+    settings = _settings(given, fit, options)
+    page = None
     if not options.no_report:
         subject = "Shared sources" if fit.method.takes == "views" else "Sources"
         title = f"{'Axes' if 'axes' in findings.data else subject} of {settings['Input']}"

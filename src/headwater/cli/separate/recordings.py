@@ -119,7 +119,8 @@ def prepared(recording: Recording, data: Observed, cutoff: float | None) -> Obse
     # A step between runs would take a component.
     cuts = [usable_mask(recording)[:first].sum() for first in recording.runs[1:]]
     runs = [run for run in np.split(compact.values, cuts) if len(run)]
-    pairs, shape = zip(runs, map(column_means, runs), strict=True), compact.values.shape
+    pairs = zip(runs, map(column_means, runs), strict=True)
+    shape = compact.values.shape
     centred = (block - mean for run, mean in pairs for block in blocks_of(run))
     return replace(
         compact, values=Spool(shape, working_type(shape, data.values.dtype)).fill(centred)
@@ -136,7 +137,8 @@ def at_all_rows(recording: Recording, values: Array) -> Array:
 
 
 def _warn_of_drift(recording: Recording, values: Array) -> None:
-    rate, rows = recording.rate, len(values)
+    rate = recording.rate
+    rows = len(values)
     by_seconds = rate is not None and 20 <= rate <= rows / 5
     window = round(rate) if rate and by_seconds else rows // 20
     share = drift_share(values, window) if window >= 20 else 0.0
@@ -153,10 +155,13 @@ class RecordingInput(Input):
         """For `encoding`, one channel is enough, and there may be more channels than rows."""
         recording, self.groups = with_groups(recording, options.groups)
         recording, self.u, origin = with_auxiliary(recording, options)
-        self.recording, self.options, signals = recording, options, recording.having("signal")
+        self.recording = recording
+        self.options = options
+        signals = recording.having("signal")
         if not (encoding and signals):
             check_size(recording, 1 if encoding else 2, options.audit != "none")
-        self.observed, self.names = observed_in(recording, signals), channel_names(recording)
+        self.observed = observed_in(recording, signals)
+        self.names = channel_names(recording)
         warn_of_projectors(recording.native, self.observed)
         self.settings = describe_input(recording)
         if origin:
@@ -175,7 +180,8 @@ class RecordingInput(Input):
     def data(self, linear: bool) -> Observed:
         if not linear:
             return self.observed.compact()
-        options, recording = self.options, self.recording
+        options = self.options
+        recording = self.recording
         data = prepared(recording, self.observed, options.highpass)
         explained = options.highpass is not None or options.auxiliary or options.segments
         if recording.kind != "audio" and not explained:
@@ -193,7 +199,8 @@ class RecordingInput(Input):
     def display(self, model: Model, data: Observed, verdicts: list[str] | None) -> Display | None:
         if isinstance(model, Decoding):
             return None
-        recording, references = self.recording, {}
+        recording = self.recording
+        references = {}
         seen = sources_of(model, data, working_type(data.values.shape, data.values.dtype), "F")
         for k in recording.having("EOG", "ECG"):
             lead = replace(self.observed, values=np.nan_to_num(recording.data[:, [k]]))
@@ -214,7 +221,8 @@ class RecordingInput(Input):
         info = None if self.options.no_report else head_info(recording)
         scene = Scene(seen, model.patterns_, self.names, recording.rate, info, verdicts)
         first = np.argmax(model.scale_ > _AUDIBLE * model.scale_.max())
-        audible, shares = recording.kind == "audio", model.explained_variance_ratio_
+        audible = recording.kind == "audio"
+        shares = model.explained_variance_ratio_
         mixture = self.observed.values[:, first] if audible else None
         return Display(scene, shares, remarks, references, audible, mixture, labels)
 
@@ -274,7 +282,8 @@ def with_auxiliary(
 ) -> tuple[Recording, pd.DataFrame | None, str | None]:
     """The recording without the auxiliary columns, the usable rows' variable, and its origin."""
     usable = usable_mask(recording)
-    rows, runs = int(usable.sum()), len(recording.runs)
+    rows = int(usable.sum())
+    runs = len(recording.runs)
     if options.auxiliary is not None:
         recording, table = _set_aside(recording, options.auxiliary, "--auxiliary")
         return recording, table[usable].reset_index(drop=True), listing(table)
@@ -358,7 +367,8 @@ class RowsInput(RecordingInput):
 
         # Shuffled, a sorted vocabulary does not pass for structure in time. Rows that were
         # neighbours may still share a document, so the audit keeps them in one half.
-        rows, self._groups_as_read = len(recording.data), self.groups
+        rows = len(recording.data)
+        self._groups_as_read = self.groups
         self._order = None
         if self.audited and self.u is None:
             self._order = np.random.default_rng(options.seed).permutation(rows)

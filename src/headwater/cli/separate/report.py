@@ -192,7 +192,8 @@ def _target_details(model: "hw.CausalICA") -> Details:
 
 
 def _speaking_details(sources: Array, rate: float) -> Details:
-    each, seconds = turns(sources, rate), len(sources) / rate
+    each = turns(sources, rate)
+    seconds = len(sources) / rate
     totals = [np.diff(spans).sum() for spans in each]
     rows = [
         [str(k), str(len(each[k])), f"{total:.1f}", f"{total / seconds:.0%}"]
@@ -280,7 +281,8 @@ def _source_sections(fit: FitOutcome, display: Display | None) -> list[Section]:
         cards[k] = audit.findings[k].card(remarks) if audit else unaudited
     if display is None:
         return [Section("Sources", cards=list(cards.values()), html_only=True)] if audit else []
-    scene, drawn = display.scene, ranking[:_MOST_FIGURES]
+    scene = display.scene
+    drawn = ranking[:_MOST_FIGURES]
 
     def each_component(figure: Figure) -> Iterator[Sequence[Artist]]:
         with progress("Drawing", len(drawn)) as advance:
@@ -308,14 +310,17 @@ def _source_sections(fit: FitOutcome, display: Display | None) -> list[Section]:
 
 def findings_of(fit: FitOutcome, given: Input, seed: int, illustrated: bool) -> Findings:
     """Everything that the command prints, and if `illustrated`, the report's figures too."""
-    model, audit = fit.model, fit.audit
+    model = fit.model
+    audit = fit.audit
     axes = given.axes(model, audit)
     display = None if axes else given.display(model, fit.data, audit.verdicts if audit else None)
     columns = _ranking_columns(display) if display else {}
     if axes:
-        summary, sections = axes.summary, axes.sections()
+        summary = axes.summary
+        sections = axes.sections()
     elif audit:
-        summary, sections = audit.summary, audit.sections(columns)
+        summary = audit.summary
+        sections = audit.sections(columns)
     else:
         count = counted(model.n_components_, "component")
         summary = f"The model has {count}. With no audit, nothing says that they are sources."

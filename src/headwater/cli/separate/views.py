@@ -65,8 +65,10 @@ class ViewsInput(Input):
     def __init__(self, parts: Sequence[Recording], options: FitOptions) -> None:
         for part in parts:
             check_size(part, 1, options.audit != "none", may_be_wide=True)
-        self.parts, self.cutoff = parts, options.highpass
-        self.settings, self.names = describe_views(parts), [part.paths[0].stem for part in parts]
+        self.parts = parts
+        self.cutoff = options.highpass
+        self.settings = describe_views(parts)
+        self.names = [part.paths[0].stem for part in parts]
         self.facts = {
             "files": [part.paths[0] for part in parts],
             "rows": len(parts[0].data),

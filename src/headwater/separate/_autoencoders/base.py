@@ -139,8 +139,10 @@ class Autoencoder(ImageSeparator):
         """
         from headwater.separate._autoencoders.fitting import Task, fit
 
-        draft, rng = type(self)(**self.get_params()), generator(self.random_state)
-        effort, (observed, shape) = Effort.of(self), as_rows(X)
+        draft = type(self)(**self.get_params())
+        rng = generator(self.random_state)
+        effort = Effort.of(self)
+        observed, shape = as_rows(X)
         data = observed.usable_values()
         draft._survey(data, shape)
         given = prepare(draft, observed)
@@ -155,7 +157,8 @@ class Autoencoder(ImageSeparator):
             draft.n_iter_ = trained.steps
             most = min(_ROWS_SUMMARISED, _CELLS_SUMMARISED // data.shape[1])
             seen = np.sort(rng.permutation(rows.training)[:most])
-            x, conditions = standard(seen), given(seen)
+            x = standard(seen)
+            conditions = given(seen)
             draft._arrange(x, standard(rows.held_out[:most]))
             error, kl = draft._network().terms(x, conditions, rng)
             draft.kl_ = np.maximum(kl.mean(axis=0), 0.0)
@@ -187,7 +190,8 @@ class Autoencoder(ImageSeparator):
             raise InputError(
                 f"Too few rows: {counted(rows, 'sample')}, where 3 or more are needed."
             )
-        self.mean_, (low, high) = column_means(data), extremes(data)
+        self.mean_ = column_means(data)
+        low, high = extremes(data)
         span = float(high.max() - low.min()) or 1.0  # so that no square overflows
         squares = sum((((block - self.mean_) / span) ** 2).sum(0) for block in blocks_of(data))
         deviation = np.sqrt(squares / rows) * (high > low)
@@ -199,10 +203,12 @@ class Autoencoder(ImageSeparator):
                 f"{counted(count, 'unit')}; at least {_ROWS_A_UNIT * count:,} are advised. Give "
                 "more samples, or ask for fewer components."
             )
-        self.scale_, self._unit = span * deviation, span * float(np.sqrt((deviation**2).mean()))
+        self.scale_ = span * deviation
+        self._unit = span * float(np.sqrt((deviation**2).mean()))
         self._network_kind = "image" if kind != "dense" and len(shape) > 1 else "dense"
         self._shape = shape
-        self.n_features_in_, self.n_components_ = features, count
+        self.n_features_in_ = features
+        self.n_components_ = count
 
     def _arrange(self, seen: Array, held_out: Array) -> None:
         """Put the most informative units first and collapsed ones last; measure the error."""
@@ -296,7 +302,8 @@ class Autoencoder(ImageSeparator):
         -------
         (n, channels) or (n, height, width[, colours]) array
         """
-        prior, n = self.prior_, check_count("n", n)
+        prior = self.prior_
+        n = check_count("n", n)
         draw = prior.sample if isinstance(prior, Mixture) else prior.rvs
         return self.inverse_transform(draw(n, random_state=random_state))
 
@@ -315,14 +322,16 @@ class Autoencoder(ImageSeparator):
         from headwater.nets import flows
 
         super().restore(state)
-        features, count = self.n_features_in_, self.n_components_
+        features = self.n_features_in_
+        count = self.n_components_
         check_features(features)
         sizes = 1 <= count <= MAX_UNITS and 2 <= self._width <= MAX_WIDTH and self._unit > 0
         whole = all(type(k) is int and k >= 0 for k in (*self._order, *self._shape))
         parts = sorted(self._order) == list(range(min(count, MAX_UNITS)))
         if not (sizes and whole and parts and np.prod(self._shape) == features):
             raise InputError(f"it claims {count} units for samples of shape {self._shape}")
-        objective, rng = self._objective(), np.random.default_rng(0)
+        objective = self._objective()
+        rng = np.random.default_rng(0)
         template = objective.coder.init(rng) | {"prior": objective.prior.init(count, rng)}
         self._params = flows.restored(template, state.array)
 

@@ -53,7 +53,8 @@ class Task:
 
 
 def fit(task: Task, effort: Effort, rng: np.random.Generator) -> tuple[Trained, Rows]:
-    objective, coder = task.objective, task.objective.coder
+    objective = task.objective
+    coder = task.objective.coder
     d = coder.latent
     fixed = next((prior for prior in FIXED_PRIORS.values() if prior == objective.prior), None)
 
@@ -66,13 +67,15 @@ def fit(task: Task, effort: Effort, rng: np.random.Generator) -> tuple[Trained, 
         return {"noise": rng.standard_normal((d, count), np.float32), **reference}
 
     def plan(stage: str) -> Plan:
-        (share, rate), flag = _STAGES[stage], float(stage == "guide")
+        share, rate = _STAGES[stage]
+        flag = float(stage == "guide")
         return task.plan(stage, Plan(effort.share(share), rate, ramps=(("guided", flag, flag),)))
 
     rows = replace(Rows.split(take, np.arange(task.count), rng), batch=coder.batch, noise=noise)
     most = min(_MOST_ROWS_GUIDED, _MOST_CELLS_GUIDED // task.features)
     seen = np.sort(rng.permutation(rows.training)[:most])
-    x, draws = task.standard(seen), fixed.sample({}, 1, 10**5, rng) if fixed else None
+    x = task.standard(seen)
+    draws = fixed.sample({}, 1, 10**5, rng) if fixed else None
 
     def learned_sources(params: Params, rng: np.random.Generator) -> Array:
         mean, logvar = Network(coder, objective.prior, params, range(d)).encode(x)
@@ -80,7 +83,8 @@ def fit(task: Task, effort: Effort, rng: np.random.Generator) -> tuple[Trained, 
 
     def follow(params: Params, y: Array, rng: np.random.Generator) -> Trained:
         if y.shape[1]:
-            guide, places = shaped(y, draws, d), np.arange(len(seen))
+            guide = shaped(y, draws, d)
+            places = np.arange(len(seen))
             led = Rows(lambda k: take(seen[k], guide[k]), places, places[:512], coder.batch, noise)
             params = train(objective, params, led, plan("guide"), rng).params
         return train(objective, params, rows, plan("screen"), rng)

@@ -50,7 +50,8 @@ def paired_terms(
     Pairing cancels the part of the gradient's noise that grows with the precision, which would
     drown the weak pull towards orthogonal columns.
     """
-    x, step = batch["x"], jnp.exp(logvar / 2) * batch["noise"]
+    x = batch["x"]
+    step = jnp.exp(logvar / 2) * batch["noise"]
     sides = mean + step, mean - step
     decoded = coder.decode(params, jnp.concatenate(sides, axis=1)).reshape(len(x), 2, -1)
     cross = sum(prior.log_prob(params["prior"], z, batch) for z in sides) / 2

@@ -63,7 +63,8 @@ class Directions:
     @classmethod
     def of(cls, values: Array) -> "Directions":
         narrow = values.shape[1] <= min(len(values) - 1, MAX_CHANNELS)
-        white, centre = whiten(values) if narrow else None, values.mean(axis=0, dtype=np.float64)
+        white = whiten(values) if narrow else None
+        centre = values.mean(axis=0, dtype=np.float64)
         root = white.backward if white else (values - centre).T / np.sqrt(len(values))
         scale = np.linalg.norm(root, axis=1) * (values.max(axis=0) > values.min(axis=0))
         mixed = narrow and scale.max() > _MIXED_UNITS * scale[scale > 0].min(initial=np.inf)
@@ -208,11 +209,13 @@ def _folds_of_time(
     measure.
     """
     step = ceil(present.shape[1] / _MOST_ROWS)
-    parts, present = [part[::step] for part in parts], present[:, ::step]
+    parts = [part[::step] for part in parts]
+    present = present[:, ::step]
     count = present.shape[1]
     strongest = ViewStack(np.stack([part[:, :1].T for part in parts]), present)
     reach = 10 * count / strongest.effective_rows()[0]  # ten autocorrelation times
-    rows, gap = np.arange(count), min(reach, count // 8)
+    rows = np.arange(count)
+    gap = min(reach, count // 8)
 
     def folds(parts: list[Array]) -> list[_Fold]:
         made = []
@@ -313,7 +316,9 @@ def fit_canonical(
     with progress("Cross-validating") as advance:
         if known:
             return result(known, needed=True)
-        widest, needed, best = max(view.rank for view in directions), True, Penalties()
+        widest = max(view.rank for view in directions)
+        needed = True
+        best = Penalties()
         if not trials and (widest == 1 or present.sum(axis=1).min() > 3 * widest):
             plain = result(UNPENALISED, needed=False)
             needed = plain.overfit > OVERFIT and widest > 1

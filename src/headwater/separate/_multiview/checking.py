@@ -63,7 +63,8 @@ def check_distinct(views: Sequence[View]) -> None:
         narrow, wide = sorted((a.at(rows), b.at(rows)), key=lambda x: x.shape[1])
         same = np.array_equal(narrow, wide)
         if not same and len(rows) >= 2 * wide.shape[1] + 4 and wide.shape[1] <= _MOST_REMIXED:
-            wide, probe = standardise(wide), standardise(narrow) @ rng.normal(size=narrow.shape[1])
+            wide = standardise(wide)
+            probe = standardise(narrow) @ rng.normal(size=narrow.shape[1])
             same = (probe - wide @ np.linalg.lstsq(wide, probe)[0]).var() < 1e-6 * probe.var()
         if same:
             raise InputError(

@@ -41,7 +41,8 @@ Encoders = list[Params]  # one a view
 def _loadings(stack: ViewStack) -> Array:
     """(views, d): each component's correlation with its source, by a one-factor fit."""
     pairs = stack.pairs()
-    correlations, loading = stack.correlations() * pairs, np.full_like(pairs[..., :1], 0.7, float)
+    correlations = stack.correlations() * pairs
+    loading = np.full_like(pairs[..., :1], 0.7, float)
     for _ in range(200):
         step = correlations @ loading / np.maximum(pairs @ loading**2, 1e-12)
         loading = ((loading + step) / 2).clip(0.05, 0.9995)
@@ -52,7 +53,8 @@ def _unexplained(y: Array, by: list[int], rng: np.random.Generator) -> Array:
     """What smooth functions of the columns `by` leave of all the columns."""
     if not by:
         return y
-    inputs, count = y[:, by], min(_BUMPS * len(by), len(y) // 20)
+    inputs = y[:, by]
+    count = min(_BUMPS * len(by), len(y) // 20)
     first, second = np.triu_indices(len(by))
     distances = cdist(inputs, inputs[rng.choice(len(y), count, replace=False)], "sqeuclidean")
     basis = np.hstack([inputs, inputs[:, first] * inputs[:, second], np.exp(-distances / len(by))])
@@ -66,7 +68,8 @@ def distinct_components(stack: ViewStack, rng: np.random.Generator) -> list[int]
 
     Each in turn is the one with the most covariance between two views that the earlier ones leave.
     """
-    d, chosen = stack.values.shape[1], list[int]()
+    d = stack.values.shape[1]
+    chosen = list[int]()
     scores = [
         standardise(normal_scores(values.T[rows]))
         for values, rows in zip(stack.values, stack.present, strict=True)
@@ -117,7 +120,8 @@ def _width(encoder: Params) -> int:
 
 def _turned(encoder: Params, matrix: Array) -> Params:
     """The encoder whose outputs are `matrix` times this one's."""
-    d, turned = matrix.shape[1], dict(encoder)
+    d = matrix.shape[1]
+    turned = dict(encoder)
     turned["exit"] = {k: np.tile(matrix @ part[:d], (2, 1)) for k, part in encoder["exit"].items()}
     if "skip" in encoder:
         turned["skip"] = {k: matrix @ part for k, part in encoder["skip"].items()}
@@ -232,14 +236,16 @@ class EncoderTraining:
 
 def count_shared(training: EncoderTraining, limit: int, effort: Effort) -> tuple[int, Encoders]:
     """How many sources the views share, up to `limit`; and any sound encoders of them."""
-    most, strength = min(_FIRST_OFFER, limit), 0.0 if training.of_images else _INDEPENDENCE
+    most = min(_FIRST_OFFER, limit)
+    strength = 0.0 if training.of_images else _INDEPENDENCE
     while True:
         # The penalty keeps spare components from copying the others, but crumples those of images.
         start = training.start(training.fresh(most))
         trained = training.run([start], effort.steps / 5, strength=strength)
         encoders = training.encoders(trained.params)
         sees = training.outputs(encoders, training.unseen).shared_by()
-        stack, real = training.outputs(encoders, training.some), np.flatnonzero(sees.any(axis=0))
+        stack = training.outputs(encoders, training.some)
+        real = np.flatnonzero(sees.any(axis=0))
         if len(real):
             real = real[distinct_components(stack.of_components(real), training.rng)]
         if len(real) > 1 and sees[:, real].all():
@@ -264,7 +270,9 @@ def fit_encoders(
 
     The gain is over linear encoders, or for images over chance.
     """
-    short, refitting, plain = effort.steps / 10, effort.refitting, None
+    short = effort.steps / 10
+    refitting = effort.refitting
+    plain = None
     starts = [training.start(sound)] if sound else []
     if linear is not None and not refitting:
         first = training.start(training.fresh(d, linear))
@@ -273,7 +281,8 @@ def fit_encoders(
     more = effort.starts - len(starts) - (linear is None)
     starts += [training.start(training.fresh(d)) for _ in range(max(more, not starts))]
     best = training.run(starts, short)
-    params, turnable = best.params, d > 1 and not training.anchor
+    params = best.params
+    turnable = d > 1 and not training.anchor
     if turnable and refitting:  # only a real optimum can undo a blend
         params = training.rotated(params, at_random=True)
     elif turnable:
@@ -319,10 +328,12 @@ def with_decoder(
         total = surface.count if surface.clear or rank > MAX_COMPONENTS else rank - surface.even
     private = int(np.clip(total - np.count_nonzero(entry.scale), 0, MAX_COMPONENTS))
     blank = replace(entry.whole, latent=d + private)
-    known, some = entry.apply(view.values), sample_of(view.values)
+    known = entry.apply(view.values)
+    some = sample_of(view.values)
     params = blank.coder.init(rng)
     if not view.image:
-        x, y = blank.standard(some), entry.apply(some)
+        x = blank.standard(some)
+        y = entry.apply(some)
         weights = np.linalg.lstsq(x, y)[0].T
         if private:
             left = np.eye(x.shape[1]) - weights.T @ np.linalg.lstsq(x @ weights.T, x)[0]

@@ -522,7 +522,8 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
             "not each source in it.",
             "Use views with noise of their own, or a model for a single view.",
         )
-        count, d = self._shared, self.n_components_
+        count = self._shared
+        d = self.n_components_
         premises = (noisy,) if count is None else (right_count(count, d, "share"), noisy)
         reduces = self._kind == "encoded" or max(map(len, self.patterns_)) > d
         return Assumptions(

@@ -54,7 +54,8 @@ def _regularised(
     views: Sequence[View], canonical: Canonical, rng: np.random.Generator
 ) -> FittedViews:
     """The fitted rows overstate what is shared, so the noise is taken from held-out ones."""
-    best, fitted = canonical.sharing.max(), canonical.fitted.sharing().max()
+    best = canonical.sharing.max()
+    fitted = canonical.fitted.sharing().max()
     if best < _WEAK * fitted:
         warn(
             f"The views correlate at up to {fitted:.2f} in the rows fitted, but at up to "
@@ -105,7 +106,9 @@ def _encoded(
     """
     from headwater.separate._multiview import encoding
 
-    training, shared, sound = encoding.EncoderTraining(views, rng), None, None
+    training = encoding.EncoderTraining(views, rng)
+    shared = None
+    sound = None
     if not effort.refitting:
         shared, sound = encoding.count_shared(training, min(*ranks, MAX_COMPONENTS), effort)
     if directions and asked is None and shared == max(ranks) and len(views) == 2:

@@ -72,7 +72,8 @@ def expected_sources(mixture: Array, seen: PooledViews) -> Array:
 
 def log_density(mixture: Array, noise: Array, stack: ViewStack) -> Array:
     """For each row, in which some view must be present."""
-    seen, present = PooledViews.of(stack, noise), stack.present[:, None]
+    seen = PooledViews.of(stack, noise)
+    present = stack.present[:, None]
     terms = ((stack.values - seen.mean) / noise[..., None]) ** 2 + np.log(
         2 * np.pi * noise[..., None] ** 2
     )
@@ -85,7 +86,8 @@ class _Loss:
 
     def __init__(self, stack: ViewStack, anchor: PooledViews | None) -> None:
         views, d, self.rows = stack.values.shape
-        self.flat, self.anchor = stack.values.reshape(views * d, -1), anchor
+        self.flat = stack.values.reshape(views * d, -1)
+        self.anchor = anchor
         self.present = stack.present.astype(np.float64)
         self.share = self.present.mean(axis=1)
         self.second = stack.values @ stack.values.mT / self.rows
@@ -98,7 +100,9 @@ class _Loss:
         views, d, _ = unmixing.shape
         precision = noise**-2.0
         weights = np.hstack(precision[..., None] * unmixing)
-        loss, by_weights, by_precision = 0.0, np.zeros_like(weights), np.zeros_like(precision)
+        loss = 0.0
+        by_weights = np.zeros_like(weights)
+        by_precision = np.zeros_like(precision)
         by_mixture = np.zeros_like(mixture)
         for rows in row_blocks(self.rows, 32 * d):
             present = self.present[:, rows]
@@ -110,7 +114,8 @@ class _Loss:
             mean = total / weight
             log_prior, shares, slope, variance = _posterior(mixture, PooledViews(mean, weight))
             loss += float((np.log(weight) / 2 - mean * total / 2 - log_prior).sum())
-            pull, stretch = shares * slope, shares * (1 / variance - slope**2) / 2
+            pull = shares * slope
+            stretch = shares * (1 / variance - slope**2) / 2
             net = pull.sum(axis=0) / weight
             by_weights += (net - mean) @ self.flat[:, rows].T
             by_weight = mean * (mean / 2 - net) + (0.5 - stretch.sum(axis=0) / weight) / weight
@@ -156,7 +161,8 @@ def fit_linear_views(
     views, d, _ = stack.values.shape
     scale, noise = first_noise(correlation)
     loss = _Loss(ViewStack(stack.values * scale[..., None], stack.present), anchor)
-    step, free = np.minimum(noise, 1.0)[..., None] / scale[:, None], float(anchor is None)
+    step = np.minimum(noise, 1.0)[..., None] / scale[:, None]
+    free = float(anchor is None)
     ends = np.cumsum([views * d * d, d * d, views * d])
 
     def unpack(vector: Array) -> tuple[Array, Array, Array]:

@@ -152,7 +152,8 @@ def _straightened(unmixed: ViewStack, steps: int, rng: np.random.Generator) -> P
         "law": first_mixture(d, rng),
         "noise": np.log(noise * np.ones_like(signs))[..., None],
     }
-    params, plan = {"flow": stacked(curves), "density": density}, Plan(steps, 0.01)
+    params = {"flow": stacked(curves), "density": density}
+    plan = Plan(steps, 0.01)
     objective = JointLikelihood(_STRAIGHTEN, _SHARED.density)
     return train(objective, params, _split(unmixed, 1, rng), plan, rng).params
 

@@ -17,6 +17,8 @@ import headwater as hw
 from benchmarks.common import chosen, data_file
 from benchmarks.separate import scalp
 
+JAMICA_STEPS = 1000  # half its default, and twice amica-python's
+
 
 def with_ours(name, x):
     return getattr(hw, name)(random_state=0).fit(x).components_
@@ -37,7 +39,7 @@ def with_jamica(x):
     from jamica import amica
 
     centred = (x - x.mean(axis=0)).T
-    whitening, unmixing, _ = amica(centred, whiten=True, random_state=0)
+    whitening, unmixing, _ = amica(centred, whiten=True, random_state=0, max_iter=JAMICA_STEPS)
     return unmixing @ whitening
 
 

@@ -182,6 +182,8 @@ def test_a_failed_check_is_no_cleaning_until_the_user_decides(run, monkeypatch):
         assert "failed its check: blinks left" in result.stderr
     edit("out/a_raw_components.tsv", lambda table: table.label == "eye", "good")
     assert statuses(run(*command)) == {"a_raw": "applied"}
+    whole = "apply", "out/a_raw_model.hw", "a_raw.fif", "--remove", 0, "--out", "whole_raw.fif"
+    assert "--remove takes whole" in " ".join(run(*whole).stderr.split())
     head(seconds=12)[0].apply_function(lambda x: 0 * x, NAMES[4:]).save("b_raw.fif")
     assert "channels are bad" in run("clean", "b_raw.fif", "--out", "other", status=1).stderr
 

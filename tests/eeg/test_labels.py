@@ -6,7 +6,7 @@ import headwater as hw
 from headwater.core import eeg
 from headwater.eeg import ARTEFACTS, _iclabel
 from headwater.eeg._evidence import Sensors, Sources, Stretches, find_beats, find_waves
-from headwater.eeg._labels import UNTOLD, combined, signs_of
+from headwater.eeg._labels import UNTOLD, Sign, combined, signs_of
 from headwater.eeg._preparation import bad_channels, bad_spans
 from tests.eeg.heads import KINDS, RATE, as_components, bumps, cap, head, mne
 from tests.support import data_file
@@ -255,6 +255,12 @@ def test_slow_waves_are_the_eyes_only_with_their_field(rng):
     assert label_of(slow, "glance", "eye") == "eye"
     assert label_of(slow, "mid frontal", "eye") is None
     assert label_of(TIME.band(rng.normal(size=8000), 2, 3), "frontal", "eye") is None
+
+
+def test_a_doubt_that_stops_no_removal_raises_no_alarm():
+    doubt = [Sign("eye", f"But no. {UNTOLD}", limit=0.5)]
+    said = [combined(0, np.array([1 - p, 0, p, 0, 0, 0, 0]), doubt).evidence for p in (0.7, 0.9)]
+    assert [("But no." in each, UNTOLD in each) for each in said] == [(True, False), (True, True)]
 
 
 def test_a_head_has_one_pair_of_eyes(rng):

@@ -242,14 +242,16 @@ def combined(k: int, network: Array | None, signs: list[Sign]) -> Label:
         evidence = [f"ICLabel gives {CLASSES[network.argmax()]} {network.max():.2f}."]
     for sign in sorted(signs, key=lambda sign: sign.strength):
         belief = (1 - sign.strength) * belief + sign.strength * (np.array(CLASSES) == sign.label)
-    evidence += [sign.evidence for sign in signs if sign.strength > _NOTABLE]
     for sign in signs:
         kind = CLASSES.index(sign.label)
         excess = belief[kind] - sign.limit
+        # Only a doubt that shows by itself, or that stops a removal, is worth an alarm.
+        if sign.strength > _NOTABLE or (excess > 0 and belief[kind] >= SURE):
+            evidence.append(sign.evidence)
+        elif excess > 0.1:
+            evidence.append(sign.evidence.removesuffix(f" {UNTOLD}"))
         if excess > 0:
             belief[[kind, -1]] += -excess, excess
-        if excess > 0.1:
-            evidence.append(sign.evidence)
     shares = dict(zip(CLASSES, belief.round(4).tolist(), strict=True))
     best = CLASSES[belief.argmax()]
     return Label(

@@ -214,12 +214,12 @@ def _mark_breaks(native: "eeg.Recorded", names: list[str]) -> list[str]:
         rate = native.info["sfreq"]
         notes = native.annotations
         gaps = missing[:, ~empty & ~np.isin(names, native.info["bads"])].sum(axis=1) > 0
-        if gaps.any():
-            count = counted(len(spans(gaps, rate)), "span")
-            warn(f"Values are missing in {count}, which the fit left out.")
-        for start, stop in spans(gaps, rate):
-            notes.append([start + native.first_time] * 2, stop - start, ["BAD_missing", _BREAK])
-            notes.append(stop + native.first_time, 0, _BREAK)
+        edges = spans(gaps, rate)
+        if edges:
+            warn(f"Values are missing in {counted(len(edges), 'span')}, which the fit left out.")
+        for start, stop in np.add(edges, native.first_time):
+            notes.append([start, start], stop - start, ["BAD_missing", _BREAK])
+            notes.append(stop, 0, _BREAK)
         for row in eeg.run_starts(native)[1:]:
             notes.append(row / rate + native.first_time, 0, _BREAK)
     return list(compress(names, empty))
@@ -312,15 +312,15 @@ def prepare(recording: "eeg.Recorded", options: "CleanOptions") -> Run:
     bad |= dict.fromkeys(_mark_breaks(native, names), "missing values")
     check_enough_good(bad, names)
     info["bads"] = list(bad)
-    seconds = len(as_observed(native).usable_values()) / info["sfreq"]
+    if options.filters():
+        _filter(native, names, options)
+    data = as_observed(native)
+    seconds = len(data.usable_values()) / info["sfreq"]
     if seconds < _FEWEST_SECONDS:
         raise InputError(
             f"It has {seconds:.3g} s of usable data, and a fit needs {_FEWEST_SECONDS}. Join it "
             "to other recordings of its session, as mne.concatenate_raws does."
         )
-    if options.filters():
-        _filter(native, names, options)
-    data = as_observed(native)
     kept, wild = highpassed(data, info["sfreq"])
     for kind in dict.fromkeys(data.kinds or ()):
         of_kind = np.array(data.kinds) == kind

@@ -245,7 +245,7 @@ class Canonical:
     def overfit(self) -> float:
         return float((self.fitted.sharing() - self.sharing)[:_JUDGED].mean())
 
-    def entries(self, turn: Array) -> list[Frame]:
+    def frames(self, turn: Array) -> list[Frame]:
         """For each view, the map to `turn` times its components, each scaled to variance 1."""
         pairs = zip(self.directions, self.weights, strict=True)
         return [view.frame(unit_rows(turn @ weights)) for view, weights in pairs]

@@ -103,7 +103,7 @@ def local_rank(stack: ViewStack, rng: np.random.Generator) -> int:
     return int((np.median(strengths / strengths[:, :1], axis=0) > _THIN).sum())
 
 
-def blank_for(view: View) -> Reduction:
+def _blank_for(view: View) -> Reduction:
     """Channels are standardised each on its own, and pixels all together."""
     mean = column_means(view.values)
     variance = column_variances(view.values, mean)
@@ -137,7 +137,7 @@ class EncoderTraining:
         self.views = views
         self.anchor = anchor
         self.rng = rng
-        self.blanks = [blank_for(view) for view in views]
+        self.blanks = [_blank_for(view) for view in views]
         # Neighbours of one shape share compiled code.
         self.groups = [list(run) for _, run in groupby(range(len(views)), lambda k: views[k].shape)]
         self.present = np.stack([view.present for view in (*views, anchor) if view])
@@ -173,10 +173,10 @@ class EncoderTraining:
             for place in range(len(group))
         ]
 
-    def fresh(self, d: int, weights: Sequence[Array] | None = None) -> Encoders:
+    def fresh(self, d: int, weights: Sequence[Array] = ()) -> Encoders:
         """Random encoders, or linear ones with these weights on the channels as given."""
         encoders = [coder_for(view.shape, d).init(self.rng)["encoder"] for view in self.views]
-        for encoder, blank, matrix in zip(encoders, self.blanks, weights or (), strict=False):
+        for encoder, blank, matrix in zip(encoders, self.blanks, weights, strict=False):
             encoder["exit"]["weight"] *= 0
             encoder["skip"]["weight"] = matrix * blank.scale * np.sqrt(len(blank.scale))
         return encoders
@@ -254,36 +254,35 @@ def count_shared(training: EncoderTraining, limit: int, effort: Effort) -> tuple
             if rank < len(real) or (rank < most and kept.sharing().min() > NOISELESS):
                 return rank, []
         if len(real) < most or most == limit:
-            picked = [_turned(encoder, np.eye(most)[real]) for encoder in encoders]
-            return len(real), picked if len(real) else []
+            return len(real), [_turned(encoder, np.eye(most)[real]) for encoder in encoders]
         most = min(2 * most, limit)
 
 
 def fit_encoders(
     training: EncoderTraining,
     d: int,
-    linear: Sequence[Array] | None,
-    sound: Encoders | None,
+    linear: Sequence[Array],
+    sound: Encoders,
     effort: Effort,
 ) -> tuple[Encoders, Gain, int]:
-    """Train from `linear` weights, encoders that are known to be `sound`, and random starts.
+    """Train from any `linear` weights, any encoders known to be `sound`, and random starts.
 
     The gain is over linear encoders, or for images over chance.
     """
     short = effort.steps / 10
-    refitting = effort.refitting
     plain = None
     starts = [training.start(sound)] if sound else []
-    if linear is not None and not refitting:
+    if linear:
         first = training.start(training.fresh(d, linear))
         plain = training.run([first], short, frozen=NONLINEAR_PARTS)
         starts.append(plain.params)
-    more = effort.starts - len(starts) - (linear is None)
-    starts += [training.start(training.fresh(d)) for _ in range(max(more, not starts))]
+    wanted = effort.starts if linear else max(effort.starts - 1, 1)
+    while len(starts) < wanted:
+        starts.append(training.start(training.fresh(d)))
     best = training.run(starts, short)
     params = best.params
     turnable = d > 1 and not training.anchor
-    if turnable and refitting:  # only a real optimum can undo a blend
+    if turnable and effort.refitting:  # only a real optimum can undo a blend
         params = training.rotated(params, at_random=True)
     elif turnable:
         # Where the views' noise hardly tells the sources apart, their independence still can.
@@ -323,7 +322,7 @@ def with_decoder(
     """Count the view's private sources, and train their encoder together with the decoder."""
     d = len(entry.scale)
     surface = dimension(view.values, one_unit=bool(view.image))
-    total = rank
+    total = rank  # of its sources, shared and private
     if surface:
         total = surface.count if surface.clear or rank > MAX_COMPONENTS else rank - surface.even
     private = int(np.clip(total - np.count_nonzero(entry.scale), 0, MAX_COMPONENTS))
@@ -331,7 +330,7 @@ def with_decoder(
     known = entry.apply(view.values)
     some = sample_of(view.values)
     params = blank.coder.init(rng)
-    if not view.image:
+    if not view.image:  # start from linear maps, with the principal components of what they leave
         x = blank.standard(some)
         y = entry.apply(some)
         weights = np.linalg.lstsq(x, y)[0].T

@@ -69,7 +69,7 @@ def _regularised(
     turn = _independent_turn(canonical, rng) if turned else np.eye(len(canonical.sharing))
     sharing = turn**2 @ canonical.sharing
     scale, noise = linear.first_noise(sharing)
-    entries = [entry.then(np.diag(scale)) for entry in canonical.entries(turn)]
+    entries = [entry.then(np.diag(scale)) for entry in canonical.frames(turn)]
     density = linear.gaussian_density(np.tile(noise, (len(views), 1)))
     return FittedViews(entries, density, NO_GAIN, 0, sharing, canonical.penalties, not turned)
 
@@ -82,7 +82,7 @@ def _linear(
     if canonical.needed_penalties and misleading and not effort.refitting:
         return _regularised(views, canonical, rng)
     checking.warn_if_unshared(views, canonical.held_out.significance())
-    frames = canonical.entries(_independent_turn(canonical, rng))
+    frames = canonical.frames(_independent_turn(canonical, rng))
     stack = stack_of(views, frames).occupied()
     mixture = linear.first_mixture(len(canonical.sharing), rng)
     unmixings, density, steps = linear.fit_linear_views(
@@ -108,18 +108,19 @@ def _encoded(
 
     training = encoding.EncoderTraining(views, rng)
     shared = None
-    sound = None
+    sound: encoding.Encoders = []
     if not effort.refitting:
         shared, sound = encoding.count_shared(training, min(*ranks, MAX_COMPONENTS), effort)
     if directions and asked is None and shared == max(ranks) and len(views) == 2:
         return None
     count = asked or shared or 1
     check_flow_size(len(training.rows.training) + len(training.unseen), count)
-    canonical = weights = None
+    canonical = None
+    weights = []
     if directions and not effort.refitting:
         canonical = fit_canonical(views, directions, count)
-        weights = [entry.forward for entry in canonical.entries(_independent_turn(canonical, rng))]
-    sound = sound if count == shared else None
+        weights = [entry.forward for entry in canonical.frames(_independent_turn(canonical, rng))]
+    sound = sound if count == shared else []
     encoders, gain, steps = encoding.fit_encoders(training, count, weights, sound, effort)
     # Encoders also tell which views have which sources, so they stay unless they do worse. But
     # where even linear weights overfit, they must do clearly better.
@@ -211,7 +212,7 @@ def fit_views(
     check_flow_size(rows, count)
     canonical = _of_leading(views, directions, count)
     turn = rotation(count, rng) if effort.refitting else _independent_turn(canonical, rng)
-    frames = canonical.entries(turn)
+    frames = canonical.frames(turn)
     stack = stack_of(views, frames).occupied()
     fitted = fit_flows(stack, frames, options.objective, options.unmix, effort, rng)
     if fitted is None:
@@ -226,7 +227,7 @@ def _added_encoder(
     from headwater.separate._multiview import encoding
 
     training = encoding.EncoderTraining([new], rng, response)
-    encoders = encoding.fit_encoders(training, response.values.shape[1], None, None, effort)[0]
+    encoders = encoding.fit_encoders(training, response.values.shape[1], [], [], effort)[0]
     (entry,), noise = encoding.calibrated(training, encoders)
     if not entry.scale.any():
         raise InputError(
@@ -264,7 +265,7 @@ def added_view(
     anchor = PooledViews(pooled.mean[:, together], pooled.precision[:, together])
     centred = anchor.mean - anchor.mean.mean(axis=1, keepdims=True)
     turn = np.linalg.lstsq(canonical.fitted.values[1].T[together], centred.T)[0].T
-    frame = canonical.entries(turn)[1]
+    frame = canonical.frames(turn)[1]
     stack = stack_of([new], [frame]).take(together)
     mixture = fitted.density["law"]
     if not is_linear:

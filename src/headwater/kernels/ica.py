@@ -7,7 +7,6 @@ sums across tiles use float64. Wide tiles outgrow the cache, and go through BLAS
 
 import math
 from collections.abc import Callable
-from functools import partial, reduce
 from types import ModuleType
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from headwater.core.arrays import Array
-from headwater.core.parallel import map_on_threads
+from headwater.core.parallel import run_ranges
 from headwater.kernels import helper, kernel, simd
 from headwater.kernels.simd import (
     Four,
@@ -160,39 +159,37 @@ def dense_sums(
     return Sums(sizes, slopes, product(t, y.T), product(slope, (y * y).T))
 
 
-def _wide_sums(unmixing: Array, tiles: Array) -> Array:
-    """As `_fused_sums`, through BLAS."""
-    d = len(unmixing)
-    sums = np.zeros((2 + 2 * d, d))
+def _add_wide(tiles: Array, transposed: Array, sums: Array) -> None:
+    """As `_accumulate`, through BLAS."""
     for first in range(0, len(tiles), _TILES_A_PRODUCT):
         columns = np.hstack(list(tiles[first : first + _TILES_A_PRODUCT]))
-        sums += np.vstack(dense_sums(np, np.matmul, columns, unmixing))
-    return sums
-
-
-def _fused_sums(unmixing: Array, tiles: Array) -> Array:
-    """The fields of `Sums` one above another, for an unmixing that is padded as the tiles are."""
-    d = len(unmixing)
-    sums = np.zeros((2 + 2 * d, d))
-    scratch = simd.aligned_zeros((2, d, TILE), tiles.dtype)
-    _accumulate(tiles, unmixing.T.copy(), *scratch, sums)
-    return sums
+        sums += np.vstack(dense_sums(np, np.matmul, columns, transposed.T))
 
 
 def ica_sums(tiles: Array, rows: int, unmixing: Array) -> Sums:
     """Run the pass over `tiles`, which hold `rows` rows, in the tiles' precision."""
     d = len(unmixing)
     width = tiles.shape[1]
-    padded = np.zeros((width, width), tiles.dtype)
-    padded[:d, :d] = unmixing
-    if d > _MOST_FUSED_CHANNELS:
-        work = _wide_sums
+    transposed = np.zeros((width, width), tiles.dtype)
+    transposed[:d, :d] = unmixing.T
+    is_wide = d > _MOST_FUSED_CHANNELS
+    if is_wide:
         count = min(_MAX_WIDE_PARTS, math.ceil(len(tiles) / _TILES_A_PRODUCT))
     else:
-        work = _fused_sums
         count = min(_MAX_PARTS, len(tiles), tiles.size // _CELLS_A_PART) or 1
-    parts = [tiles[k * len(tiles) // count : (k + 1) * len(tiles) // count] for k in range(count)]
-    total = reduce(np.add, map_on_threads(partial(work, padded), parts))[:, :d]
+    sums = np.zeros((count, 2 + 2 * width, width))
+
+    def work(start: int, stop: int) -> None:
+        y, tanh = simd.aligned_zeros((2, width, TILE), tiles.dtype)
+        for k in range(start, stop):
+            part = tiles[k * len(tiles) // count : (k + 1) * len(tiles) // count]
+            if is_wide:
+                _add_wide(part, transposed, sums[k])
+            else:
+                _accumulate(part, transposed, y, tanh, sums[k])
+
+    run_ranges(work, count)
+    total = sums.sum(axis=0)[:, :d]
     padding = len(tiles) * TILE - rows  # a row of zeros adds to the slope and nothing else
     return Sums(total[0], total[1] - padding, total[2:][:d], total[2 + width :][:d])
 

@@ -56,7 +56,7 @@ def read_view(source: Data, name: str, channels: Sequence[str] | None = None) ->
     """A row that is NaN throughout, or in a BAD span, is missing."""
     data = source if hasattr(source, "columns") else unwrapped(source)
     image = data.shape[1:] if isinstance(data, np.ndarray) and data.ndim > 2 else ()
-    blank = np.False_
+    blank: Array | np.bool_ = np.False_
     try:
         if image:
             image_layout(image)
@@ -91,7 +91,7 @@ class ViewStack:
 
     def occupied(self) -> "ViewStack":
         """The rows that have any view."""
-        return self.take(self.present.any(axis=0))
+        return self.take(np.flatnonzero(self.present.any(axis=0)))
 
     def of_components(self, chosen: Array) -> "ViewStack":
         return ViewStack(self.values[:, chosen], self.present, self.seen[:, chosen])

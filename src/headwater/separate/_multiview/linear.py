@@ -99,7 +99,7 @@ class _Loss:
         """The loss and its gradient in each argument."""
         views, d, _ = unmixing.shape
         precision = noise**-2.0
-        weights = np.hstack(precision[..., None] * unmixing)
+        weights = np.concatenate(precision[..., None] * unmixing, axis=1)
         loss = 0.0
         by_weights = np.zeros_like(weights)
         by_precision = np.zeros_like(precision)

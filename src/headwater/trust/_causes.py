@@ -165,7 +165,8 @@ def explain(
         causes = ["noise"]
     cause = causes[0] if causes else None
     caveats = (name for name, applies in evidence.caveats.items() if applies[k])
-    meaning, step = WORDS[cause or next(caveats, str(facts["verdict"]))]
+    without_cause = next(caveats, str(facts["verdict"]))
+    meaning, step = WORDS[cause or without_cause]
     if cause:
         step = (_STEPS_FOR_THE_BRAIN if evidence.case.data.kinds else evidence.steps).get(
             cause, step

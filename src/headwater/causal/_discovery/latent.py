@@ -186,16 +186,17 @@ def discover_latent(
     explained = {name: fitted[name] for name in fitted if name not in encoder.unexplained_}
     targets = {name: [f"z{k}"] for name, k in encoder.targets_.items() if k is not None}
     graph = _graph(explained, targets, alpha, rng)
-    inherited = vars(graph) | {
-        "edges": _capped(graph.edges, findings),
-        "next_intervention": None,
-        "settles": (),
-        "rows_given": len(given.index),
-        "left_out": given.left_out,
-        "notes": given.notes,
-    }
+    inherited = replace(
+        graph,
+        edges=_capped(graph.edges, findings),
+        next_intervention=None,
+        settles=(),
+        rows_given=len(given.index),
+        left_out=given.left_out,
+        notes=given.notes,
+    )
     return LatentDiscovery(
-        **inherited,
+        **vars(inherited),
         audit=findings,
         conditions=tuple(_conditions(encoder, fitted, unseen, graph, rng)),
         encoder=encoder,

@@ -387,7 +387,7 @@ class CausalICA(ImageSeparator):
 def _may_be_curved(fit: _Fit) -> bool:
     """A linear map of Gaussian variables is Gaussian, and a flow could add nothing to that."""
     mechanisms = fit.mechanisms
-    (rows, width) = fit.codes.shape
+    rows, width = fit.codes.shape
     is_whole = fit.explained == len(mechanisms.target) and mechanisms.target.max() + 1 == width
     chance = 4 * np.sqrt(8 / (width * (width + 2) * rows))  # Mardia's standard error, four times
     is_gaussian = abs(mechanisms.kurtosis - 1) < _GAUSSIAN + chance

@@ -33,8 +33,8 @@ def identify(sources: Array, label: Array, noise: Array) -> Identified:
     sources = sources.astype(np.float64)
     fit = fit_mechanisms(sources, label, noise)
     d = sources.shape[1]
-    (weights, cuts) = fit.freed()
-    (mirror_fits, by_mirror) = _mirrors(fit)
+    weights, cuts = fit.freed()
+    mirror_fits, by_mirror = _mirrors(fit)
     # While the mirror fits, chance can pass for a cut from a variable that no condition touches.
     from_targets = fit.freed(fit.causes & (np.arange(d) <= fit.target.max()))[1]
     least = _LEAST_CUT + fit.white.chance(d)

@@ -225,7 +225,7 @@ class TargetFit:
         only the noise term. An unexplained condition is read as if it had one hard target.
         """
         terms = self.terms
-        (weights, cuts) = self.freed()
+        weights, cuts = self.freed()
         members = self.target == np.arange(self.target.max() + 1)[:, None]
         rows = list(members * (cuts + 1e-12) * terms.rows @ weights)
         taken = np.eye(terms.width)[: len(rows)]

@@ -32,7 +32,7 @@ from benchmarks.separate.scenes import (
 from headwater.core.arrays import cross_correlation
 from headwater.kernels import bins
 from headwater.kernels.stft import power, stft
-from headwater.separate._convolutive.spectra import Spectra
+from headwater.separate._convolutive.spectra import Sound
 
 FRAME, FIRST_SEED = 4096, 200
 
@@ -90,8 +90,11 @@ def few():
 
 
 def laplace_iva(x, sweeps):
-    white = Spectra.of(np.ascontiguousarray(x.T, np.float32), FRAME, RATE, x.shape[1]).white
-    w, powers = np.tile(np.eye(x.shape[1], dtype=complex), (len(white), 1, 1)), power(white)
+    white = (
+        Sound(np.ascontiguousarray(x.T, np.float32), RATE).spectra(FRAME / RATE, x.shape[1]).white
+    )
+    w = np.tile(np.eye(x.shape[1], dtype=complex), (len(white), 1, 1))
+    powers = power(white)
     for _ in range(sweeps):
         powers = bins.project(w, white, 1 / np.sqrt(powers.sum(axis=0, keepdims=True) + 1e-12))
     return bins.filtered(w, white)

@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 from scipy.special import logsumexp
 
-from headwater.nets.objectives import nonlinear_distortion, surface_contrast
+from headwater.nets.algebra import ima_contrast
+from headwater.nets.objectives import nonlinear_distortion
 from headwater.nets.views import Agreement
 
 
@@ -13,7 +14,7 @@ def test_the_contrast_on_a_surface_is_that_of_the_whole_mixing(rng):
     volume = np.linalg.slogdet(mixing.swapaxes(1, 2) @ mixing)[1] / 2
     expected = np.log(np.linalg.norm(mixing, axis=1)).sum(axis=1) - volume
     metric = np.linalg.inv(tangents.swapaxes(1, 2) @ tangents)
-    found = jax.jit(surface_contrast)(*(np.moveaxis(m, 0, -1) for m in (unmixing, metric)))
+    found = jax.jit(ima_contrast)(*(np.moveaxis(m, 0, -1) for m in (unmixing, metric)))
     np.testing.assert_allclose(found, expected, rtol=0.01, atol=2e-3)
 
 

@@ -18,7 +18,10 @@ from headwater.kernels.simd import fma, lane_sum, lanes, load, maximum, minimum,
 
 FRAMES = 16
 NOW = (0,)
-_WIENER_LOADING = 1e-6  # of a covariance, for a factor in float32
+# Shares of a matrix's mean diagonal, which are added to that before it is factored.
+_LOADING = 1e-5
+_CLASS_LOADING = 1e-4
+_WIENER_LOADING = 1e-6
 
 
 def _by_bin(work: Callable[..., None], x: Array, *others: Array | float) -> None:
@@ -45,12 +48,18 @@ def _lagged(x: Array, lags: Array, rows: Array) -> Array:
 def _inner(a: Array, i: int, b: Array, j: int) -> complex:
     """The sum over frames of a[i] conj(b[j])."""
     frames = a.shape[2]
-    i, j = 2 * frames * i, 2 * frames * j
+    i = 2 * frames * i
+    j = 2 * frames * j
     rr = ii = ir = ri = splat(a, 0.0)
     for t in range(0, frames, lanes(a)):
-        ar, ai = load(a, i + t), load(a, i + frames + t)
-        br, bi = load(b, j + t), load(b, j + frames + t)
-        rr, ii, ir, ri = fma(ar, br, rr), fma(ai, bi, ii), fma(ai, br, ir), fma(ar, bi, ri)
+        ar = load(a, i + t)
+        ai = load(a, i + frames + t)
+        br = load(b, j + t)
+        bi = load(b, j + frames + t)
+        rr = fma(ar, br, rr)
+        ii = fma(ai, bi, ii)
+        ir = fma(ai, br, ir)
+        ri = fma(ar, bi, ri)
     return complex(lane_sum(rr + ii), lane_sum(ir - ri))
 
 
@@ -78,16 +87,22 @@ def _combined(w: Array, count: int, x: Array, t: int) -> h.Complex:
     frames = x.shape[2]
     rr = ii = ir = ri = splat(x, 0.0)
     for j in range(count):
-        wr, wi = w[2 * j], w[2 * j + 1]
-        xr, xi = load(x, 2 * j * frames + t), load(x, (2 * j + 1) * frames + t)
-        rr, ii, ir, ri = fma(xr, wr, rr), fma(xi, wi, ii), fma(xr, wi, ir), fma(xi, wr, ri)
+        wr = w[2 * j]
+        wi = w[2 * j + 1]
+        xr = load(x, 2 * j * frames + t)
+        xi = load(x, (2 * j + 1) * frames + t)
+        rr = fma(xr, wr, rr)
+        ii = fma(xi, wi, ii)
+        ir = fma(xr, wi, ir)
+        ri = fma(xi, wr, ri)
     return rr - ii, ir + ri
 
 
 @borrower
 def _narrow(w: Array, pairs: Array) -> None:
     for j in range(len(w)):
-        pairs[2 * j], pairs[2 * j + 1] = w[j].real, w[j].imag
+        pairs[2 * j] = w[j].real
+        pairs[2 * j + 1] = w[j].imag
 
 
 @borrower
@@ -123,7 +138,8 @@ def _each_covariance(x: Array, weights: Array, scratch: Array, out: Array) -> No
             _weighted(x, i, weights[k], scratch)
             for j in range(i + 1):
                 total = _inner(scratch, 0, x, j)
-                out[k, j, i], out[k, i, j] = total.conjugate(), total if j < i else total.real
+                out[k, j, i] = total.conjugate()
+                out[k, i, j] = total if j < i else total.real
 
 
 @kernel
@@ -143,21 +159,25 @@ def covariances(x: Array, weights: Array | None = None) -> Array:
 
 @kernel
 def _regression(
-    first: int, last: int, x: Array, lags: Array, y: Array, weights: Array, ridge: float, w: Array
+    first: int, last: int, x: Array, lags: Array, y: Array, weights: Array, w: Array
 ) -> None:
-    (count, d), frames = w.shape[1:], x.shape[3]
-    rows, scratch = np.zeros((d, 2, frames), np.float32), np.empty((1, 2, frames), np.float32)
-    c, v = h.buffer(d * d), h.buffer(count * d)
+    (count, d) = w.shape[1:]
+    frames = x.shape[3]
+    rows = np.zeros((d, 2, frames), np.float32)
+    scratch = np.empty((1, 2, frames), np.float32)
+    c = h.buffer(d * d)
+    v = h.buffer(count * d)
     for start in range(first, last, lanes(c)):
         group = range(start, min(start + lanes(c), last))
         for f in group:
-            lagged, weight = _lagged(x[f], lags, rows), weights[f % len(weights)]
+            lagged = _lagged(x[f], lags, rows)
+            weight = weights[f % len(weights)]
             _covariance(lagged, weight, scratch, c, f - start)
             for k in range(count):
                 _weighted(y[f], k, weight, scratch)
                 for j in range(d):
                     h.put_lane(v, k * d + j, f - start, _inner(lagged, j, scratch, 0))
-        h.factor(c, d, ridge)
+        h.factor(c, d, _LOADING)
         for k in range(count):
             h.solve(c, d, v[k * d :])
             for f in group:
@@ -170,13 +190,12 @@ def regression(
     y: Array,
     lags: tuple[int, ...] = NOW,
     weights: Array | None = None,
-    ridge: float = 1e-5,
 ) -> Array:
     """The w for which w x is nearest to y, in squares under weights of shape (bins, frames)."""
     weights = np.ones((1, x.shape[3]), np.float32) if weights is None else weights
     w = np.empty((len(x), y.shape[1], len(lags) * x.shape[1]), complex)
     x, y, weights = (np.ascontiguousarray(a, np.float32) for a in (x, y, weights))
-    _by_bin(_regression, x, np.array(lags), y, weights, ridge, w)
+    _by_bin(_regression, x, np.array(lags), y, weights, w)
     return w
 
 
@@ -219,47 +238,34 @@ def _powers(w: Array, x: Array, pairs: Array, out: Array) -> None:
             store(out, k * frames + t, fma(real, real, imaginary * imaginary))
 
 
-@borrower
-def _project_group(
-    group: range,
-    x: Array,
-    weights: Array,
-    loading: float,
-    w: Array,
-    power: Array,
-    room: tuple[Array, ...],
-) -> None:
-    (count, d), (scratch, pairs, rows, c, gram, a, v) = w.shape[1:], room
-    for lane, f in enumerate(group):
-        for k in range(count):
-            for m in range(d):
-                h.put_lane(rows, k * d + m, lane, w[f, k, m])
-    for k in range(count):
-        for lane, f in enumerate(group):
-            _covariance(x[f], weights[f if len(weights) > 1 else 0, k], scratch, c, lane)
-        h.factor(c, d, loading)
-        _new_row(rows, k, count, c, gram, a, v)
-    size = np.sqrt(x.shape[3])
-    for lane, f in enumerate(group):
-        for k in range(count):
-            for m in range(d):
-                w[f, k, m] = size * h.get_lane(rows, k * d + m, lane)
-        _powers(w[f], x[f], pairs, power[f])
-
-
 @kernel
-def _project(
-    first: int, last: int, x: Array, weights: Array, loading: float, w: Array, power: Array
-) -> None:
-    (count, d), scratch = w.shape[1:], np.empty((1, 2, x.shape[3]), np.float32)
-    rows, c, gram = h.buffer(count * d), h.buffer(d * d), h.buffer(count * count)
-    room = scratch, np.empty(2 * d, np.float32), rows, c, gram, h.buffer(d), h.buffer(d)
+def _project(first: int, last: int, x: Array, weights: Array, w: Array, power: Array) -> None:
+    (count, d) = w.shape[1:]
+    scratch = np.empty((1, 2, x.shape[3]), np.float32)
+    rows = h.buffer(count * d)
+    c = h.buffer(d * d)
+    gram = h.buffer(count * count)
+    a = h.buffer(d)
+    v = h.buffer(d)
+    size = np.sqrt(x.shape[3])
+    pairs = np.empty(2 * d, np.float32)
     for start in range(first, last, lanes(c)):
         group = range(start, min(start + lanes(c), last))
-        _project_group(group, x, weights, loading, w, power, room)
+        for f in group:
+            for n in range(count * d):
+                h.put_lane(rows, n, f - start, w[f, n // d, n % d])
+        for k in range(count):
+            for f in group:
+                _covariance(x[f], weights[f % len(weights), k], scratch, c, f - start)
+            h.factor(c, d, _LOADING)
+            _new_row(rows, k, count, c, gram, a, v)
+        for f in group:
+            for n in range(count * d):
+                w[f, n // d, n % d] = size * h.get_lane(rows, n, f - start)
+            _powers(w[f], x[f], pairs, power[f])
 
 
-def project(w: Array, x: Array, weights: Array, loading: float = 1e-5) -> Array:
+def project(w: Array, x: Array, weights: Array) -> Array:
     """One sweep of iterative projection (Ono, 2011) over the rows of w, in place.
 
     `x` is white, and `weights` is one over each source's variance. With fewer sources than
@@ -267,8 +273,7 @@ def project(w: Array, x: Array, weights: Array, loading: float = 1e-5) -> Array:
     2019). It returns the sources' powers, of shape (bins, sources, frames).
     """
     power = np.empty((*w.shape[:2], x.shape[3]), np.float32)
-    weights = np.ascontiguousarray(weights, np.float32)
-    _by_bin(_project, x, weights, loading, w, power)
+    _by_bin(_project, x, np.ascontiguousarray(weights, np.float32), w, power)
     return power
 
 
@@ -284,7 +289,8 @@ def _inverse_root(c: Array, d: int, out: Array) -> None:
 @borrower
 def _distances(x: Array, inverse: Array, lane: int, pairs: Array, out: Array) -> None:
     """xᴴ B⁻¹ x for each frame, where B is scaled to a determinant of 1."""
-    d, volume = len(x), 1.0
+    d = len(x)
+    volume = 1.0
     for i in range(d):
         volume *= inverse[i * d + i, 0, lane]
     scale = volume ** (-1 / d)
@@ -304,7 +310,8 @@ def _distances(x: Array, inverse: Array, lane: int, pairs: Array, out: Array) ->
 def _posterior(q: Array, d: int, prior: Array, mask: Array) -> None:
     count, frames = q.shape
     for t in range(0, frames, lanes(q)):
-        least, total = load(q, t), splat(q, h.TINY)
+        least = load(q, t)
+        total = splat(q, h.TINY)
         for k in range(1, count):
             least = minimum(least, load(q, k * frames + t))
         for k in range(count):
@@ -325,12 +332,13 @@ def _assign(
     x: Array,
     shapes: Array,
     prior: Array,
-    loading: float,
     masks: Array,
     distances: Array,
 ) -> None:
     count, d = shapes.shape[1:3]
-    c, inverse, pairs = h.buffer(d * d), h.buffer(d * d), np.empty((d, 2 * d), np.float32)
+    c = h.buffer(d * d)
+    inverse = h.buffer(d * d)
+    pairs = np.empty((d, 2 * d), np.float32)
     for start in range(first, last, lanes(c)):
         group = range(start, min(start + lanes(c), last))
         for k in range(count):
@@ -338,7 +346,7 @@ def _assign(
                 for i in range(d):
                     for j in range(i + 1):
                         h.put_lane(c, i * d + j, f - start, shapes[f, k, i, j])
-            h.factor(c, d, loading)
+            h.factor(c, d, _CLASS_LOADING)
             _inverse_root(c, d, inverse)
             for f in group:
                 _distances(x[f], inverse, f - start, pairs, distances[f, k])
@@ -346,7 +354,7 @@ def _assign(
             _posterior(distances[f], d, prior[f % len(prior)], masks[f])
 
 
-def assign(x: Array, shapes: Array, prior: Array, loading: float = 1e-5) -> tuple[Array, Array]:
+def assign(x: Array, shapes: Array, prior: Array) -> tuple[Array, Array]:
     """The posterior of each point under a mixture of complex angular central Gaussians.
 
     `shapes` are the classes' matrices, and `prior` is (bins or 1, classes, frames). With the
@@ -354,7 +362,7 @@ def assign(x: Array, shapes: Array, prior: Array, loading: float = 1e-5) -> tupl
     """
     masks, distances = np.empty((2, *shapes.shape[:2], x.shape[3]), np.float32)
     prior = np.ascontiguousarray(prior, np.float32)
-    _by_bin(_assign, x, np.ascontiguousarray(shapes), prior, loading, masks, distances)
+    _by_bin(_assign, x, np.ascontiguousarray(shapes), prior, masks, distances)
     return masks, distances
 
 
@@ -368,7 +376,9 @@ def _copy(source: Array, start: int, step: int, target: Array, at: int, stride: 
 @borrower
 def _inverted(x: Array, total: Array, room: tuple[Array, ...], y: Array, outer: Array) -> None:
     """For one bin: y = Σ⁻¹ x and y yᴴ, and Σ⁻¹ in the place of `total`, which holds Σ."""
-    (d, _, frames), (c, solved, column, product), width = x.shape, room, lanes(x)
+    (d, _, frames) = x.shape
+    (c, solved, column, product) = room
+    width = lanes(x)
     for t in range(0, frames, width):
         _copy(total, t, frames, c, 0, width)
         h.factor(c, d, _WIENER_LOADING)
@@ -392,8 +402,10 @@ def _wiener(
     first: int, last: int, x: Array, shapes: Array, v: Array, y: Array, ratio: Array, slope: Array
 ) -> None:
     _, d, _, frames = x.shape
-    c, outer = np.empty((d * d, 2, lanes(x)), np.float32), np.empty((2 * d * d, frames), np.float32)
-    room, planes = (c, c[:d].copy(), c[:d].copy(), c[:d].copy()), (d * d, 2, frames)
+    c = np.empty((d * d, 2, lanes(x)), np.float32)
+    outer = np.empty((2 * d * d, frames), np.float32)
+    room = (c, c[:d].copy(), c[:d].copy(), c[:d].copy())
+    planes = (d * d, 2, frames)
     for f in range(first, last):
         total = shapes[f].T @ v[f]
         _inverted(x[f], total.reshape(planes), room, y[f], outer.reshape(planes))
@@ -410,6 +422,8 @@ def wiener(x: Array, shapes: Array, variances: Array) -> tuple[Array, Array, Arr
     """
     variances = np.ascontiguousarray(variances, np.float32)
     pairs = shapes.astype(np.complex64, order="C").view(np.float32).reshape(*shapes.shape[:2], -1)
-    y, ratio, slope = np.empty_like(x), np.empty_like(variances), np.empty_like(pairs)
+    y = np.empty_like(x)
+    ratio = np.empty_like(variances)
+    slope = np.empty_like(pairs)
     _by_bin(_wiener, x, pairs, variances, y, ratio, slope)
     return y, ratio, slope.view(np.complex64).reshape(shapes.shape)

@@ -21,7 +21,8 @@ def buffer(entries: int) -> Array:
 
 @borrower
 def put_lane(b: Array, entry: int, lane: int, value: complex) -> None:
-    b[entry, 0, lane], b[entry, 1, lane] = value.real, value.imag
+    b[entry, 0, lane] = value.real
+    b[entry, 1, lane] = value.imag
 
 
 @borrower

@@ -11,7 +11,6 @@ from scipy import fft
 
 from headwater.core.arrays import Array
 from headwater.core.parallel import run_ranges
-from headwater.kernels import kernel
 from headwater.kernels.bins import FRAMES
 
 OVERLAP = 4
@@ -28,25 +27,15 @@ def _window(frame: int) -> Array:
     return (np.sin(np.pi * np.arange(frame) / frame) ** 2).astype(np.float32)
 
 
-@kernel
-def _scatter(spectra: Array, planes: Array, channel: int, start: int) -> None:
-    for f in range(spectra.shape[1]):
-        real, imaginary = planes[f, channel, 0, start:], planes[f, channel, 1, start:]
-        for t in range(FRAMES):
-            real[t], imaginary[t] = spectra[t, f].real, spectra[t, f].imag
-
-
-@kernel
-def _gather(spectra: Array, planes: Array, channel: int, start: int) -> None:
-    for f in range(spectra.shape[1]):
-        real, imaginary = planes[f, channel, 0, start:], planes[f, channel, 1, start:]
-        for t in range(FRAMES):
-            spectra[t, f] = complex(real[t], imaginary[t])
+def _as_planes(spectra: Array) -> Array:
+    """A view of complex (frames, bins) as (bins, 2, frames)."""
+    return spectra.view(np.float32).reshape(FRAMES, -1, 2).transpose(1, 2, 0)
 
 
 def stft(signals: Array, frame: int) -> Array:
     """The spectra of (channels, samples), with silence before and after."""
-    (channels, samples), hop = signals.shape, frame // OVERLAP
+    (channels, samples) = signals.shape
+    hop = frame // OVERLAP
     groups = -(-(samples + frame - hop) // (hop * FRAMES))
     padded = np.zeros((channels, groups * FRAMES * hop + frame - hop), np.float32)
     padded[:, frame - hop : frame - hop + samples] = signals
@@ -55,8 +44,10 @@ def stft(signals: Array, frame: int) -> Array:
 
     def work(first: int, last: int) -> None:
         for channel, group in (divmod(k, groups) for k in range(first, last)):
-            windowed = frames[channel, group * FRAMES : (group + 1) * FRAMES] * _window(frame)
-            _scatter(fft.rfft(windowed), planes, channel, group * FRAMES)
+            times = slice(group * FRAMES, (group + 1) * FRAMES)
+            planes[:, channel, :, times] = _as_planes(
+                fft.rfft(frames[channel, times] * _window(frame))
+            )
 
     run_ranges(work, channels * groups)
     return planes
@@ -66,14 +57,15 @@ def istft(planes: Array, samples: int) -> Array:
     """The (channels, samples) whose spectra are nearest to these."""
     bins, channels, _, count = planes.shape
     frame = 2 * (bins - 1)
-    hop, window = frame // OVERLAP, _window(frame) / np.float32(_OVERLAPPED)
+    hop = frame // OVERLAP
+    window = _window(frame) / np.float32(_OVERLAPPED)
     hops = np.zeros((channels, count + OVERLAP - 1, hop), np.float32)
 
     def work(first: int, last: int) -> None:
         spectra = np.empty((FRAMES, bins), np.complex64)
         for channel in range(first, last):
             for start in range(0, count, FRAMES):
-                _gather(spectra, planes, channel, start)
+                _as_planes(spectra)[:] = planes[:, channel, :, start : start + FRAMES]
                 parts = (fft.irfft(spectra) * window).reshape(FRAMES, OVERLAP, hop)
                 for k in range(OVERLAP):
                     hops[channel, start + k : start + k + FRAMES] += parts[:, k]

@@ -4,7 +4,7 @@ Matrices have the shape (d, d, samples), so that the work vectorises over the sa
 gradients are written out: those that JAX derives run many times slower on a CPU.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Protocol
 
 import jax
@@ -50,6 +50,12 @@ def product(first: Tensor, second: Tensor) -> Tensor:
     return _product(first, jnp.broadcast_to(second, first.shape))
 
 
+def jacobians(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """(inputs, outputs, samples), of a function that treats each sample alone."""
+    along = jax.linearize(function, x)[1]
+    return jax.lax.map(lambda unit: along(unit[:, None] + 0 * x), identity_for(x))
+
+
 def _sweep(matrices: Tensor) -> tuple[Tensor, Tensor]:
     """Gauss-Jordan elimination, which needs no pivoting for positive definite matrices."""
     identity = identity_for(matrices)[..., None]
@@ -92,26 +98,13 @@ def _invert_gradient(inverse: Tensor, changes: tuple[Tensor, Tensor]) -> tuple[T
 invert.defvjp(_invert_forward, _invert_gradient, symbolic_zeros=True)
 
 
-@jax.custom_vjp
-def ima_contrast(unmixing: Tensor) -> Tensor:
-    """The IMA contrast of the mixing Jacobians, from the Jacobians that undo them."""
-    return _contrast_forward(unmixing)[0]
+def ima_contrast(unmixing: Tensor, metric: Tensor = None) -> Tensor:
+    """The IMA contrast of the mixing Jacobians, from the Jacobians that undo them.
 
-
-def _contrast_forward(unmixing: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
-    reciprocal = jax.lax.rsqrt((unmixing**2).sum(axis=1, keepdims=True))
-    rows = unmixing * reciprocal
+    On a surface, `metric` is the inverse of its tangents' Gram matrices.
+    """
+    rows = unmixing if metric is None else product(unmixing, metric)
     identity = identity_for(rows)[..., None]
-    cosines = _product(rows, rows.swapaxes(0, 1)) + 8 * jnp.finfo(rows.dtype).eps * identity
-    inverse, logdet = _sweep(cosines)
-    squares = (inverse * identity).sum(axis=1)  # of the lengths of the mixing's columns
-    return (jnp.log(squares).sum(axis=0) + logdet) / 2, (rows, reciprocal, inverse, squares)
-
-
-def _contrast_gradient(kept: tuple[Tensor, ...], change: Tensor) -> tuple[Tensor]:
-    rows, reciprocal, inverse, squares = kept
-    columns = _product(inverse, rows)
-    return ((columns - _product(inverse / squares, columns)) * (reciprocal * change),)
-
-
-ima_contrast.defvjp(_contrast_forward, _contrast_gradient)
+    loaded = 1 + 16 * jnp.finfo(rows.dtype).eps * identity
+    columns, logdet = invert(product(rows, unmixing.swapaxes(0, 1)) * loaded)
+    return (jnp.log((columns * identity).sum(axis=1)).sum(axis=0) + logdet) / 2

@@ -36,9 +36,12 @@ class Masked:
     gaussians: int
 
     def init(self, rng: np.random.Generator) -> Params:
-        d, w, k = self.features, self.width, self.gaussians
+        d = self.features
+        w = self.width
+        k = self.gaussians
         bias = np.zeros((d, 3, k))
-        bias[:, 1], bias[:, 2] = ndtri((np.arange(k) + 0.5) / k), -np.log(k) / 2
+        bias[:, 1] = ndtri((np.arange(k) + 0.5) / k)
+        bias[:, 2] = -np.log(k) / 2
         return {
             "first": _first(w, d, rng),
             "stack": _stack(w, 2, rng),
@@ -84,7 +87,9 @@ class Masked:
 
 def learn_darmois(x: Array, rng: np.random.Generator) -> tuple[Array, RowMap, RowMap]:
     """Darmois's sources of the rows; then the mixing and the unmixing, as functions of one row."""
-    mean, scale, model = x.mean(axis=0), x.std(axis=0), Masked(x.shape[1], 96, 8)
+    mean = x.mean(axis=0)
+    scale = x.std(axis=0)
+    model = Masked(x.shape[1], 96, 8)
     standard = (x - mean) / scale
     params = train(model, model.init(rng), Rows.of(standard, rng), Plan(3000, 0.03), rng).params
 
@@ -96,7 +101,8 @@ def learn_darmois(x: Array, rng: np.random.Generator) -> tuple[Array, RowMap, Ro
         wanted = jax.lax.stop_gradient(target)
 
         def halve(step: int, point: Tensor) -> Tensor:
-            k, reach = step // 40, _FARTHEST / 2.0 ** (step % 40 + 1)
+            k = step // 40
+            reach = _FARTHEST / 2.0 ** (step % 40 + 1)
             return point.at[k].add(jnp.where(levels(point)[k] < wanted[k], reach, -reach))
 
         point = jax.lax.fori_loop(0, 40 * len(target), halve, jnp.zeros_like(wanted))

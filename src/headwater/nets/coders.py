@@ -57,7 +57,8 @@ class Dense:
         return 256 if self.features <= 512 else 64
 
     def init(self, rng: np.random.Generator) -> Params:
-        d, w = self.latent, self.width
+        d = self.latent
+        w = self.width
         return {
             "encoder": {
                 "first": _first(w, self.features, rng),
@@ -117,7 +118,9 @@ class Patches:
         return offsets * (12**0.5 / max(self.grid))
 
     def init(self, rng: np.random.Generator) -> Params:
-        d, w, pixels = self.latent, self.width, self.side**2 * self.shape[2]
+        d = self.latent
+        w = self.width
+        pixels = self.side**2 * self.shape[2]
         return {
             "encoder": {
                 "patch": _layer(w // 2, pixels, rng),
@@ -137,7 +140,9 @@ class Patches:
 
     def _cut(self, x: Tensor) -> Tensor:
         """(pixels of a patch, patches * samples)."""
-        (rows, columns), side, (height, width, colours) = self.grid, self.side, self.shape
+        (rows, columns) = self.grid
+        side = self.side
+        (height, width, colours) = self.shape
         spare = ((0, rows * side - height), (0, columns * side - width), (0, 0), (0, 0))
         if self.colours_first:
             x = jnp.moveaxis(x.reshape(colours, height, width, -1), 0, 2)
@@ -146,14 +151,17 @@ class Patches:
         return tiles.transpose(1, 3, 4, 0, 2, 5).reshape(side * side * colours, -1)
 
     def _joined(self, patches: Tensor) -> Tensor:
-        (rows, columns), side, (height, width, colours) = self.grid, self.side, self.shape
+        (rows, columns) = self.grid
+        side = self.side
+        (height, width, colours) = self.shape
         tiles = patches.reshape(side, side, colours, rows, columns, -1).transpose(3, 0, 4, 1, 2, 5)
         whole = tiles.reshape(rows * side, columns * side, colours, -1)[:height, :width]
         whole = jnp.moveaxis(whole, 2, 0) if self.colours_first else whole
         return whole.reshape(height * width * colours, -1)
 
     def encode(self, params: Params, x: Tensor) -> Tensor:
-        p, count = params["encoder"], x.shape[-1]
+        p = params["encoder"]
+        count = x.shape[-1]
         features = _bend(_apply(p["patch"], self._cut(x))).reshape(self.width // 2, -1, count)
         down, across = self._places()
         moments = np.array([1 + 0 * down, down, across, down * across, down**2 - 1, across**2 - 1])

@@ -58,7 +58,8 @@ class Plateaus:
     count: int = 4
 
     def init(self, d: int, rng: np.random.Generator) -> Params:
-        shape, place = (d, self.count, 1), np.linspace(-1, 1, self.count)[:, None]
+        shape = (d, self.count, 1)
+        place = np.linspace(-1, 1, self.count)[:, None]
         return {
             "weight": np.zeros(shape),
             "centre": 0.1 * rng.normal(size=shape),
@@ -67,13 +68,15 @@ class Plateaus:
         }
 
     def log_prob(self, params: Params, y: Tensor, given: Batch) -> Tensor:
-        half, blur = jnp.exp(params["width"]), jnp.exp(2 * params["blur"]) + _SHARPEST_EDGE
+        half = jnp.exp(params["width"])
+        blur = jnp.exp(2 * params["blur"]) + _SHARPEST_EDGE
         # The difference of two logistic curves, as a product that cannot overflow.
         beyond = (jnp.abs(y[:, None] - params["centre"]) - half) / blur
         level = jax.nn.softmax(params["weight"], axis=1) * -jnp.expm1(-2 * half / blur) / (2 * half)
         outside = jnp.maximum(beyond, 0)
         least = jax.lax.stop_gradient(outside.min(axis=1))
-        near, far = jnp.exp(beyond - outside), jnp.exp(-outside)
+        near = jnp.exp(beyond - outside)
+        far = jnp.exp(-outside)
         divisor = (near + far) * (1 + jnp.exp(-beyond - 2 * half / blur))
         return jnp.log((level * jnp.exp(least[:, None] - outside) / divisor).sum(axis=1)) - least
 
@@ -102,7 +105,8 @@ class _Modulated:
 
     def log_prob(self, params: Params, y: Tensor, given: Batch) -> Tensor:
         both = self.modulation(params, given)
-        shift, scale = both[: len(y)], scale_of(both[len(y) :])
+        shift = both[: len(y)]
+        scale = scale_of(both[len(y) :])
         return self.base.log_prob(params["base"], (y - shift) / scale, {}) - jnp.log(scale)
 
 

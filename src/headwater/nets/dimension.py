@@ -15,7 +15,7 @@ from sklearn.utils.extmath import randomized_svd
 
 from headwater.core.arrays import Array, every, standardise
 from headwater.core.stats.marginals import looks_gaussian
-from headwater.nets.algebra import Batch, Params, Tensor
+from headwater.nets.algebra import Batch, Params, Tensor, jacobians
 from headwater.nets.coders import Dense
 from headwater.nets.flows import evaluate
 from headwater.nets.training import Plan, Rows, train
@@ -55,20 +55,20 @@ class _Denoising:
         return x * variance / total + correction
 
     def __call__(self, params: Params, batch: Batch) -> tuple[Tensor, Tensor]:
-        x, level = batch["x"], batch["level"]
+        x = batch["x"]
+        level = batch["level"]
         error = (self.cleaned(params, x + level * batch["noise"], level) - x) / level
         return (error**2).sum(axis=0), jnp.zeros_like(x[0])
 
     def jacobian(self, params: Params, batch: Batch) -> Tensor:
-        x = batch["x"]
-        along = jax.linearize(lambda x: self.cleaned(params, x, batch["level"]), x)[1]
-        return jax.lax.map(lambda unit: along(unit[:, None] + 0 * x), jnp.eye(len(x)))
+        return jacobians(lambda x: self.cleaned(params, x, batch["level"]), batch["x"])
 
 
 @lru_cache(maxsize=1)  # a search, its fit and the audit all ask about the same rows
 def _spectra(contents: bytes, d: int) -> Array:
     """(levels, directions): the median eigenvalues of the denoiser's Jacobian, largest first."""
-    x, rng = np.frombuffer(contents).reshape(-1, d), np.random.default_rng(0)
+    x = np.frombuffer(contents).reshape(-1, d)
+    rng = np.random.default_rng(0)
     model = _Denoising(Dense(d, d + 1, 96))
 
     def noise(count: int, draws: np.random.Generator) -> Batch:
@@ -80,8 +80,8 @@ def _spectra(contents: bytes, d: int) -> Array:
     params = train(model, start, rows, Plan(_STEPS, 0.04), rng).params
     level = np.repeat(_LEVELS, _ROWS_PROBED)[None]
     probes = x[rng.integers(len(x), size=level.size)].T + level * rng.normal(size=(d, level.size))
-    jacobians = evaluate(_Denoising.jacobian, model, params, {"x": probes, "level": level}).T
-    values = np.linalg.eigvalsh(jacobians + jacobians.swapaxes(1, 2))[:, ::-1] / 2
+    slopes = evaluate(_Denoising.jacobian, model, params, {"x": probes, "level": level}).T
+    values = np.linalg.eigvalsh(slopes + slopes.mT)[:, ::-1] / 2
     return np.median(values.reshape(len(_LEVELS), -1, d), axis=1)
 
 

@@ -56,7 +56,8 @@ class Linear:
         return {"factors": np.zeros((d, d)), "shift": np.zeros(d)}
 
     def _matrix(self, params: Params) -> Tensor:
-        factors, identity = params["factors"], identity_for(params["shift"])
+        factors = params["factors"]
+        identity = identity_for(params["shift"])
         unit = (jnp.tril(factors, -1) + identity) @ (jnp.triu(factors, 1) + identity)
         return jnp.exp((factors * identity).sum(axis=1, keepdims=True)) * unit
 
@@ -84,7 +85,8 @@ class Monotone:
     @staticmethod
     def at(knots: Tensor, slopes: Tensor = 1.0) -> Params:
         """The curves with these slopes at these rising knots, (d, knots)."""
-        logs, middle = np.log(slopes) + np.zeros_like(knots), knots.shape[1] // 2
+        logs = np.log(slopes) + np.zeros_like(knots)
+        middle = knots.shape[1] // 2
         steps = np.diff(logs)
         bends = np.hstack([-steps[:, :middle], logs[:, middle, None], steps[:, middle:]])
         return {"knots": knots, "bends": bends}
@@ -92,7 +94,8 @@ class Monotone:
     def _pieces(self, params: Params) -> tuple[Tensor, ...]:
         """Each piece's start, width, first slope and change in slope, as (d, pieces, 1)."""
         # Bends add up from the middle outwards, so that thinly covered tails follow the bulk.
-        place, middle = np.arange(self.knots), self.knots // 2
+        place = np.arange(self.knots)
+        middle = self.knots // 2
         bend = place[:, None]
         outwards = (np.minimum(place, middle) <= bend) & (bend <= np.maximum(place, middle))
         slopes = jnp.exp(params["bends"] @ outwards.astype(params["bends"].dtype))[..., None]
@@ -117,7 +120,8 @@ class Monotone:
         rise = jnp.clip(y[:, None] - low, 0, height)
         end_slope = jnp.sqrt(jnp.maximum(first**2 + 2 * change * rise / width, 0))
         x = start[:, 0] + (2 * rise / (first + end_slope)).sum(axis=1)
-        below, above = jnp.minimum(y - low[:, 0], 0), jnp.maximum(y - (low + height)[:, -1], 0)
+        below = jnp.minimum(y - low[:, 0], 0)
+        above = jnp.maximum(y - (low + height)[:, -1], 0)
         return x + below / first[:, 0] + above / (first + change)[:, -1]
 
 
@@ -163,7 +167,8 @@ class Ridges:
         """The sum over the ridges, M, and the Hessian of the convex function."""
         w = params["direction"]
         w = w * jax.lax.rsqrt((w**2).sum(axis=1, keepdims=True) + 1e-12)
-        gain, offset = params["gain"][:, None], params["offset"][:, None]
+        gain = params["gain"][:, None]
+        offset = params["offset"][:, None]
         softness = jnp.exp(-4 * params["sharpness"][:, None]) + 1e-8
         outer = (w[:, :, None] * w[:, None]).reshape(self.width, -1)
         along = w @ x - offset

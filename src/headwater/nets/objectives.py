@@ -17,7 +17,6 @@ from headwater.nets.algebra import (
     identity_for,
     ima_contrast,
     invert,
-    product,
 )
 from headwater.nets.densities import Density, Plateaus
 from headwater.nets.layers import Chain, Layer, Mapped
@@ -32,14 +31,6 @@ def unmix(flow: Layer, params: Params, batch: Batch) -> tuple[Mapped, Batch]:
     value, logdet, jacobian = flow.apply(params, both)
     present = Mapped(value[:, :n], jnp.atleast_1d(logdet)[:n], jacobian[..., :n])
     return present, {**batch, "past": value[:, n:].reshape(d, -1, n)}
-
-
-def surface_contrast(unmixing: Tensor, metric: Tensor) -> Tensor:
-    """The IMA contrast on a surface, from the inverse of its tangents' Gram matrices."""
-    rows = product(product(unmixing, metric), unmixing.swapaxes(0, 1))
-    identity = identity_for(rows)[..., None]
-    columns, logdet = invert(rows * (1 + 1e-5 * identity))
-    return (jnp.log((columns * identity).sum(axis=1)).sum(axis=0) + logdet) / 2
 
 
 def nonlinear_distortion(x: Tensor, y: Tensor) -> Tensor:
@@ -76,9 +67,7 @@ class Likelihood:
             return loss, jnp.zeros_like(loss)
         if self.distortion:
             return loss, nonlinear_distortion(batch.get("channels", batch["x"]), y)
-        if "metric" in batch:
-            return loss, surface_contrast(jacobian, batch["metric"])
-        return loss, ima_contrast(jacobian)
+        return loss, ima_contrast(jacobian, batch.get("metric"))
 
 
 @dataclass(frozen=True)
@@ -94,10 +83,12 @@ class LowRank:
 
     def __call__(self, params: Params, batch: Batch) -> tuple[Tensor, Tensor]:
         y, logdet, _ = self.curves.apply(params["curves"], batch["x"])
-        y, mixing = y - params["centre"], params["mixing"]
+        y = y - params["centre"]
+        mixing = params["mixing"]
         inverse, log_volume = invert((mixing.T @ mixing)[..., None])
         sources = inverse[..., 0] @ mixing.T @ y
-        squares, log_noise = ((y - mixing @ sources) ** 2).sum(axis=0), params["log_noise"]
+        squares = ((y - mixing @ sources) ** 2).sum(axis=0)
+        log_noise = params["log_noise"]
         loss = squares * jnp.exp(-2 * log_noise) / 2 + (len(y) - len(sources)) * log_noise
         loss -= self.density.log_prob(params["density"], sources, {}).sum(axis=0)
         return loss + log_volume / 2 - logdet, jnp.zeros_like(loss)

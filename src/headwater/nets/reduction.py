@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
-from headwater.nets.algebra import Batch, Params, Tensor, identity_for, invert
+from headwater.nets.algebra import Batch, Params, Tensor, identity_for, invert, jacobians
 from headwater.nets.coders import Coder, Dense, drawn, posterior
 from headwater.nets.objectives import Contrastive, Likelihood
 
@@ -43,9 +43,7 @@ def decoded(coder: Coder, params: Params, batch: Batch) -> Tensor:
 
 def tangents(coder: Coder, params: Params, batch: Batch) -> Tensor:
     """The decoder's Jacobian, (units, features, samples)."""
-    z = batch["z"]
-    along = jax.linearize(lambda z: coder.decode(params, z), z)[1]
-    return jax.lax.map(lambda unit: along(unit[:, None] + 0 * z), identity_for(z))
+    return jacobians(lambda z: coder.decode(params, z), batch["z"])
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,8 @@ class Reduced:
     inner: Likelihood | Contrastive
 
     def __call__(self, params: Params, batch: Batch) -> tuple[Tensor, Tensor]:
-        x, inner = batch["x"], self.inner
+        x = batch["x"]
+        inner = self.inner
         mean, logvar = posterior(self.coder, params, x)
         z = drawn(mean, logvar, batch)
         given = {**batch, "x": z}

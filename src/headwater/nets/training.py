@@ -250,13 +250,17 @@ def train(
             numbers = rows.training[rng.integers(len(rows.training), size=RUN * rows.batch)]
             batches = rows.stacked(numbers, rng) | plan.ramped(share)
             position.state = run(position.state, batches, count, rates)[0]
-            position.done, position.taken = position.done + count, position.taken + count
+            position.done = position.done + count
+            position.taken = position.taken + count
             if position.taken % between == 0 or position.done == plan.steps:
                 latest = assess(position.state[0])
                 if latest.objective < (_DIVERGED if plan.keep_last else best.objective):
-                    best, position.best, position.stalled = latest, latest.params, 0
+                    best = latest
+                    position.best = latest.params
+                    position.stalled = 0
                 elif not latest.objective < _DIVERGED:
-                    position.state, position.rate = initial_state(position.best), position.rate / 2
+                    position.state = initial_state(position.best)
+                    position.rate = position.rate / 2
                 elif position.done > moving and latest.objective >= position.lowest:
                     position.stalled += 1
                     if position.stalled == _PATIENCE and position.done < _COOL_DOWN * plan.steps:

@@ -113,7 +113,8 @@ class BaseSeparator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseModel
 
     def _by_shard(self, function: Callable[[Any, Array], Array], X: Data) -> Any:
         """A Dask array that is computed later, from the model as it is now."""
-        X, task = with_known_shape(X), partial(function, copy(self))
+        X = with_known_shape(X)
+        task = partial(function, copy(self))
         columns = task(np.zeros((1, *X.shape[1:]))).shape[1]  # which refuses a wrong width at once
         return Shards.of(task, X).array(columns)
 

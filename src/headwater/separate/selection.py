@@ -34,7 +34,8 @@ class Effort:
 
     @classmethod
     def of(cls, model: Trainable) -> "Effort":
-        steps, starts = check_count("max_iter", model.max_iter), check_count("n_init", model.n_init)
+        steps = check_count("max_iter", model.max_iter)
+        starts = check_count("n_init", model.n_init)
         return cls(steps, starts, model._fixed_kind)
 
     @property

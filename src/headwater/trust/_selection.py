@@ -109,7 +109,8 @@ def _coherence(sources: Array) -> float:
     It is the mutual information of Gaussians within a short block at one frequency (Pham, 2001),
     in the median block, less what the same sources give once they are shifted apart.
     """
-    d, frames = sources.shape[1], 16
+    d = sources.shape[1]
+    frames = 16
     spectra = stft(sources.T, nperseg=256 if len(sources) > 12_000 else 64)[2]
     power = (np.abs(spectra) ** 2).mean(axis=2) + 1e-300
     weights = (power / power.sum(axis=1, keepdims=True)).mean(axis=0)
@@ -157,7 +158,8 @@ class _Search:
             table = auxiliary_table(self.u, self.linear.model.read(self.prepared))
             labels = Coding.of(table).read(table).label[picks]
             sources = sources - pd.DataFrame(sources).groupby(labels).transform("mean").to_numpy()
-        rows, enough = having_past(some, 1), max(sources.shape[1] - 1, 1)
+        rows = having_past(some, 1)
+        enough = max(sources.shape[1] - 1, 1)
         if len(rows) > len(sources) / 2 and has_memory(sources, rows, 1).sum() >= enough:
             symptoms.add("autocorrelation")
             if not dependent and sum(f.looks_gaussian for f in findings) > 1:
@@ -195,7 +197,8 @@ class _Search:
 
     def _audited(self, best: Choice, method: Method, model: Any, needed: int, said: str) -> Choice:
         """The model if the audit passes `needed` components, and otherwise the best so far."""
-        X, criteria = self.prepared if method.linear else self.X, self.linear.audit.criteria
+        X = self.prepared if method.linear else self.X
+        criteria = self.linear.audit.criteria
         begun = examine(
             model, X, self.u, groups=self.groups, criteria=criteria, random_state=self.seed
         )
@@ -210,7 +213,9 @@ class _Search:
 
         Where the audit has blamed delays already, they need only do no worse.
         """
-        rate, d, needed = self.rate, self.linear.model.n_components_, best.usable
+        rate = self.rate
+        d = self.linear.model.n_components_
+        needed = best.usable
         blamed = self.linear.mostly("delays")
         left: dict[float, float] = {}  # the held-out dependence, by the rate assumed
         said = f"{title} was fitted for the delays"
@@ -235,7 +240,8 @@ class _Search:
         # Talkers are counted by where they stand, which body signals do not show.
         is_sound = rate is None or rate >= _LOWEST_SOUND_RATE
         model = method.estimator(self.asked if is_sound else d, rate=rate).fit(self.X)
-        new, slow = self._audited(best, method, model, needed, said), _LIKELY_RATES[1]
+        new = self._audited(best, method, model, needed, said)
+        slow = _LIKELY_RATES[1]
         nearly_as_good = left.get(slow, np.inf) < min(left.values(), default=0) + _LEAST_COHERENCE
         failed = not new.usable or (not new.settled and model.n_components_ < d)
         if is_sound and nearly_as_good and failed:  # so it was probably no sound after all
@@ -255,7 +261,8 @@ class _Search:
             count, **method.settings, **candidate.settings, random_state=self.seed
         )
         model.fit(self.prepared if method.linear else self.X, self.u)
-        said, must_pass_more = f"{candidate.title} was fitted", not best.settled
+        said = f"{candidate.title} was fitted"
+        must_pass_more = not best.settled
         if candidate.cost:  # a more flexible model has to earn its place
             gain = Gain(model.gain_, model.gain_stderr_)
             said = (
@@ -295,7 +302,8 @@ def choose(
     best = linear.noting(f"Linear {'mixing' if views else 'ICA'}: {linear.tally()}.")
     if best.settled:
         return best.noting("Nothing more flexible is needed.")
-    data, d = linear.model.read(prepared).compact(), linear.model.n_components_
+    data = linear.model.read(prepared).compact()
+    d = linear.model.n_components_
     search = _Search(linear, prepared, X, data, u, seed, splits, groups, rate, asked)
     symptoms = search.symptoms()
     entries = [
@@ -321,7 +329,8 @@ def choose(
     if not entries:
         return best
 
-    warnings, skipped = list[str](), []
+    warnings = list[str]()
+    skipped = []
     end = time.monotonic() + (np.inf if seconds is None else seconds)
     for method, candidate in entries:
         if best.settled and method.name not in best.method.mimics:
@@ -418,11 +427,13 @@ class AutoICA(BaseSeparator):
         -------
         self
         """
-        u, seed = y if u is None else u, int(generator(self.random_state).integers(2**31))
+        u = y if u is None else u
+        seed = int(generator(self.random_state).integers(2**31))
         if self.time_budget is not None:
             check_positive("time_budget", self.time_budget, or_zero=True)
         rate = None if self.rate is None else check_positive("rate", self.rate)
-        method, X = methods(views=False)["linear"], gathered(X)
+        method = methods(views=False)["linear"]
+        X = gathered(X)
         choice = Choice.of_counts(X, u, self.n_components, seed)
         if choice is None:
             linear = method.estimator(self.n_components, random_state=seed).fit(X)
@@ -440,7 +451,9 @@ class AutoICA(BaseSeparator):
         return self
 
     def _take(self, model: Any, method: str, explanation: str) -> None:
-        self.best_estimator_, self.method_, self.explanation_ = model, method, explanation
+        self.best_estimator_ = model
+        self.method_ = method
+        self.explanation_ = explanation
         self.audit_ = None
         self.__dict__.pop("feature_names_in_", None)
         for name in ("n_features_in_", "feature_names_in_", "n_components_", "patterns_"):

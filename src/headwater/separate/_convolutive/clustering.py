@@ -19,7 +19,6 @@ from headwater.separate.spectrograms import centred_unit, merged, nearby, shares
 
 _FIRST_FRAME = 0.192  # seconds, for the first masks
 LONG_FRAME = 0.256  # seconds, for those that earlier estimates guide
-_LOADING = 1e-4  # of a class's matrix, which keeps it invertible
 _LEAST_WEIGHT = 1e-4  # of a class, so that none is ruled out for good
 _BANDS = 96  # in the speech band
 _NEAR = 3  # bands to either side that share a class's weight
@@ -51,14 +50,15 @@ def _em(
 ) -> tuple[Array, Array]:
     for _ in range(steps):
         shapes = bins.covariances(points, masks * trust / distances)
-        masks, distances = bins.assign(points, shapes, prior(masks), _LOADING)
+        masks, distances = bins.assign(points, shapes, prior(masks))
     return masks, distances
 
 
 def _likeness(points: Array, frames: Array) -> Array:
     """How alike each pair of these frames is in its directions, over all frequencies."""
     some = points[:: -(-len(points) // _MOST_BINS_COMPARED), ..., frames]
-    real, imaginary = some[:, :, 0], some[:, :, 1]
+    real = some[:, :, 0]
+    imaginary = some[:, :, 1]
     # Hermitian x xᴴ keeps its inner products as the sum of its real and imaginary parts.
     outer = real[:, :, None] * (real - imaginary)[:, None]
     outer += imaginary[:, :, None] * (real + imaginary)[:, None]
@@ -69,7 +69,8 @@ def _likeness(points: Array, frames: Array) -> Array:
 
 def _corners(places: Array, count: int) -> Array:
     """The directions of a simplex's corners: by successive projection, then spherical k-means."""
-    rest, picks = np.column_stack([places, np.full(len(places), places.std())]), []
+    rest = np.column_stack([places, np.full(len(places), places.std())])
+    picks = []
     for _ in range(count):
         picks.append(np.argmax((rest**2).sum(axis=1)))
         axis = rest[picks[-1]]
@@ -99,7 +100,8 @@ def _alone(points: Array, count: int) -> Array:
 
 def _first_masks(spectra: Spectra, count: int) -> Array:
     """Faint points count for little at first, or noise and late echoes would get a class."""
-    points, shared = directions(spectra.white), partial(_by_frame, heard=spectra.heard)
+    points = directions(spectra.white)
+    shared = partial(_by_frame, heard=spectra.heard)
     sizes = power(spectra.white).sum(axis=1, keepdims=True)
     trust = sizes / (sizes + sizes.mean(axis=2, keepdims=True) + np.float32(1e-20))
     start = _alone(points[: spectra.heard] * np.sqrt(trust[: spectra.heard, :, None]), count)
@@ -135,19 +137,11 @@ def guided(sound: Sound, estimates: Array) -> Array:
     return estimates
 
 
-def shapes_of(points: Array, masks: Array) -> Array:
-    """The classes' matrices, at unit trace."""
-    shapes = bins.covariances(points, masks)
-    for _ in range(3):
-        distances = bins.assign(points, shapes, masks, _LOADING)[1]
-        shapes = bins.covariances(points, masks / distances)
-    return shapes / (np.einsum("fkii->fk", shapes).real[..., None, None] + 1e-30)
-
-
 def posterior(white: Array, shapes: Array, heard: int) -> Array:
     """The masks of new frames, each of which has its weights fitted alone."""
-    points, prior = directions(white), np.ones((1, shapes.shape[1], white.shape[3]))
-    masks = likelihood = bins.assign(points, shapes, prior, _LOADING)[0]
+    points = directions(white)
+    prior = np.ones((1, shapes.shape[1], white.shape[3]))
+    masks = likelihood = bins.assign(points, shapes, prior)[0]
     for _ in range(5):
         masks = shares_of(_by_frame(masks, heard, guide=likelihood))
     return masks
@@ -176,7 +170,8 @@ def _in_step(activity: Array, heard: int) -> Array:
 
     Matches are soft at first, so that doubtful bins do not vote each other into a swapped band.
     """
-    placed, reach = activity, max(round(_NEIGHBOURHOOD * heard), 1)
+    placed = activity
+    reach = max(round(_NEIGHBOURHOOD * heard), 1)
     for sharpness in _SHARPNESS:
         template = (
             nearby(placed, reach) - placed / (2 * reach + 1) + placed[:heard].mean(axis=0) / 2
@@ -195,7 +190,8 @@ def _continued(activity: Array, heard: int) -> Array:
     """
     width = max(round(_BAND * heard), 1)
     bands = merged(activity, width)
-    order, middle = np.empty(bands.shape[:2], int), heard // width // 3
+    order = np.empty(bands.shape[:2], int)
+    middle = heard // width // 3
     for outwards in (range(middle, len(bands)), range(middle, -1, -1)):
         recent = bands[middle]
         for k in outwards:

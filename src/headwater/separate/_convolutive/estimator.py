@@ -48,7 +48,8 @@ class Fit(NamedTuple):
 
     @classmethod
     def of(cls, sound: Sound, count: int, sweeps: int) -> "Fit":
-        frame, microphones = sound.frame(LONG_FRAME, count), len(sound.signals)
+        frame = sound.frame(LONG_FRAME, count)
+        microphones = len(sound.signals)
         if count == 1:
             return cls(
                 np.eye(1, microphones, dtype=np.float32)[..., None], frame, sound.signals[:1]
@@ -198,9 +199,9 @@ class ConvolutiveICA(BaseSeparator):
         -------
         self
         """
-        sweeps, count = check_count("max_iter", self.max_iter), self.n_components
-        if count is not None and check_count("n_components", count) > MOST_SOURCES:
-            raise InputError(f"n_components is {count}, and the limit is {MOST_SOURCES} sources.")
+        sweeps = check_count("max_iter", self.max_iter)
+        count = self.n_components
+        count = count if count is None else check_count("n_components", count, 1, MOST_SOURCES)
         rate = X.info["sfreq"] if eeg.is_mne(X) else USUAL_RATE
         rate = float(rate if self.rate is None else check_positive("rate", self.rate))
         data = self._training_data(X).compact()
@@ -214,7 +215,9 @@ class ConvolutiveICA(BaseSeparator):
             fit = counting(sound, sweeps) if count is None else Fit.of(sound, count, sweeps)
             self._keep(sound, fit, signals, live)
         self._remember_channels(X, data)
-        self.mean_, self.scale_, self.patterns_ = mean, scale, self.patterns_ * scale.max()
+        self.mean_ = mean
+        self.scale_ = scale
+        self.patterns_ = self.patterns_ * scale.max()
         self.n_iter_ = sweeps
         self._warn_if_unidentified()
         return self
@@ -222,8 +225,10 @@ class ConvolutiveICA(BaseSeparator):
     def _keep(self, sound: Sound, fit: Fit, signals: Array, live: list[int]) -> None:
         """Finish the fit and store it, for all the `signals` and not just the `live` ones."""
         unmixing, frame, sources = fit
-        count, rank = len(sources), len(live)
-        whitening, shapes = np.zeros((0, rank, rank)), np.zeros((0, count, rank, rank))
+        count = len(sources)
+        rank = len(live)
+        whitening = np.zeros((0, rank, rank))
+        shapes = np.zeros((0, count, rank, rank))
         if unmixing is None:
             if self.dereverberate:
                 raise InputError(
@@ -239,14 +244,22 @@ class ConvolutiveICA(BaseSeparator):
         order = np.argsort(-sources.var(axis=1))
         among = np.eye(len(signals), dtype=np.float32)[live]
         self.filters_ = np.einsum("klt,lm->kmt", unmixing[order], among)
-        self._whitening, self._shapes = _pairs(whitening @ among), _pairs(shapes[:, order])
+        self._whitening = _pairs(whitening @ among)
+        self._shapes = _pairs(shapes[:, order])
         self.responses_ = filters.responses(sources[order], signals, frame)
-        self.patterns_ = filters.loudness(self.responses_, sources[order])
+        heard = (convolved(self.responses_[:, [k]], sources[[j]]) for k, j in enumerate(order))
+        self.patterns_ = np.column_stack([image.std(axis=1, dtype=float) for image in heard])
         self.explained_variance_ratio_ = (self.patterns_**2).sum(axis=0) / signals.var(axis=1).sum()
-        self._taps, self._response_taps = unmixing.shape[2], self.responses_.shape[2]
-        self._masked_bins, self._first, self.frame_ = len(shapes), live[0], frame
-        self.rate_, self._seconds = sound.rate, signals.shape[1] / sound.rate
-        self.n_components_, self.rank_, self._wiener_steps = count, rank, STEPS
+        self._taps = unmixing.shape[2]
+        self._response_taps = self.responses_.shape[2]
+        self._masked_bins = len(shapes)
+        self._first = live[0]
+        self.frame_ = frame
+        self.rate_ = sound.rate
+        self._seconds = signals.shape[1] / sound.rate
+        self.n_components_ = count
+        self.rank_ = rank
+        self._wiener_steps = STEPS
 
     @property
     def masked_(self) -> bool:

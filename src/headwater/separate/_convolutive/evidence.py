@@ -70,8 +70,10 @@ def moved(sources: Array, channels: Array, rate: float) -> Array:
     """
     frame = frame_near(min(_DIRECTION_FRAME * rate, sources.shape[1] / (2 * _BLOCKS)))
     low = slice(heard_bins(frame, rate) // 2 + 1)
-    y, x = stft(sources, frame)[low], stft(channels, frame)[low]
-    powers, frames = power(y) + 1e-20, OVERLAP * sources.shape[1] / frame
+    y = stft(sources, frame)[low]
+    x = stft(channels, frame)[low]
+    powers = power(y) + 1e-20
+    frames = OVERLAP * sources.shape[1] / frame
     alone = (powers > _DROWNED * powers.sum(axis=1, keepdims=True)) / np.sqrt(powers)
     weighted = (y[:, :, 0] - 1j * y[:, :, 1]) * alone
     edges = np.linspace(0, frames, _BLOCKS + 1).astype(int)
@@ -79,7 +81,8 @@ def moved(sources: Array, channels: Array, rate: float) -> Array:
     cross = np.array([weighted[..., a:b] @ x[:, a:b] for a, b in pairwise(edges)])
 
     def apart(first: Array) -> Array:
-        a, b = cross[first].sum(axis=0), cross[~first].sum(axis=0)
+        a = cross[first].sum(axis=0)
+        b = cross[~first].sum(axis=0)
         sizes = np.linalg.norm([a, b], axis=3) + 1e-30
         sines = 1 - (np.abs(np.vecdot(a, b)) / sizes[0] / sizes[1]) ** 2
         weights = sizes.min(axis=0)
@@ -108,7 +111,8 @@ def measure(
     `crowding` gives the evidence in those channels of one more source than microphones.
     """
     centred = (channels - channels.mean(axis=0)).T
-    unit, count = centred.std() or 1.0, sources.shape[1]
+    unit = centred.std() or 1.0
+    count = sources.shape[1]
     centred, sources, explained = without_pauses(
         centred / unit, rate, sources.T / unit, (channels - rest).T / unit
     )
@@ -117,11 +121,9 @@ def measure(
     smooth = uniform_filter1d(powers, 3, axis=2).clip(powers.min())
     alone = (smooth * shares_of(smooth)).sum(axis=(0, 2)) / total
     floor = np.quantile(smooth, _QUIETEST, axis=2).min(axis=1).sum() * powers.shape[2]
-    together, movement, swapped = (
-        togetherness(powers),
-        moved(sources, centred, rate),
-        _swapped(powers),
-    )
+    together = togetherness(powers)
+    movement = moved(sources, centred, rate)
+    swapped = _swapped(powers)
     signs: dict[str, tuple[Array, Cause | None]] = {
         "leak": (_leak(smooth) / total, "blend"),
         # A band that is swapped is missing from another source too.

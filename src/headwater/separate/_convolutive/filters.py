@@ -25,9 +25,11 @@ _MOST_ECHO_ROWS = 48  # lags times microphones
 
 def convolved(filters: Array, signals: Array) -> Array:
     """(outputs, samples) from (inputs, samples), by overlap and add."""
-    (outputs, _, taps), samples = filters.shape, signals.shape[1]
+    (outputs, _, taps) = filters.shape
+    samples = signals.shape[1]
     size = fft.next_fast_len(min(samples, 7 * taps) + taps - 1, real=True)
-    gains, step = fft.rfft(filters, size), size - taps + 1
+    gains = fft.rfft(filters, size)
+    step = size - taps + 1
     made = np.zeros((outputs, samples + size), np.result_type(filters, signals))
     for start in range(0, samples, step):
         spectrum = fft.rfft(signals[:, start : start + step], size)
@@ -48,7 +50,8 @@ def _spectra_for(sound: Sound, estimates: Array) -> tuple[Spectra, Array]:
     Frames are halved while a linear filter of that length comes as near to the estimates, by
     generalised cross-validation.
     """
-    count, least = len(estimates), np.inf
+    count = len(estimates)
+    least = np.inf
     # With spare microphones, a longer filter could cancel a source itself.
     top = sound.frame(_LONGEST_FRAME / (1 + (sound.width(count) > count)), count) / sound.rate
     for halvings in range(5):
@@ -60,7 +63,8 @@ def _spectra_for(sound: Sound, estimates: Array) -> tuple[Spectra, Array]:
         error = missed / (power(target).sum() + 1e-30) / (1 - spent) ** 2
         if error > _NO_WORSE * least:
             break
-        chosen, least = (spectra, w), min(error, least)
+        chosen = (spectra, w)
+        least = min(error, least)
     return chosen
 
 
@@ -77,13 +81,6 @@ def responses(sources: Array, heard: Array, frame: int) -> Array:
     """The filters from the sources whose outputs are nearest to what was heard."""
     w = bins.regression(stft(sources, frame), stft(heard, frame), _AROUND)
     return impulse_responses(w, _AROUND, frame + frame // 4).astype(np.float32)
-
-
-def loudness(filters: Array, signals: Array) -> Array:
-    """(outputs, inputs): the root mean square of each input through its filter."""
-    size = fft.next_fast_len(max(signals.shape[1], filters.shape[2]), real=True)
-    energies = np.abs(fft.rfft(signals, size)) ** 2 * (2 / size / signals.shape[1])
-    return np.sqrt([(np.abs(fft.rfft(row, size)) ** 2 * energies).sum(1, float) for row in filters])
 
 
 def separating(sound: Sound, estimates: Array, sweeps: int) -> tuple[Array, int]:
@@ -112,7 +109,8 @@ def dereverberating(sound: Sound, filters: Array) -> Array:
     spectra = sound.spectra(_ECHO_FRAME, count)
     _, width, _, frames = spectra.white.shape
     lags = tuple(_ECHO_LAGS[: max(min(_MOST_ECHO_ROWS, frames // 8) // width, 1)])
-    wet, rows = stft(convolved(filters, sound.signals), spectra.frame), []
+    wet = stft(convolved(filters, sound.signals), spectra.frame)
+    rows = []
     for k in range(count):
         dry = output = np.ascontiguousarray(wet[:, k : k + 1])
         for _ in range(3):

@@ -27,15 +27,6 @@ class Spectra:
     samples: int
     heard: int  # how many bins lie in the speech band
 
-    @classmethod
-    def of(cls, signals: Array, frame: int, rate: float, width: int) -> "Spectra":
-        raw = stft(signals, frame)
-        strengths, axes = np.linalg.eigh(bins.covariances(raw)[:, 0] / raw.shape[3])
-        sizes = np.sqrt(strengths.clip(0) + _WEAKEST * strengths[:, -1:] + 1e-20)
-        whitening = (axes.conj() / sizes[:, None]).mT[:, ::-1][:, :width]
-        white = bins.filtered(whitening, raw)
-        return cls(raw[:, :1].copy(), whitening, white, signals.shape[1], heard_bins(frame, rate))
-
     @property
     def frame(self) -> int:
         return 2 * (len(self.white) - 1)
@@ -45,12 +36,12 @@ class Spectra:
         return istft(masks[:, :, None] * self.first, self.samples)
 
 
+@dataclass(frozen=True)
 class Sound:
-    """What a fit learns from. It keeps the spectra that were last asked for."""
+    """What a fit learns from."""
 
-    def __init__(self, signals: Array, rate: float) -> None:
-        self.signals, self.rate = signals, rate  # (microphones, samples) of float32
-        self._kept: dict[tuple[int, int], Spectra] = {}
+    signals: Array  # (microphones, samples) of float32
+    rate: float
 
     def width(self, count: int) -> int:
         """How many of each bin's directions to use for so many sources. More would overfit."""
@@ -63,11 +54,14 @@ class Sound:
         return frame_near(most)
 
     def spectra(self, seconds: float, count: int) -> Spectra:
-        key = frame, width = self.frame(seconds, count), self.width(count)
-        known = self._kept.pop(key, None)
-        self._kept = dict(list(self._kept.items())[-1:])
-        self._kept[key] = known or Spectra.of(self.signals, frame, self.rate, width)
-        return self._kept[key]
+        frame = self.frame(seconds, count)
+        raw = stft(self.signals, frame)
+        strengths, axes = np.linalg.eigh(bins.covariances(raw)[:, 0] / raw.shape[3])
+        sizes = np.sqrt(strengths.clip(0) + _WEAKEST * strengths[:, -1:] + 1e-20)
+        whitening = (axes.conj() / sizes[:, None]).mT[:, ::-1][:, : self.width(count)]
+        white = bins.filtered(whitening, raw)
+        heard = heard_bins(frame, self.rate)
+        return Spectra(raw[:, :1].copy(), whitening, white, self.signals.shape[1], heard)
 
 
 MOST_MICROPHONES = 16
@@ -103,7 +97,8 @@ def _pieces(data: Observed, rate: float) -> list[Array]:
 
 def excerpts(data: Observed, mean: Array, unit: float, rate: float) -> Array:
     """(channels, samples) in that unit. Pieces fade out and in, so that no join clicks."""
-    parts, pieces = [], _pieces(data, rate)
+    parts = []
+    pieces = _pieces(data, rate)
     for piece in pieces:
         part = np.ascontiguousarray(((piece - mean) / unit).T, np.float32)
         parts.append(part)
@@ -152,12 +147,13 @@ def working(signals: Array, rate: float, labels: list[str]) -> list[int]:
     spectra = stft(signals, frame)[frame // 160 :]
     dead = (level == 0) | _hissing(spectra, OVERLAP * signals.shape[1] // frame, level)
     same = _relatedness(spectra) > 1 - _COPY
-    faults, kept = list[str](), list[int]()
+    faults = list[str]()
+    kept = list[int]()
     for k, label in enumerate(labels):
         if dead[k]:
             faults.append(f"{label} is {'constant' if level[k] == 0 else 'only noise'}")
-        elif twins := [j for j in kept if same[k, j]]:
-            faults.append(f"{label} is a copy of {labels[twins[0]]}")
+        elif same[k, kept].any():
+            faults.append(f"{label} is a copy of {labels[kept[same[k, kept].argmax()]]}")
         else:
             kept.append(k)
     if len(kept) < 2:

@@ -12,7 +12,7 @@ from scipy.optimize import linear_sum_assignment
 from headwater.core.arrays import Array
 from headwater.kernels import bins
 from headwater.kernels.stft import istft, power, stft
-from headwater.separate._convolutive.clustering import LONG_FRAME, masked, posterior, shapes_of
+from headwater.separate._convolutive.clustering import LONG_FRAME, masked, posterior
 from headwater.separate._convolutive.spectra import Sound, directions
 from headwater.separate.spectrograms import heard_bins, nearby, shares_of
 
@@ -21,7 +21,7 @@ STEPS = 8  # both in the fit, and for the variances of new frames
 _OTHER_FRAMES = (0.128, 0.096, 0.064, LONG_FRAME)  # seconds
 _SOFTENING = 0.75  # the power to which the first estimates' shares are raised
 _NEIGHBOURS = 4  # bins to either side, towards whose shares a point's are drawn half way
-_LOADING = 1e-4  # of a source's matrix, whose mean diagonal is 1
+_LOADING = 3e-5  # of a source's matrix, at each step
 _LEAST = 1e-15  # of a variance, where the mixture's is 1
 
 
@@ -31,6 +31,13 @@ def _pooled(sound: Sound, estimates: Array) -> Array:
         more = masked(sound, len(estimates), seconds)
         estimates = estimates + more[linear_sum_assignment(estimates @ more.T, maximize=True)[1]]
     return estimates
+
+
+def _normalised(shapes: Array) -> tuple[Array, Array]:
+    """Hermitian and invertible, with a mean diagonal of 1; and what that was."""
+    sizes = np.einsum("fkii->fki", shapes).real.mean(axis=2, keepdims=True) + _LEAST
+    shapes = (shapes + shapes.conj().mT) / (2 * sizes[..., None])
+    return shapes + _LOADING * np.eye(shapes.shape[2]), sizes.astype(np.float32)
 
 
 def _stepped(variances: Array, ratio: Array) -> Array:
@@ -51,17 +58,15 @@ class Room(NamedTuple):
     def of(cls, sound: Sound, estimates: Array) -> "Room":
         estimates = _pooled(sound, estimates)
         spectra = sound.spectra(LONG_FRAME, len(estimates))
-        white, (_, width, _, frames) = spectra.white, spectra.white.shape
+        white = spectra.white
         shares = shares_of(power(stft(estimates, spectra.frame)) ** _SOFTENING + _LEAST)
-        shapes = width * shapes_of(directions(white), shares)
         variances = shares * power(white).mean(axis=1, keepdims=True) + _LEAST
+        shapes = _normalised(bins.covariances(directions(white), shares**2))[0]
         for _ in range(STEPS):
-            _, ratio, slope = bins.wiener(white, shapes + _LOADING * np.eye(width), variances)
-            shapes = shapes + shapes @ slope @ shapes / frames  # a step of EM
-            sizes = np.einsum("fkii->fk", shapes).real[..., None] / width + _LEAST
-            shapes = (shapes + shapes.conj().mT) / (2 * sizes[..., None])
-            variances = _stepped(variances * sizes.astype(np.float32), ratio)
-        return cls(spectra.whitening, shapes + _LOADING * np.eye(width))
+            _, ratio, slope = bins.wiener(white, shapes, variances)
+            shapes, sizes = _normalised(shapes + shapes @ slope @ shapes / white.shape[3])  # by EM
+            variances = _stepped(variances * sizes, ratio)
+        return cls(spectra.whitening, shapes)
 
     def images(self, signals: Array, rate: float) -> Array:
         """(sources, microphones, samples): the parts that add up to these signals.

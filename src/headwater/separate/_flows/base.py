@@ -137,12 +137,18 @@ class FlowSeparator(BaseSeparator):
 
         codes = entry.apply(data) if codes is None else codes
         outputs = flows.forward(fit.flow, fit.params["flow"], codes)
-        self.mean_, (low, high) = column_means(data), extremes(data)
+        self.mean_ = column_means(data)
+        (low, high) = extremes(data)
         self.scale_ = np.sqrt(column_variances(data, self.mean_)) * (high > low)
         self._exit, self.patterns_ = standard_form(data, self.mean_, outputs, count)
-        self.mixing_kind_, self._params, self._entry = fit.kind, fit.params, entry
-        self.gain_, self.gain_stderr_, self.n_iter_ = fit.gain.value, fit.gain.stderr, fit.steps
-        self.n_components_, self.rank_ = count, rank
+        self.mixing_kind_ = fit.kind
+        self._params = fit.params
+        self._entry = entry
+        self.gain_ = fit.gain.value
+        self.gain_stderr_ = fit.gain.stderr
+        self.n_iter_ = fit.steps
+        self.n_components_ = count
+        self.rank_ = rank
 
     @property
     def explained_variance_ratio_(self) -> Array:
@@ -191,7 +197,8 @@ class FlowSeparator(BaseSeparator):
         """The same kind of mixing, from unrelated starts. Half the rows get half the work."""
         copy = super()._unfitted()
         copy.set_params(n_init=ceil(self.n_init / 2), max_iter=ceil(self.max_iter / 2))
-        copy._fixed_kind, copy._fixed_learned = self.mixing_kind_, self._learned
+        copy._fixed_kind = self.mixing_kind_
+        copy._fixed_learned = self._learned
         return copy
 
     def _assuming(
@@ -245,7 +252,9 @@ class FlowSeparator(BaseSeparator):
         from headwater.nets import flows
 
         super().restore(state)
-        channels, width, count = self.n_features_in_, self._width(), self.n_components_
+        channels = self.n_features_in_
+        width = self._width()
+        count = self.n_components_
         if not (1 <= count <= min(width, MAX_COMPONENTS) and width <= channels <= MAX_CHANNELS):
             raise InputError(f"it claims {count} components of {channels} channels")
         self._read_entry(state)

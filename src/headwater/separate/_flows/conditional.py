@@ -79,13 +79,16 @@ class _Conditional(FlowSeparator):
         from headwater.nets.layers import Fixed
         from headwater.separate._flows.fitting import ROTATION
 
-        cells, effort = data.values.shape[1], Effort.of(self)
+        cells = data.values.shape[1]
+        effort = Effort.of(self)
         count = checked_count(self.n_components or counts.USUAL_COMPONENTS, cells)
         check_flow_size(len(data.values), count)
         fit = counts.fit_counts(data, given, count, linear, self._time_scales, effort, rng)
         codes = np.vstack([fit.encoder.apply(run) for run in data.runs()])
         params = {"flow": [Fixed.of(linear_unmixing(codes, rng), np.zeros(count))], "density": {}}
-        self.window_, self.lag_, self.control_gain_ = fit.encoder.window, fit.lag, fit.control
+        self.window_ = fit.encoder.window
+        self.lag_ = fit.lag
+        self.control_gain_ = fit.control
         selected = Selected("counts", ROTATION.flow, params, fit.gain, effort.share(0.3))
         self._keep(data.values, cells, count, fit.encoder, selected, codes)
 
@@ -113,7 +116,9 @@ class _Conditional(FlowSeparator):
             which = len(objectives) - 1
             entry, fit = fitting.fit_reduced(objectives[-1], blank, data, take, rows, effort, rng)
         self._keep(data, white.rank, count, entry, fit)
-        self.window_, self.lag_, self.control_gain_ = 0, 0, 0.0
+        self.window_ = 0
+        self.lag_ = 0
+        self.control_gain_ = 0.0
         return which
 
     def _score_counts(self, data: Observed) -> float:
@@ -248,8 +253,10 @@ class AuxiliaryICA(_Conditional):
 
         loss = check_choice("objective", self.objective, OBJECTIVES)
         linear = check_choice("mixing", self.mixing, ("auto", "linear")) == "linear"
-        rng, observed = generator(self.random_state), self._training_data(X)
-        table, data = auxiliary_table(y if u is None else u, observed), observed.compact()
+        rng = generator(self.random_state)
+        observed = self._training_data(X)
+        table = auxiliary_table(y if u is None else u, observed)
+        data = observed.compact()
         coding = self._inherited[1] if self._inherited else Coding.of(table)
         given = coding.read(table)
         # A Gaussian fixes each source up to scale, and a learned distribution only up to a power.
@@ -269,9 +276,12 @@ class AuxiliaryICA(_Conditional):
                 objectives = [auxiliary_objective(loss, name, *sizes) for name in names]
                 rows = np.arange(len(table))
                 which = self._fit_mixing(data, objectives, take, rows, linear, rng)
-            self._loss, self._law = loss, names[which]
-            self._labelled, self._labels = coding.labelled, coding.labels
-            self._covariate_mean, self._covariate_scale = coding.centre, coding.scale
+            self._loss = loss
+            self._law = names[which]
+            self._labelled = coding.labelled
+            self._labels = coding.labels
+            self._covariate_mean = coding.centre
+            self._covariate_scale = coding.scale
             self.variation_rank_ = variation_rank(self.unmixed(data.values), given)
         self._remember_channels(X, observed)
         self._warn_of_auxiliary()
@@ -349,11 +359,7 @@ class AuxiliaryICA(_Conditional):
 
 
 def _check_lags(lags: int) -> int:
-    if check_count("lags", lags) > MAX_LAGS:
-        raise InputError(
-            f"lags is {lags}, and the limit is {MAX_LAGS}. Downsample to reach further."
-        )
-    return int(lags)
+    return check_count("lags", lags, 1, MAX_LAGS)
 
 
 def _rows_with_a_past(data: Observed, lags: int, fewest: int) -> Array:
@@ -446,16 +452,20 @@ class TemporalICA(_Conditional):
         """
         from headwater.separate._flows.fitting import temporal_objective
 
-        loss, lags = check_choice("objective", self.objective, OBJECTIVES), _check_lags(self.lags)
-        rng, data = generator(self.random_state), self._training_data(X).compact()
+        loss = check_choice("objective", self.objective, OBJECTIVES)
+        lags = _check_lags(self.lags)
+        rng = generator(self.random_state)
+        data = self._training_data(X).compact()
         rows = _rows_with_a_past(data, lags, 2)
         with serial_blas():
             if self._are_counts(data):
                 self._fit_counts(data, None, False, rng)
             else:
-                objectives, take = [temporal_objective(loss, lags)], partial(_with_past, lags)
+                objectives = [temporal_objective(loss, lags)]
+                take = partial(_with_past, lags)
                 self._fit_mixing(data, objectives, take, rows, False, rng)
-            self._loss, self._lags = loss, lags
+            self._loss = loss
+            self._lags = lags
             autocorrelated = has_memory(self.unmixed(data.values), rows, lags)
         self._memoryless: list[int] = np.flatnonzero(~autocorrelated).tolist()
         self._remember_channels(X, data)

@@ -77,22 +77,17 @@ class CountEncoder:
     def standard(self, run: Array) -> Array:
         return (_features(run, self.window) - self.centre) / self.scale
 
-    def _codes(self, features: Array) -> Array:
+    def _run(self, name: str, **batch: Array) -> Array:
         from headwater.nets import flows, reduction
 
-        return flows.evaluate(reduction.ball_codes, self.coder, self.params, {"x": features.T}).T
-
-    def _log_shares(self, codes: Array) -> Array:
-        from headwater.nets import flows, reduction
-
-        return flows.evaluate(reduction.log_shares, self.coder, self.params, {"z": codes.T}).T
+        return flows.evaluate(getattr(reduction, name), self.coder, self.params, batch).T
 
     def apply(self, run: Array) -> Array:
-        return self._codes(self.standard(run))
+        return self._run("ball_codes", x=self.standard(run).T)
 
     def undo(self, codes: Array) -> Array:
         """Each cell's expected count, when the population fires at its mean rate."""
-        return self.events * np.exp(self._log_shares(codes))
+        return self.events * np.exp(self._run("log_shares", z=codes.T))
 
     def jacobian(self, codes: Array) -> Array:
         raise InputError("An encoder of counts has no mixing, and so no Jacobian to measure.")
@@ -102,9 +97,11 @@ class CountEncoder:
 
         The even cells are predicted from the odd ones, and the other way round.
         """
-        odd, total = np.arange(counts.shape[1]) % 2 == 1, np.zeros(len(counts))
+        odd = np.arange(counts.shape[1]) % 2 == 1
+        total = np.zeros(len(counts))
         for seen in (odd, ~odd):
-            shares = self._log_shares(self._codes(2 * features * np.tile(seen, 2)))
+            codes = self._run("ball_codes", x=(2 * features * np.tile(seen, 2)).T)
+            shares = self._run("log_shares", z=codes.T)
             total += (counts * (shares - self.params["log_rates"].T))[:, ~seen].sum(axis=1)
         return total
 
@@ -171,8 +168,10 @@ def fit_counts(
     from headwater.nets.training import Plan, Rows, side_by_side, train
 
     picks = stretches(len(data.values), _MOST_VALUES // data.values.shape[1])
-    data, given = data.take(picks), given and given.take(picks)
-    counts, rows = data.values, np.arange(len(picks))
+    data = data.take(picks)
+    given = given and given.take(picks)
+    counts = data.values
+    rows = np.arange(len(picks))
     rates = counts.mean(axis=0) + 0.1 / len(rows)  # a cell that never fired here still might
     pairing = _similar_rows(given, rng) if given else _later_rows(data, rng)
     # Long blocks, since smoothing makes neighbouring rows near copies.
@@ -181,14 +180,16 @@ def fit_counts(
     def fit(
         pairing: Pairing, scales: tuple[int, int], draws: np.random.Generator, final: bool = False
     ) -> FittedCounts:
-        (window, lag), training = scales, rows if final else rows[~held]
+        (window, lag) = scales
+        training = rows if final else rows[~held]
         x = np.vstack([_features(run, window) for run in data.runs()])
         targets = np.vstack([_smoothed(run, window) for run in data.runs()])
         variance = x.var(axis=0)
         # The floor keeps a cell that hardly fires from being blown up.
         scale = np.sqrt(variance + variance.mean())
         blank = CountEncoder(window, latent, x.mean(axis=0), scale, np.array(rates.sum()))
-        x, partners = (x - blank.centre) / scale, pairing(training, lag)
+        x = (x - blank.centre) / scale
+        partners = pairing(training, lag)
 
         def take(pairs: Array) -> dict[str, Array]:
             row, which = np.divmod(pairs, _PARTNERS)

@@ -98,7 +98,8 @@ def _linear_and_flow(
     rng: np.random.Generator,
 ) -> tuple[Trained, Trained]:
     """The best linear mixing and the best flow. If only one is wanted, it stands for both."""
-    d, plan = len(rows.take(rows.held_out[:1])["x"]), Plan(effort.steps, 0.02)
+    d = len(rows.take(rows.held_out[:1])["x"])
+    plan = Plan(effort.steps, 0.02)
 
     def start(rotated: bool) -> Params:
         params = objective.init(d, rng)
@@ -177,11 +178,17 @@ def fit_conditional(
     values = np.array([[trained.objective for trained in pair] for pair in fits])
     values[1:] += _LEARNED_HANDICAP * d
     for_linear, for_flow = values.argmin(axis=0).tolist()
-    linear, flow = fits[for_linear][0], fits[for_flow][1]
-    which, kind, best = for_linear, "linear", linear
+    linear = fits[for_linear][0]
+    flow = fits[for_flow][1]
+    which = for_linear
+    kind = "linear"
+    best = linear
     if effort.kind == "flow" or Gain.of(linear.losses, flow.losses).beats():
-        which, kind, best = for_flow, "flow", flow
-    objective, gain = objectives[which], NO_GAIN
+        which = for_flow
+        kind = "flow"
+        best = flow
+    objective = objectives[which]
+    gain = NO_GAIN
     if not effort.refitting:
         only_density = Plan(effort.share(1 / 12), 0.03, frozen=("flow",))
         plain = train(objective, objective.init(d, rng), rows, only_density, rng)
@@ -190,7 +197,8 @@ def fit_conditional(
 
 
 def _conformal_start(x: Array, bend: Array, rng: np.random.Generator) -> Params:
-    params, y = CONFORMAL.init(x.shape[1], rng), moebius(x, bend)[0]
+    params = CONFORMAL.init(x.shape[1], rng)
+    y = moebius(x, bend)[0]
     params["flow"][:2] = {"bend": bend}, Fixed.of(linear_unmixing(y, rng), y.mean(axis=0))
     return params
 
@@ -214,8 +222,10 @@ def fit_ima(
     rng: np.random.Generator,
 ) -> Selected:
     """Select among linear, conformal and free-form mixing. `x` has one common scale."""
-    rows, d = Rows.of(x, rng), x.shape[1]
-    seen, short = thinned(x[rows.training], rng), Plan(effort.share(1 / 4), 0.02, strength)
+    rows = Rows.of(x, rng)
+    d = x.shape[1]
+    seen = thinned(x[rows.training], rng)
+    short = Plan(effort.share(1 / 4), 0.02, strength)
     # Linear mixing is identifiable as it is, so the penalty would only bias it.
     straight = replace(short, strength=0.0, frozen=("bend",))
     linear = train(CONFORMAL, _conformal_start(seen, np.zeros(d), rng), rows, straight, rng)
@@ -223,10 +233,13 @@ def fit_ima(
     bent = _conformal_start(seen, fit_moebius(seen, first_bend), rng)
     conformal = train(CONFORMAL, bent, rows, short, rng)
 
-    kind, objective, best = "conformal", CONFORMAL, conformal
+    kind = "conformal"
+    objective = CONFORMAL
+    best = conformal
     conformal_gains = Gain.of(linear.losses, conformal.losses).beats()
     if mixing == "linear" or (mixing == "auto" and not conformal_gains):
-        kind, best = "linear", linear
+        kind = "linear"
+        best = linear
     if mixing in ("auto", "flow"):
         # One start in four is from the linear model. The first two are not rotated.
         starts = [
@@ -243,7 +256,9 @@ def fit_ima(
             flow = _from_a_blend(free_form, flow, rows, plan, rng)
         lower = free_form.distortion or flow.objective < best.objective
         if mixing == "flow" or (Gain.of(best.losses, flow.losses).beats() and lower):
-            kind, objective, best = "flow", free_form, flow
+            kind = "flow"
+            objective = free_form
+            best = flow
     gain = Gain.of(linear.losses, best.losses)
     return Selected(kind, objective.flow, best.params, gain, best.steps)
 
@@ -266,9 +281,11 @@ def _curves(x: Array, power: float | None) -> Params:
 def _sensor_start(x: Array, curves: Params, count: int, rng: np.random.Generator) -> Params:
     """Linear ICA after these curves: as `POST_NONLINEAR`, or with spare channels as `LowRank`."""
     y = flows.forward(Monotone(), curves, x)
-    centre, params = y.mean(axis=0), POST_NONLINEAR.init(count, rng)
+    centre = y.mean(axis=0)
+    params = POST_NONLINEAR.init(count, rng)
     # Without plateaus to either side, the curves would sooner smooth two modes away than fit them.
-    params["density"]["centre"][:, :2, 0], params["density"]["width"][:, :2] = (-0.8, 0.8), -1.0
+    params["density"]["centre"][:, :2, 0] = (-0.8, 0.8)
+    params["density"]["width"][:, :2] = -1.0
     if count == x.shape[1]:
         params["flow"][:2] = curves, Fixed.of(linear_unmixing(y, rng), centre)
         return params
@@ -297,9 +314,11 @@ def _as_a_flow(params: Params, rng: np.random.Generator) -> Params:
 
 def fit_post_nonlinear(x: Array, count: int, effort: Effort, rng: np.random.Generator) -> Selected:
     """Learn `count` sources and a curve for each standardised channel, unless straight ones do."""
-    rows, noisy = Rows.of(x, rng), count < x.shape[1]
+    rows = Rows.of(x, rng)
+    noisy = count < x.shape[1]
     objective = LowRank(Monotone(), POST_NONLINEAR.density) if noisy else POST_NONLINEAR
-    seen, plan = thinned(x[rows.training], rng), Plan(effort.steps, 0.01)
+    seen = thinned(x[rows.training], rng)
+    plan = Plan(effort.steps, 0.01)
 
     lines = _curves(seen, None)
     if noisy:  # curves could even out the channels' noise, and so straight lines must too
@@ -321,9 +340,12 @@ def fit_post_nonlinear(x: Array, count: int, effort: Effort, rng: np.random.Gene
             ]
             starts = [_sensor_start(seen, curves, count, rng) for _ in starts]
         best = train_best(objective, starts, rows, plan, rng)
-    kind, gain = "post-nonlinear", Gain.of(linear.losses, best.losses)
+    kind = "post-nonlinear"
+    gain = Gain.of(linear.losses, best.losses)
     if effort.kind != kind and not gain.beats():
-        kind, best, gain = "linear", linear, NO_GAIN
+        kind = "linear"
+        best = linear
+        gain = NO_GAIN
     params = _as_a_flow(best.params, rng) if noisy else best.params
     return Selected(kind, POST_NONLINEAR.flow, params, gain, best.steps)
 
@@ -343,7 +365,9 @@ def fit_reduced(
     `take` makes a batch from the standardised data and some row numbers. The networks stay linear
     unless bending them clearly gains on held-out rows.
     """
-    d, objective, x = blank.latent, Reduced(blank.coder, inner), blank.standard(data)
+    d = blank.latent
+    objective = Reduced(blank.coder, inner)
+    x = blank.standard(data)
     rows = Rows.split(lambda k: take(x, k), usable, rng).with_noise(blank.coder.batch, noise=d)
     some = sample_of(data)
     units = {"units": blank.scale[:, None] / np.sqrt((blank.scale**2).mean())}
@@ -355,7 +379,8 @@ def fit_reduced(
         """Fresh flows on the codes: from linear ICA's solution, and then from rotations of it."""
         coder = {part: coder[part] for part in ("encoder", "decoder")}
         codes = replace(blank, params=coder).apply(some)
-        unmixing, fresh = linear_unmixing(codes, rng), []
+        unmixing = linear_unmixing(codes, rng)
+        fresh = []
         for k in range(count):
             params = coder | units | inner.init(d, rng)
             matrix = rotation(d, rng) @ unmixing if k or effort.refitting else unmixing
@@ -380,7 +405,8 @@ def fit_reduced(
         best = train(objective, best.params, rows, joint.shortened(1 / 2), rng)
         codes = replace(blank, params=best.params).apply(data[rows.held_out])
         return finished("flow", _from_a_blend(objective, best, rows, joint, rng, codes))
-    before, best = best, train(objective, best.params, rows, joint, rng)
+    before = best
+    best = train(objective, best.params, rows, joint, rng)
     if before.objective - best.objective > _SETTLED * d:
         best = train(objective, best.params, rows, joint, rng)
     linear = train(objective, first, rows, straight.shortened(1 / 6), rng)

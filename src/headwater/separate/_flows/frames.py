@@ -115,7 +115,8 @@ def standard_form(data: Array, mean: Array, outputs: Array, count: int) -> tuple
 
     With it come the sources' covariances with the channels, which decide the order and sign.
     """
-    centre, scale = outputs.mean(axis=0), np.maximum(outputs.std(axis=0), 1e-12)
+    centre = outputs.mean(axis=0)
+    scale = np.maximum(outputs.std(axis=0), 1e-12)
     patterns = (covariances(data, mean, outputs) / scale)[:, :count]
     sign = peak_signs(patterns)
     order = np.argsort(-np.linalg.norm(patterns, axis=0), kind="stable")

@@ -62,7 +62,8 @@ def low_contrast(contrast: float, d: int, criteria: Criteria, free_form: bool = 
 
 def _warn_of_units(scale: Array, labels: list[str]) -> None:
     live = np.flatnonzero(scale > 0)
-    small, large = live[scale[live].argmin()], live[scale[live].argmax()]
+    small = live[scale[live].argmin()]
+    large = live[scale[live].argmax()]
     ratio = scale[large] / scale[small]
     if ratio > _UNITS_RATIO:
         warn(
@@ -162,7 +163,8 @@ class IMA(FlowSeparator):
         free_form = replace(fitting.FREE_FORM, distortion=principle == "distortion")
         mixing = check_choice("mixing", self.mixing, ("auto", "linear", "conformal", "flow"))
         strength = check_positive("strength", self.strength, or_zero=True)
-        effort, rng = Effort.of(self), generator(self.random_state)
+        effort = Effort.of(self)
+        rng = generator(self.random_state)
         observed = self._training_data(X)
         entry: Entry
         with serial_blas():
@@ -171,7 +173,8 @@ class IMA(FlowSeparator):
             check_flow_size(len(data), count)
             _warn_of_units(white.scale, observed.labels())
             if blank is None:
-                entry, kind = principal_frame(white, count), effort.kind or mixing
+                entry = principal_frame(white, count)
+                kind = effort.kind or mixing
                 fit = fitting.fit_ima(entry.apply(data), kind, free_form, strength, effort, rng)
             else:
                 rows = np.arange(len(data))

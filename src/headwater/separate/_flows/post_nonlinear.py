@@ -80,7 +80,8 @@ class PostNonlinearICA(FlowSeparator):
         """
         from headwater.separate._flows.fitting import fit_post_nonlinear
 
-        effort, rng = Effort.of(self), generator(self.random_state)
+        effort = Effort.of(self)
+        rng = generator(self.random_state)
         observed = self._training_data(X)
         with serial_blas():
             data, white, count = self._survey(observed)
@@ -109,7 +110,8 @@ class PostNonlinearICA(FlowSeparator):
         from headwater.nets import flows
 
         x = self._entry.apply(self.read(X).values)
-        curves, params = flows.POST_NONLINEAR.layers[0], self._params["flow"][0]
+        curves = flows.POST_NONLINEAR.layers[0]
+        params = self._params["flow"][0]
         return self._entry.undo(flows.forward(curves, params, x))
 
     def assumptions(self, criteria: Criteria = DEFAULT_CRITERIA) -> Assumptions:

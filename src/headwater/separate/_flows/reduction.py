@@ -30,9 +30,11 @@ def is_flat(data: Array, white: Whitening, count: int) -> bool:
     """Whether the leading principal subspace leaves out nothing but noise."""
     if count == white.rank:
         return True
-    some, frame = sample_of(data), principal_frame(white, count)
+    some = sample_of(data)
+    frame = principal_frame(white, count)
     kept = frame.apply(some)
-    left, y = some - frame.undo(kept), standardise(kept).clip(-4, 4)
+    left = some - frame.undo(kept)
+    y = standardise(kept).clip(-4, 4)
     first, second = np.triu_indices(count)
     basis = standardise(np.hstack([y[:, first] * y[:, second], np.abs(y), y**3]))
     explained = (basis @ np.linalg.lstsq(basis, left)[0]).var(axis=0).sum() / left.var(axis=0).sum()
@@ -105,8 +107,10 @@ class Reduction:
 
     def linear_params(self, weights: Array, x: Array, rng: np.random.Generator) -> "Params":
         """Networks that encode the standard rows `x` by `weights`, and decode by least squares."""
-        params, d = self.coder.init(rng), self.latent
-        encoder, decoder = params["encoder"], params["decoder"]
+        params = self.coder.init(rng)
+        d = self.latent
+        encoder = params["encoder"]
+        decoder = params["decoder"]
         encoder["exit"]["weight"] *= 0
         decoder["last"]["weight"] *= 0
         encoder["exit"]["bias"][d:] = -0.3
@@ -116,7 +120,8 @@ class Reduction:
 
     def log_volume(self, x: Array, z: Array) -> Array:
         """What to add to the codes' log-density for the channels', by Laplace's approximation."""
-        live, parts = self.scale > 0, []
+        live = self.scale > 0
+        parts = []
         deviation = (np.sqrt(self.noise) * self.scale)[live]
         constant = np.log(deviation).sum() + (live.sum() - self.latent) * np.log(2 * np.pi) / 2
         for rows in row_blocks(len(x), x.shape[1] * self.latent, 4 * self.coder.batch):

@@ -1,6 +1,6 @@
-"""CPU seconds of a nonlinear fit and its audit, with nothing compiled beforehand.
+"""CPU seconds of a nonlinear fit and its audit, with nothing compiled by JAX beforehand.
 
-JAX_COMPILATION_CACHE_DIR= python -m benchmarks.separate.speed [NAME...]
+JAX_ENABLE_COMPILATION_CACHE=false python -m benchmarks.separate.speed [NAME...]
 """
 
 import time
@@ -10,6 +10,8 @@ import jax
 import headwater as hw
 from benchmarks.common import chosen, matched, seeds
 
+linear = hw.datasets.linear(d=3, random_state=0).observed
+hw.audit(hw.ICA(random_state=0).fit(linear), linear)  # Numba compiles once for an installation
 for name in chosen(["segments", "sensors", "two_views"]):
     for seed in seeds(1):
         jax.clear_caches()

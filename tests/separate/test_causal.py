@@ -132,6 +132,23 @@ def test_the_offsets_of_batches_are_no_variables(rng):
     assert matched(sources, truth).min() > 0.995
 
 
+def test_an_outlier_adds_no_variables():
+    truth, x, conditions, _ = mixture(0, d=3, channels=10, n=600)
+    x[900, 2] = 8
+    with pytest.warns(hw.HeadwaterWarning, match="Beyond 3 variables.*Look for outliers"):
+        model = hw.CausalICA(mixing="linear").fit(x, conditions)
+    assert (model.n_components_, list(model.targets_.values())) == (3, [None, 0, 1, 2])
+    assert matched(model.transform(x), truth).min() > 0.99
+
+
+def test_a_variable_that_shows_in_one_channel_is_kept(rng):
+    truth, conditions, _ = variables(rng, 3, 600, EACH[:3])
+    x = np.c_[truth[:, :2] @ rng.normal(size=(2, 9)), truth[:, 2]]
+    x += 0.05 * rng.normal(size=x.shape)
+    sources = hw.CausalICA(mixing="linear").fit_transform(x, conditions)
+    assert matched(sources[:, :3], truth).min() > 0.99
+
+
 def test_spare_components_do_no_harm():
     truth, x, conditions, _ = mixture(0)
     assert matched(hw.CausalICA(8).fit_transform(x, conditions)[:, :5], truth).min() > 0.995
@@ -221,6 +238,14 @@ def test_a_small_condition_is_named_and_not_used():
     with pytest.warns(hw.HeadwaterWarning, match=r"needs 20 rows.* 5 \(8\)"):
         model = hw.CausalICA(5).fit(x[:-492], conditions[:-492])
     assert model.unexplained_ == [5]
+
+
+def test_small_conditions_do_not_count_against_the_rest():
+    truth, x, conditions, _ = mixture(0, [*EACH, []], n=500)
+    conditions[-500:] += np.arange(500) // 10
+    conditions[-1] += 1
+    model, audit = audited((truth, x, conditions, None))
+    assert (model.n_components_, len(model.unexplained_), len(audit.usable)) == (5, 51, 5)
 
 
 @pytest.mark.parametrize(

@@ -154,6 +154,7 @@ class CausalICA(ImageSeparator):
         "_shape": list,
         "conditions_": list,
         "_target": list,  # of each condition, as `TargetFit` has it
+        "_small": list,  # the conditions with too few rows to be used
         "mixing_kind_": str,
         "_learned": bool,  # whether the entry is a learned reduction
         "_seen": int,  # how many variables the data seem to hold
@@ -239,7 +240,7 @@ class CausalICA(ImageSeparator):
         self.conditions_ = conditions
         self.n_iter_ = 1 if fit.flow is None else effort.steps
         self._remember_channels(X, observed)
-        self._warn_of_small_conditions(np.bincount(label))
+        self._note_small_conditions(np.bincount(label))
         self._warn_if_unidentified()
         return self
 
@@ -264,10 +265,12 @@ class CausalICA(ImageSeparator):
         self._learned = isinstance(fit.entry, Reduction)
         self._noise = unmixing @ fit.noise @ unmixing.T
 
-    def _warn_of_small_conditions(self, rows: Array) -> None:
+    def _note_small_conditions(self, rows: Array) -> None:
         fewest = fewest_rows(self.n_components_)
-        small = [f"{self.conditions_[k]!r} ({rows[k]})" for k in np.flatnonzero(rows < fewest)]
-        if small:
+        sizes = {self.conditions_[k]: rows[k] for k in np.flatnonzero(rows < fewest)}
+        self._small = list(sizes)
+        if sizes:
+            small = [f"{condition!r} ({size})" for condition, size in sizes.items()]
             warn(
                 f"With {counted(self.n_components_, 'variable')}, a condition needs {fewest} rows, "
                 f"so these could not be used: {listing(small, 6)}. Record more, or merge them."
@@ -307,7 +310,8 @@ class CausalICA(ImageSeparator):
         return self._entry.undo(codes)
 
     def assumptions(self, criteria: Criteria = DEFAULT_CRITERIA) -> Assumptions:
-        unexplained = self.unexplained_
+        # A condition that is too small to be used says nothing against the model.
+        unexplained = [name for name in self.unexplained_ if name not in self._small]
         changed = len(unexplained) + sum(target >= 0 for target in self._target)
         which = f"No single target explains {listing(map(repr, unexplained), 6)}."
         premises = [

@@ -9,7 +9,7 @@ from sklearn.utils.extmath import randomized_svd
 from headwater.core.arrays import Array
 from headwater.core.errors import warn
 from headwater.core.stats.whitening import whiten
-from headwater.separate._causal.moments import LEVEL, TOLERANCE, ConditionMoments
+from headwater.separate._causal.moments import LEVEL, TOLERANCE, ConditionMoments, fewest_rows
 from headwater.separate._flows.frames import Frame, channel_frame
 from headwater.separate.selection import component_count, warn_of_glitch
 
@@ -48,7 +48,7 @@ def _differences(rest: ConditionMoments) -> Array:
     ratios = variances / variances[0]
     shifts = (rest.means - rest.means[0]) ** 2 / variances[0]
     nats = np.sum([ratios - 1 - np.log(ratios), shifts], axis=2) / 2
-    return (nats > rest.chance(rest.width) + TOLERANCE).any(axis=1)
+    return (nats > rest.chance(rest.width) + TOLERANCE) @ (rest.rows >= fewest_rows(1))
 
 
 def _by_factors(channels: ConditionMoments) -> tuple[Array, float, int]:
@@ -64,6 +64,7 @@ def _by_factors(channels: ConditionMoments) -> tuple[Array, float, int]:
     # What the other channels cannot predict of one is at least its noise (Guttman, 1954).
     noise = 1 / np.linalg.inv(covariance).diagonal()
     strengths = np.linalg.eigvalsh(covariance / np.sqrt(np.outer(noise, noise)))
+    uneven = None  # the fewest factors that leave noise, though its size differs by condition
     for count in range(max((strengths > _CLEAR).sum(), 1), width):
         spare = width - count
         is_testable = spare**2 > width + count  # Ledermann's bound
@@ -84,7 +85,15 @@ def _by_factors(channels: ConditionMoments) -> tuple[Array, float, int]:
                     "a shift that lies along the variables counts as a change in them."
                 )
             return matrix, left.mean(), count
-    return axes.T[::-1], 0.0, width
+        # If the means differ too, it may be a variable that shows in one channel only.
+        if is_noise and is_testable and not (means_differ or uneven):
+            uneven = matrix, left.mean(), count
+    if uneven:
+        warn(
+            f"Beyond {uneven[2]} variables the channels hold only noise, but its size differs "
+            "between the conditions. Look for outliers, and for a change in the sensors."
+        )
+    return uneven or (axes.T[::-1], 0.0, width)
 
 
 def _of_many_channels(standard: Array, asked: int | None) -> tuple[Array, float, int]:

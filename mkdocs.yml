@@ -52,4 +52,4 @@ plugins:
             filters:
               - "!^_"
               # the separators' contract
-              - "!^(assumptions|by_view|centre_on|contribution|describe|identified|mixed|read|refit|restore|sample_shape|state|unmixed|view)$"
+              - "!^(assumptions|by_view|centre_on|contribution|describe|identified|mixed|read|rebuilt|refit|restore|sample_shape|state|unmixed|view)$"

@@ -25,7 +25,9 @@ PAGES = "\n".join(page.read_text("utf-8") for page in (PINNED.parents[1] / "docs
 SHOWN = {*re.findall(r"[.`](\w+)", PAGES + PINNED.read_text())}  # now, or in an earlier release
 # The separators' contract, which is not public yet. mkdocs.yml leaves the same names out.
 CONTRACT = {*["assumptions", "by_view", "centre_on", "contribution", "describe", "mixed", "read"]}
-CONTRACT |= {*["refit", "restore", "sample_shape", "state", "unmixed", "view"]}
+CONTRACT |= {
+    *["identified", "rebuilt", "refit", "restore", "sample_shape", "state", "unmixed", "view"]
+}
 
 
 def parameters(function):

@@ -183,7 +183,7 @@ def test_the_recordings_own_reference_is_told_from_a_dead_channel(rng):
     info, places = cap()
     smooth = np.exp(-np.square(places[:, None] - places).sum(axis=2) / 0.08**2)
     field = smooth / np.linalg.norm(smooth, axis=1, keepdims=True) @ rng.normal(size=(32, 2000))
-    for dead, expected in (("Cz", "Cz"), ("P7", None)):
+    for dead, expected in (("Cz", "Cz"), ("P7", "")):
         x = field - field[info["ch_names"].index("Cz")]
         x[info["ch_names"].index(dead)] = 0
         raw = mne.io.RawArray(x, info).drop_channels([] if dead == "Cz" else ["Cz"])
@@ -209,13 +209,20 @@ def test_a_montage_lets_a_bad_channel_be_interpolated(rng):
 
 
 @pytest.mark.slow
-def test_epochs_without_positions_or_leads_lose_their_blinks_and_keep_a_pulse_that_is_named():
+def test_meg_without_leads_or_positions_loses_its_blinks_and_pulse_in_epochs_too():
     raw, sources, maps = head()
     meg = mne.io.RawArray(raw.get_data(NAMES), mne.create_info(NAMES, RATE, "mag"))
-    with pytest.warns(hw.HeadwaterWarning, match="was kept. It beats 75 times a minute"):
-        epochs = hw.clean(mne.make_fixed_length_epochs(meg, 4.0, preload=True)).cleaned
+    epochs = hw.clean(mne.make_fixed_length_epochs(meg, 4.0, preload=True)).cleaned
     cleaned = mne.io.RawArray(np.hstack(epochs.get_data()), meg.info)
-    np.testing.assert_allclose(left_of(cleaned, sources, maps)[:6], [0, 1, 0, 0, 1, 1], atol=0.2)
+    np.testing.assert_allclose(left_of(cleaned, sources, maps)[:6], [0, 0, 0, 0, 1, 1], atol=0.2)
+
+
+@pytest.mark.slow
+def test_a_pulse_in_electrodes_without_positions_is_kept_and_named():
+    raw = mne.io.RawArray(head(seconds=20)[0].get_data(NAMES), mne.create_info(10, RATE, "eeg"))
+    with pytest.warns(hw.HeadwaterWarning, match="was kept.* It beats 7. times a minute"):
+        result = hw.clean(raw)
+    assert not any("heartbeats" in each.part for each in result.components)
 
 
 @pytest.mark.slow

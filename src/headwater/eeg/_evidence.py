@@ -227,8 +227,10 @@ class Sensors:
         if placed:
             self.directions -= sphere_centre(self.directions)
             self.directions /= norm(self.directions, axis=1, keepdims=True) + 1e-300
-        # Whether they can tell a source in the head from the heart.
-        self.tell_depth = bool(placed) and len(self.picks) >= _FEWEST_FOR_A_FIELD
+        self.magnetic = kinds[self.picks[0]] in ("mag", "grad")
+        # Whether they can tell a source in the head from the heart. Unlike a potential, the
+        # brain's magnetic field is focal, which shows without positions.
+        self.tell_depth = (bool(placed) or self.magnetic) and len(self.picks) >= _FEWEST_FOR_A_FIELD
 
     def posterior(self) -> Array:
         """The hindmost third of the channels, or all if their places are unknown."""
@@ -254,8 +256,10 @@ class Sensors:
         positive, alike on both sides, and falls off quickly. Discharges are mostly negative.
         """
         values = field[self.picks]
-        if not self.kind:  # a few channels are high, and the rest level
-            return np.median(values) - values.min() <= _MOST_MEDIAN * np.ptp(values)
+        if not self.kind:  # a few electrodes are high and the rest level; a magnetometer has no up
+            return self.magnetic or np.median(values) - values.min() <= _MOST_MEDIAN * np.ptp(
+                values
+            )
         _, forward, up = self.directions.T
         if self.kind == "eeg":
             return forward.max() > _FRONT and self._likeness(field, [(1, 1)]) > _LIKE_BLINKS
@@ -281,7 +285,7 @@ class Sensors:
         """Whether a map is that of a source in the brain, rather than of the heart."""
         values = pattern[self.picks]
         count = len(self.picks)
-        if self.kind == "grad":
+        if self.kind not in ("eeg", "mag"):
             values = values - np.median(values)
             return np.sort(values**2)[-(count // 5) :].sum() > _FOCAL * (values @ values)
         places = _grid(0.9, 0.15)

@@ -177,7 +177,7 @@ def _heart(sources: Sources, k: int) -> Iterator[Sign]:
         return
     said = f"It beats {60 / beats.interval:.0f} times a minute"
     if not sources.sensors.tell_depth:
-        said += ", but a heart shows only in an ECG lead, or in 8 sensors with positions. "
+        said += ", but a heart shows only in an ECG lead, or in 8 electrodes with positions. "
         yield Sign("heart", said + UNTOLD, _DOUBTFUL, _DOUBTFUL)
     elif sources.sensors.is_from_brain(sources.maps[:, k]):
         said += ", but its field is that of a source in the brain."

@@ -247,13 +247,13 @@ def _filter(native: "eeg.Recorded", names: list[str], options: "CleanOptions") -
         native.filter(options.highpass, options.lowpass, names, method="iir")
 
 
-def recorded_reference(names: list[str], places: Array, sizes: Array) -> str | None:
+def recorded_reference(names: list[str], places: Array, sizes: Array) -> str:
     """The electrode recorded against: all zeros, and unlike a dead one with quiet neighbours."""
     zero = np.flatnonzero(sizes == 0)
     if len(zero) != 1 or np.isnan(places[zero]).any():
-        return None
+        return ""
     nearest = np.argsort(norm(places - places[zero], axis=1))[1:4]
-    return names[zero[0]] if sizes[nearest].max() < np.median(sizes) else None
+    return names[zero[0]] if sizes[nearest].max() < np.median(sizes) else ""
 
 
 def check_enough_good(bad: Mapping[str, str], names: list[str]) -> None:
@@ -330,7 +330,7 @@ def prepare(recording: "eeg.Recorded", options: "CleanOptions") -> Run:
         bad |= {good[k]: why for k, why in bad_channels(values, info["sfreq"], places).items()}
         if options.reference and kind == "eeg":
             name = recorded_reference(good, places, values.std(axis=0))
-            if name and bad.pop(name, None):
+            if bad.pop(name, None):
                 warn(f"{name} is all zeros, and was taken for the reference. If dead, mark it bad.")
     check_enough_good(bad, names)
     return Run(recording, native, names, leads, bad)

@@ -46,9 +46,9 @@ class Scalp:
             return None
         radius = max(1.0, 1.03 * np.hypot(*places.T).max())
         side = np.linspace(-radius, radius, 2 * _PIXELS + 1)[1::2]
-        spacing = 2 / np.sqrt(len(places))  # roughly, between neighbours
+        sharpness = np.sqrt(len(places))  # about 2 over the distance between neighbours
         spline = RBFInterpolator(
-            places, np.eye(len(places)), kernel="multiquadric", epsilon=2 / spacing
+            places, np.eye(len(places)), kernel="multiquadric", epsilon=sharpness
         )
         grid = np.dstack(np.meshgrid(side, side)).reshape(-1, 2)
         return cls(picks, sites.ravel(), places, radius, spline(grid))

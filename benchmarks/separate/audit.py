@@ -13,7 +13,7 @@ from scipy.stats import spearmanr
 
 import headwater as hw
 from benchmarks.common import chosen, data_file, eeg, matched, timed
-from headwater.trust.rhythm import beats
+from headwater.core.stats.filtering import beats
 
 
 def real_recordings():

@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # editors and the API pages cannot run what follows
     from headwater.core.criteria import Criteria as Criteria
     from headwater.core.errors import HeadwaterWarning as HeadwaterWarning
     from headwater.core.errors import InputError as InputError
-    from headwater.core.storage.checkpoints import checkpoints as checkpoints
+    from headwater.core.storage.archive import checkpoints as checkpoints
     from headwater.core.version import __version__ as __version__
     from headwater.eeg import Cleaning as Cleaning
     from headwater.eeg import Labels as Labels
@@ -54,7 +54,7 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "eeg": ["Cleaning", "Labels", "clean", "clean_together", "label"],
         "core.errors": ["HeadwaterWarning", "InputError"],
         "core.criteria": ["Criteria"],
-        "core.storage.checkpoints": ["checkpoints"],
+        "core.storage.archive": ["checkpoints"],
         "core.version": ["__version__"],
         "trust": ["Audit", "AutoICA", "Axes", "audit", "find_axes"],
         "io": ["load", "save"],

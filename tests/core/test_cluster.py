@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import headwater as hw
-from headwater.cli import scheduler as _scheduler
+from headwater.cli import options as shared
 from headwater.core import parallel
 from headwater.core.errors import silenced
 from headwater.core.parallel import fan_out, share
@@ -249,13 +249,13 @@ def test_the_scheduler_option(cluster, run, mixed, monkeypatch):
     before = cluster.scheduler.n_tasks
     assert json.loads(run(*command, "--scheduler", cluster.scheduler_address).stdout) == local
     assert cluster.scheduler.n_tasks >= before + 4
-    monkeypatch.setattr(_scheduler, "__version__", "0.0")
+    monkeypatch.setattr(shared, "__version__", "0.0")
     result = run(*command, "--scheduler", cluster.scheduler_address, status=2)
     assert "Every worker needs Headwater 0.0" in result.stderr
 
 
 def test_a_dead_or_wrong_scheduler_gives_one_message(run, monkeypatch, tmp_path):
-    monkeypatch.setattr(_scheduler, "_CONNECT_SECONDS", 0.3)
+    monkeypatch.setattr(shared, "_CONNECT_SECONDS", 0.3)
     with socket.socket() as closed:  # bound, so that nobody else has it, and not listening
         closed.bind(("127.0.0.1", 0))
         dead = f"tcp://127.0.0.1:{closed.getsockname()[1]}"

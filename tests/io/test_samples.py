@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import headwater as hw
 from headwater.core.errors import silenced
-from headwater.core.missing import missing_code
+from headwater.core.validation import missing_code
 from headwater.io._clock import stated_rate
 from headwater.io._numbers import parse_columns
 from headwater.io.columns import column_values

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import headwater as hw
-from headwater.core.storage import checkpoints
+from headwater.core.storage import archive
 from headwater.nets.training import Plan, Rows, train
 from tests.nets.test_training import Wells, start
 
@@ -31,7 +31,7 @@ def two_fits(counter, x=X):
 
 @pytest.fixture(autouse=True)
 def _saving_always(monkeypatch):
-    monkeypatch.setattr(checkpoints, "INTERVAL_SECONDS", 0)
+    monkeypatch.setattr(archive, "INTERVAL_SECONDS", 0)
 
 
 @pytest.fixture

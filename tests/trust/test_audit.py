@@ -11,8 +11,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import headwater as hw
+from headwater.core.stats.filtering import beats
 from headwater.trust._refits import half_of_blocks, half_of_groups
-from headwater.trust.rhythm import beats
 from tests.support import data_file, matched
 
 

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 from platformdirs import user_cache_path
 
-from headwater.cli import apply, check, coarsen, compare, demo, discover, effect, measure
+from headwater.cli import check, coarsen, demo, discover, measure
 from headwater.cli.clean import clean as clean_command
 from headwater.cli.console import guarded
 from headwater.cli.options import Command
@@ -37,7 +37,7 @@ for _command, _summary, _example in (
         "x.csv --out out",
     ),
     (
-        apply.apply,
+        separate_command.apply,
         "Write a model's sources, or remove some of them.",
         "out/model.hw x.csv --remove 0,3 --out cleaned.csv",
     ),
@@ -47,11 +47,11 @@ for _command, _summary, _example in (
         "raw/*.vhdr --out clean",
     ),
     (measure.measure, "Measure a latent space against its prior.", "posterior.npz"),
-    (compare.compare, "Say whether two representations agree.", "first.npz second.npz"),
+    (measure.compare, "Say whether two representations agree.", "first.npz second.npz"),
     (check.check, "Check a coarse causal model against a detailed one.", "problem.toml"),
     (discover.discover, "Find what causes what in a table.", "data.csv --out model.toml"),
     (
-        effect.effect,
+        discover.effect,
         "Estimate how much one column changes another.",
         "data.csv --cause dose --on pain --tiers 'age,sex;dose;pain'",
     ),

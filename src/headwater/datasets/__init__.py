@@ -1,6 +1,5 @@
 """Problems whose answers are known, for trying a method before trusting it."""
 
-from headwater.datasets._causes import Intervened, latent_causes
 from headwater.datasets._encoders import Encoded, clustered_encoder, linear_encoder
 from headwater.datasets._mixtures import (
     Mixed,
@@ -12,8 +11,10 @@ from headwater.datasets._mixtures import (
     signals,
 )
 from headwater.datasets._networks import (
+    Intervened,
     Views,
     autocorrelated,
+    latent_causes,
     many_views,
     partial_views,
     segments,

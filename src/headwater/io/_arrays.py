@@ -18,11 +18,11 @@ import scipy.io
 
 from headwater.core.arrays import Array, blocks_of, row_blocks, walk
 from headwater.core.errors import InputError, listing, suggestion, warn
-from headwater.core.missing import is_missing
 from headwater.core.storage.archive import holds_objects, read_arrays
 from headwater.core.storage.limits import check_unpacked
 from headwater.core.storage.scratch import Spool, by_rows, goes_to_disk
 from headwater.core.text import plain_name
+from headwater.core.validation import is_missing
 from headwater.io._matlab import check_fits_mat, check_mat, replace_in_mat
 from headwater.io.columns import from_columns
 from headwater.io.options import ReadOptions

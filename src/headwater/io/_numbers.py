@@ -8,7 +8,7 @@ import numpy as np
 
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, warn
-from headwater.core.missing import is_missing
+from headwater.core.validation import is_missing
 
 _SPACES = " \u00a0\u202f\u2009'’"
 _FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}

@@ -17,9 +17,8 @@ import pandas as pd
 from headwater.core.arrays import Array, column
 from headwater.core.errors import InputError, counted, listing, suggestion, warn
 from headwater.core.labels import names_rows
-from headwater.core.missing import is_missing, missing_code
 from headwater.core.text import plain_name, unguard_cell
-from headwater.core.validation import MAX_CHANNELS, check_shape
+from headwater.core.validation import MAX_CHANNELS, check_shape, is_missing, missing_code
 from headwater.io._clock import CLOCK, clock_values, is_steady, with_timing
 from headwater.io._numbers import FAULT, is_censored, unit_after
 from headwater.io.recording import Kind, Recording, Role

@@ -14,9 +14,8 @@ import numpy as np
 from headwater.core.arrays import Array, blocks_of, extremes
 from headwater.core.errors import InputError, listing
 from headwater.core.labels import check_same_rows
-from headwater.core.missing import is_missing
 from headwater.core.storage.scratch import Spool, by_rows
-from headwater.core.validation import check_positive
+from headwater.core.validation import check_positive, is_missing
 from headwater.io._clock import clock_values
 from headwater.io.columns import choose_columns, row_names, warn_of_doubts
 from headwater.io.options import ReadOptions

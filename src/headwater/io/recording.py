@@ -10,9 +10,8 @@ import numpy as np
 
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError
-from headwater.core.missing import is_missing
 from headwater.core.storage.scratch import by_rows
-from headwater.core.validation import check_finite
+from headwater.core.validation import check_finite, is_missing
 
 Kind = Literal["table", "array", "audio", "eeg"]
 Role = Literal[

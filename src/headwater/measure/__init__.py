@@ -4,7 +4,7 @@ from headwater.measure._comparison import Comparison, Pair, compare
 from headwater.measure._divergence import Curve, curve, divergence
 from headwater.measure._estimate import Estimate
 from headwater.measure._generated import SampleComparison, Share, compare_samples
-from headwater.measure._generators import gaussian_divergence
+from headwater.measure._generators import Rates, gaussian_divergence, rates
 from headwater.measure._ima import Contrast, ElboGap, elbo_gap, igci, ima_contrast
 from headwater.measure._information import (
     KLSplit,
@@ -18,7 +18,6 @@ from headwater.measure._information import (
     total_correlation,
 )
 from headwater.measure._mixture import Mixture
-from headwater.measure._rates import Rates, rates
 from headwater.measure._scores import (
     DCI,
     amari_distance,

@@ -25,9 +25,11 @@ from headwater.measure._generators import (
     Divergence,
     Generator,
     from_log_integral,
+    kl_diverges,
     log_expm1,
     log_integrals,
     make_generator,
+    power_integrals,
     tilt,
 )
 from headwater.measure._mixture import Mixture, Posteriors, as_mixture
@@ -40,7 +42,6 @@ from headwater.measure._mixture.monte_carlo import (
     within,
 )
 from headwater.measure._mixture.priors import OUTSIDE, Prior, PriorDensity
-from headwater.measure._rates import kl_diverges, power_integrals
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

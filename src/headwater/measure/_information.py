@@ -16,7 +16,15 @@ from headwater.core.result import Result, Section
 from headwater.core.validation import RandomState, as_sequence, check_positive, generator
 from headwater.measure._divergence import Curve, curve, measure_divergence
 from headwater.measure._estimate import Estimate, estimate_sections, with_warnings
-from headwater.measure._generators import KL, Generator, component_kl, make_generator
+from headwater.measure._generators import (
+    KL,
+    Generator,
+    Rates,
+    component_kl,
+    kl_diverges,
+    make_generator,
+    measure_rates,
+)
 from headwater.measure._mixture import Mixture, Posteriors, as_mixture
 from headwater.measure._mixture.components import AnyComponents, Components
 from headwater.measure._mixture.monte_carlo import (
@@ -27,7 +35,6 @@ from headwater.measure._mixture.monte_carlo import (
     within,
 )
 from headwater.measure._mixture.priors import OUTSIDE, Prior, PriorDensity
-from headwater.measure._rates import Rates, kl_diverges, measure_rates
 from headwater.measure._tables import outlying_rows
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ import optax
 from headwater.core.arrays import Array
 from headwater.core.parallel import fan_out
 from headwater.core.progress import progress
-from headwater.core.storage.checkpoints import Checkpoint
+from headwater.core.storage.archive import Checkpoint
 from headwater.nets.algebra import Batch, Objective, Params, Tensor
 from headwater.nets.flows import QUICK_COMPILE
 

@@ -1,5 +1,3 @@
-from .audit import dependence as dependence
-from .audit import stability as stability
 from .causal import alignment as alignment
 from .causal import graph as graph
 from .causal import interventions as interventions
@@ -13,4 +11,6 @@ from .nonlinear import traversals as traversals
 from .nonlinear import views as views
 from .scene import cleaning as cleaning
 from .scene import component as component
+from .scene import dependence as dependence
 from .scene import sources as sources
+from .scene import stability as stability

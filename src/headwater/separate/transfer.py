@@ -14,8 +14,8 @@ from scipy.linalg import null_space, orth
 
 from headwater.core import eeg
 from headwater.core.arrays import Array, standardise, take
+from headwater.core.eeg import CANCELLED, projected_out, sum_cancels
 from headwater.core.errors import InputError, listing, warn
-from headwater.core.references import CANCELLED, projected_out, sum_cancels
 from headwater.core.validation import Data, Observed
 
 _MOST_ROWS = 4096

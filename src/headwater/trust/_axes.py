@@ -179,7 +179,7 @@ class Axes(Result):
         return [*sections, every_axis]
 
     def _draw(self, figure: "Figure") -> None:
-        from headwater.plot.audit import draw_ranked
+        from headwater.plot.scene import draw_ranked
 
         if self.audit:
             span = 0, np.array([axis.recurrence for axis in self.axes])

@@ -246,14 +246,14 @@ class Audit(Result):
         return [section for section in sections if section.table or section.points or section.draw]
 
     def _draw_purity(self, figure: "Figure") -> None:
-        from headwater.plot.audit import draw_ranked
+        from headwater.plot.scene import draw_ranked
 
         title = "Purity, and its lower limit"
         span = (self.purity_lower, self.purity)
         draw_ranked(self, self.ranking, title, span, self.criteria.purity, figure)
 
     def _draw_dependence(self, figure: "Figure") -> None:
-        from headwater.plot.audit import dependence
+        from headwater.plot.scene import dependence
 
         dependence(self, figure=figure)
 

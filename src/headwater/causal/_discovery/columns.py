@@ -10,8 +10,7 @@ import pandas as pd
 from headwater.causal.measurements import quoted
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, counted, listing, suggestion
-from headwater.core.missing import is_missing, missing_code
-from headwater.core.validation import Data, as_observed, check_finite
+from headwater.core.validation import Data, as_observed, check_finite, is_missing, missing_code
 
 # Text with more states than this is names or remarks, and no category.
 MOST_STATES = 50

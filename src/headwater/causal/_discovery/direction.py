@@ -31,11 +31,10 @@ from headwater.causal.measurements import (
 )
 from headwater.core.arrays import Array, standardise
 from headwater.core.errors import InputError
-from headwater.core.missing import missing_code
 from headwater.core.parallel import serial_blas
 from headwater.core.result import Result, Section
 from headwater.core.stats.marginals import normal_scores, ranks
-from headwater.core.validation import RandomState, as_table, generator
+from headwater.core.validation import RandomState, as_table, generator, missing_code
 from headwater.measure.independence import entropy, hsic, joint_autocorrelation_time, negentropy
 
 MODELS = {"additive": additive, "location-scale": location_scale, "post-nonlinear": post_nonlinear}

@@ -7,7 +7,7 @@ from typer import Argument, Exit, Option
 
 from headwater.cli import options as shared
 from headwater.cli.console import present, say
-from headwater.cli.scheduler import on_cluster
+from headwater.cli.options import on_cluster
 
 
 def _hertz(text: str) -> object:

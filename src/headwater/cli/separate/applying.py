@@ -10,12 +10,16 @@ import numpy as np
 
 from headwater.cli.console import check_outputs
 from headwater.cli.separate.command import FitOptions
-from headwater.cli.separate.describing import describe_input
 from headwater.cli.separate.images import apply_to_images, describe_stack
-from headwater.cli.separate.inputs import Input, Model
+from headwater.cli.separate.inputs import Input, Model, describe_input
 from headwater.cli.separate.recordings import labels_in, observed_in
-from headwater.cli.separate.views import ViewsInput, describe_views, image_views, view_values
-from headwater.cli.separate.volumes import VolumesInput
+from headwater.cli.separate.views import (
+    ViewsInput,
+    VolumesInput,
+    describe_views,
+    image_views,
+    view_values,
+)
 from headwater.core.arrays import Array, peaks
 from headwater.core.errors import InputError, counted, listing, suggestion, warn
 from headwater.core.storage.atomic import staged_file

@@ -14,13 +14,12 @@ from headwater.cli.separate.images import ImagesInput
 from headwater.cli.separate.inputs import Input, Model
 from headwater.cli.separate.recordings import recording_input
 from headwater.cli.separate.report import FitOutcome, findings_of
-from headwater.cli.separate.views import ViewsInput, image_views
-from headwater.cli.separate.volumes import VolumesInput
+from headwater.cli.separate.views import ViewsInput, VolumesInput, image_views
 from headwater.core.errors import InputError, counted, listing
 from headwater.core.render import to_page
 from headwater.core.result import Findings
+from headwater.core.storage.archive import checkpoints, discard
 from headwater.core.storage.atomic import staged_folder
-from headwater.core.storage.checkpoints import checkpoints, discard
 from headwater.core.storage.scratch import scratch_near
 from headwater.core.validation import Data
 from headwater.io import save

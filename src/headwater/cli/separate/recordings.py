@@ -9,12 +9,19 @@ import numpy as np
 import pandas as pd
 
 from headwater.cli.separate.command import FitOptions
-from headwater.cli.separate.describing import Remarks, describe_input, left_out, signal_names
-from headwater.cli.separate.inputs import Display, Input, Model
+from headwater.cli.separate.inputs import (
+    Display,
+    Input,
+    Model,
+    Remarks,
+    describe_input,
+    left_out,
+    signal_names,
+)
 from headwater.core import eeg
 from headwater.core.arrays import Array, blocks_of, column_means, cross_correlation, standardise
+from headwater.core.eeg import spatial_filters
 from headwater.core.errors import InputError, counted, listing, warn
-from headwater.core.references import spatial_filters
 from headwater.core.stats.filtering import DRIFTING, drift_share, highpass
 from headwater.core.stats.whitening import Whitening, whiten
 from headwater.core.storage.scratch import Spool, by_rows, working_type

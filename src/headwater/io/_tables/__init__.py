@@ -17,9 +17,8 @@ import pandas as pd
 
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, counted, warn
-from headwater.core.missing import is_missing
 from headwater.core.storage.limits import check_unpacked
-from headwater.core.validation import MAX_CHANNELS
+from headwater.core.validation import MAX_CHANNELS, is_missing
 from headwater.io._numbers import is_decorated, is_word, parse_columns, with_point
 from headwater.io._tables.layout import (
     SUMMARY,

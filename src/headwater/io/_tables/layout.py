@@ -14,9 +14,8 @@ from statistics import mode
 import numpy as np
 
 from headwater.core.errors import InputError, counted, listing, warn
-from headwater.core.missing import is_missing
 from headwater.core.text import plain_name, unguard_cell
-from headwater.core.validation import MAX_CHANNELS
+from headwater.core.validation import MAX_CHANNELS, is_missing
 from headwater.io._clock import CLOCK, seconds_in, stated_rate
 from headwater.io._numbers import FAULT, is_number, is_word, unit_after, value_of
 

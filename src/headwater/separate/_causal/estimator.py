@@ -15,8 +15,7 @@ from headwater.core.errors import InputError, counted, listing, suggestion, warn
 from headwater.core.parallel import serial_blas
 from headwater.core.result import LimitCheck
 from headwater.core.validation import Data, RandomState, check_choice, generator
-from headwater.separate._causal.identification import identify
-from headwater.separate._causal.mechanisms import UNEXPLAINED, TargetFit, fit_mechanisms
+from headwater.separate._causal.mechanisms import UNEXPLAINED, TargetFit, fit_mechanisms, identify
 from headwater.separate._causal.moments import ConditionMoments, fewest_rows
 from headwater.separate._causal.subspace import MOST_VARIABLES, linear_subspace
 from headwater.separate._flows.base import MAX_COMPONENTS, check_flow_size

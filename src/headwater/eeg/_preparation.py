@@ -213,7 +213,7 @@ def _mark_breaks(native: "eeg.Recorded", names: list[str]) -> list[str]:
     if eeg.is_raw(native):
         rate = native.info["sfreq"]
         notes = native.annotations
-        gaps = missing[:, ~empty & ~np.isin(names, native.info["bads"])].sum(axis=1) > 0
+        gaps = missing[:, ~empty & ~np.isin(names, native.info["bads"])].any(axis=1)
         edges = spans(gaps, rate)
         if edges:
             warn(f"Values are missing in {counted(len(edges), 'span')}, which the fit left out.")

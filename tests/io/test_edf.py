@@ -168,7 +168,7 @@ def test_runs_with_their_channels_in_another_order():
 
 def test_sources_can_be_written_as_edf():
     fif(X, 250)
-    write_recording(Path("y.edf"), sources_recording(read("x_raw.fif")[0], X))
+    write_recording(Path("y.edf"), sources_recording(Path("y.edf"), read("x_raw.fif")[0], X))
     with pyedflib.EdfReader("y.edf") as file:
         assert (file.getLabel(1), file.getPhysicalDimension(1)) == ("source_1", "")
         np.testing.assert_allclose(file.readSignal(1), X[:, 1], atol=1e-3)

@@ -17,7 +17,7 @@ import typer
 from headwater.core import render
 from headwater.core.errors import HeadwaterWarning, InputError, listing
 from headwater.core.result import Result
-from headwater.core.storage.atomic import staged_file
+from headwater.core.storage.atomic import nearest_existing, staged_file
 from headwater.core.text import printable
 
 # The running command's warnings, which its report and its JSON repeat.
@@ -34,7 +34,7 @@ def check_outputs(
     folder: Path, targets: Sequence[Path], inputs: Sequence[Path], force: bool
 ) -> None:
     """`targets` are the files in `folder` that the job would replace."""
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    nearest = nearest_existing(folder)
     if not nearest.is_dir():
         raise InputError(f"{nearest} is a file, where a folder is needed. Choose another path.")
     if not os.access(nearest, os.W_OK):

@@ -50,6 +50,15 @@ def silenced() -> AbstractContextManager[list[str]]:
     return setting(_held, [])
 
 
+@contextmanager
+def inside(place: object) -> Iterator[None]:
+    """An `InputError` from the block begins by naming this place."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
 def listing(items: Iterable[object], limit: int = 12) -> str:
     """Join items as prose: 'a, b and c', cut short after `limit` of them."""
     words = [str(item) for item in items]

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from headwater.core.arrays import Array
-from headwater.core.errors import InputError, listing, suggestion
+from headwater.core.errors import InputError, inside, listing, suggestion
 from headwater.core.labels import aligned, is_counter
 from headwater.core.text import plain_name
 from headwater.core.validation import as_table
@@ -195,10 +195,8 @@ def read_posterior(
     if may_be_single and arrays["mean"].ndim == 1:
         arrays["mean"] = arrays["mean"][None]
     description = ", ".join(f"{role} from {name!r}" for role, name in chosen.items())
-    try:
+    with inside(f"In {path} ({description})"):
         mixture = Mixture(**arrays)
-    except InputError as error:
-        raise InputError(f"In {path} ({description}): {error}") from None
     return Posterior(mixture, description, notes + _unused(path, names, chosen.values()))
 
 

@@ -185,16 +185,16 @@ def with_values(recording: Recording, columns: list[int], values: Array) -> Reco
     return replace(recording, data=data, native=native, kept=kept)
 
 
-def sources_recording(recording: Recording, sources: Array, labelled: bool = False) -> Recording:
+def sources_recording(path: Path, recording: Recording, sources: Array) -> Recording:
     """The sources as a recording of the same kind, after a table's time or index column.
 
-    If `labelled`, any labels of the rows come first of all.
+    Any labels of the rows come first of all, if the path's format holds text.
     """
     lead = (recording.having("time") or recording.having("index"))[: recording.kind == "table"]
     names = [recording.names[k].replace(f"column {k}", recording.roles[k]) for k in lead]
     kept = recording.as_written(lead)
     numbers = recording.data[:, lead]
-    labels = row_labels(recording) if labelled else None
+    labels = row_labels(recording) if ending(path) in (*SEPARATORS, ".xlsx") else None
     if labels:
         cells = np.array([label.replace("\0", r"\x00") for label in labels[1]], dtype=object)
         names = [labels[0], *names]
@@ -221,11 +221,6 @@ def sources_recording(recording: Recording, sources: Array, labelled: bool = Fal
     )
 
 
-def labelled_sources(path: Path, recording: Recording, sources: Array) -> Recording:
-    """As `sources_recording`, after the rows' labels if the path's format holds text."""
-    return sources_recording(recording, sources, ending(path) in (*SEPARATORS, ".xlsx"))
-
-
 def write_sources(
     folder: Path, recording: Recording, sources: Array, stem: str = "sources"
 ) -> None:
@@ -248,4 +243,4 @@ def write_sources(
     else:
         suffix = {"table": "csv", "array": "npy", "eeg": "fif"}[recording.kind]
         path = folder / f"{stem}.{'csv' if recording.labels else suffix}"
-        write_recording(path, labelled_sources(path, recording, sources))
+        write_recording(path, sources_recording(path, recording, sources))

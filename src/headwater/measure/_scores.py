@@ -5,8 +5,8 @@ Every linear score follows from the two tables' second moments on each half of t
 
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+from dataclasses import dataclass
+from functools import cache, partial
 from operator import attrgetter
 
 import numpy as np
@@ -50,37 +50,21 @@ def _normalised(cross: Array, first: Array, second: Array) -> Array:
     return np.clip(cross / np.where(size > 0, size, np.inf), -1.0, 1.0)
 
 
-@dataclass(frozen=True, eq=False)
 class JointMoments:
     """The second moments of some rows of two tables, the first of which has `width` columns."""
 
-    count: int
-    mean: Array
-    scatter: Array
-    width: int
-    _whiteners: dict[tuple[int, float], Array] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, rows: Array, width: int) -> "JointMoments":
-        mean = rows.mean(axis=0)
-        centred = (rows - mean) * (np.ptp(rows, axis=0) > 0)
-        return cls(len(rows), mean, centred.T @ centred, width)
-
-    @property
-    def sides(self) -> tuple[slice, slice]:
-        return slice(self.width), slice(self.width, None)
-
-    @cached_property
-    def correlation(self) -> Array:
-        a, b = self.sides
+    def __init__(self, rows: Array, width: int) -> None:
+        self.count = len(rows)
+        self.mean = rows.mean(axis=0)
+        centred = (rows - self.mean) * (np.ptp(rows, axis=0) > 0)
+        self.scatter = centred.T @ centred
+        self.sides = a, b = slice(width), slice(width, None)
         variance = np.diag(self.scatter)
-        return _normalised(self.scatter[a, b], variance[a, None], variance[b])
+        self.correlation = _normalised(self.scatter[a, b], variance[a, None], variance[b])
+        self.whitener = cache(self._whitener)
 
-    def whitener(self, side: int, floor: float) -> Array:
-        if (side, floor) not in self._whiteners:
-            scatter = self.scatter[self.sides[side], self.sides[side]]
-            self._whiteners[side, floor] = whitener(scatter, floor**2, drop=True)
-        return self._whiteners[side, floor]
+    def _whitener(self, side: int, floor: float) -> Array:
+        return whitener(self.scatter[self.sides[side], self.sides[side]], floor**2, drop=True)
 
 
 class CrossValidated:
@@ -88,16 +72,10 @@ class CrossValidated:
 
     def __init__(self, a: Array, b: Array, half: Array | None) -> None:
         both = standardise(np.hstack([a, b]))
-        if half is None:
-            self.whole = JointMoments.of(both, a.shape[1])
-            self.folds = [(self.whole, self.whole)]
-        else:
-            first, second = (JointMoments.of(both[rows], a.shape[1]) for rows in (half, ~half))
-            # The mean of all the rows is 0.
-            scatter = np.add(
-                *(h.scatter + h.count * np.outer(h.mean, h.mean) for h in (first, second))
-            )
-            self.whole = JointMoments(len(both), np.zeros(len(scatter)), scatter, a.shape[1])
+        self.whole = JointMoments(both, a.shape[1])
+        self.folds = [(self.whole, self.whole)]
+        if half is not None:
+            first, second = (JointMoments(both[rows], a.shape[1]) for rows in (half, ~half))
             self.folds = [(first, second), (second, first)]
 
     def rank(self, side: int, floor: float) -> int:
@@ -162,9 +140,8 @@ def halves(rows: int, random_state: RandomState) -> Array:
     return np.argsort(generator(random_state).permutation(rows)) % 2 == 0
 
 
-def alignment(a: Array, b: Array, moments: JointMoments | None = None) -> float:
-    """`moments`, of the standardised columns, save the costly products if they are at hand."""
-    moments = moments or CrossValidated(a, b, None).whole
+def alignment(a: Array, b: Array, moments: JointMoments) -> float:
+    """Debiased linear CKA, given the `moments` of the standardised columns."""
     n = len(a)
     lengths = []
     scales = []
@@ -294,7 +271,7 @@ def cka(a: Data, b: Data) -> float:
     float
         1 if the two differ by a rotation and one scale, and near 0 if unrelated, however wide.
     """
-    return _scored(lambda a, b, _: alignment(a, b), a, b)
+    return _scored(lambda a, b, _: alignment(a, b, CrossValidated(a, b, None).whole), a, b)
 
 
 def amari_distance(unmixing: ArrayLike, mixing: ArrayLike) -> float:

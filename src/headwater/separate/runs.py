@@ -7,7 +7,7 @@ import numpy as np
 
 from headwater.core import eeg
 from headwater.core.arrays import Array, blocks_of, every
-from headwater.core.errors import InputError, listing
+from headwater.core.errors import InputError, inside, listing
 from headwater.core.stats.marginals import ranked
 from headwater.core.storage.scratch import Spool
 from headwater.core.validation import Observed, as_observed
@@ -32,10 +32,8 @@ def as_runs(X: Any, channels: Sequence[str] | None = None) -> Observed:
         raise InputError("Join MNE recordings with mne.concatenate_raws, and pass the result.")
     parts = []
     for k, part in enumerate(X):
-        try:
+        with inside(f"In recording {k}"):
             parts.append(as_observed(part))
-        except InputError as error:
-            raise InputError(f"In recording {k}: {error}") from None
     layouts = [part.names or part.values.shape[1] for part in parts]
     if any(layout != layouts[0] for layout in layouts):
         raise InputError(

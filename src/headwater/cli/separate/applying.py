@@ -37,7 +37,7 @@ from headwater.io.recording import Recording
 from headwater.io.writing import (
     check_writable,
     is_audio,
-    labelled_sources,
+    sources_recording,
     with_companions,
     with_values,
     write_recording,
@@ -197,7 +197,7 @@ def _write_sources(out: Path, recording: Recording, sources: Array) -> None:
     if is_audio(out):
         peak = np.maximum(peaks(sources), 1e-300)
         sources = by_rows(lambda rows: 0.95 * rows / peak, sources)
-    write_recording(out, labelled_sources(out, recording, sources))
+    write_recording(out, sources_recording(out, recording, sources))
 
 
 def _load(model_path: Path) -> Model:

@@ -36,10 +36,15 @@ def abandon_writes() -> None:
         _discard(stage)
 
 
+def nearest_existing(path: Path) -> Path:
+    """The path, or else the first of its parents that exists."""
+    return next(place for place in (path, *path.absolute().parents) if place.exists())
+
+
 def _explain_no_room(error: Exception, folder: Path) -> None:
     """NumPy and libsndfile report a short write without its cause, so the disk is asked too."""
     code = getattr(error, "errno", None)
-    free = shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
+    free = shutil.disk_usage(nearest_existing(folder)).free
     if code is None and free < _NEARLY_NOTHING:
         code = errno.ENOSPC
     if code in _NO_ROOM:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from scipy.special import gammaln
+from scipy.special import gammaln, logsumexp
 
 from headwater.core.arrays import Array, row_blocks
 from headwater.core.errors import InputError, warn
@@ -68,15 +68,6 @@ class Encoder:
                 "independent coordinates, and -inf outside the support."
             )
         return terms.reshape(m, self.count, -1)
-
-
-def _log_sum_exp(terms: Array) -> Array:
-    """Over axis 1, in place."""
-    top = np.maximum(terms.max(axis=1, keepdims=True), np.finfo(terms.dtype).min)
-    terms -= top
-    np.exp(np.maximum(terms, -80, out=terms, where=terms > -np.inf), out=terms)
-    with np.errstate(divide="ignore"):
-        return top[:, 0] + np.log(terms.sum(axis=1, dtype=np.float64))
 
 
 def _space(points: Array) -> str:
@@ -210,7 +201,7 @@ class EncodedComponents(Weighted):
                 terms += log_weights.astype(terms.dtype)
                 lacking = np.flatnonzero(without[block] >= 0)
                 terms[lacking, without[block][lacking]] = -np.inf
-                out[block] = _log_sum_exp(terms)
+                out[block] = logsumexp(terms, axis=1)
                 advance()
         return out if marginal else out[:, 0]
 

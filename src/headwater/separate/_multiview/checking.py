@@ -8,7 +8,7 @@ import numpy as np
 from scipy.sparse.csgraph import connected_components
 
 from headwater.core.arrays import Array, extremes, standardise
-from headwater.core.errors import InputError, counted, listing, warn
+from headwater.core.errors import InputError, counted, inside, listing, warn
 from headwater.core.validation import MAX_CHANNELS, check_count, check_shape
 from headwater.separate._multiview.canonical import Directions
 from headwater.separate.selection import warn_of_glitch
@@ -23,10 +23,8 @@ _MOST_REMIXED = 128  # channels; wider views are only compared for being equal
 def surveyed(view: View, refitting: bool = False) -> Directions:
     rows, channels = view.values.shape
     if rows < (2 if refitting else FEWEST_ROWS_IF_WIDE) and channels >= rows:
-        try:
+        with inside(f"In {view.name}"):
             check_shape(rows, channels)
-        except InputError as error:
-            raise InputError(f"In {view.name}: {error}") from None
     if channels > MAX_CHANNELS and rows * channels > _MOST_VALUES_IF_WIDE:
         raise InputError(
             f"{view.name.capitalize()} has {rows:,} rows of {channels:,} channels. With over "

@@ -82,7 +82,7 @@ def few():
     """More talkers than microphones: the SDR itself, and not its gain."""
     rows = [
         (name, title, sdr(truth.T, METHODS[title](x, truth.shape[1]).T + 1e-12).mean())
-        for name, truth, x in [("SiSEC", *sisec()), *scenes(TOO_FEW, 2)]
+        for name, truth, x in [("SiSEC", *sisec()), *scenes(TOO_FEW, 1)]
         for title in ("Headwater", "FastMNMF2")
     ]
     table = pd.DataFrame(rows, columns=["room", "method", "dB"])

@@ -18,11 +18,6 @@ from headwater.nets.layers import Layer
 _LOG_ROOT_TAU = np.log(2 * np.pi).item() / 2
 
 
-def _log_sum_exp(terms: Tensor) -> Tensor:
-    top = jax.lax.stop_gradient(terms.max(axis=0))
-    return jnp.log(jnp.exp(terms - top).sum(axis=0)) + top
-
-
 @dataclass(frozen=True)
 class PairedMixture:
     """For each component, a mixture of two-dimensional Gaussians over its two views."""
@@ -51,7 +46,7 @@ class PairedMixture:
         terms -= (
             second * ((b - first * params["slope"] * a) ** 2 / variance + jnp.log(variance)) / 2
         )
-        return _log_sum_exp(terms) - (first + second) * _LOG_ROOT_TAU
+        return jax.nn.logsumexp(terms, axis=0) - (first + second) * _LOG_ROOT_TAU
 
 
 @dataclass(frozen=True)
@@ -85,7 +80,8 @@ class Shared:
         variance = jnp.exp(2 * log_deviations) + 1 / total
         terms = ((mean - means) ** 2 / variance + jnp.log(variance)) / 2
         scatter = (precision * (y - mean) ** 2).sum(axis=0) + jnp.log(total)
-        return _log_sum_exp(jax.nn.log_softmax(logits, 0) - terms) - scatter / 2 - constant
+        log_prior = jax.nn.logsumexp(jax.nn.log_softmax(logits, 0) - terms, axis=0)
+        return log_prior - scatter / 2 - constant
 
 
 @dataclass(frozen=True)

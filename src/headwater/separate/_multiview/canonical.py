@@ -20,8 +20,7 @@ from headwater.core.progress import progress
 from headwater.core.stats.whitening import Whitening, whiten, whitener
 from headwater.core.validation import MAX_CHANNELS
 from headwater.separate._flows.frames import Frame
-from headwater.separate._multiview.reading import Trials
-from headwater.separate.views import View, ViewStack
+from headwater.separate.views import Trials, View, ViewStack
 
 OVERFIT = 0.1  # a fall in correlation on held-out rows, beyond which the fitted rows mislead
 _SLIGHT_OVERFIT = 0.01  # below which no penalty is worth searching for

@@ -36,7 +36,6 @@ from headwater.separate._multiview.maps import (
     ViewEntry,
     stack_of,
 )
-from headwater.separate._multiview.reading import as_list, in_step
 from headwater.separate.base import DEFAULT_CRITERIA, BaseModel, NotConvergedWarning, Saved
 from headwater.separate.contract import Assumptions, Premise, State, right_count
 from headwater.separate.selection import Effort
@@ -46,6 +45,8 @@ from headwater.separate.views import (
     PooledViews,
     View,
     ViewStack,
+    as_list,
+    in_step,
     read_view,
 )
 

@@ -22,9 +22,8 @@ from headwater.separate._multiview.canonical import (
     unit_rows,
 )
 from headwater.separate._multiview.maps import EncodedView, FittedViews, ViewEntry, stack_of
-from headwater.separate._multiview.reading import Trials
 from headwater.separate.selection import NO_GAIN, Effort
-from headwater.separate.views import PooledViews, View
+from headwater.separate.views import PooledViews, Trials, View
 
 _ROWS_A_COMPONENT = 100  # that a network needs, or independent rows that a rotation does
 _AS_HARD = (3, 8)  # fewer components are no easier for a network, and more are no harder

@@ -16,61 +16,8 @@ from headwater.kernels import kernel
 BARRED = 0
 ALLOWED = 1  # at the cost of an edge
 FREE = 2
-_MOST_TERMS = 150  # in one regression, which bounds its Cholesky factor
+_MOST_TERMS = 150  # in one regression, which bounds its steps
 _NOTHING = 1e-11  # the share of a term's variance below which the others determine it
-
-
-@kernel
-def _enter(
-    cov: Array, y: int, term: int, k: int, factor: Array, variance: Array, shared: Array
-) -> None:
-    """Make `term` row k of a Cholesky factor, and partial it out of every other term.
-
-    `variance` and `shared` hold what is left of each term's variance, and of its covariance with y.
-    """
-    row = factor[k]
-    for t in range(len(variance)):
-        row[t] = cov[term, t]
-    for above in range(k):
-        weight = factor[above, term]
-        for t in range(len(variance)):
-            row[t] -= weight * factor[above, t]
-    scale = 1 / np.sqrt(variance[term])
-    along = row[y] * scale
-    for t in range(len(variance)):
-        row[t] *= scale
-        variance[t] -= row[t] * row[t]
-        shared[t] -= along * row[t]
-
-
-@kernel
-def _price(term: int, owners: Array, state: Array, uses: Array, last: int, edge: float) -> float:
-    """The cost of the edges whose owners have exactly `last` terms in the regression."""
-    total = 0.0
-    for side in range(2):
-        node = owners[term, side]
-        if state[node] == ALLOWED and uses[node] == last:
-            total += edge
-    return total
-
-
-@kernel
-def _losses(factor: Array, terms: Array, k: int, y: int) -> Array:
-    """How much residual variance the removal of each term would add."""
-    losses = np.empty(k)
-    row = np.empty(k)
-    for i in range(k):
-        weight = 0.0
-        norm = 0.0
-        for j in range(i, k):  # row i of the triangle's inverse
-            value = 1.0 if i == j else 0.0
-            for m in range(i, j):
-                value -= row[m] * factor[m, terms[j]]
-            row[j] = value / factor[j, terms[j]]
-            weight += row[j] * factor[j, y]
-            norm += row[j] * row[j]
-        losses[i] = weight * weight / norm
-    return losses
 
 
 @kernel
@@ -84,76 +31,82 @@ def stepwise(
     state: Array,
     chosen: Array,
 ) -> float:
-    """Add terms, then drop them, while the cost falls. `chosen` is the start, and the result."""
+    """Add or drop a term while that lowers the cost. `chosen` is the start, and the result.
+
+    Each step is a sweep of `cov` (Goodnight, 1979). For a term outside the regression, `variance`
+    and `shared` are what is left of its variance and of its covariance with y. For one inside, they
+    are minus its entry of the inverse, and its weight. Either way, moving it in or out takes
+    shared² / variance from y's variance.
+    """
     count = len(cov)
-    most = min(len(cov), _MOST_TERMS, int(rows / 2))
-    factor = np.empty((most, count))
-    terms = np.empty(most, np.int64)
-    variance = np.empty(count)
-    shared = np.empty(count)
+    room = min(count, _MOST_TERMS, int(rows / 2))
+    # The swept matrix is never formed: off its diagonal, it is cov less each step's outer product.
+    steps = np.empty((3 * room, count))
+    pivots = np.empty(len(steps))
+    variance = np.diag(cov).copy()
+    shared = cov[y].copy()
     floor = _NOTHING * cov[y, y] + 1e-300
-    for _ in range(4 * count):
-        k = 0
-        cost = 0.0
-        uses = np.zeros(len(state), np.int64)
-        for t in range(count):
-            variance[t] = cov[t, t]
-            shared[t] = cov[y, t]
-        waiting = 0
-        while True:
-            best = -1
-            gain = 1e-9
-            while waiting < count and best < 0:
-                if chosen[waiting]:
-                    usable = state[owners[waiting, 0]] and state[owners[waiting, 1]]
-                    if usable and k < most and variance[waiting] > _NOTHING * cov[waiting, waiting]:
-                        best = waiting
-                    else:
-                        chosen[waiting] = False
-                waiting += 1
-            if best < 0 and k < most and variance[y] > floor:
-                for t in range(count):
-                    if chosen[t] or not (state[owners[t, 0]] and state[owners[t, 1]]):
-                        continue
-                    if variance[t] > _NOTHING * cov[t, t] + 1e-14:
-                        explained = shared[t] * shared[t] / variance[t]
-                        ratio = explained / max(variance[y] - explained, floor)
-                        price = term_cost[t] + _price(t, owners, state, uses, 0, edge_cost)
-                        if rows / 2 * ratio - price > gain:  # a bound that spares the logarithm
-                            net = rows / 2 * np.log1p(ratio) - price
-                            if net > gain:
-                                best = t
-                                gain = net
-            if best < 0:
-                break
-            cost += term_cost[best] + _price(best, owners, state, uses, 0, edge_cost)
-            _enter(cov, y, best, k, factor, variance, shared)
-            chosen[best] = True
-            terms[k] = best
-            uses[owners[best, 0]] += 1
-            uses[owners[best, 1]] += 1
-            k += 1
+    uses = np.zeros(len(state), np.int64)  # how many of each node's terms are in the regression
+    waiting = chosen.copy()
+    chosen[:] = False
+    cost = 0.0
+
+    def price(term: int) -> float:
+        """Of moving it. An edge is paid for by its node's first term, and refunded by the last."""
+        total = term_cost[term]
+        for node in (owners[term, 0], owners[term, 1]):
+            if state[node] == ALLOWED and uses[node] == chosen[term]:
+                total += edge_cost
+        return -total if chosen[term] else total
+
+    for k, row in enumerate(steps):
         left = max(variance[y], floor)
-        cost += rows / 2 * np.log(left)
-        losses = _losses(factor, terms, k, y)
+        best = -1
         gain = 1e-6
-        for i in range(k):
-            price = term_cost[terms[i]] + _price(terms[i], owners, state, uses, 1, edge_cost)
-            net = price - rows / 2 * np.log1p(losses[i] / left)
-            if net > gain:
-                best = terms[i]
-                gain = net
+        for t in range(count):
+            is_open = room and state[owners[t, 0]] and state[owners[t, 1]]
+            if chosen[t] or (is_open and variance[t] > _NOTHING * cov[t, t] + 1e-14):
+                if waiting[t]:
+                    best = t
+                    break
+                ratio = left / max(variance[y] - shared[t] ** 2 / variance[t], floor)
+                needed = price(t)
+                if rows / 2 * (ratio - 1) - needed > gain:  # a bound that spares the logarithm
+                    net = rows / 2 * np.log(ratio) - needed
+                    if net > gain:
+                        best = t
+                        gain = net
         if best < 0:
             break
-        chosen[best] = False
-    return cost
+
+        cost += price(best)
+        sign = -1 if chosen[best] else 1
+        chosen[best] = sign > 0
+        waiting[best] = False
+        room -= sign
+        uses[owners[best, 0]] += sign
+        uses[owners[best, 1]] += sign
+
+        for t in range(count):
+            row[t] = cov[best, t]
+        for above in range(k):
+            weight = steps[above, best] / pivots[above]
+            for t in range(count):
+                row[t] -= weight * steps[above, t]
+        pivot = pivots[k] = variance[best]
+        row[best] = pivot - sign
+        for t in range(count):
+            weight = row[t] / pivot
+            variance[t] -= weight * row[t]
+            shared[t] -= weight * row[y]
+        variance[best] = -1 / pivot
+    return cost + rows / 2 * np.log(max(variance[y], floor))
 
 
 @kernel
 def best_place(
-    covs: Array,
-    which: Array,
-    rows: Array,
+    cov: Array,
+    rows: float,
     owners: Array,
     term_cost: Array,
     edge_cost: float,
@@ -163,7 +116,7 @@ def best_place(
 ) -> Array:
     """The graph's cost with `node` at each place among `others` (Andrews et al., 2023).
 
-    Node j is term j of covs[which[j]], and has rows[j] rows. states[j] says what may be its parent.
+    Node j is term j of `cov`, and states[j] says what may be its parent.
     """
     count = len(others)
     costs = np.empty(count + 1)
@@ -176,8 +129,7 @@ def best_place(
         """With its parents among those that are placed."""
         for j in range(len(state)):
             state[j] = states[child, j] if placed[j] else BARRED
-        cov = covs[which[child]]
-        return stepwise(cov, child, rows[child], owners, term_cost, edge_cost, state, chosen)
+        return stepwise(cov, child, rows, owners, term_cost, edge_cost, state, chosen)
 
     lost = 0.0  # by those that `node` has passed, and can no longer be a parent of
     for place, other in enumerate(others):
@@ -186,10 +138,7 @@ def best_place(
         placed[node] = True
         with_node = cost(other, chosen)
         placed[node] = False
-        for t in range(len(owners)):
-            if chosen[t] and owners[t, 0] == node:
-                lost += cost(other, chosen) - with_node
-                break
+        lost += cost(other, chosen) - with_node
         placed[other] = True
     costs[count] = lost + cost(node, kept)
     return costs

@@ -45,8 +45,6 @@ def _searched(search: GraphSearch, earlier: GraphEvidence | None = None) -> Grap
     orders = [search.gaussian_order(rng) for _ in range(tried)]
     if earlier is not None:
         orders[:0] = [graph.order for graph in (earlier.fitted.graph, *earlier.optima)]
-    elif search.model.equal_variance:  # an effect then tends to vary more than its causes
-        orders.insert(0, search.obeying(np.argsort(search.terms.scale).tolist()))
     if search.terms.levels.mean() > 1:  # the Gaussian score is a poor guide to categories
         extra = 8 if search.count <= _SMALL else 2
         orders += [search.obeying(search.shuffled(rng)) for _ in range(extra)]

@@ -37,6 +37,8 @@ _WINDOW = 10.0
 # For each variable, the rows that slow fits may take in all before the search economises. Dense
 # graphs that no model fits would take many times more, and be no truer for it.
 _EFFORT = 100_000
+# A parent that earns this many times its penalty by least squares is kept without a slow fit.
+_SURE = 5
 # A bound on the sweeps of a search, which ends by itself long before.
 _MOST_SWEEPS = 50
 # A change that the given targets do not allow for must earn this many times an edge's penalty.
@@ -137,9 +139,8 @@ class GraphSearch:
         self.set_in = [self._set_in(child) for child in range(count)]
         # A state that is of no use is dropped, but a categorical parent's first must pay its way.
         self._term_costs = np.where(terms.kinds == Kind.STATE, 1.0, self.mechanisms.costs)
-        # For each variable, the conditions that its regressions leave out, and the rows left.
+        # For each variable, the conditions that its regressions leave out.
         self.excluded = list(map(self.unless_all, self.set_in))
-        self._sizes = np.array(list(map(self.size, self.excluded)), float)
         self.memory: dict = {}  # for `_remembered`
 
     def under(self, model: Model) -> "GraphSearch":
@@ -260,15 +261,16 @@ class GraphSearch:
         state[-1] = FREE
         return state
 
-    def _regressed(self, child: int, term: int, state: Array, start: Sequence[int]) -> set[int]:
-        """The nodes that stepwise regression of one of the child's terms keeps."""
-        chosen = np.zeros(len(self.terms.terms), bool)
+    def _regressed(
+        self, child: int, term: int, state: Array, start: Sequence[int], price: float
+    ) -> set[int]:
+        """The nodes that stepwise regression of one of the child's terms keeps, at this price."""
+        chosen = np.zeros(len(self.terms.kinds), bool)
         chosen[list(start)] = True
         cov = self.cov(self.excluded[child])
+        rows = float(self.size(self.excluded[child]))
         owners = self.terms.owners
-        stepwise(
-            cov, term, self._sizes[child], owners, self._term_costs, self.edge_cost, state, chosen
-        )
+        stepwise(cov, term, rows, owners, self._term_costs, price, state, chosen)
         return set(owners[chosen].ravel().tolist()) - {-1}
 
     def choose(
@@ -292,29 +294,23 @@ class GraphSearch:
         fixed = set(np.flatnonzero(state[:-1] == FREE).tolist())
         if self.terms.levels[child]:
             return self._grown(child, state, fixed, start)
-        parents = self._regressed(child, child, state, start) | fixed
+        parents = self._regressed(child, child, state, start, self.edge_cost) | fixed
         for ends in self.model.scale_links:
             parents |= {k for k in ends if child in ends and state[k]}
-        return self._pruned(child, tuple(sorted(parents)), fixed)
+        chosen = tuple(sorted(parents))
+        if self.estimates_targets:
+            return self._pruned(child, chosen, fixed)
+        # Least squares also misjudges a parent that acts on the scale, or that is a category.
+        may_misjudge = self.model.heteroscedastic or self.terms.levels[list(chosen)].any()
+        if may_misjudge and not self.is_spent:
+            sure = self._regressed(child, child, state, chosen, _SURE * self.edge_cost)
+            return self._pruned(child, chosen, fixed | sure)
+        return chosen
 
     def _pruned(self, child: int, parents: Parents, fixed: set[int]) -> Parents:
-        """Drop the parents that the full cost does not want, where least squares may misjudge.
-
-        They are tried once each, from the weakest linear evidence up.
-        """
-        is_categorical = self.terms.levels[[child, *parents]].any()
-        if not (self.model.heteroscedastic or self.estimates_targets or is_categorical):
-            return parents
-        at = [*parents, child]
-        precision = np.linalg.inv(
-            self.cov(self.excluded[child])[np.ix_(at, at)] + 1e-12 * np.eye(len(at))
-        )
-        partial = precision[-1, :-1] ** 2 / precision.diagonal()[:-1] / precision[-1, -1]
-        gains = self._sizes[child] * partial / 2
-        can_be_sure = not (self.estimates_targets or self.terms.levels[child])
-        sure = self.edge_cost * (1 if self.is_spent else 5)
-        for gain, parent in sorted(zip(gains.tolist(), parents, strict=True)):
-            if parent not in fixed and not (can_be_sure and gain > sure):
+        """Without those that the full cost does not want. Each is tried once, the weakest first."""
+        for parent in sorted(parents, key=abs(self.cov(())[child]).take):
+            if parent not in fixed:
                 parents = self._cheapest(child, [all_but(parents, parent), parents])
         return parents
 
@@ -324,7 +320,7 @@ class GraphSearch:
         pool = set(np.flatnonzero((state[:-1] > 0) & (levels > 0)).tolist())
         if state[:-1][levels == 0].any():
             for term in np.flatnonzero(self.terms.owners[:, 0] == child).tolist():
-                pool |= self._regressed(child, term, state, ())
+                pool |= self._regressed(child, term, state, (), self.edge_cost)
         near = fixed | ({*start} if len(start) <= 6 else set())
         parents = self._pruned(child, tuple(sorted(near)), fixed)
         while more := [tuple(sorted({*parents, k})) for k in sorted(pool - {*parents})]:
@@ -351,12 +347,14 @@ class GraphSearch:
         return rng.permutation(np.argsort(key, kind="stable")).tolist()
 
     def gaussian_order(self, rng: np.random.Generator) -> list[int]:
-        """From a random order, move each variable to its best place under a Gaussian score."""
+        """From a random order, move each variable to its best place under a Gaussian score.
+
+        The score pools all conditions, which is enough for an order to start from.
+        """
         width = int((self.terms.kinds < Kind.POWER).sum())
         count = self.count
-        distinct = list(dict.fromkeys(self.excluded))
-        covs = np.array([self.cov(without)[:width, :width] for without in distinct])
-        which = np.array(list(map(distinct.index, self.excluded)))
+        cov = self.cov(())[:width, :width].copy()
+        rows = float(self.size(()))
         states = np.array([self._state(child, range(count)) for child in range(count)])
         terms = self.terms.owners[:width], self._term_costs[:width], self.edge_cost
         order = self.shuffled(rng)
@@ -365,7 +363,7 @@ class GraphSearch:
             for node in self.shuffled(rng):
                 place = order.index(node)
                 order.remove(node)
-                costs = best_place(covs, which, self._sizes, *terms, states, np.array(order), node)
+                costs = best_place(cov, rows, *terms, states, np.array(order), node)
                 # Among equal places any will do, and a random one lets others move later.
                 best = int(rng.choice(np.flatnonzero(costs < costs.min() + 1e-4)))
                 gained += costs[place] - costs[best]
@@ -436,13 +434,11 @@ class GraphSearch:
         for child in list(graph.order):
             below = graph.descendants(child)
             others = [k for k in graph.order if k not in below]
-            required = np.flatnonzero(self.required[child]).tolist()
-            for start in (graph.parents[child], ()):
-                new = self.choose(child, others, (*start, *required))
-                if self.cost(child, new) < self.cost(child, graph.parents[child]):
-                    order = [*others, *(k for k in graph.order if k in below)]
-                    parents = [new if k == child else p for k, p in enumerate(graph.parents)]
-                    graph = self.graph(order, parents)
+            new = self.choose(child, others, graph.parents[child])
+            if self.cost(child, new) < self.cost(child, graph.parents[child]):
+                order = [*others, *(k for k in graph.order if k in below)]
+                parents = [new if k == child else p for k, p in enumerate(graph.parents)]
+                graph = self.graph(order, parents)
         return graph
 
     def optimise(self, graph: Graph, advance: Callable[[], None]) -> Graph:

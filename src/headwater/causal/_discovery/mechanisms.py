@@ -88,11 +88,12 @@ def log_offset(values: Array) -> float | None:
 
 def _powers(z: Array, degree: int) -> tuple[Array, Array]:
     """Orthonormal polynomials beyond the line, and their weights on 1, z and squashed(z)**2..."""
-    raw = np.array([np.ones_like(z), z, *np.cumprod([squashed(z)] * degree, axis=0)[1:]]).T
+    raw = np.vander(squashed(z), degree + 1, increasing=True)
+    raw[:, 1] = z
     triangle = np.linalg.qr(raw, mode="r") / np.sqrt(len(z))
     distinct = np.abs(triangle.diagonal()) > 1e-6 * np.sqrt((raw**2).mean(axis=0))
     kept = int(np.minimum.accumulate(distinct).sum())
-    recipe = linalg.solve_triangular(triangle[:kept, :kept], np.eye(kept))[:, 2:]
+    recipe = np.linalg.inv(triangle[:kept, :kept])[:, 2:]
     return (raw[:, :kept] @ recipe).T, recipe.T
 
 
@@ -130,10 +131,8 @@ class Regressors:
         terms, columns = zip(*self._all(study, model), strict=True)
         self.terms: Sequence[Term] = terms
         self.columns = np.array(columns, np.float64)
-        self.kinds = np.array([term.kind for term in terms])
-        self.owners = np.array(
-            [(t.node, t.detail if t.kind == Kind.PRODUCT else -1) for t in terms]
-        )
+        self.kinds, first, self.details = np.array(terms).T
+        self.owners = np.c_[first, np.where(self.kinds == Kind.PRODUCT, self.details, -1)]
 
     def _all(self, study: CausalStudy, model: Model) -> list[tuple[Term, Array]]:
         terms = [
@@ -166,7 +165,7 @@ class Regressors:
     def shifts(self, fit: "NumericFit") -> Array:
         """A mask of the conditions that move a mechanism's level or scale."""
         used = [*fit.terms, *(term for term, _ in fit.features if term >= 0)]
-        shifted = [self.terms[term].detail for term in used if self.kinds[term] == Kind.SHIFT]
+        shifted = [self.details[term] for term in used if self.kinds[term] == Kind.SHIFT]
         return np.isin(np.arange(self.conditions), shifted)
 
     def owned(self, parents: Sequence[int]) -> Array:
@@ -367,17 +366,12 @@ def _logit(columns: Array, y: Array, states: int) -> tuple[float, Array, Array]:
     weights = np.zeros((states, len(design)))
     size = len(design) * (states - 1)
     weights[:, 0] = np.log((wanted.sum(axis=1) + _RIDGE) / (wanted[0].sum() + _RIDGE))
-    totals = wanted @ design.T
     step = np.zeros_like(weights)
     last = np.inf
     for _ in range(30):
-        logs = weights @ design
-        highest = logs.max(axis=0)
-        probabilities = np.exp(logs - highest)
-        norms = probabilities.sum(axis=0)
-        probabilities /= norms
-        loss = (np.log(norms) + highest).sum() - np.vdot(weights, totals)
-        loss += _RIDGE / 2 * (weights[:, 1:] ** 2).sum()
+        logs = special.log_softmax(weights @ design, axis=0)
+        probabilities = np.exp(logs)
+        loss = _RIDGE / 2 * (weights[:, 1:] ** 2).sum() - np.vdot(wanted, logs)
         if loss > last + 1e-3:  # the step was too long
             step /= 2
             weights -= step
@@ -387,7 +381,7 @@ def _logit(columns: Array, y: Array, states: int) -> tuple[float, Array, Array]:
         weighted = (probabilities[1:, None] * design).reshape(size, -1)
         blocks = np.split(weighted @ design.T, states - 1)
         hessian = linalg.block_diag(*blocks) - weighted @ weighted.T + _RIDGE * np.eye(size)
-        gradient = totals - probabilities @ design.T
+        gradient = (wanted - probabilities) @ design.T
         gradient[:, 1:] -= _RIDGE * weights[:, 1:]
         step[1:] = np.linalg.solve(hessian, gradient[1:].ravel()).reshape(states - 1, -1)
         weights = weights + step

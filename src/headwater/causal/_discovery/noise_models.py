@@ -3,13 +3,12 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize, stats
+from scipy import linalg, optimize, stats
 from scipy.interpolate import BSpline
 
 from headwater.causal.measurements import POINT_MASS
 from headwater.core.arrays import Array, standardise
 from headwater.core.stats.marginals import normal_scores, ranks
-from headwater.core.stats.whitening import whitener
 from headwater.measure.independence import hsic, negentropy, negentropy_gradient
 
 FEWEST_PAIRED_ROWS = 30
@@ -96,10 +95,9 @@ class Smoother:
     def modes(self, weights: Array) -> tuple[Array, Array]:
         """Functions that are orthonormal under the weights, and the penalty on each."""
         gram = self.basis.T @ (weights[:, None] * self.basis)
-        white = whitener(gram + self.roughness)
-        share, turn = np.linalg.eigh(white.T @ gram @ white)
+        share, turn = linalg.eigh(gram, gram + self.roughness)
         share, turn = share[share > 1e-9], turn[:, share > 1e-9]
-        return self.basis @ (white @ turn / np.sqrt(share)), np.maximum(1 / share - 1, 0)
+        return self.basis @ (turn / np.sqrt(share)), np.maximum(1 / share - 1, 0)
 
     def fit(self, y: Array, weights: Array | None = None) -> tuple[Array, Array]:
         """Each row's prediction from the other rows, and how much of each mode was kept."""

@@ -8,6 +8,7 @@ import numpy as np
 from headwater.causal._discovery.direction import Direction
 from headwater.causal._discovery.evidence import GraphEvidence
 from headwater.causal._discovery.fitted import FittedGraph, fitted_model
+from headwater.causal._discovery.mechanisms import Kind
 from headwater.causal._discovery.result import AssumptionCheck, Discovery, Proposal
 from headwater.causal._discovery.study import CausalStudy, Knowledge
 from headwater.causal._discovery.verdicts import (
@@ -46,7 +47,7 @@ def _slopes(fitted: FittedGraph) -> dict[Link, tuple[float, float]]:
         held = [
             terms.columns[t]
             for t in terms.owned([k for k in parents if k not in causes])
-            if terms.terms[t].node >= 0 or fitted.shifted[terms.terms[t].detail, child]
+            if terms.kinds[t] != Kind.SHIFT or fitted.shifted[terms.details[t], child]
         ]
         table = np.array([*(numbers[k] for k in (child, *causes)), *held])
         data, scale = unit_scale(table[:, fitted.rows(child)].T)

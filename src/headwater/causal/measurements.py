@@ -8,7 +8,7 @@ import numpy as np
 
 from headwater.causal._scm import syntax
 from headwater.core.arrays import Array, standardise
-from headwater.core.errors import InputError, listing, suggestion
+from headwater.core.errors import InputError, listing
 
 # A column that the others predict this closely, as a share of its deviation, has no noise.
 _LEAST_NOISE = 1e-6
@@ -76,14 +76,6 @@ def less_fit(values: Array, design: Array) -> Array:
 
 def spectral_radius(matrix: Array) -> float:
     return float(abs(np.linalg.eigvals(matrix)).max(initial=0.0))
-
-
-def check_method(method: str, methods: Sequence[str]) -> None:
-    if method not in methods:
-        raise InputError(
-            f"method is {method!r}; it must be one of {quoted(methods)}."
-            + suggestion(str(method), methods)
-        )
 
 
 def check_independent(standard: Array, names: Sequence[str]) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from headwater.causal._scm.refusals import check_limit
 from headwater.causal.measurements import quoted
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, counted, listing, suggestion
@@ -188,10 +189,7 @@ def check_size(rows: int, count: int, most_columns: int) -> None:
             f"at least {count + SPARE_ROWS:,} are needed. Record more samples, or use fewer "
             f"columns.{advice}"
         )
-    if count > most_columns:
-        raise InputError(
-            f"There are {count:,} columns and the limit is {most_columns}. Choose fewer."
-        )
+    check_limit("There are", count, "columns", most_columns, "Choose fewer.")
 
 
 def numeric_frame(data: Data, most_columns: int) -> pd.DataFrame:

@@ -20,9 +20,9 @@ from headwater.causal._discovery.noise_models import (
     post_nonlinear,
     untied,
 )
+from headwater.causal._scm.refusals import check_known
 from headwater.causal.measurements import (
     MOST_AT_ONE_VALUE,
-    check_method,
     is_coarse,
     largest_point_mass,
     unit_scale,
@@ -322,7 +322,7 @@ def direction(
     >>> hw.causal.direction(data.y, data.x).verdict
     'y causes x'
     """
-    check_method(method, METHODS)
+    check_known([method], METHODS, "There is no method")
     rng = generator(random_state)
     given = _read_pair(x, y)
     pair, sign = _arranged(given, rng)

@@ -24,7 +24,8 @@ from headwater.causal._discovery.study import (
     read_study,
 )
 from headwater.causal._discovery.verdicts import EdgeEvidence, Link, links_of
-from headwater.causal.measurements import check_method, unit_scale
+from headwater.causal._scm.refusals import check_known
+from headwater.causal.measurements import unit_scale
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError
 from headwater.core.parallel import fan_out, serial_blas
@@ -260,7 +261,7 @@ def discover(
     >>> edge.cause, edge.effect, edge.verdict
     ('dose', 'pain', 'supported')
     """
-    check_method(method, METHODS)
+    check_known([method], METHODS, "There is no method")
     if lags is not None or method != "auto":
         lags = check_count("lags", lags or 0, least=0)
     resamples = check_count("n_bootstrap", n_bootstrap, least=0)

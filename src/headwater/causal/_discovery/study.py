@@ -24,6 +24,7 @@ from headwater.causal._discovery.columns import (
     with_conditions,
 )
 from headwater.causal._discovery.result import AssumptionCheck
+from headwater.causal._scm.refusals import check_limit
 from headwater.causal.measurements import (
     check_independent,
     is_coarse,
@@ -179,11 +180,13 @@ def read_study(
 ) -> CausalStudy:
     """The usable rows and columns of a table, in the order of its groups and its time."""
     frame, condition, conditions = with_conditions(data, by)
-    if len(conditions) > MOST_CONDITIONS:
-        raise InputError(
-            f"There are {len(conditions):,} conditions and the limit is {MOST_CONDITIONS}. Merge "
-            "some, or choose another column."
-        )
+    check_limit(
+        "There are",
+        len(conditions),
+        "conditions",
+        MOST_CONDITIONS,
+        "Merge some, or choose another column.",
+    )
     group = np.zeros_like(condition) if groups is None else take_labels(frame, groups, "groups")[0]
     names = list(frame.columns)
     chosen = [] if variables is None else [column_name(k, names, "variables") for k in variables]

@@ -210,7 +210,7 @@ class Experiment:
                     if sum(sizes) > site.width:
                         continue
                     space = Subspaces(site, sizes, self.rng)
-                    _, accuracy, columns = space.search(self.algorithm, self.data, self.steps)
+                    columns, accuracy = space.search(self.algorithm, self.data, self.steps)
                     sweep[site.layer, max(sizes)] = accuracy
                     # Of subspaces that are about as good, the smallest says the most.
                     if not best or accuracy > best[0] + 0.005 * np.sign(sum(sizes) - best[1]):
@@ -245,7 +245,7 @@ class Experiment:
         # A network that does the task with any weights is no control.
         if site and np.mean(site.answers == self.expected) < _REQUIRED:
             space = Subspaces(site, space.sizes, self.rng)
-            basis = space.search(self.algorithm, self.data, self.steps).basis
+            basis, _ = space.search(self.algorithm, self.data, self.steps)
             changing, keeping = self._control(space, basis)
             controls["untrained network"] = changing
             if min(changing, keeping) >= _TOO_EASY:

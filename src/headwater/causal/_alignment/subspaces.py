@@ -1,12 +1,11 @@
 """Distributed alignment search (Geiger et al., 2024), and tests of a subspace.
 
 A swap replaces the base's activations along the subspace with the source's. Only the subspace's
-few directions are fitted, never a whole rotation, and the search starts from closed-form guesses.
+few directions are fitted, never a whole rotation, and the search starts from a closed-form guess.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +26,9 @@ _CHECK_EVERY = 25  # steps between two validations
 _PATIENCE = 4  # validations over which progress is measured
 _HOPELESS = 0.75  # an accuracy below which a stalled search ends
 _ENOUGH = 0.995  # and one above which it does
-_MOST_ROWS = 2000  # for the closed-form guesses and the principal axes
+_RIDGE = 1e-3  # of the regression, as a share of the layer's mean variance
+_MOST_ROWS = 2000  # for the regression and the principal axes
+_MOST_LEVELS = 32  # of a variable that the regression takes as a category
 _NATURAL_VARIANCE = 8.0  # a swap may write this many times a direction's variance over the inputs
 
 
@@ -51,15 +52,6 @@ class SearchData(NamedTuple):
     validation: Swaps
 
 
-class ScoredBasis(NamedTuple):
-    merit: float
-    accuracy: float  # on the validation swaps
-    basis: Tensor
-
-
-_merit = attrgetter("merit")
-
-
 @dataclass
 class Subspaces:
     """Orthogonal subspaces of one site, one for each variable, as the columns of one basis."""
@@ -80,31 +72,24 @@ class Subspaces:
         sources = np.where(swaps.sources.T == UNSWAPPED, swaps.base, swaps.sources.T)
         return self.site.activations[sources] - self.site.activations[swaps.base]
 
-    def _shift(self, basis: Tensor, swaps: Swaps) -> Tensor:
-        parts = zip(self._gaps(swaps), basis.split(self.sizes, dim=1), strict=True)
-        return torch.cat([gap @ columns for gap, columns in parts], dim=1) @ basis.T
+    def _coordinates(self, basis: Tensor, swaps: Swaps) -> Tensor:
+        """(swaps, dimensions): each variable's gap along its own columns."""
+        columns = basis.split(self.sizes, dim=1)
+        return torch.cat(list(map(torch.matmul, self._gaps(swaps), columns)), dim=1)
 
-    def _blocks(self, swaps: Swaps) -> Iterator[Swaps]:
+    def _logits(self, basis: Tensor, swaps: Swaps, written: Tensor) -> Tensor:
+        """The swaps read along the columns of `basis`, and write along those of `written`."""
+        return self.site.patched(swaps.base, self._coordinates(basis, swaps) @ written.T).cpu()
+
+    @torch.no_grad()
+    def answers(self, basis: Tensor, swaps: Swaps, written: Tensor | None = None) -> Array:
+        written = basis if written is None else written
         step = self.site.network.block
-        return (swaps.take(slice(k, k + step)) for k in range(0, len(swaps.base), step))
+        blocks = (swaps.take(slice(k, k + step)) for k in range(0, len(swaps.base), step))
+        return np.concatenate([self._logits(basis, b, written).argmax(dim=1) for b in blocks])
 
-    def _logits(self, basis: Tensor, swaps: Swaps) -> Tensor:
-        blocks = self._blocks(swaps)
-        return torch.cat([self.site.patched(b.base, self._shift(basis, b)).cpu() for b in blocks])
-
-    @torch.no_grad()
-    def answers(self, basis: Tensor, swaps: Swaps) -> Array:
-        blocks = self._blocks(swaps)
-        return np.concatenate([self._logits(basis, block).argmax(dim=1) for block in blocks])
-
-    @torch.no_grad()
-    def _scored(self, basis: Tensor, swaps: Swaps) -> ScoredBasis:
-        logits = self._logits(basis, swaps)
-        accuracy = float(np.mean(logits.argmax(dim=1).numpy() == swaps.wanted))
-        loss = float(cross_entropy(logits, torch.from_numpy(swaps.wanted)))
-        # Accuracy is coarse, so the loss decides between bases that are about as accurate.
-        merit = accuracy - 0.3 * min(loss, 0.1 + 0.01 * loss) + (accuracy == 1)
-        return ScoredBasis(merit, accuracy, basis)
+    def accuracy(self, basis: Tensor, swaps: Swaps, written: Tensor | None = None) -> float:
+        return float(np.mean(self.answers(basis, swaps, written) == swaps.wanted))
 
     def random(self) -> Tensor:
         return orthonormal(self._tensor(self.rng.normal(size=(self.site.width, sum(self.sizes)))))
@@ -122,59 +107,46 @@ class Subspaces:
             raise InputError("In basis, different variables need orthogonal subspaces.")
         return orthonormal(self._tensor(unit))
 
-    def _completed(self, guesses: list[Tensor]) -> Tensor:
+    def _completed(self, guesses: Iterable[Tensor]) -> Tensor:
         """Each variable's best directions, with random ones where it has too few."""
         basis = 1e-3 * self.random()
-        for columns, guess in zip(basis.split(self.sizes, dim=1), guesses, strict=True):
-            guess = guess[:, : columns.shape[1]].nan_to_num()
-            columns[:, : guess.shape[1]] += guess / guess.norm(dim=0).clamp_min(1e-30)
+        for columns, guess in zip(basis.split(self.sizes, dim=1), guesses, strict=False):
+            columns[:, : guess.shape[1]] += guess[:, : columns.shape[1]]
         return orthonormal(basis)
 
-    def _from_gradients(self, swaps: Swaps) -> list[Tensor]:
+    def _from_gradients(self, swaps: Swaps) -> Iterator[Tensor]:
         """The directions along which a small part of each swap helps the wanted class most."""
-        swaps = swaps.take(np.flatnonzero(swaps.changed)[: 2 * self._batch])
-        gradients: list[Tensor] = []
-        for block in self._blocks(swaps):
-            shift = (self._gaps(block).mean(dim=0) / 2).requires_grad_()
-            logits = self.site.patched(block.base, shift)
-            if not logits.requires_grad:
-                return []
-            margin = logits[np.arange(len(logits)), block.wanted] - logits.mean(dim=1)
-            gradients += torch.autograd.grad(margin.sum(), shift, materialize_grads=True)
-        slopes = torch.cat(gradients).nan_to_num()
-        directions = []
+        swaps = swaps.take(np.flatnonzero(swaps.changed)[: self._batch])
+        shift = (self._gaps(swaps).mean(dim=0) / 2).requires_grad_()
+        logits = self.site.patched(swaps.base, shift)
+        if not logits.requires_grad:
+            return
+        margin = logits[np.arange(len(logits)), swaps.wanted] - logits.mean(dim=1)
+        slopes = torch.autograd.grad(margin.sum(), shift, materialize_grads=True)[0].nan_to_num()
         for gaps in self._gaps(swaps):
             span = orthonormal(torch.cat([slopes, gaps]).T)
             gain = (slopes @ span).T @ (gaps @ span)
-            directions.append(span @ torch.linalg.eigh(gain + gain.T).eigenvectors.flip(1))
-        return directions
+            yield span @ torch.linalg.eigh(gain + gain.T).eigenvectors.flip(1)
 
-    def _starts(self, algorithm: Algorithm, data: SearchData) -> list[Tensor]:
-        """Where each variable moves the activations, where it can be read, and the gradients."""
-        rows = data.rows[:_MOST_ROWS]
+    def _from_regression(self, algorithm: Algorithm, rows: Array) -> Iterator[Tensor]:
+        """The directions along which each variable can be read. This needs no gradient."""
         activations = self.site.activations[rows]
         axes, variance = principal_axes(activations)
-        written = []
-        read = []
+        shrunk = axes / (variance + _RIDGE * variance.mean() + 1e-30)
         for key in algorithm.variables:
             values = algorithm.natural[key][rows, None]
             levels = np.unique(values)
-            coded = values == levels if len(levels) <= 32 else values
+            coded = values == levels[1:] if len(levels) <= _MOST_LEVELS else values
             moved = activations.T @ self._tensor(coded - coded.mean(axis=0))
-            ridge = axes / (variance + 1e-3 * variance.mean() + 1e-30) @ (axes.T @ moved)
-            rank = max(coded.shape[1] - 1, 1)
-            written.append(torch.linalg.svd(moved, full_matrices=False).U[:, :rank])
-            read.append(torch.linalg.svd(ridge, full_matrices=False).U[:, :rank])
-        guesses = written, read, self._from_gradients(data.training)
-        return [self._completed(guess) for guess in guesses if guess]
+            yield torch.linalg.svd(shrunk @ (axes.T @ moved), full_matrices=False).U
 
-    def _descend(self, basis: Tensor, data: SearchData, steps: int) -> Iterator[ScoredBasis]:
-        """Riemannian Adam among orthonormal bases, at a falling rate. It yields at validations."""
+    def _descend(self, basis: Tensor, swaps: Swaps, steps: int) -> Iterator[Tensor]:
+        """Riemannian Adam among orthonormal bases, at a falling rate. It yields now and then."""
         momentum = torch.zeros_like(basis)
         mean_square = torch.zeros_like(basis[0, 0])
         for step in range(1, steps + 1):
-            batch = data.training.take(self.rng.choice(len(data.training.base), self._batch))
-            logits = self._logits(basis.requires_grad_(), batch)
+            batch = swaps.take(self.rng.choice(len(swaps.base), self._batch))
+            logits = self._logits(basis.requires_grad_(), batch, basis)
             if not logits.requires_grad:
                 return
             loss = cross_entropy(logits, torch.from_numpy(batch.wanted))
@@ -187,31 +159,30 @@ class Subspaces:
             rate = _RATE * (1 - (step - 1) / steps) / (1 - 0.9**step)
             basis = orthonormal(basis - rate * momentum / (mean_square.sqrt() + 1e-30))
             if step % _CHECK_EVERY == 0 or step == steps:
-                yield self._scored(basis, data.validation)
+                yield basis
 
-    def search(self, algorithm: Algorithm, data: SearchData, steps: int) -> ScoredBasis:
-        """A short descent from each start, and then a long one from the best.
+    def search(self, algorithm: Algorithm, data: SearchData, steps: int) -> tuple[Tensor, float]:
+        """The basis that does best on the validation swaps, and its accuracy there.
 
-        It stops once every validation swap is right, or the accuracy stalls very high or low.
+        It stops once every one of them is right, or the accuracy stalls very high or low.
         """
-        starts = [self._scored(start, data.validation) for start in self._starts(algorithm, data)]
-        starts.sort(key=_merit, reverse=True)
-        best = starts[0]
-        short = min(steps // 6, 2 * _CHECK_EVERY)
-        for start in starts:
-            for latest in self._descend(start.basis, data, short):
-                best = max(best, latest, key=_merit)
-                if best.accuracy == 1:
-                    return best
-        history = [best.accuracy]
-        for latest in self._descend(best.basis, data, steps - short * len(starts)):
-            best = max(best, latest, key=_merit)
-            history.append(best.accuracy)
-            gain = best.accuracy - history[-1 - _PATIENCE] if len(history) > _PATIENCE else 1.0
-            hopeless = best.accuracy < _HOPELESS and gain < 0.02
-            if best.accuracy == 1 or hopeless or (best.accuracy >= _ENOUGH and gain < 0.001):
+        guesses = (
+            self._from_gradients(data.training),
+            self._from_regression(algorithm, data.rows[:_MOST_ROWS]),
+        )
+        starts = {s: self.accuracy(s, data.validation) for s in map(self._completed, guesses)}
+        best, top = max(starts.items(), key=lambda entry: entry[1])
+        history = [top]
+        for basis in self._descend(best, data.training, steps):
+            accuracy = self.accuracy(basis, data.validation)
+            if accuracy >= top:
+                best = basis
+                top = accuracy
+            history.append(top)
+            gain = top - history[-1 - _PATIENCE] if len(history) > _PATIENCE else 1.0
+            if top == 1 or (top < _HOPELESS and gain < 0.02) or (top >= _ENOUGH and gain < 0.001):
                 break
-        return best
+        return best, top
 
     @torch.no_grad()
     def accuracy_without_dormant(self, basis: Tensor, swaps: Swaps) -> float:
@@ -221,11 +192,7 @@ class Subspaces:
         ever moves (Makelov et al., 2023). It then builds a path that the network does not have.
         """
         axes, variance = principal_axes(self.site.activations[:_MOST_ROWS])
-        written = (self._shift(basis, swaps.take(slice(_MOST_ROWS))) @ axes).square().mean(dim=0)
-        allowed = (_NATURAL_VARIANCE * variance / written.clamp_min(1e-30)).sqrt().clamp_max(1.0)
-        right = 0
-        for block in self._blocks(swaps):
-            shift = (self._shift(basis, block) @ axes * allowed) @ axes.T
-            answers = self.site.patched(block.base, shift).argmax(dim=1)
-            right += (answers.cpu().numpy() == block.wanted).sum()
-        return right / len(swaps.base)
+        shifts = self._coordinates(basis, swaps.take(slice(_MOST_ROWS))) @ basis.T @ axes
+        asked = shifts.square().mean(dim=0).clamp_min(1e-30)
+        allowed = (_NATURAL_VARIANCE * variance / asked).sqrt().clamp_max(1.0)
+        return self.accuracy(basis, swaps, axes * allowed @ (axes.T @ basis))

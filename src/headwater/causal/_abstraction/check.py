@@ -226,7 +226,7 @@ class _Inquiry:
         pairs = [] if test is self.sampling else self._solved(self.whole)
         if not pairs or not all(starmap(self._is_proven, pairs)):
             return None
-        uniform = is_uniform(test, pairs)
+        uniform = is_uniform(self.problem, pairs, isinstance(test, Enumeration))
         notes = [_TUNED] if uniform is False else []
         if isinstance(test, Symbolic) and any(starmap(test.is_partial, pairs)):
             notes.append(_PARTIAL)

@@ -15,6 +15,7 @@ In a finite model a variable ranges over the values that it can take; otherwise,
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cache
 from itertools import compress, product
 from typing import NamedTuple
 
@@ -22,7 +23,6 @@ import numpy as np
 from numpy.linalg import lstsq, matrix_rank
 from numpy.random import default_rng
 
-from headwater.causal._abstraction.distribution_tests import Algebra, DistributionTest, Enumeration
 from headwater.causal._scm import syntax
 from headwater.causal._scm.arithmetic import Rounded, affine, evaluate
 from headwater.causal._scm.finite import IntractableError, distinct, finite_outcomes
@@ -63,10 +63,15 @@ Pairs = list[tuple[Family, Family]]  # micro interventions or families, each wit
 Profiles = tuple[bool | None, bool | None]
 
 
-def _linear_profiles(
-    problem: Transformation, pairs: Pairs, respond: Callable[[Side, Targets], Response]
-) -> Profiles:
+def _linear_profiles(problem: Transformation, pairs: Pairs) -> Profiles:
     """Stacked over interventions, the micro outcomes must lie in the span of the macro ones."""
+
+    @cache
+    def respond(side: Side, targets: Targets) -> Response:
+        """With the noise set too, so that its columns of `gain` follow the targets'."""
+        side.system.check_cycles(targets, "")  # these may be interventions that are not allowed
+        return side.respond((*targets, *side.structure.inputs))
+
     rng = default_rng(0)
     # Of the micro noise's many directions, a few more at random than the macro noise has will do.
     micro_count, macro_count = (len(side.structure.inputs) for side in problem._sides)
@@ -78,8 +83,8 @@ def _linear_profiles(
                 problem._sides, pair, directions, stacks, strict=True
             ):
                 response = respond(side, item.targets)
-                level = response.baseline + response.gain @ item.at(point).offset
-                stack.append(np.c_[level, response.drive @ mix])
+                gain, drive = np.hsplit(response.gain, [len(item.targets)])
+                stack.append(np.c_[response.mean + gain @ item.at(point).offset, drive @ mix])
     scale = row_sizes(np.hstack([*stacks[0], *stacks[1]]))
     micro, macro = (np.concatenate(stack / scale) for stack in stacks)
     micro[:, 0] -= macro[:, 0]
@@ -184,22 +189,17 @@ def _symbolic_profiles(problem: Transformation, pairs: Pairs) -> Profiles:
 
 def _continuous_profiles(problem: Transformation, pairs: Pairs) -> Profiles:
     is_linear = all(side.system.is_linear(side.outputs, any_noise=True) for side in problem._sides)
-    if not is_linear or not all(image.is_linear for _, image in pairs):
-        return _symbolic_profiles(problem, pairs)
-    for pair in pairs:  # these may be interventions that are not allowed
-        for side, item in zip(problem._sides, pair, strict=True):
-            side.system.check_cycles(item.targets, "")
-    return _linear_profiles(problem, pairs, Side.respond)
+    if is_linear and all(image.is_linear for _, image in pairs):
+        return _linear_profiles(problem, pairs)
+    return _symbolic_profiles(problem, pairs)
 
 
-def is_uniform(test: DistributionTest, pairs: Pairs) -> bool | None:
-    """For a pair that this test has proven exact; None if it is unknown."""
-    if isinstance(test, Algebra):
-        return _linear_profiles(test.problem, pairs, test.respond)[0]
-    profiles = _finite_profiles if isinstance(test, Enumeration) else _continuous_profiles
+def is_uniform(problem: Transformation, pairs: Pairs, is_finite: bool) -> bool | None:
+    """For a pair that is proven exact; None if it is unknown."""
+    profiles = _finite_profiles if is_finite else _continuous_profiles
     # A model may be too large, or unsolvable for noise that has no probability.
     with suppress(InputError, OverflowError):
-        return profiles(test.problem, pairs)[0]
+        return profiles(problem, pairs)[0]
     return None
 
 

@@ -175,9 +175,6 @@ class Response(NamedTuple):
     size: Array  # of the terms that were summed to give the mean
     gain: Array
     noise: Noise
-    # The same in terms of the structure's inputs: baseline + gain @ values + drive @ inputs.
-    baseline: Array
-    drive: Array
 
 
 class LinearSystem:
@@ -248,14 +245,11 @@ class LinearSystem:
         for k in np.flatnonzero((cancelled & (total != 0)).any(axis=0) | bool(largest_cycle)):
             total[:, k] *= _reached(backwards.T, direct[:, k], cancelled[:, k])
         constants = free * self.constants
-        inner = total.T * [key not in self.structure.exogenous for key in self.index]
         return Response(
             mean=constants @ total,
             size=abs(constants) @ magnitude,
             gain=total[self.rows(fixed)].T,
             noise=Noise.of(total[self.rows(self.draws)].T, self.distributions),
-            baseline=inner @ constants,
-            drive=inner @ backwards.T[:, self.rows(self.structure.inputs)],
         )
 
 

@@ -445,17 +445,15 @@ def equilibrium(dynamics: SEM) -> Transformation:
     )
     if not dynamics._system.is_linear(names, any_noise=True):
         _check_contraction(dynamics)
-        return _assemble(dynamics, dynamics._source, identity(names), dynamics._allowed)
-    equations = LinearEquations.of(dynamics, names)
+        return marginalise(dynamics, names)
+    effects = LinearEquations.of(dynamics, names).effects
     for family in dynamics._by_targets():
         free = ~np.isin(names, family.targets)
-        radius = spectral_radius(equations.effects[free][:, free])
+        radius = spectral_radius(effects[free][:, free])
         if radius >= 1 - TOLERANCE:
             raise InputError(
                 f"Under {dynamics._label(family)} the dynamics do not settle: the block of "
                 f"{listing(compress(names, free))} has spectral radius {radius:.6g}, and it must "
                 "be below 1. Damp the dynamics, or do not allow that intervention."
             )
-    return _assemble(
-        dynamics, equations.source(dynamics, names), identity(names), dynamics._allowed
-    )
+    return marginalise(dynamics, names)  # this drops no variable, but solves for the self-loops

@@ -188,9 +188,7 @@ class Sampling(DistributionTest):
         self.tests = tests
         self.rng = rng
         self.largest_bound = 0.0  # among the comparisons that found no difference
-        count = len(self.names)
-        self._pairs = list(islice(combinations(rng.permutation(count), 2), _MOST_PAIRS))
-        self._directions = rng.normal(size=(4 if count > 2 else 0, count))
+        self._pairs = list(islice(combinations(rng.permutation(len(self.names)), 2), _MOST_PAIRS))
         self.gaps = cache(self._gaps)
 
     def _marginals(self, side: Side, single: Family) -> Marginals:
@@ -206,8 +204,6 @@ class Sampling(DistributionTest):
             for word, combine in _COMBINATIONS.items():
                 title = f"the rank {word} of {self.names[i]} and {self.names[j]}"
                 yield title, combine(ranks[i], ranks[j])
-        for k, weights in enumerate(self._directions):
-            yield f"weighted rank sum {k}", weights @ ranks
         if len(ranks) > 2:
             yield "the product of all ranks", ranks.prod(axis=0)
 

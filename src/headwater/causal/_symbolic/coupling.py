@@ -29,7 +29,7 @@ from headwater.causal._scm.finite import Outcomes
 from headwater.causal._scm.geometry import FINE, TOLERANCE, close
 from headwater.causal._scm.interventions import Family
 from headwater.causal._scm.linear import Difference, Noise, contrast
-from headwater.causal._scm.structure import Block, written_name
+from headwater.causal._scm.structure import Block
 from headwater.causal._scm.syntax import names_in
 from headwater.causal._scm.transformation import Transformation
 from headwater.causal._symbolic.polynomials import (
@@ -227,21 +227,14 @@ class Pairing:
             if not others and only_adds(mechanism, "macro"):
                 yield key, mechanism, of_kind("macro", mechanism)
 
-    def _namesakes(self) -> Iterator[Coupling]:
-        """For a macro model copied from the micro one: noise met in one order, or named alike."""
-        theirs = self.translation.noise
-        ours = self.micro.translation.noise
-        guesses = []
-        if [e.distribution for e in ours.values()] == [u.distribution for u in theirs.values()]:
-            guesses.append(dict(zip(theirs.values(), ours.values(), strict=True)))
-        theirs, ours = (
-            {written_name(key): k for key, k in side.items()} for side in (theirs, ours)
-        )
-        alike = [(theirs[key], ours[key]) for key in theirs if key in ours]
-        guesses.append({u: e for u, e in alike if u.distribution == e.distribution})
-        for guess in [*filter(None, guesses), {}]:
-            links = [Link(single(u), single(e)) for u, e in guess.items()]
-            yield Coupling(links, {u: single(e) for u, e in guess.items()})
+    def _starts(self) -> Iterator[Coupling]:
+        """A macro model that was copied from the micro one meets its noise in the same order."""
+        theirs = self.translation.noise.values()
+        ours = self.micro.translation.noise.values()
+        if ours and [e.distribution for e in ours] == [u.distribution for u in theirs]:
+            values = dict(zip(theirs, map(single, ours), strict=True))
+            yield Coupling([Link(single(u), e) for u, e in values.items()], values)
+        yield Coupling([], {})
 
     def _directions(self, effects: list[Poly], unused: list[Atom]) -> Iterator[Poly]:
         """Weighted sums of unused micro noise, through which it may be acting."""
@@ -333,7 +326,7 @@ class Pairing:
     @cached_property
     def proven(self) -> bool:
         """A depth-first search for a coupling under which all the macro variables agree."""
-        stack = [self._namesakes()]
+        stack = [self._starts()]
         while stack and len(self.mismatches) < _MOST_FAILURES:
             check_time()
             coupling = next(stack[-1], None)

@@ -36,7 +36,7 @@ OUTPUTS = {
         lambda model: model.transform(PAIR),
     ),
     "views": lambda model: model.shared_response([PAIR, PAIR]),
-    **dict.fromkeys(["sobi", "adaptive", "reduced"], there_and_back),
+    **dict.fromkeys(["sobi", "adaptive", "reduced", "causal"], there_and_back),
     **dict.fromkeys(["convolutive", "masks"], in_a_room),
     "private-views": lambda model: model.shared_response([chirps(2, 8), -chirps(2, 8)]),
     "gan": lambda model: model.sample(2, random_state=0),

@@ -137,7 +137,7 @@ class LatentDiscovery(Discovery):
         tally = listing(f"{counts[word]} {word}" for word in VERDICTS if counts[word])
         count = counted(len(self.variables), "hidden variable")
         if not self.audit.usable:
-            return f"None of {count} is identified. {self.audit.findings[0].meaning}"
+            return f"None of {count} is identified. Why not z0: {self.audit.findings[0].meaning}"
         checks = Counter(condition.verdict for condition in self.conditions)
         outcomes = listing(f"{number} {verdict}" for verdict, number in checks.most_common())
         return (

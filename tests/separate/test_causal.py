@@ -149,6 +149,11 @@ def test_a_variable_that_shows_in_one_channel_is_kept(rng):
     assert matched(sources[:, :3], truth).min() > 0.99
 
 
+def test_more_variables_than_a_flow_takes_stay_linear(rng):
+    model = hw.CausalICA(33).fit(rng.laplace(size=(1200, 33)) ** 3, np.arange(1200) // 600)
+    assert (model.mixing_kind_, model.n_components_) == ("linear", 33)
+
+
 def test_spare_components_do_no_harm():
     truth, x, conditions, _ = mixture(0)
     assert matched(hw.CausalICA(8).fit_transform(x, conditions)[:, :5], truth).min() > 0.995

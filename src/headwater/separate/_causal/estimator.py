@@ -228,7 +228,8 @@ class CausalICA(ImageSeparator):
                 conditions = _central_first(conditions, ConditionMoments.of(codes, label))
                 label = pd.Index(conditions).get_indexer(labels)
             fit = _Fit(entry, None, codes, noise, seen, fit_mechanisms(codes, label, noise))
-            if mixing == "nonlinear" or (mixing == "auto" and _may_be_curved(fit)):
+            may_try = mixing == "auto" and (asked or 0) <= MAX_COMPONENTS
+            if mixing == "nonlinear" or (may_try and _may_be_curved(fit)):
                 rival = _nonlinear_fit(fit, blank, data, label, asked, effort, rng)
                 is_better = rival.seen < fit.seen or rival.explained > fit.explained
                 fit = rival if mixing == "nonlinear" or is_better else fit

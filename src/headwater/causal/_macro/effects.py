@@ -23,11 +23,10 @@ from headwater.causal._macro.experiments import (
     read_experiments,
     usual_deviation,
 )
-from headwater.causal._scm.refusals import inside
 from headwater.causal._scm.syntax import names_in
 from headwater.causal.measurements import picked, quoted, rounded, varies
 from headwater.core.arrays import Array
-from headwater.core.errors import InputError, listing
+from headwater.core.errors import InputError, inside, listing
 from headwater.core.parallel import serial_blas
 from headwater.core.progress import progress
 from headwater.core.result import Result, Section

@@ -11,7 +11,7 @@ from scipy import stats
 
 from headwater.causal._scm import syntax
 from headwater.causal._scm.arithmetic import evaluate
-from headwater.causal._scm.refusals import check_known, inside
+from headwater.causal._scm.refusals import check_known
 from headwater.causal._scm.structure import Equation, Resolver, to_node
 from headwater.causal.measurements import (
     check_independent,
@@ -22,7 +22,7 @@ from headwater.causal.measurements import (
     varies,
 )
 from headwater.core.arrays import Array
-from headwater.core.errors import InputError, counted, listing
+from headwater.core.errors import InputError, counted, inside, listing
 from headwater.core.pytorch import evaluating
 from headwater.core.validation import Data, as_observed, as_real
 

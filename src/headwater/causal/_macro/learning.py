@@ -15,9 +15,9 @@ from headwater.causal._macro.experiments import (
 from headwater.causal._macro.linear import learn_linear
 from headwater.causal._macro.nonlinear import StateCounts, learn_nonlinear
 from headwater.causal._macro.results import Groups, MacroFit, NonlinearMacroFit
-from headwater.causal._scm.refusals import check_known, check_limit, inside
+from headwater.causal._scm.refusals import check_known, check_limit
 from headwater.causal.measurements import fresh, quoted
-from headwater.core.errors import InputError, warn
+from headwater.core.errors import InputError, inside, warn
 from headwater.core.parallel import serial_blas
 from headwater.core.validation import RandomState, as_sequence, check_choice, generator
 

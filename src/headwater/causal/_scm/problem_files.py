@@ -14,12 +14,12 @@ import tomli_w
 from headwater.causal._scm import syntax
 from headwater.causal._scm.distributions import Table
 from headwater.causal._scm.finite import MAX_STATES
-from headwater.causal._scm.refusals import check_known, check_limit, inside
+from headwater.causal._scm.refusals import check_known, check_limit
 from headwater.causal._scm.sem import SEM
 from headwater.causal._scm.structure import Names
 from headwater.causal._scm.transformation import Transformation
 from headwater.core.arrays import Array
-from headwater.core.errors import InputError, listing, warn
+from headwater.core.errors import InputError, inside, listing, warn
 from headwater.core.storage.atomic import staged_file
 from headwater.core.text import read_as_text
 from headwater.core.validation import check_choice

@@ -1,7 +1,6 @@
-"""The refusals that recur: a name that is unknown, a count past its limit, and where either was."""
+"""The refusals that recur: a name that is unknown, and a count past its limit."""
 
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable
 
 from headwater.core.errors import InputError, listing, suggestion
 
@@ -19,11 +18,3 @@ def check_limit(lead: str, count: int, things: str, limit: int, fix: str) -> Non
     """The arguments are in the order of the message."""
     if count > limit:
         raise InputError(f"{lead} {count:,} {things} and the limit is {limit:,}. {fix}")
-
-
-@contextmanager
-def inside(place: object) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{place}: {error}") from None

@@ -22,7 +22,7 @@ from headwater.causal._scm.structure import (
     warn_of_arithmetic,
 )
 from headwater.causal._scm.syntax import Node, Nodes, names_in, show, substitute_all, weighted_sum
-from headwater.core.errors import InputError, listing
+from headwater.core.errors import InputError, inside, listing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -205,7 +205,5 @@ class Transformation:
         solved = lstsq(source.slope / sizes, wanted / sizes)[0]
         solved[abs(solved) < 1e-14 * abs(solved).max(axis=0, initial=0)] = 0.0
         inverse = Family(source.parameters, solved[:, -1], solved[:, :-1], family.parameters)
-        try:
+        with inside(f"In omega, at {self.micro._label(family)}"):
             return family.mapped(substitute_all(self._rules[source], inverse.expressions()))
-        except InputError as error:
-            raise InputError(f"In omega, at {self.micro._label(family)}: {error}") from None

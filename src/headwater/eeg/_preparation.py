@@ -101,7 +101,7 @@ def bad_channels(values: Array, rate: float, places: Array) -> dict[int, str]:
     unlike = _unlike_the_rest(windows, exempt)
     if windows.std() > 2 * distinct.std():
         unlike = _unlike_the_rest(distinct, exempt + 1.5) | unlike
-    return dict(sorted((bad | {others[k]: reason for k, reason in unlike.items()}).items()))
+    return bad | {others[k]: reason for k, reason in unlike.items()}
 
 
 def bad_spans(values: Array, length: int, ringing: bool = True) -> Array:
@@ -213,7 +213,7 @@ def _mark_breaks(native: "eeg.Recorded", names: list[str]) -> list[str]:
     if eeg.is_raw(native):
         rate = native.info["sfreq"]
         notes = native.annotations
-        gaps = missing[:, ~empty & ~np.isin(names, native.info["bads"])].any(axis=1)
+        gaps = missing[:, ~empty & ~np.isin(names, native.info["bads"])].sum(axis=1) > 0
         edges = spans(gaps, rate)
         if edges:
             warn(f"Values are missing in {counted(len(edges), 'span')}, which the fit left out.")

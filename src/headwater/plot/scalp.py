@@ -46,7 +46,7 @@ class Scalp:
             return None
         radius = max(1.0, 1.03 * np.hypot(*places.T).max())
         side = np.linspace(-radius, radius, 2 * _PIXELS + 1)[1::2]
-        sharpness = np.sqrt(len(places))  # about 2 over the distance between neighbours
+        sharpness = np.sqrt(2 * len(places))  # a smoother spline would overshoot its electrodes
         spline = RBFInterpolator(
             places, np.eye(len(places)), kernel="multiquadric", epsilon=sharpness
         )

@@ -1,11 +1,8 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from hypothesis.extra.numpy import array_shapes, arrays
-from scipy.stats import rankdata
 
-from headwater.core.stats.marginals import ranks
 from headwater.core.stats.whitening import whiten, whitener
 
 
@@ -46,12 +43,6 @@ def test_a_faint_source_and_coarse_levels_are_not_rounding(rng):
     rotation = np.linalg.qr(rng.normal(size=(3, 3)))[0]
     assert whiten(rng.laplace(size=(2000, 3)) * [1, 1, 2e-5] @ rotation).rank == 3
     assert whiten(rng.integers(2, size=(2000, 2)) @ np.array([[2, 1], [3, 2]])).rank == 2
-
-
-@settings(max_examples=40, derandomize=True, deadline=None)
-@given(arrays(float, array_shapes(), elements=st.sampled_from([0, 1, 2.5, np.inf, np.nan])))
-def test_ranks_are_those_of_scipy(values):
-    np.testing.assert_array_equal(ranks(values), rankdata(values, axis=0))
 
 
 def test_the_whitener_of_a_covariance_floors_or_drops_what_is_missing():

@@ -68,6 +68,15 @@ def extremes(data: Array) -> tuple[Array, Array]:
     return np.min(lows, axis=0).astype(np.float64), np.max(highs, axis=0).astype(np.float64)
 
 
+def means_and_scales(data: Array) -> tuple[Array, Array]:
+    """Each column's mean and standard deviation, which is exactly 0 for a constant one."""
+    mean = column_means(data)
+    low, high = extremes(data)
+    span = np.where(high > low, high - low, 1.0)  # so that no square overflows
+    squares = sum((((block - mean) / span) ** 2).sum(axis=0) for block in blocks_of(data))
+    return mean, np.sqrt(squares / len(data)) * (high - low)
+
+
 def peaks(data: Array) -> Array:
     """Each column's greatest magnitude."""
     return np.abs(extremes(data)).max(axis=0)

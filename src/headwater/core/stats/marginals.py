@@ -2,24 +2,14 @@
 
 import numpy as np
 from scipy.special import ndtri
+from scipy.stats import rankdata
 
 from headwater.core.arrays import Array, autocorrelation, standardise
 
 
 def ranks(values: Array) -> Array:
-    """Each column's ranks from 1, with ties averaged. A column that holds NaN is all NaN.
-
-    This is SciPy's `rankdata(values, axis=0)`, several times as fast.
-    """
-    columns = np.ascontiguousarray(np.transpose(values))
-    result = np.full(columns.shape, np.nan)
-    for index in np.ndindex(columns.shape[:-1]):
-        order = np.argsort(columns[index])
-        ordered = columns[index][order]
-        if not np.isnan(ordered[-1:]).any():  # NaN sorts last
-            edges = np.flatnonzero(np.r_[True, ordered[1:] != ordered[:-1], True])
-            result[index][order] = np.repeat((edges[:-1] + edges[1:] + 1) / 2, np.diff(edges))
-    return result.T
+    """Each column's ranks from 1, with ties averaged."""
+    return rankdata(values, axis=0)
 
 
 def ranked(values: Array) -> Array:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar, Self, cast
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from headwater.core.arrays import Array, blocks_of, column_means, extremes, row_blocks
+from headwater.core.arrays import Array, means_and_scales, row_blocks
 from headwater.core.errors import InputError, counted, warn
 from headwater.core.parallel import serial_blas
 from headwater.core.validation import (
@@ -190,12 +190,8 @@ class Autoencoder(ImageSeparator):
             raise InputError(
                 f"Too few rows: {counted(rows, 'sample')}, where 3 or more are needed."
             )
-        self.mean_ = column_means(data)
-        low, high = extremes(data)
-        span = float(high.max() - low.min()) or 1.0  # so that no square overflows
-        squares = sum((((block - self.mean_) / span) ** 2).sum(0) for block in blocks_of(data))
-        deviation = np.sqrt(squares / rows) * (high > low)
-        if not deviation.any():
+        self.mean_, self.scale_ = means_and_scales(data)
+        if not self.scale_.any():
             raise InputError("Every channel is constant, so there is nothing to encode.")
         if rows < _ROWS_A_UNIT * count:
             warn(
@@ -203,8 +199,7 @@ class Autoencoder(ImageSeparator):
                 f"{counted(count, 'unit')}; at least {_ROWS_A_UNIT * count:,} are advised. Give "
                 "more samples, or ask for fewer components."
             )
-        self.scale_ = span * deviation
-        self._unit = span * float(np.sqrt((deviation**2).mean()))
+        self._unit = float(np.hypot.reduce(self.scale_) / np.sqrt(features))
         self._network_kind = "image" if kind != "dense" and len(shape) > 1 else "dense"
         self._shape = shape
         self.n_features_in_ = features

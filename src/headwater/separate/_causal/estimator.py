@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from sklearn.utils import Tags
 
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, means_and_scales
 from headwater.core.criteria import Criteria
 from headwater.core.errors import InputError, counted, listing, suggestion, warn
 from headwater.core.parallel import serial_blas
@@ -209,19 +209,15 @@ class CausalICA(ImageSeparator):
         asked = self.n_components
         if asked is not None:
             asked = checked_count(asked, min(data.shape[1], MOST_VARIABLES))
-        mean = data.mean(axis=0, dtype=np.float64)
-        scale = data.std(axis=0, dtype=np.float64)
-        scale *= np.ptp(data, axis=0) > 0
+        mean, scale = means_and_scales(data)
         if not scale.any():
             raise InputError("Every channel is constant, so there is nothing to separate.")
-        # Pixels share one unit, and channels need not.
-        units = scale if len(shape) == 1 else np.full_like(scale, np.sqrt(np.mean(scale**2)))
-        blank = Reduction(tuple(shape), 1, mean, units)
+        blank = Reduction.blank(data, tuple(shape))
         standard = blank.standard(data)
 
         with serial_blas():
             entry, noise, seen = linear_subspace(
-                data, label, standard, units, asked, observed.labels()
+                data, label, standard, blank.scale, asked, observed.labels()
             )
             codes = entry.apply(data)
             if self.control is None and np.count_nonzero(np.diff(label)) > len(label) / 10:
@@ -233,7 +229,7 @@ class CausalICA(ImageSeparator):
                 rival = _nonlinear_fit(fit, blank, data, label, asked, effort, rng)
                 is_better = rival.seen < fit.seen or rival.explained > fit.explained
                 fit = rival if mixing == "nonlinear" or is_better else fit
-            self._keep(fit, standard, units)
+            self._keep(fit, standard, blank.scale)
         self.mean_ = mean
         self.scale_ = scale
         self._shape = shape

@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple, Self, final
 import numpy as np
 
 from headwater.core import eeg
-from headwater.core.arrays import Array, column_means, column_variances
+from headwater.core.arrays import Array, means_and_scales
 from headwater.core.criteria import Criteria
 from headwater.core.errors import InputError, counted, silenced
 from headwater.core.parallel import serial_blas
@@ -206,8 +206,7 @@ class ConvolutiveICA(BaseSeparator):
         rate = float(rate if self.rate is None else check_positive("rate", self.rate))
         data = self._training_data(X).compact()
         check_microphones(data.values.shape[1])
-        mean = column_means(data.values)
-        scale = np.sqrt(column_variances(data.values, mean))
+        mean, scale = means_and_scales(data.values)
         with serial_blas():
             (signals,) = without_pauses(excerpts(data, mean, scale.max() or 1.0, rate), rate)
             live = working(signals, rate, data.labels())

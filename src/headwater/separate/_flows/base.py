@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar, Self
 
 import numpy as np
 
-from headwater.core.arrays import Array, column_means, column_variances, extremes
+from headwater.core.arrays import Array, extremes, means_and_scales
 from headwater.core.errors import InputError, counted, warn
 from headwater.core.stats.whitening import Whitening, whiten
 from headwater.core.validation import MAX_CHANNELS, Observed
@@ -137,9 +137,7 @@ class FlowSeparator(BaseSeparator):
 
         codes = entry.apply(data) if codes is None else codes
         outputs = flows.forward(fit.flow, fit.params["flow"], codes)
-        self.mean_ = column_means(data)
-        (low, high) = extremes(data)
-        self.scale_ = np.sqrt(column_variances(data, self.mean_)) * (high > low)
+        self.mean_, self.scale_ = means_and_scales(data)
         self._exit, self.patterns_ = standard_form(data, self.mean_, outputs, count)
         self.mixing_kind_ = fit.kind
         self._params = fit.params

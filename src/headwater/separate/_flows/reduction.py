@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from headwater.core.arrays import Array, every, row_blocks, standardise
+from headwater.core.arrays import Array, every, means_and_scales, row_blocks, standardise
 from headwater.core.errors import InputError
 from headwater.core.stats.whitening import Whitening
 from headwater.separate._flows.frames import principal_frame
@@ -65,6 +65,14 @@ class Reduction:
     params: "Params" = None
     # Each standardised channel's variance about the decoder's surface.
     noise: Array = field(default_factory=lambda: np.ones(0))
+
+    @classmethod
+    def blank(cls, data: Array, shape: tuple[int, ...]) -> "Reduction":
+        """Untrained. Channels are standardised each on its own, and pixels all together."""
+        mean, scale = means_and_scales(data)
+        if len(shape) > 1:
+            scale[:] = np.sqrt(np.mean(scale**2))
+        return cls(shape, 1, mean, scale * (scale > 1e-12 * np.abs(mean)))
 
     @property
     def coder(self) -> "Coder":

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
-from headwater.core.arrays import Array, column_means, column_variances, standardise
+from headwater.core.arrays import Array, standardise
 from headwater.core.stats.marginals import normal_scores
 from headwater.nets.algebra import Params
 from headwater.nets.dimension import dimension
@@ -103,16 +103,6 @@ def local_rank(stack: ViewStack, rng: np.random.Generator) -> int:
     return int((np.median(strengths / strengths[:, :1], axis=0) > _THIN).sum())
 
 
-def _blank_for(view: View) -> Reduction:
-    """Channels are standardised each on its own, and pixels all together."""
-    mean = column_means(view.values)
-    variance = column_variances(view.values, mean)
-    if view.image:
-        variance[:] = variance.mean()
-    scale = np.sqrt(variance)
-    return Reduction(view.shape, 1, mean, scale * (scale > 1e-12 * np.abs(mean)))
-
-
 def _width(encoder: Params) -> int:
     """How many components it gives."""
     return len(encoder["exit"]["bias"]) // 2
@@ -137,7 +127,7 @@ class EncoderTraining:
         self.views = views
         self.anchor = anchor
         self.rng = rng
-        self.blanks = [_blank_for(view) for view in views]
+        self.blanks = [Reduction.blank(view.values, view.shape) for view in views]
         # Neighbours of one shape share compiled code.
         self.groups = [list(run) for _, run in groupby(range(len(views)), lambda k: views[k].shape)]
         self.present = np.stack([view.present for view in (*views, anchor) if view])

@@ -99,7 +99,9 @@ def _linear_and_flow(
 ) -> tuple[Trained, Trained]:
     """The best linear mixing and the best flow. If only one is wanted, it stands for both."""
     d = len(rows.take(rows.held_out[:1])["x"])
-    plan = Plan(effort.steps, 0.02)
+    # With no Jacobian in its loss, a contrastive flow learns more slowly.
+    slow = isinstance(objective, Contrastive)
+    plan = Plan(2 * effort.steps, 0.012) if slow else Plan(effort.steps, 0.02)
 
     def start(rotated: bool) -> Params:
         params = objective.init(d, rng)

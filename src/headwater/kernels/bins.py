@@ -161,7 +161,7 @@ def covariances(x: Array, weights: Array | None = None) -> Array:
 def _regression(
     first: int, last: int, x: Array, lags: Array, y: Array, weights: Array, w: Array
 ) -> None:
-    (count, d) = w.shape[1:]
+    count, d = w.shape[1:]
     frames = x.shape[3]
     rows = np.zeros((d, 2, frames), np.float32)
     scratch = np.empty((1, 2, frames), np.float32)
@@ -240,7 +240,7 @@ def _powers(w: Array, x: Array, pairs: Array, out: Array) -> None:
 
 @kernel
 def _project(first: int, last: int, x: Array, weights: Array, w: Array, power: Array) -> None:
-    (count, d) = w.shape[1:]
+    count, d = w.shape[1:]
     scratch = np.empty((1, 2, x.shape[3]), np.float32)
     rows = h.buffer(count * d)
     c = h.buffer(d * d)
@@ -376,8 +376,8 @@ def _copy(source: Array, start: int, step: int, target: Array, at: int, stride: 
 @borrower
 def _inverted(x: Array, total: Array, room: tuple[Array, ...], y: Array, outer: Array) -> None:
     """For one bin: y = Σ⁻¹ x and y yᴴ, and Σ⁻¹ in the place of `total`, which holds Σ."""
-    (d, _, frames) = x.shape
-    (c, solved, column, product) = room
+    d, _, frames = x.shape
+    c, solved, column, product = room
     width = lanes(x)
     for t in range(0, frames, width):
         _copy(total, t, frames, c, 0, width)

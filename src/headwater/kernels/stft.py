@@ -34,7 +34,7 @@ def _as_planes(spectra: Array) -> Array:
 
 def stft(signals: Array, frame: int) -> Array:
     """The spectra of (channels, samples), with silence before and after."""
-    (channels, samples) = signals.shape
+    channels, samples = signals.shape
     hop = frame // OVERLAP
     groups = -(-(samples + frame - hop) // (hop * FRAMES))
     padded = np.zeros((channels, groups * FRAMES * hop + frame - hop), np.float32)

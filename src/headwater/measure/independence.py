@@ -89,8 +89,8 @@ def hsic(first: Array, second: Array) -> HsicTest:
     The kernel is a heat kernel on ranks, cut off where its spectrum has died away, so the cost is
     linear in the rows. The null distribution is a χ² with the statistic's first three moments.
     """
-    (left, left_traces) = _rank_features(first)
-    (right, right_traces) = _rank_features(second)
+    left, left_traces = _rank_features(first)
+    right, right_traces = _rank_features(second)
     cross = np.tensordot(left, right, (2, 2)).astype(float)
     mean, square, cube = left_traces[:, :, None] * right_traces[:, None, :]
     excess = (cross**2).sum(axis=(1, 3)) / len(first) - mean

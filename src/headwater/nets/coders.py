@@ -140,9 +140,9 @@ class Patches:
 
     def _cut(self, x: Tensor) -> Tensor:
         """(pixels of a patch, patches * samples)."""
-        (rows, columns) = self.grid
+        rows, columns = self.grid
         side = self.side
-        (height, width, colours) = self.shape
+        height, width, colours = self.shape
         spare = ((0, rows * side - height), (0, columns * side - width), (0, 0), (0, 0))
         if self.colours_first:
             x = jnp.moveaxis(x.reshape(colours, height, width, -1), 0, 2)
@@ -151,9 +151,9 @@ class Patches:
         return tiles.transpose(1, 3, 4, 0, 2, 5).reshape(side * side * colours, -1)
 
     def _joined(self, patches: Tensor) -> Tensor:
-        (rows, columns) = self.grid
+        rows, columns = self.grid
         side = self.side
-        (height, width, colours) = self.shape
+        height, width, colours = self.shape
         tiles = patches.reshape(side, side, colours, rows, columns, -1).transpose(3, 0, 4, 1, 2, 5)
         whole = tiles.reshape(rows * side, columns * side, colours, -1)[:height, :width]
         whole = jnp.moveaxis(whole, 2, 0) if self.colours_first else whole

@@ -412,7 +412,7 @@ def from_interventions(
     study: CausalStudy, acyclic: Proposal, level: float, insist: bool
 ) -> Proposal:
     """The cyclic model, if it has a cycle and fits or the caller insists; else `acyclic`."""
-    (data, scale) = unit_scale(study.values)
+    data, scale = unit_scale(study.values)
     price = stats.chi2.isf(level, 1) / 2
     equations = _equations(study, data, level, price)
     if insist and not equations:

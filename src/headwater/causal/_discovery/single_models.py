@@ -293,8 +293,8 @@ def fit_graph(graph: nx.DiGraph, X: Data, *, degree: int = 1) -> SEM:
         parts[child], residuals[:, child] = _polynomial(
             values[:, child], values[:, at], picked(names, at), picked(labels, at), degree
         )
-    (noise, size) = unit_scale(residuals)
-    (data, scale) = unit_scale(values)
+    noise, size = unit_scale(residuals)
+    data, scale = unit_scale(values)
     exact = size <= 1e-9 * scale
     residuals[:, exact] = np.median(residuals[:, exact], axis=0)
     linked = dependent_noise(data, noise * ~exact, mask, np.random.default_rng(0))

@@ -25,7 +25,7 @@ _MOST_ECHO_ROWS = 48  # lags times microphones
 
 def convolved(filters: Array, signals: Array) -> Array:
     """(outputs, samples) from (inputs, samples), by overlap and add."""
-    (outputs, _, taps) = filters.shape
+    outputs, _, taps = filters.shape
     samples = signals.shape[1]
     size = fft.next_fast_len(min(samples, 7 * taps) + taps - 1, real=True)
     gains = fft.rfft(filters, size)

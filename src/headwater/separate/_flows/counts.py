@@ -180,7 +180,7 @@ def fit_counts(
     def fit(
         pairing: Pairing, scales: tuple[int, int], draws: np.random.Generator, final: bool = False
     ) -> FittedCounts:
-        (window, lag) = scales
+        window, lag = scales
         training = rows if final else rows[~held]
         x = np.vstack([_features(run, window) for run in data.runs()])
         targets = np.vstack([_smoothed(run, window) for run in data.runs()])

@@ -10,6 +10,7 @@ from typer import Argument, Exit, Option
 import headwater as hw
 from headwater.cli import options as shared
 from headwater.cli.console import present
+from headwater.cli.options import Repeated
 from headwater.core.errors import InputError, listing, warn
 
 if TYPE_CHECKING:
@@ -43,13 +44,13 @@ _FLAGS = {
 class CoarsenOptions:
     target: Annotated[str | None, Option(metavar="COLUMN", help="The effect.")] = None
     tau: Annotated[
-        list[str] | None,
+        Repeated,
         Option(
             metavar="NAME=EXPRESSION", help="A macro cause to test, as total=a+b. Can be repeated."
         ),
     ] = None
     group: Annotated[
-        list[str] | None,
+        Repeated,
         Option(
             metavar="NAME=LIST",
             help="Columns to learn one variable of; causes first. Can be repeated.",
@@ -59,11 +60,11 @@ class CoarsenOptions:
         str | None, Option(metavar="COLUMN", help="The column that names each row's intervention.")
     ] = None
     hold_out: Annotated[
-        list[str] | None,
+        Repeated,
         Option(metavar="LIST", help="Interventions to predict, not fit; by default each in turn."),
     ] = None
     acts_on: Annotated[
-        list[str] | None,
+        Repeated,
         Option(
             metavar="NAME=GROUPS",
             help="An intervention that acts directly on later groups. Can be repeated.",

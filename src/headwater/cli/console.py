@@ -8,7 +8,7 @@ import functools
 import os
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ import typer
 
 from headwater.core import render
 from headwater.core.errors import HeadwaterWarning, InputError, listing
-from headwater.core.result import Result
+from headwater.core.result import Result, Settings
 from headwater.core.storage.atomic import nearest_existing, staged_file
 from headwater.core.text import printable
 
@@ -62,7 +62,7 @@ def check_report(report: Path | None, inputs: Sequence[Path], force: bool) -> No
 def present(
     result: Result,
     title: str,
-    settings: Mapping[str, str],
+    settings: Settings,
     *,
     as_json: bool,
     report: Path | None = None,

@@ -13,7 +13,7 @@ from headwater.cli import options as shared
 from headwater.cli.console import check_outputs, present, say, warnings_so_far
 from headwater.cli.separate.command import FitOptions
 from headwater.core.errors import listing
-from headwater.core.result import Findings, Section
+from headwater.core.result import Findings, Plain, Section
 
 if TYPE_CHECKING:
     from headwater.cli.separate.pipeline import Separation
@@ -70,7 +70,7 @@ def examples(seed: int) -> Iterator[Example]:
 
 def _scores(
     truth: "Array", names: Sequence[str], sources: "Array", verdicts: Sequence[str]
-) -> list[dict[str, object]]:
+) -> list[Plain]:
     """Each component's verdict, its true source, and their correlation."""
     from scipy.optimize import linear_sum_assignment
 
@@ -83,7 +83,7 @@ def _scores(
     ]
 
 
-def _truth_section(subject: str, scores: list[dict[str, object]]) -> Section:
+def _truth_section(subject: str, scores: list[Plain]) -> Section:
     rows = [
         (str(k), str(row["verdict"]), f"{row['correlation']:.3f}", str(row["source"]))
         for k, row in enumerate(scores)

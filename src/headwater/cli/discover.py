@@ -9,12 +9,12 @@ from typer import Argument, Option
 import headwater as hw
 from headwater.cli import options as shared
 from headwater.cli.console import check_report, present
-from headwater.cli.options import on_cluster
+from headwater.cli.options import Repeated, on_cluster
 from headwater.core.errors import InputError, listing
 
 _EDGE = "An edge that must {}be there; * is any column. Can be repeated."
 TiersOption = Annotated[
-    list[str] | None,
+    Repeated,
     Option(
         metavar="LIST",
         help="A known order of the columns, earliest first, as 'age,sex;dose;outcome'. Or give "
@@ -50,7 +50,7 @@ def discover(
         str | None, Option(metavar="COLUMN", help="The column that names each row's condition.")
     ] = None,
     targets: Annotated[
-        list[str] | None,
+        Repeated,
         Option(
             metavar="CONDITION=LIST",
             help="The columns that a condition set, as drug=Mek; a file's name without its ending "
@@ -79,12 +79,8 @@ def discover(
             "equal-variance (linear, noise of one size), cyclic (with feedback), pc or fci.",
         ),
     ] = GraphMethod.auto,
-    require: Annotated[
-        list[str] | None, Option(metavar="CAUSE:EFFECT", help=_EDGE.format(""))
-    ] = None,
-    forbid: Annotated[
-        list[str] | None, Option(metavar="CAUSE:EFFECT", help=_EDGE.format("not "))
-    ] = None,
+    require: Annotated[Repeated, Option(metavar="CAUSE:EFFECT", help=_EDGE.format(""))] = None,
+    forbid: Annotated[Repeated, Option(metavar="CAUSE:EFFECT", help=_EDGE.format("not "))] = None,
     alpha: Annotated[
         float, Option(metavar="P", help="About the chance of keeping any false edge.")
     ] = 0.01,
@@ -160,7 +156,7 @@ def effect(
     on: Annotated[str, Option(metavar="COLUMN", help="The outcome.")],
     tiers: TiersOption = None,
     edge: Annotated[
-        list[str] | None,
+        Repeated,
         Option(
             metavar="CAUSE:EFFECT",
             help="An edge of the known graph; give them all. A name that is not a column is a "

@@ -9,6 +9,7 @@ from typer import Argument, Option
 import headwater as hw
 from headwater.cli import options as shared
 from headwater.cli.console import check_report, present
+from headwater.cli.options import Repeated
 from headwater.core.errors import InputError, counted
 
 
@@ -22,7 +23,7 @@ def measure(
         ),
     ],
     divergence: Annotated[
-        list[str] | None,
+        Repeated,
         Option(
             metavar="NAME",
             help="A divergence to report beside KL: hellinger (the default), tv, js, chi2, "
@@ -105,7 +106,7 @@ def compare(
     first: Annotated[str | None, Option(metavar="LIST", help=_PICK.format("first"))] = None,
     second: Annotated[str | None, Option(metavar="LIST", help=_PICK.format("second"))] = None,
     labels: Annotated[
-        list[str] | None,
+        Repeated,
         Option(
             metavar="COLUMN|FILE",
             help="The rows' names: a column, or a file with one a line, or a tokenizer's JSON. "

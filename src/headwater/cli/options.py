@@ -42,6 +42,7 @@ Files = Annotated[
         show_default=False,
     ),
 ]
+Repeated = list[str] | None  # an option that can be given several times
 Seed = Annotated[int, Option(min=0, metavar="N", help="The same seed gives the same result.")]
 Scheduler = Annotated[
     str | None,

@@ -9,7 +9,7 @@ import pandas as pd
 
 from headwater.causal.measurements import quoted
 from headwater.cli.console import check_report
-from headwater.core.arrays import Array
+from headwater.core.arrays import Arrays
 from headwater.core.errors import InputError, suggestion, warn
 from headwater.io.columns import column_labels, column_values
 from headwater.io.images import read_stack
@@ -60,7 +60,7 @@ def _condition_names(paths: Sequence[Path]) -> list[str]:
     return titles if len(set(titles)) == len(titles) else list(map(str, paths))
 
 
-def images_by_condition(paths: Sequence[Path], reading: ReadOptions) -> dict[str, Array]:
+def images_by_condition(paths: Sequence[Path], reading: ReadOptions) -> Arrays:
     """The images in each folder or array; or nothing, if these are tables."""
     stacks = {}
     for name, path in zip(_condition_names(paths), paths, strict=True):

@@ -1,7 +1,7 @@
 """The array type used in signatures, and walking over an array in blocks of rows."""
 
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -10,6 +10,9 @@ import scipy.fft
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+Arrays = dict[str, Array]  # by name
+Shape = tuple[int, ...]
+ArrayFunction = Callable[[Array], Array]
 
 _BLOCK_CELLS = 1 << 19  # 4 MiB of float64
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from numpy.linalg import inv, norm, svd
 
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, Arrays
 from headwater.core.errors import InputError, listing
 
 if TYPE_CHECKING:
@@ -243,7 +243,7 @@ def electrodes_of(names: Sequence[str]) -> list[str]:
     ]
 
 
-def montage_positions(montage: "mne.channels.DigMontage") -> dict[str, Array]:
+def montage_positions(montage: "mne.channels.DigMontage") -> Arrays:
     """In MNE's head frame, by the electrodes' names in lower case."""
     import mne
 
@@ -252,7 +252,7 @@ def montage_positions(montage: "mne.channels.DigMontage") -> dict[str, Array]:
 
 
 @cache
-def _standard_positions() -> dict[str, Array]:
+def _standard_positions() -> Arrays:
     import mne
 
     renamed = "colin27_1005" in mne.channels.get_builtin_montages()  # in newer releases of MNE

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
-import numpy as np
+from numpy.random import Generator
 
 from headwater.core.parallel import shared_change
 
@@ -98,7 +98,7 @@ def evaluating(*networks: object) -> Iterator[None]:
 
 
 @contextmanager
-def seeded(rng: np.random.Generator) -> Iterator[None]:
+def seeded(rng: Generator) -> Iterator[None]:
     """Within the block, PyTorch's draws follow from `rng`. Its own random state is put back.
 
     `rng` itself draws nothing, so its later numbers do not depend on whether PyTorch is loaded.

@@ -4,10 +4,10 @@ import json
 import platform
 import re
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from importlib.metadata import version
 
-from headwater.core.result import VERDICT_COLOURS, LimitCheck, Result, Section, plain
+from headwater.core.result import VERDICT_COLOURS, LimitCheck, Result, Section, Settings, plain
 from headwater.core.text import printable
 from headwater.core.version import __version__
 
@@ -58,7 +58,7 @@ def _wrapped(text: str, bullet: str = "") -> str:
     )
 
 
-def to_text(result: Result, settings: Mapping[str, str] | None = None) -> str:
+def to_text(result: Result, settings: Settings | None = None) -> str:
     """The summary, then each section without its figure, then the settings."""
     paragraphs = [_wrapped(result.summary)]
     for section in _all_sections(result):
@@ -112,9 +112,7 @@ def to_html(result: Result) -> str:
     return _render("result.html", result, warnings=())
 
 
-def to_page(
-    result: Result, title: str, settings: Mapping[str, str], warnings: Sequence[str] = ()
-) -> str:
+def to_page(result: Result, title: str, settings: Settings, warnings: Sequence[str] = ()) -> str:
     """A whole report: one file that needs no network."""
     versions = [f"headwater {__version__}", f"Python {platform.python_version()}"]
     versions += [f"{name} {version(name)}" for name in _LIBRARIES]

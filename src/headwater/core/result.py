@@ -11,6 +11,10 @@ from urllib.parse import quote
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+Plain = dict[str, Any]  # data for JSON, by name
+Notes = tuple[str, ...]  # sentences for the user, such as the warnings that were given
+Settings = dict[str, str]  # of a run, in words, as a report lists them
+
 # The verdicts on sources, axes, edges and effects, from the most trust to the least.
 Verdict = Literal["supported", "plausible", "ambiguous", "dependent"]
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
@@ -93,7 +97,7 @@ class Result:
         """
         return ()
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Plain:
         """The summary and every field, as plain data that is ready for JSON.
 
         Returns
@@ -124,11 +128,11 @@ class Findings(Result):
     def sections(self) -> Sequence[Section]:
         return self.parts
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Plain:
         return {"summary": self.summary, **plain(self.data)}
 
 
-def _public_fields(record: Any, *derived: str) -> dict[str, Any]:
+def _public_fields(record: Any, *derived: str) -> Plain:
     names = [item.name for item in dataclasses.fields(record) if not item.name.startswith("_")]
     return {name: plain(getattr(record, name)) for name in (*derived, *names)}
 

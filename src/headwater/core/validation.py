@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.random import Generator, default_rng
 from sklearn.utils import check_array
 
 from headwater.core import eeg
@@ -19,7 +20,7 @@ from headwater.core.storage.scratch import Spool
 
 MAX_CHANNELS = 2048
 
-RandomState = int | np.random.Generator | np.random.RandomState | None
+RandomState = int | Generator | np.random.RandomState | None
 # What a user may pass as a table: an array, a DataFrame, a tensor, an MNE recording and more.
 # The libraries that define those types are optional, so `as_observed` does the checking.
 Data = Any
@@ -263,13 +264,13 @@ def check_components(chosen: Any, count: int) -> list[int]:
     return sorted(set(map(int, picks)))
 
 
-def generator(random_state: RandomState) -> np.random.Generator:
+def generator(random_state: RandomState) -> Generator:
     """A generator from None, a seed, a `Generator` or a `RandomState`."""
     if isinstance(random_state, np.random.RandomState):
-        return np.random.default_rng(random_state.randint(2**31, size=4))
-    if random_state is None or isinstance(random_state, np.random.Generator):
-        return np.random.default_rng(random_state)
-    return np.random.default_rng(check_count("random_state", random_state, least=0))
+        return default_rng(random_state.randint(2**31, size=4))
+    if random_state is None or isinstance(random_state, Generator):
+        return default_rng(random_state)
+    return default_rng(check_count("random_state", random_state, least=0))
 
 
 # How people and programs write that a value is missing.

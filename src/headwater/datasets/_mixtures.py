@@ -4,6 +4,7 @@ from itertools import product
 from typing import NamedTuple
 
 import numpy as np
+from numpy.random import Generator
 from scipy import signal
 from scipy.stats import ortho_group
 
@@ -195,7 +196,7 @@ _LOWEST_RATE = 8000  # which still holds the highest formant
 _FINER = 4  # times the rate, for the reflections' times of arrival
 
 
-def _syllable(pitch: float, rate: float, rng: np.random.Generator) -> Array:
+def _syllable(pitch: float, rate: float, rng: Generator) -> Array:
     """A gliding vowel, which may follow a hiss."""
     samples = round(rng.uniform(0.12, 0.32) * rate)
     first, last = pitch * rng.uniform(0.8, 1.25, 2)
@@ -209,7 +210,7 @@ def _syllable(pitch: float, rate: float, rng: np.random.Generator) -> Array:
     return rng.uniform(0.4, 1) * np.concatenate(list(parts))
 
 
-def _voice(pitch: float, samples: int, rate: float, rng: np.random.Generator) -> Array:
+def _voice(pitch: float, samples: int, rate: float, rng: Generator) -> Array:
     parts = [np.zeros(round(rng.uniform(0, 0.1) * min(rate, samples)))]
     while sum(map(len, parts)) < samples:
         pause = rng.uniform(0.15, 0.5) if rng.random() < 0.25 else 0.02

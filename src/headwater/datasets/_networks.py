@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.random import Generator
 from scipy.signal import lfilter
 from scipy.stats import ortho_group
 
@@ -30,7 +31,7 @@ class Views(NamedTuple):
     views: list[Array]
 
 
-def smooth_mixing(x: Array, layers: int, rng: np.random.Generator) -> Array:
+def smooth_mixing(x: Array, layers: int, rng: Generator) -> Array:
     """Scaled rotations, with a softened leaky ReLU between each and the next."""
     d = x.shape[1]
     for layer in range(check_count("layers", layers)):
@@ -169,7 +170,7 @@ def many_views(
     return Views(z, corrupted, [smooth_mixing(c, layers, rng) for c in corrupted])
 
 
-def _recorded(x: Array, noise: float, rng: np.random.Generator) -> Array:
+def _recorded(x: Array, noise: float, rng: Generator) -> Array:
     """Bent once more and standardised, with white noise."""
     x = standardise(smooth_mixing(x, 2, rng))
     return x + check_positive("noise", noise, or_zero=True) * rng.normal(size=x.shape)
@@ -248,7 +249,7 @@ def partial_views(
 _LARGEST_SIDE = 128
 
 
-def _factors(n: int, rng: np.random.Generator) -> Array:
+def _factors(n: int, rng: Generator) -> Array:
     return rng.uniform([0.2, 0.2, 0.15, 0.0], [0.8, 0.8, 0.35, 2 / 3], (check_count("n", n, 2), 4))
 
 

@@ -1,6 +1,6 @@
 """What marks an artefact, whatever a classifier says: its events, its field and its spectrum."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
@@ -11,7 +11,7 @@ from numpy.linalg import lstsq, norm, pinv
 from scipy import fft, ndimage, signal
 
 from headwater.core import eeg
-from headwater.core.arrays import Array, cross_correlation
+from headwater.core.arrays import Array, ArrayFunction, Arrays, cross_correlation
 from headwater.core.stats.filtering import mean_power
 from headwater.core.validation import Observed
 
@@ -57,7 +57,7 @@ class Stretches:
     def rows(self, seconds: float) -> int:
         return max(round(seconds * self.rate), 1)
 
-    def filtered(self, values: Array, gain: Callable[[Array], Array]) -> Array:
+    def filtered(self, values: Array, gain: ArrayFunction) -> Array:
         """With a gain that is a function of frequency, and no shift of phase."""
         parts = []
         for part in np.split(values, self.starts[1:]):
@@ -319,7 +319,7 @@ class Sources:
         time = self.time = Stretches(info["sfreq"], data.starts, data.usable)
         self.info = info
         self.sensors = Sensors(info)
-        self.leads: dict[str, dict[str, Array]] = {"eog": {}, "ecg": {}}
+        self.leads: dict[str, Arrays] = {"eog": {}, "ecg": {}}
         for name, kind, trace in leads:
             self.leads[kind][name] = time.band(np.nan_to_num(trace), HIGHPASS)
         # (channels, components), with every type of channel scaled like the first.

@@ -16,7 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 from headwater.core import eeg
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, counted, listing
-from headwater.core.result import Result, Section, plain
+from headwater.core.result import Plain, Result, Section, plain
 from headwater.core.validation import Observed, as_observed
 from headwater.eeg import _iclabel
 from headwater.eeg._evidence import (
@@ -106,7 +106,7 @@ class Labels(Result, Sequence[Label]):
         rows = [(str(x.component), x.label, f"{x.probability:.2f}", x.evidence) for x in self]
         return [Section("", table=[("component", "label", "probability", "evidence"), *rows])]
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Plain:
         """All of it as plain data.
 
         Returns

@@ -12,7 +12,7 @@ from scipy import signal
 
 from headwater.core.arrays import Array
 from headwater.core.errors import counted, listing
-from headwater.core.result import Hyperlink, LimitCheck, Result, Section, plain
+from headwater.core.result import Hyperlink, LimitCheck, Plain, Result, Section, plain
 from headwater.eeg._evidence import Stretches
 from headwater.eeg._labels import ARTEFACTS, UNTOLD, Label
 from headwater.eeg._removal import Artefacts
@@ -22,7 +22,7 @@ from headwater.trust import purity_text
 if TYPE_CHECKING:
     from headwater.core.eeg import Recorded
 
-Record = dict[str, Any]  # of one recording, as its JSON file holds it
+Record = Plain  # of one recording, as its JSON file holds it
 
 EDITED = "The table was edited."  # the reason for a decision that the user made
 

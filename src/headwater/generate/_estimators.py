@@ -1,13 +1,13 @@
 """`hw.GAN` and `hw.Autoregressive`, which share standard units, drawing and saving."""
 
-from collections.abc import Callable
 from copy import copy
 from typing import TYPE_CHECKING, ClassVar, Self, final
 
 import numpy as np
+from numpy.random import Generator, default_rng
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, ArrayFunction, Arrays
 from headwater.core.errors import InputError, listing, warn
 from headwater.core.validation import (
     MAX_CHANNELS,
@@ -54,7 +54,7 @@ class BaseGenerator(BaseModel):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_params")
 
-    def _train(self, x: Array, data: Observed, rng: np.random.Generator) -> None:
+    def _train(self, x: Array, data: Observed, rng: Generator) -> None:
         """Set the fitted attributes, from the varying columns in standard units."""
         raise NotImplementedError
 
@@ -62,7 +62,7 @@ class BaseGenerator(BaseModel):
         """Parameters of the fitted shapes."""
         raise NotImplementedError
 
-    def _draw(self, count: int, rng: np.random.Generator) -> Array:
+    def _draw(self, count: int, rng: Generator) -> Array:
         raise NotImplementedError
 
     @property
@@ -128,7 +128,7 @@ class BaseGenerator(BaseModel):
         rows[:, live] += drawn * self.scale_[live]
         return rows
 
-    def _parameters(self) -> dict[str, Array]:
+    def _parameters(self) -> Arrays:
         from headwater.nets.flows import named
 
         return named(self._params)
@@ -183,7 +183,7 @@ class GAN(BaseGenerator):
 
     def __init__(
         self,
-        f: str | Callable[[Array], Array] = "js",
+        f: str | ArrayFunction = "js",
         *,
         alpha: float | None = None,
         beta: float | None = None,
@@ -200,7 +200,7 @@ class GAN(BaseGenerator):
         self.max_iter = max_iter
         self.random_state = random_state
 
-    def _train(self, x: Array, data: Observed, rng: np.random.Generator) -> None:
+    def _train(self, x: Array, data: Observed, rng: Generator) -> None:
         from headwater.generate._game import Game
         from headwater.measure.terms import checked_generator
         from headwater.nets.training import Plan, Rows, train
@@ -237,9 +237,9 @@ class GAN(BaseGenerator):
 
     def _blank(self) -> "Params":
         check_count("n_components", self.n_components_, most=_WIDEST)
-        return {"decoder": self._coder().init(np.random.default_rng(0))["decoder"]}
+        return {"decoder": self._coder().init(default_rng(0))["decoder"]}
 
-    def _draw(self, count: int, rng: np.random.Generator) -> Array:
+    def _draw(self, count: int, rng: Generator) -> Array:
         from headwater.nets.flows import evaluate
         from headwater.nets.reduction import decoded
 
@@ -295,7 +295,7 @@ class Autoregressive(BaseGenerator):
         self.max_iter = max_iter
         self.random_state = random_state
 
-    def _train(self, x: Array, data: Observed, rng: np.random.Generator) -> None:
+    def _train(self, x: Array, data: Observed, rng: Generator) -> None:
         from headwater.nets.training import Plan, Rows, train
 
         plan = Plan(check_count("max_iter", self.max_iter), 0.03)
@@ -325,9 +325,9 @@ class Autoregressive(BaseGenerator):
         return Masked(self._varying, self._width, gaussians)
 
     def _blank(self) -> "Params":
-        return self._network().init(np.random.default_rng(0))
+        return self._network().init(default_rng(0))
 
-    def _draw(self, count: int, rng: np.random.Generator) -> Array:
+    def _draw(self, count: int, rng: Generator) -> Array:
         from headwater.nets.flows import evaluate
 
         network = self._network()

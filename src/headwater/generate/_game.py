@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.lax import stop_gradient
+from numpy.random import Generator
 
 from headwater.measure.terms import checked_generator, critic_terms
-from headwater.nets.algebra import Batch, Params, Tensor
+from headwater.nets.algebra import Batch, Losses, Params, Tensor
 from headwater.nets.coders import Critic, Dense
 from headwater.nets.reduction import decoded
 
@@ -39,11 +40,11 @@ class Game:
     def critic(self) -> Critic:
         return Critic(self.coder.width)
 
-    def init(self, rng: np.random.Generator) -> Params:
+    def init(self, rng: Generator) -> Params:
         critic = self.critic.init(self.coder.features, rng)
         return {"decoder": self.coder.init(rng)["decoder"], "critic": critic}
 
-    def __call__(self, params: Params, batch: Batch) -> tuple[Tensor, Tensor]:
+    def __call__(self, params: Params, batch: Batch) -> Losses:
         real_noise, fake_noise = jnp.split(batch["blur"] * batch["noise"], 2)
         real = batch["x"] + real_noise
         fake = decoded(self.coder, params, batch) + fake_noise

@@ -16,7 +16,7 @@ import h5py
 import numpy as np
 import scipy.io
 
-from headwater.core.arrays import Array, blocks_of, row_blocks, walk
+from headwater.core.arrays import Array, Arrays, Shape, blocks_of, row_blocks, walk
 from headwater.core.errors import InputError, listing, suggestion, warn
 from headwater.core.storage.archive import holds_objects, read_arrays
 from headwater.core.storage.limits import check_unpacked
@@ -39,7 +39,7 @@ _RATE_NAMES = {"fs", "sr", "rate", "srate", "sfreq", "fsample", "samplerate", "s
 class Unread:
     """An array in a file, which is read only if it is chosen."""
 
-    shape: tuple[int, ...]
+    shape: Shape
     dtype: np.dtype
     read: Callable[[], Array]
     place: str = ""  # its path in an HDF5 file
@@ -325,7 +325,7 @@ def _warn_of_rounding(path: Path, recording: Recording) -> None:
         )
 
 
-def _as_stored(path: Path, recording: Recording, origin: _SourceVariables) -> dict[str, Array]:
+def _as_stored(path: Path, recording: Recording, origin: _SourceVariables) -> Arrays:
     """The variables that changed, each in its own shape and by its place in the file."""
     changed = {}
     for k, (name, old) in enumerate(origin.arrays.items()):

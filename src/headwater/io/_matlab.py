@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, Arrays
 from headwater.core.errors import InputError
 from headwater.core.storage.limits import check_unpacked, in_bytes
 
@@ -122,7 +122,7 @@ def _spliced(matrix: memoryview, new: Mapping[str, Array], order: str) -> bytes:
     return _element(_MATRIX, b"".join(whole), order)
 
 
-def _within(new: Mapping[str, Array], name: bytes) -> dict[str, Array]:
+def _within(new: Mapping[str, Array], name: bytes) -> Arrays:
     """The new values under the variable or field `name`, by the rest of their path."""
     parted = ((*path.partition("."), values) for path, values in new.items())
     return {rest: values for first, _, rest, values in parted if first == name.decode("latin-1")}

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 
 import headwater.generate as generate
 from headwater.core.errors import InputError, listing
+from headwater.core.result import Plain
 from headwater.core.storage.archive import DAMAGE, read_arrays, read_document, write_archive
 from headwater.core.validation import MAX_CHANNELS
 from headwater.core.version import __version__
@@ -24,7 +26,7 @@ _KINDS = (*_METHODS, "AutoICA", *generate.__all__)
 
 # The one migration. Files of version 1 may lack these keys of "fitted", which mean what they did
 # before they were saved. A model reads only the keys of its own kind.
-_DEFAULTS: dict[str, object] = {
+_DEFAULTS: Plain = {
     "_spatial_filters": [],  # the EEG reference and projectors are unknown
     "_rows": 0,  # linear models: the number of rows fitted is unknown
     "_row_labels": "",  # the rows had no names, or the file does not say where they were
@@ -59,7 +61,7 @@ class _NewerFileError(InputError):
 
 def _plain(value: Any) -> Any:
     """A value as JSON holds it. Neither a random generator's state nor a function is kept."""
-    if isinstance(value, np.random.Generator | np.random.RandomState):
+    if isinstance(value, Generator | np.random.RandomState):
         return None
     if callable(value):
         return "a function, which was not saved"
@@ -68,7 +70,7 @@ def _plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
 
 
-def _described(model: Estimator) -> tuple[dict[str, Any], Mapping[str, Any]]:
+def _described(model: Estimator) -> tuple[Plain, Mapping[str, Any]]:
     state = model.state()
     document = {
         "estimator": type(model).__name__,
@@ -119,7 +121,7 @@ def _check_header(document: Any, path: Path) -> None:
         )
 
 
-def _migrated(fitted: dict[str, Any]) -> dict[str, Any]:
+def _migrated(fitted: Plain) -> Plain:
     defaults = dict(_DEFAULTS)
     if "_widths" in fitted:
         views = range(len(fitted["_widths"]))
@@ -130,7 +132,7 @@ def _migrated(fitted: dict[str, Any]) -> dict[str, Any]:
     return defaults | fitted
 
 
-def _restore(document: dict[str, Any], arrays: Mapping[str, Any]) -> Any:
+def _restore(document: Plain, arrays: Mapping[str, Any]) -> Any:
     model = _estimator(document["estimator"])(**document["parameters"])
     fitted = _migrated(document["fitted"])
     if "chosen" in document:

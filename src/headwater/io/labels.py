@@ -4,10 +4,10 @@ import csv
 import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from headwater.core.errors import InputError, counted, listing, suggestion, warn
 from headwater.core.labels import by_row
+from headwater.core.result import Plain
 from headwater.core.text import read_as_text
 from headwater.io._tables.layout import tidy
 from headwater.io.columns import column_labels, label_column, row_labels, row_names
@@ -36,7 +36,7 @@ def _spelled(token: str, decoder: str) -> str:
     return token[1:] or token if token.startswith(space) else f"##{token}"
 
 
-def _tokens(tokenizer: dict[str, Any]) -> list[str]:
+def _tokens(tokenizer: Plain) -> list[str]:
     vocabulary = tokenizer["model"]["vocab"]
     if isinstance(vocabulary, list):  # pairs of a token and its score
         vocabulary = {token: k for k, (token, _) in enumerate(vocabulary)}

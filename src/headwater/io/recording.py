@@ -10,6 +10,7 @@ import numpy as np
 
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError
+from headwater.core.result import Notes
 from headwater.core.storage.scratch import by_rows
 from headwater.core.validation import check_finite, is_missing
 
@@ -63,7 +64,7 @@ class Recording:
     runs: tuple[int, ...] = (0,)
     usable: Array | None = None
     native: Any = None  # the MNE object
-    notes: tuple[str, ...] = ()
+    notes: Notes = ()
     doubts: dict[int, str] = field(default_factory=dict)  # why a column's role is a mere guess
     missing_codes: dict[int, float] = field(default_factory=dict)  # such as -999; NaN in `data`
     heading: Sequence[Sequence[str]] = ()  # a table's header and rows of units, as written

@@ -25,7 +25,7 @@ from numba.core.typing import Context, Signature
 from numba.extending import intrinsic, lower_cast, models, overload, register_model
 from numpy.typing import DTypeLike
 
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, Shape
 from headwater.kernels import helper
 
 _FEATURES = (
@@ -60,7 +60,7 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, vector.llvm)
 
 
-def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+def aligned_zeros(shape: Shape, dtype: DTypeLike) -> Array:
     """Zeros that start on a cache line, so that no vector load straddles two."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.zeros(size + 64, np.uint8)

@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from headwater.core.arrays import Array, standardise
+from headwater.core.arrays import Array, Arrays, standardise
 from headwater.core.errors import InputError, counted, listing, silenced
 from headwater.core.labels import aligned, brief, highest, index_of, labels_of
-from headwater.core.result import Result, Section
+from headwater.core.result import Notes, Plain, Result, Section
 from headwater.core.stats.marginals import ranks
 from headwater.core.validation import Data, RandomState, check_positive
 from headwater.measure._information import ACTIVE_VARIANCE, measure_active_units
@@ -102,12 +102,12 @@ class Comparison(Result):
     weakest: dict[str, float]
     matching: tuple[tuple[int, int], ...]
     correlation: Array
-    notes: tuple[str, ...]
+    notes: Notes
     pairs: tuple[Pair, ...] = ()
     names: Sequence[Sequence[str]] = ()
     factor_scores: dict[str, float] = field(default_factory=dict)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Plain:
         """The attributes, ready for JSON.
 
         Returns
@@ -172,7 +172,7 @@ def _simplest(weakest: dict[str, float], threshold: float) -> Agreement:
     return "not at all"
 
 
-def _meaning(agreement: Agreement, scores: dict[str, Array], threshold: float, alike: bool) -> str:
+def _meaning(agreement: Agreement, scores: Arrays, threshold: float, alike: bool) -> str:
     if agreement != "not at all":
         detail = {
             "order and scale": "each dimension of one is a dimension of the other",
@@ -234,7 +234,7 @@ def _compared(
         )
     plain = CrossValidated(a, b, half)
     ranked = CrossValidated(ranks(a), ranks(b), half)
-    scores: dict[str, Array] = {
+    scores: Arrays = {
         "order and scale": plain.matched_correlations(),
         "element-wise maps": ranked.matched_correlations(),
         "a linear map": plain.canonical_correlations(),

@@ -4,10 +4,10 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from headwater.core.errors import listing, warn
-from headwater.core.result import Result, Section, plain
+from headwater.core.result import Notes, Plain, Result, Section, plain
 
 
 def _json_ready(value: object) -> object:
@@ -32,12 +32,12 @@ def rounded(number: float, error: float) -> str:
 class Noted(Result):
     """A result of one line, with notes on what limits it."""
 
-    notes: tuple[str, ...]
+    notes: Notes
 
     def sections(self) -> list[Section]:
         return [Section("", points=self.notes)]
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Plain:
         """Ready for JSON, with null for infinity.
 
         Returns
@@ -83,7 +83,7 @@ class Estimate(Noted):
     monte_carlo_stderr: float = 0.0
     data_stderr: float = 0.0
     n_samples: int = 0
-    notes: tuple[str, ...] = ()
+    notes: Notes = ()
     dimensions: tuple["Estimate", ...] = ()
     log_value: float | None = None
     log_interval: tuple[float, float] | None = None

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.random import Generator
 from scipy import stats
 from sklearn.metrics import euclidean_distances
 from sklearn.neighbors import NearestNeighbors
 
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, counted, listing, silenced
-from headwater.core.result import Result, Section
+from headwater.core.result import Notes, Result, Section
 from headwater.core.validation import Data, RandomState, as_table, generator
 from headwater.measure._estimate import Estimate
 from headwater.measure._generators import NAMED
@@ -71,7 +72,7 @@ def _reached(squares: Array, real: Array, fake: Array, k: int) -> tuple[Array, A
 
 
 def precision_and_recall(
-    real: Array, fake: Array, most: int, rng: np.random.Generator
+    real: Array, fake: Array, most: int, rng: Generator
 ) -> tuple[Share, Share]:
     """The precision of Kynkäänniemi et al. (2019), and the coverage of Naeem et al. (2020).
 
@@ -172,7 +173,7 @@ class SampleComparison(Result):
     mmd: MMDTest
     wasserstein: Wasserstein | None
     bounds: dict[str, Estimate]
-    notes: tuple[str, ...]
+    notes: Notes
     _tables: tuple[Array, Array] = field(repr=False, compare=False)
 
     @property

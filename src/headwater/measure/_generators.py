@@ -14,8 +14,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import logsumexp
 
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, ArrayFunction
 from headwater.core.errors import InputError, listing, suggestion
+from headwater.core.result import Notes
 from headwater.measure._estimate import Estimate, Noted
 from headwater.measure._mixture import Mixture, Posteriors, as_mixture
 from headwater.measure._mixture.components import AnyComponents, Components, namespace
@@ -37,7 +38,7 @@ def _exp(x: Array) -> Array:
 class Generator:
     name: str
     term: Callable[..., Any]  # (log q, log p) to p f(q/p), in any library
-    slope: Callable[[Array], Array]  # log x to f'(x)
+    slope: ArrayFunction  # log x to f'(x)
     at_zero: float  # f(0)
     at_infinity: float  # f'(∞)
     # How fast RAM's bias and its random error fall with the rows N, where that is proven
@@ -381,7 +382,7 @@ class Rates(Noted):
     concentration: str | None
     log_fourth_moment: float | None
     log_largest_chi2: float | None
-    notes: tuple[str, ...]
+    notes: Notes
 
     @property
     def summary(self) -> str:

@@ -10,12 +10,13 @@ from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
+from numpy.random import Generator
 from numpy.typing import ArrayLike
 from scipy import stats
 from scipy.optimize import minimize
 from scipy.special import logsumexp, ndtri
 
-from headwater.core.arrays import Array, extremes
+from headwater.core.arrays import Array, ArrayFunction, extremes
 from headwater.core.errors import InputError, silenced, warn
 from headwater.core.pytorch import evaluating
 from headwater.core.result import Result, Section
@@ -70,7 +71,7 @@ def pointwise_contrast(jacobians: Array) -> Array:
     return np.maximum(-_log_volume(jacobians / np.where(lengths > 0, lengths, 1.0)), 0.0)
 
 
-def _over_rows(f: Callable[..., Any], jacobian: bool = False) -> Callable[[Array], Array]:
+def _over_rows(f: Callable[..., Any], jacobian: bool = False) -> ArrayFunction:
     """A JAX function of one sample, or its Jacobian, compiled for many samples in float64."""
     import jax
 
@@ -246,7 +247,7 @@ class Decoder(Protocol):
         """For each coordinate of points that belong to these rows."""
 
 
-def _cubature_draws(rows: int, pairs: int, d: int, rng: np.random.Generator) -> Array:
+def _cubature_draws(rows: int, pairs: int, d: int, rng: Generator) -> Array:
     """Nearly normal draws, (rows, 2 pairs, d), whose mean is exact for any cubic function."""
     half = np.linalg.qr(rng.normal(size=(rows, pairs, d)))[0] * np.sqrt(pairs)
     return np.hstack([half, -half])
@@ -306,7 +307,7 @@ class FunctionDecoder:
         precision: float | None,
         prior: str,
         start: ArrayLike | None,
-        rng: np.random.Generator,
+        rng: Generator,
     ) -> None:
         from headwater.nets.densities import FIXED_PRIORS
 
@@ -408,7 +409,7 @@ class ElboGap(Result):
         return estimate_sections([self.log_likelihood, self.elbo, self.gap, self.contrast])
 
 
-def _antithetic(rows: int, count: int, d: int, rng: np.random.Generator) -> Array:
+def _antithetic(rows: int, count: int, d: int, rng: Generator) -> Array:
     """Standard normal draws in opposite pairs, (rows, count, d), and stratified along each axis."""
     strata = rng.random((rows, count // 2, d)).argsort(axis=1)
     half = ndtri(np.clip((strata + rng.random(strata.shape)) / (count // 2), 1e-16, 1 - 1e-16))
@@ -420,7 +421,7 @@ def _log_normal(white: Array, log_volume: Array) -> Array:
 
 
 def _measured(
-    decoder: Decoder, rows: Array, mean: Array, std: Array, draws: int, rng: np.random.Generator
+    decoder: Decoder, rows: Array, mean: Array, std: Array, draws: int, rng: Generator
 ) -> list[Array]:
     """The proposal is the Laplace approximation, with a wider one and the encoder's as guards."""
     n, d = mean.shape

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy import special
@@ -12,7 +12,7 @@ from scipy import special
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, counted, listing, warn
 from headwater.core.parallel import serial_blas
-from headwater.core.result import Result, Section
+from headwater.core.result import Notes, Plain, Result, Section
 from headwater.core.validation import RandomState, as_sequence, check_positive, generator
 from headwater.measure._divergence import Curve, curve, measure_divergence
 from headwater.measure._estimate import Estimate, estimate_sections, with_warnings
@@ -396,7 +396,7 @@ class LatentSpace(Result):
     dimensions: int
     estimates: dict[str, Estimate]
     rates: dict[str, Rates]
-    notes: tuple[str, ...]
+    notes: Notes
     _curve: Callable[[], Curve] = field(repr=False, compare=False)  # run only for a figure
 
     @property
@@ -435,7 +435,7 @@ class LatentSpace(Result):
             Section("Proven rates in the number of rows N" if proven else "", points=proven),
         ]
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Plain:
         """Ready for JSON, with each estimate under its own key.
 
         Returns

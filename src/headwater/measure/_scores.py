@@ -11,6 +11,7 @@ from operator import attrgetter
 
 import numpy as np
 import pandas as pd
+from numpy.random import Generator
 from numpy.typing import ArrayLike
 from scipy import stats
 from scipy.optimize import linear_sum_assignment
@@ -434,9 +435,7 @@ def _concentration(importance: Array) -> float:
     return float(np.average(1 - spread, weights=totals[totals > 0]))
 
 
-def _forests(
-    codes: Array, factors: Array, is_discrete: Array, kept: Array, rng: np.random.Generator
-) -> DCI:
+def _forests(codes: Array, factors: Array, is_discrete: Array, kept: Array, rng: Generator) -> DCI:
     """scikit-learn's trees round to float32 and have absolute tolerances, so give them ranks."""
     from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 

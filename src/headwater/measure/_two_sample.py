@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.spatial.distance import cdist, pdist
 
-from headwater.core.arrays import Array, row_blocks
+from headwater.core.arrays import Array, ArrayFunction, row_blocks
 from headwater.core.errors import InputError, counted, listing, silenced, warn
 from headwater.core.progress import progress
 from headwater.core.pytorch import evaluating, seeded
@@ -80,7 +80,7 @@ def two_samples(
     return x, y
 
 
-def _clipper(points: Array) -> Callable[[Array], Array]:
+def _clipper(points: Array) -> ArrayFunction:
     """Pull each column's outliers in to the range of the rest, and centre it."""
     outliers = outlying_cells(points)
     centre = np.median(points, axis=0)
@@ -207,7 +207,7 @@ class ClassifierBound(Estimate):
     log_ratio: Callable[[Data], Array] = field(repr=False, compare=False)
 
 
-def _fit_ratio(x: Array, y: Array, rng: np.random.Generator) -> Callable[[Array], Array]:
+def _fit_ratio(x: Array, y: Array, rng: np.random.Generator) -> ArrayFunction:
     """log q/p from whichever classifier has the best loss on rows that it was not fitted on."""
     from sklearn.ensemble import HistGradientBoostingClassifier
     from sklearn.linear_model import LogisticRegression
@@ -472,7 +472,7 @@ class WassersteinBound(Estimate):
     lipschitz: float
 
 
-def _steepest(decode: Callable[[Array], Array], points: Array) -> float:
+def _steepest(decode: ArrayFunction, points: Array) -> float:
     """The largest singular value of the decoder's Jacobian at these points."""
     steps = 1e-2 * np.eye(points.shape[1])
     slopes = (np.subtract(*np.split(decode(np.vstack([z + steps, z - steps])), 2)) for z in points)

@@ -14,10 +14,11 @@ import jax.numpy as jnp
 Tensor = Any
 Params = Any  # nested dictionaries and lists of tensors
 Batch = Mapping[str, Tensor]  # arrays by name, with samples along the last axis of each
+Losses = tuple[Tensor, Tensor]  # each sample's loss, and its penalty
 
 
 class Objective(Hashable, Protocol):
-    def __call__(self, params: Params, batch: Batch) -> tuple[Tensor, Tensor]:
+    def __call__(self, params: Params, batch: Batch) -> Losses:
         """For each sample: the loss, and its penalty, which is weighted and then added to it."""
 
 

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.random import Generator
 from scipy.special import ndtri
 
 from headwater.core.arrays import Array
-from headwater.nets.algebra import Batch, Params, Tensor
+from headwater.nets.algebra import Batch, Losses, Params, Tensor
 from headwater.nets.coders import _apply, _bend, _first, _layer, _residual, _stack
 from headwater.nets.flows import evaluate
 from headwater.nets.training import Plan, Rows, train
@@ -35,7 +36,7 @@ class Masked:
     width: int
     gaussians: int
 
-    def init(self, rng: np.random.Generator) -> Params:
+    def init(self, rng: Generator) -> Params:
         d = self.features
         w = self.width
         k = self.gaussians
@@ -61,7 +62,7 @@ class Masked:
         std = _NARROWEST + jax.nn.softplus(out[:, 2])
         return jax.nn.log_softmax(out[:, 0], axis=1), out[:, 1] + shift[:, None], std
 
-    def __call__(self, params: Params, batch: Batch) -> tuple[Tensor, Tensor]:
+    def __call__(self, params: Params, batch: Batch) -> Losses:
         log_weight, mean, std = self.mixtures(params, batch["x"])
         terms = log_weight + jax.scipy.stats.norm.logpdf(batch["x"][:, None], mean, std)
         loss = -jax.nn.logsumexp(terms, axis=1).sum(axis=0)
@@ -85,7 +86,7 @@ class Masked:
         return jax.lax.fori_loop(0, self.features, fill, jnp.zeros_like(batch["normal"]))
 
 
-def learn_darmois(x: Array, rng: np.random.Generator) -> tuple[Array, RowMap, RowMap]:
+def learn_darmois(x: Array, rng: Generator) -> tuple[Array, RowMap, RowMap]:
     """Darmois's sources of the rows; then the mixing and the unmixing, as functions of one row."""
     mean = x.mean(axis=0)
     scale = x.std(axis=0)

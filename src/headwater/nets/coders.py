@@ -9,12 +9,13 @@ from math import ceil, prod
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.random import Generator
 
 from headwater.core.arrays import Array
 from headwater.nets.algebra import Batch, Params, Tensor
 
 
-def _layer(outputs: int, inputs: int, rng: np.random.Generator, gain: float = 1.0) -> Params:
+def _layer(outputs: int, inputs: int, rng: Generator, gain: float = 1.0) -> Params:
     """Weights are kept at the scale of 1 whatever the fan-in, so that one rate suits them all."""
     return {"weight": gain * rng.normal(size=(outputs, inputs)), "bias": np.zeros((outputs, 1))}
 
@@ -28,7 +29,7 @@ def _bend(x: Tensor) -> Tensor:
     return x * (1 + x * jax.lax.rsqrt(1 + x * x)) / 2
 
 
-def _stack(width: int, depth: int, rng: np.random.Generator) -> list[Params]:
+def _stack(width: int, depth: int, rng: Generator) -> list[Params]:
     return [_layer(width, width, rng) for _ in range(depth)]
 
 
@@ -38,7 +39,7 @@ def _residual(layers: list[Params], hidden: Tensor) -> Tensor:
     return hidden
 
 
-def _first(width: int, inputs: int, rng: np.random.Generator) -> Params:
+def _first(width: int, inputs: int, rng: Generator) -> Params:
     return _layer(width, inputs, rng) | {"bias": rng.normal(size=(width, 1))}
 
 
@@ -56,7 +57,7 @@ class Dense:
         """How many rows a step takes."""
         return 256 if self.features <= 512 else 64
 
-    def init(self, rng: np.random.Generator) -> Params:
+    def init(self, rng: Generator) -> Params:
         d = self.latent
         w = self.width
         return {
@@ -117,7 +118,7 @@ class Patches:
         offsets = np.indices(self.grid).reshape(2, -1) - (np.array(self.grid)[:, None] - 1) / 2
         return offsets * (12**0.5 / max(self.grid))
 
-    def init(self, rng: np.random.Generator) -> Params:
+    def init(self, rng: Generator) -> Params:
         d = self.latent
         w = self.width
         pixels = self.side**2 * self.shape[2]
@@ -197,7 +198,7 @@ class Critic:
 
     width: int = 64
 
-    def init(self, d: int, rng: np.random.Generator) -> Params:
+    def init(self, d: int, rng: Generator) -> Params:
         w = self.width
         return {
             "first": _first(w, d, rng),

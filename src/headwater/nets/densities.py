@@ -11,6 +11,7 @@ from typing import Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.random import Generator
 
 from headwater.core.arrays import Array
 from headwater.nets.algebra import Batch, Params, Tensor
@@ -25,7 +26,7 @@ _LAPLACE_SCALE = 0.5**0.5  # which gives variance 1
 
 
 class Density(Hashable, Protocol):
-    def init(self, d: int, rng: np.random.Generator) -> Params: ...
+    def init(self, d: int, rng: Generator) -> Params: ...
 
     def log_prob(self, params: Params, y: Tensor, given: Batch) -> Tensor: ...
 
@@ -33,7 +34,7 @@ class Density(Hashable, Protocol):
 class _FixedDensity:
     """One with no parameters to learn."""
 
-    def init(self, d: int, rng: np.random.Generator) -> Params:
+    def init(self, d: int, rng: Generator) -> Params:
         return {}
 
 
@@ -44,7 +45,7 @@ class Normal(_FixedDensity):
     def log_prob(self, params: Params, y: Tensor, given: Batch) -> Tensor:
         return -(y**2 + np.log(2 * np.pi).item()) / 2
 
-    def sample(self, params: Params, d: int, n: int, rng: np.random.Generator) -> Array:
+    def sample(self, params: Params, d: int, n: int, rng: Generator) -> Array:
         return rng.normal(size=(d, n))
 
 
@@ -57,7 +58,7 @@ class Plateaus:
 
     count: int = 4
 
-    def init(self, d: int, rng: np.random.Generator) -> Params:
+    def init(self, d: int, rng: Generator) -> Params:
         shape = (d, self.count, 1)
         place = np.linspace(-1, 1, self.count)[:, None]
         return {
@@ -80,7 +81,7 @@ class Plateaus:
         divisor = (near + far) * (1 + jnp.exp(-beyond - 2 * half / blur))
         return jnp.log((level * jnp.exp(least[:, None] - outside) / divisor).sum(axis=1)) - least
 
-    def sample(self, params: Params, d: int, n: int, rng: np.random.Generator) -> Array:
+    def sample(self, params: Params, d: int, n: int, rng: Generator) -> Array:
         which = (params["weight"] + rng.gumbel(size=(d, self.count, n))).argmax(axis=1)
         centre, width, blur = (
             np.take_along_axis(params[name][..., 0], which, 1)
@@ -119,7 +120,7 @@ class Conditioned(_Modulated):
     covariates: int
     width: int = 32
 
-    def init(self, d: int, rng: np.random.Generator) -> Params:
+    def init(self, d: int, rng: Generator) -> Params:
         params = {"base": self.base.init(d, rng), "table": np.zeros((2 * d, self.labels))}
         if self.covariates:
             params |= {
@@ -150,7 +151,7 @@ class GivenPast(_Modulated):
     lags: int
     width: int = 6
 
-    def init(self, d: int, rng: np.random.Generator) -> Params:
+    def init(self, d: int, rng: Generator) -> Params:
         return {
             "base": self.base.init(d, rng),
             "slope": np.zeros((d, self.lags, 1)),
@@ -175,7 +176,7 @@ class Laplace(_FixedDensity):
     def log_prob(self, params: Params, y: Tensor, given: Batch) -> Tensor:
         return -jnp.abs(y) / _LAPLACE_SCALE - np.log(2 * _LAPLACE_SCALE).item()
 
-    def sample(self, params: Params, d: int, n: int, rng: np.random.Generator) -> Array:
+    def sample(self, params: Params, d: int, n: int, rng: Generator) -> Array:
         return rng.laplace(scale=_LAPLACE_SCALE, size=(d, n))
 
 
@@ -187,7 +188,7 @@ class Box(_FixedDensity):
         walls = (jax.nn.log_sigmoid((_HALF_WIDTH + side) / _BLUR) for side in (y, -y))
         return sum(walls) - np.log(2 * _HALF_WIDTH).item()
 
-    def sample(self, params: Params, d: int, n: int, rng: np.random.Generator) -> Array:
+    def sample(self, params: Params, d: int, n: int, rng: Generator) -> Array:
         return rng.uniform(-_HALF_WIDTH, _HALF_WIDTH, (d, n)) + rng.logistic(0, _BLUR, (d, n))
 
 
@@ -198,7 +199,7 @@ class WithNoise:
     base: Density
     sources: int
 
-    def init(self, d: int, rng: np.random.Generator) -> Params:
+    def init(self, d: int, rng: Generator) -> Params:
         return self.base.init(self.sources, rng)
 
     def log_prob(self, params: Params, y: Tensor, given: Batch) -> Tensor:

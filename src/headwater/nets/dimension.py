@@ -11,11 +11,12 @@ from math import ceil
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.random import Generator, default_rng
 from sklearn.utils.extmath import randomized_svd
 
 from headwater.core.arrays import Array, every, standardise
 from headwater.core.stats.marginals import looks_gaussian
-from headwater.nets.algebra import Batch, Params, Tensor, jacobians
+from headwater.nets.algebra import Batch, Losses, Params, Tensor, jacobians
 from headwater.nets.coders import Dense
 from headwater.nets.flows import evaluate
 from headwater.nets.training import Plan, Rows, train
@@ -54,7 +55,7 @@ class _Denoising:
         correction = self.network.decode(params, inputs) * level * jnp.sqrt(variance / total)
         return x * variance / total + correction
 
-    def __call__(self, params: Params, batch: Batch) -> tuple[Tensor, Tensor]:
+    def __call__(self, params: Params, batch: Batch) -> Losses:
         x = batch["x"]
         level = batch["level"]
         error = (self.cleaned(params, x + level * batch["noise"], level) - x) / level
@@ -68,10 +69,10 @@ class _Denoising:
 def _spectra(contents: bytes, d: int) -> Array:
     """(levels, directions): the median eigenvalues of the denoiser's Jacobian, largest first."""
     x = np.frombuffer(contents).reshape(-1, d)
-    rng = np.random.default_rng(0)
+    rng = default_rng(0)
     model = _Denoising(Dense(d, d + 1, 96))
 
-    def noise(count: int, draws: np.random.Generator) -> Batch:
+    def noise(count: int, draws: Generator) -> Batch:
         level = np.exp(draws.uniform(np.log(0.04), np.log(0.4), (1, count)))
         return {"noise": draws.standard_normal((d, count), np.float32), "level": level}
 

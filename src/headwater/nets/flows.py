@@ -9,8 +9,9 @@ from typing import TypeVar
 
 import jax
 import numpy as np
+from numpy.random import Generator
 
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, Arrays
 from headwater.nets.algebra import Batch, Objective, Params, Tensor
 from headwater.nets.layers import Chain, Conformal, Fixed, Layer, Linear, Monotone, Ridges
 
@@ -30,7 +31,7 @@ POST_NONLINEAR = Chain((Monotone(25), Fixed(), Linear()))
 NONLINEAR_PARTS = ("gain",)
 
 
-def scrambled(params: Params, rng: np.random.Generator) -> Params:
+def scrambled(params: Params, rng: Generator) -> Params:
     """A free-form flow that bends at random."""
     return [
         layer | {"gain": 0.1 * rng.normal(size=layer["gain"].shape)} if "gain" in layer else layer
@@ -104,7 +105,7 @@ def _name(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
-def named(params: Params) -> dict[str, Array]:
+def named(params: Params) -> Arrays:
     """Every array by its path, such as "flow.2.gain"."""
     return {_name(path): np.asarray(leaf) for path, leaf in jax.tree.flatten_with_path(params)[0]}
 

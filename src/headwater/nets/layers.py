@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.lax import stop_gradient
+from numpy.random import Generator
 
 from headwater.nets.algebra import Params, Tensor, identity_for, invert, product
 
@@ -22,7 +23,7 @@ class Mapped(NamedTuple):
 
 
 class Layer(Protocol):
-    def init(self, d: int, rng: np.random.Generator) -> Params: ...
+    def init(self, d: int, rng: Generator) -> Params: ...
 
     def apply(self, params: Params, x: Tensor) -> Mapped: ...
 
@@ -33,7 +34,7 @@ class Layer(Protocol):
 class Fixed:
     """An affine map that training leaves alone: where a simpler solution goes."""
 
-    def init(self, d: int, rng: np.random.Generator) -> Params:
+    def init(self, d: int, rng: Generator) -> Params:
         return self.of(np.eye(d), np.zeros(d))
 
     @staticmethod
@@ -52,7 +53,7 @@ class Fixed:
 class Linear:
     """An affine map, held as triangular factors with a positive diagonal."""
 
-    def init(self, d: int, rng: np.random.Generator) -> Params:
+    def init(self, d: int, rng: Generator) -> Params:
         return {"factors": np.zeros((d, d)), "shift": np.zeros(d)}
 
     def _matrix(self, params: Params) -> Tensor:
@@ -79,7 +80,7 @@ class Monotone:
 
     knots: int = 25
 
-    def init(self, d: int, rng: np.random.Generator) -> Params:
+    def init(self, d: int, rng: Generator) -> Params:
         return self.at(np.tile(np.linspace(-3, 3, self.knots), (d, 1)))
 
     @staticmethod
@@ -129,7 +130,7 @@ class Monotone:
 class Conformal:
     """The Möbius map (x - c|x|²) / (1 - 2c·x + |c|²|x|²), which has one pole, at c / |c|²."""
 
-    def init(self, d: int, rng: np.random.Generator) -> Params:
+    def init(self, d: int, rng: Generator) -> Params:
         return {"bend": np.zeros(d)}
 
     def apply(self, params: Params, x: Tensor) -> Mapped:
@@ -155,7 +156,7 @@ class Ridges:
 
     width: int = 32
 
-    def init(self, d: int, rng: np.random.Generator) -> Params:
+    def init(self, d: int, rng: Generator) -> Params:
         return {
             "direction": rng.normal(size=(self.width, d)) / np.sqrt(d),
             "offset": 0.7 * rng.normal(size=self.width),
@@ -220,7 +221,7 @@ class Chain:
 
     layers: tuple[Layer, ...]
 
-    def init(self, d: int, rng: np.random.Generator) -> Params:
+    def init(self, d: int, rng: Generator) -> Params:
         return [layer.init(d, rng) for layer in self.layers]
 
     def apply(self, params: Params, x: Tensor) -> Mapped:

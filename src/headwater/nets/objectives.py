@@ -9,9 +9,11 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.random import Generator
 
 from headwater.nets.algebra import (
     Batch,
+    Losses,
     Params,
     Tensor,
     identity_for,
@@ -57,10 +59,10 @@ class Likelihood:
     penalised: bool = False
     distortion: bool = False
 
-    def init(self, d: int, rng: np.random.Generator) -> Params:
+    def init(self, d: int, rng: Generator) -> Params:
         return {"flow": self.flow.init(d, rng), "density": self.density.init(d, rng)}
 
-    def __call__(self, params: Params, batch: Batch) -> tuple[Tensor, Tensor]:
+    def __call__(self, params: Params, batch: Batch) -> Losses:
         (y, logdet, jacobian), given = unmix(self.flow, params["flow"], batch)
         loss = -self.density.log_prob(params["density"], y, given).sum(axis=0) - logdet
         if not self.penalised:
@@ -81,7 +83,7 @@ class LowRank:
     curves: Layer
     density: Density
 
-    def __call__(self, params: Params, batch: Batch) -> tuple[Tensor, Tensor]:
+    def __call__(self, params: Params, batch: Batch) -> Losses:
         y, logdet, _ = self.curves.apply(params["curves"], batch["x"])
         y = y - params["centre"]
         mixing = params["mixing"]
@@ -107,7 +109,7 @@ class Contrastive:
     draws: int = 4
     width: int = 32
 
-    def init(self, d: int, rng: np.random.Generator) -> Params:
+    def init(self, d: int, rng: Generator) -> Params:
         return {
             "flow": self.flow.init(d, rng),
             "density": self.density.init(d, rng),
@@ -117,7 +119,7 @@ class Contrastive:
             "outer": np.zeros(self.width),
         }
 
-    def __call__(self, params: Params, batch: Batch) -> tuple[Tensor, Tensor]:
+    def __call__(self, params: Params, batch: Batch) -> Losses:
         (y, _, _), given = unmix(self.flow, params["flow"], batch)
         marginal = Plateaus().log_prob(params["marginal"], y, {})
         hidden = jnp.tanh(params["inner"] @ jnp.concatenate([y, marginal + 1]) + params["bias"])

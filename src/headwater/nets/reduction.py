@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
-from headwater.nets.algebra import Batch, Params, Tensor, identity_for, invert, jacobians
+from headwater.nets.algebra import Batch, Losses, Params, Tensor, identity_for, invert, jacobians
 from headwater.nets.coders import Coder, Dense, drawn, posterior
 from headwater.nets.objectives import Contrastive, Likelihood
 
@@ -58,7 +58,7 @@ class Reduced:
     coder: Coder
     inner: Likelihood | Contrastive
 
-    def __call__(self, params: Params, batch: Batch) -> tuple[Tensor, Tensor]:
+    def __call__(self, params: Params, batch: Batch) -> Losses:
         x = batch["x"]
         inner = self.inner
         mean, logvar = posterior(self.coder, params, x)
@@ -86,7 +86,7 @@ class Completed:
 
     coder: Coder
 
-    def __call__(self, params: Params, batch: Batch) -> tuple[Tensor, Tensor]:
+    def __call__(self, params: Params, batch: Batch) -> Losses:
         known = batch["known"]
         mean, logvar = (part[len(known) :] for part in posterior(self.coder, params, batch["x"]))
         z = jnp.concatenate([known, drawn(mean, logvar, batch)])
@@ -115,7 +115,7 @@ class SplitCells:
 
     coder: Dense
 
-    def __call__(self, params: Params, batch: Batch) -> tuple[Tensor, Tensor]:
+    def __call__(self, params: Params, batch: Batch) -> Losses:
         seen = batch["noise"] > 0
         windows = jnp.tile(seen, (len(batch["x"]) // len(seen), 1))
         first = ball_codes(self.coder, params, {"x": 2 * batch["x"] * windows})

@@ -12,8 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from numpy.random import Generator, default_rng
 
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, Arrays
 from headwater.core.parallel import fan_out
 from headwater.core.progress import progress
 from headwater.core.storage.archive import Checkpoint
@@ -96,10 +97,10 @@ class Rows:
     held_out: Array
     batch: int = 256
     # Random inputs for so many rows, such as an encoder's noise.
-    noise: Callable[[int, np.random.Generator], Batch] | None = None
+    noise: Callable[[int, Generator], Batch] | None = None
 
     @classmethod
-    def split(cls, take: Take, usable: Array, rng: np.random.Generator) -> "Rows":
+    def split(cls, take: Take, usable: Array, rng: Generator) -> "Rows":
         """Hold out one short block of every ten, since neighbouring rows may be near copies."""
         length = int(np.clip(len(usable) // 400, 1, 64))
         block = np.arange(len(usable)) // length
@@ -108,19 +109,19 @@ class Rows:
         return cls(take, usable[~held], rng.permutation(usable[held])[:_MOST_HELD_OUT])
 
     @classmethod
-    def of(cls, table: Array, rng: np.random.Generator) -> "Rows":
+    def of(cls, table: Array, rng: Generator) -> "Rows":
         """All the rows of a table, as "x"."""
         return cls.split(lambda numbers: {"x": table[numbers].T}, np.arange(len(table)), rng)
 
     def with_noise(self, batch: int, **sizes: int) -> "Rows":
         """In batches of this size, with so many standard normal draws a row under each name."""
 
-        def noise(count: int, rng: np.random.Generator) -> Batch:
+        def noise(count: int, rng: Generator) -> Batch:
             return {name: rng.standard_normal((d, count), np.float32) for name, d in sizes.items()}
 
         return replace(self, batch=batch, noise=noise)
 
-    def stacked(self, numbers: Array, rng: np.random.Generator) -> dict[str, Array]:
+    def stacked(self, numbers: Array, rng: Generator) -> Arrays:
         """The batches of one compiled call, from these rows, repeated if they are too few."""
         count = RUN * self.batch
         parts = {**self.take(np.resize(numbers, count))}
@@ -147,7 +148,7 @@ class Plan:
     def shortened(self, share: float) -> "Plan":
         return replace(self, steps=ceil(share * self.steps))
 
-    def ramped(self, share: Array) -> dict[str, Array]:
+    def ramped(self, share: Array) -> Arrays:
         """Their values once these shares of the steps are done."""
         along = np.minimum(share / _RAMPS_END, 1)
         return {name: (a + (b - a) * along).astype(np.float32) for name, a, b in self.ramps}
@@ -175,13 +176,13 @@ class _Position:
     # Of the checks so far. The start is no yardstick: it may have cooled down in an earlier run.
     lowest: float = _DIVERGED
 
-    def save(self, checkpoint: Checkpoint, rng: np.random.Generator) -> None:
+    def save(self, checkpoint: Checkpoint, rng: Generator) -> None:
         draws = json.dumps(rng.bit_generator.state, default=np.ndarray.tolist)
         arrays = {str(k): leaf for k, leaf in enumerate(jax.tree.leaves(self.state))}
         counts = [self.rate, self.done, self.taken, self.stalled, self.lowest]
         checkpoint.write({"counts": counts, "draws": draws}, {"best": self.best, **arrays})
 
-    def resumed(self, checkpoint: Checkpoint, rng: np.random.Generator) -> "_Position":
+    def resumed(self, checkpoint: Checkpoint, rng: Generator) -> "_Position":
         saved = checkpoint.read()
         if saved is None:
             return self
@@ -206,9 +207,7 @@ def _inputs(settings: str, start: Array, rows: Rows) -> Iterator[str | Array]:
             yield from rows.take(numbers[first : first + RUN * rows.batch]).values()
 
 
-def train(
-    objective: Objective, params: Params, rows: Rows, plan: Plan, rng: np.random.Generator
-) -> Trained:
+def train(objective: Objective, params: Params, rows: Rows, plan: Plan, rng: Generator) -> Trained:
     """The parameters with the best held-out objective, which may be those given.
 
     A step whose gradient is not finite is skipped. If the held-out objective is not finite,
@@ -222,7 +221,7 @@ def train(
         [np.size(leaf) for _, leaf in leaves],
     ).astype(np.float32)
     # Every run meets the same noise on held-out rows, so that their objectives can be compared.
-    held = rows.stacked(rows.held_out, np.random.default_rng(0)) | plan.ramped(np.ones(RUN))
+    held = rows.stacked(rows.held_out, default_rng(0)) | plan.ramped(np.ones(RUN))
 
     def run(state: _State, batches: Batch, count: int, rates: Array) -> tuple[_State, Array]:
         settings = (np.int32(count), rates.astype(np.float32), free, np.float32(plan.strength))
@@ -276,9 +275,9 @@ def train(
 
 
 def side_by_side(
-    task: Callable[[T, np.random.Generator], R],
+    task: Callable[[T, Generator], R],
     items: Sequence[T],
-    rng: np.random.Generator,
+    rng: Generator,
     label: str,
 ) -> list[R]:
     """The task for each item, with a generator of its own."""
@@ -291,7 +290,7 @@ def train_each(
     starts: Sequence[Params],
     rows: Rows,
     plan: Plan,
-    rng: np.random.Generator,
+    rng: Generator,
 ) -> list[Trained]:
     """Train the starts side by side. The best held-out objective comes first."""
     results = side_by_side(
@@ -301,7 +300,7 @@ def train_each(
 
 
 def train_best(
-    objective: Objective, starts: Sequence[Params], rows: Rows, plan: Plan, rng: np.random.Generator
+    objective: Objective, starts: Sequence[Params], rows: Rows, plan: Plan, rng: Generator
 ) -> Trained:
     """The best restart by held-out objective. All train briefly, and the best quarter in full."""
     if len(starts) > 1:

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.random import Generator
 
 from headwater.nets import NOISE_FLOOR
-from headwater.nets.algebra import Batch, Params, Tensor, identity_for
+from headwater.nets.algebra import Batch, Losses, Params, Tensor, identity_for
 from headwater.nets.coders import Coder, Dense
 from headwater.nets.layers import Layer
 
@@ -24,7 +25,7 @@ class PairedMixture:
 
     count: int = 8
 
-    def init(self, views: int, d: int, rng: np.random.Generator) -> Params:
+    def init(self, views: int, d: int, rng: Generator) -> Params:
         shape = (self.count, d, 1)
         centres = np.linspace(-1.3, 1.3, self.count)[:, None, None] + 0.1 * rng.normal(size=shape)
         return {
@@ -58,7 +59,7 @@ class Shared:
 
     count: int
 
-    def init(self, views: int, d: int, rng: np.random.Generator) -> Params:
+    def init(self, views: int, d: int, rng: Generator) -> Params:
         shape = (self.count, d, 1)
         logits = np.zeros(shape)
         log_deviations = logits + np.linspace(-0.9, 0.1, self.count)[:, None, None]
@@ -91,7 +92,7 @@ class JointLikelihood:
     flow: Layer
     density: PairedMixture | Shared
 
-    def __call__(self, params: Params, batch: Batch) -> tuple[Tensor, Tensor]:
+    def __call__(self, params: Params, batch: Batch) -> Losses:
         def unmix(view: tuple[Params, Tensor]) -> tuple[Tensor, Tensor]:
             value, logdet, _ = self.flow.apply(*view)
             return value, logdet + jnp.zeros_like(value[0])
@@ -120,7 +121,7 @@ class Agreement:
     width: int = 8
     rank: int = 4
 
-    def init(self, views: int, d: int, rng: np.random.Generator) -> Params:
+    def init(self, views: int, d: int, rng: Generator) -> Params:
         shape = (views, d, self.width)
         outer = rng.normal(size=(views, d, self.rank + 1, self.width))
         return {
@@ -180,7 +181,7 @@ class EncodedViews:
     coders: tuple[Coder, ...]
     density: Agreement = Agreement()
 
-    def __call__(self, params: Params, batch: Batch) -> tuple[Tensor, Tensor]:
+    def __call__(self, params: Params, batch: Batch) -> Losses:
         def encoded(k: int, coder: Coder) -> Tensor:
             group = (params["views"][k], batch[f"x{k}"])
             return jax.lax.map(lambda view: coder.encode(*view)[: coder.latent], group)
@@ -207,7 +208,7 @@ class UnmixedViews:
     partner: Dense | None = None
     density: Agreement = Agreement()
 
-    def __call__(self, params: Params, batch: Batch) -> tuple[Tensor, Tensor]:
+    def __call__(self, params: Params, batch: Batch) -> Losses:
         y = jax.lax.map(lambda view: self.flow.apply(*view).value, (params["flow"], batch["x"]))
         if self.partner:
             y = y.at[1].add(self.partner.decode(params["partner"], y[1]))

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from headwater.core.arrays import Array, standardise
+from headwater.core.arrays import Array, Shape, standardise
 from headwater.core.errors import InputError
 from headwater.core.validation import Data, Observed
 from headwater.plot import panels
@@ -84,7 +84,7 @@ def sensors(model: Any, X: Data, *, figure: Figure | None = None) -> Figure:
 
 
 def image_sheet(
-    shape: tuple[int, ...], rows: Array, like: Array, names: Sequence[str], figure: Figure | None
+    shape: Shape, rows: Array, like: Array, names: Sequence[str], figure: Figure | None
 ) -> Figure:
     """Flat images, (rows, columns, values), side by side and shaded over the range of `like`."""
     (height, width, colours), first = image_layout(shape)

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from numpy.random import default_rng
 
 from headwater.core.arrays import Array
 from headwater.core.text import printable
@@ -37,7 +37,7 @@ def fixed_layout(figure: Figure, **margins: float) -> None:
 
 def thinned(rows: Array, most: int) -> Array:
     """No more points than are worth drawing, and the same ones each time."""
-    return rows[np.random.default_rng(0).permutation(len(rows))[:most]]
+    return rows[default_rng(0).permutation(len(rows))[:most]]
 
 
 def tidy(axes: Axes, title: str = "", xlabel: str = "", ylabel: str = "") -> None:

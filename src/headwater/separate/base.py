@@ -13,7 +13,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from headwater.core import eeg
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, Arrays, Shape
 from headwater.core.criteria import Criteria
 from headwater.core.errors import HeadwaterWarning, InputError, counted, warn
 from headwater.core.shards import Shards, with_known_shape
@@ -58,7 +58,7 @@ class BaseModel(BaseEstimator):
     def refit(self, data: Observed, side: Any, seed: int) -> Self:
         return self._unfitted().set_params(random_state=seed).fit(data, side)
 
-    def _parameters(self) -> dict[str, Array]:
+    def _parameters(self) -> Arrays:
         """The arrays to save that are not attributes."""
         return {}
 
@@ -251,7 +251,7 @@ class ImageSeparator(BaseSeparator):
     _shape: list[int]  # of one sample
 
     @property
-    def sample_shape(self) -> tuple[int, ...]:
+    def sample_shape(self) -> Shape:
         return tuple(self._shape)
 
     def read(self, X: Data) -> Observed:

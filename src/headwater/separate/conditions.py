@@ -5,8 +5,9 @@ from numbers import Real
 
 import numpy as np
 import pandas as pd
+from numpy.random import default_rng
 
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, Arrays
 from headwater.core.errors import InputError, counted, listing
 from headwater.core.result import LimitCheck
 from headwater.core.validation import Data, Observed, unwrapped
@@ -28,7 +29,7 @@ class Conditions:
     def take(self, rows: Array) -> "Conditions":
         return Conditions(self.label[rows], self.covariates[rows])
 
-    def batch(self, rows: Array | slice = slice(None)) -> dict[str, Array]:
+    def batch(self, rows: Array | slice = slice(None)) -> Arrays:
         extra = {"covariates": self.covariates[rows].T} if self.covariates.shape[1] else {}
         return {"label": self.label[rows], **extra}
 
@@ -178,7 +179,7 @@ def variation_rank(sources: Array, given: Conditions, only_scales: bool = False)
     standard errors, so what chance gives is the edge of a random matrix's spectrum.
     With `only_scales`, faint differences do not count either, as a fit's own warping makes those.
     """
-    rows = np.random.default_rng(0).permutation(len(sources))[:_MOST_ROWS]
+    rows = default_rng(0).permutation(len(sources))[:_MOST_ROWS]
     sources, given = sources[rows], given.take(rows)
     d = sources.shape[1]
     cells = _cells(given, max(min(4 * d + 4, len(rows) // 20), 2))

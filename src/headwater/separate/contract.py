@@ -11,10 +11,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import DTypeLike
 
-from headwater.core.arrays import Array, release, row_blocks
+from headwater.core.arrays import Array, Shape, release, row_blocks
 from headwater.core.criteria import Criteria
 from headwater.core.errors import InputError, counted
-from headwater.core.result import LimitCheck
+from headwater.core.result import LimitCheck, Notes
 from headwater.core.storage.scratch import Spool
 from headwater.core.validation import Data, Observed
 from headwater.separate.views import ViewStack
@@ -96,7 +96,7 @@ class Assumptions:
     # From the sources, the channels and what the sources leave of those, in consecutive rows.
     measure: Callable[[Array, Array, Array], Measured] | None = field(default=None, compare=False)
     premises: tuple[Premise, ...] = ()
-    notes: tuple[str, ...] = ()
+    notes: Notes = ()
 
 
 def right_count(seen: int, fitted: int, verb: Literal["hold", "share"] = "hold") -> Premise:
@@ -139,7 +139,7 @@ class State:
             raise InputError(f"{name} is {value!r}")
         return value
 
-    def array(self, name: str, shape: tuple[int, ...]) -> Array:
+    def array(self, name: str, shape: Shape) -> Array:
         array = self.arrays[name]
         if array is None or array.dtype.kind != "f" or array.shape != shape:
             raise InputError(f"{name} is not an array of floats of shape {shape}")
@@ -217,7 +217,7 @@ class Decoding(Separator, Protocol):
     scale_: Array
 
     @property
-    def sample_shape(self) -> tuple[int, ...]: ...
+    def sample_shape(self) -> Shape: ...
 
     def mixed(self, sources: Array) -> Array:
         """The flat rows that the decoder makes."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.random import default_rng
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import Pipeline
@@ -87,7 +88,7 @@ class Foreign:
         A component that the faintest noise changes too, as where a fit does not converge, or that
         has no autocorrelation, says nothing.
         """
-        rng = np.random.default_rng(0)
+        rng = default_rng(0)
         rows = take(data.values, picks).astype(np.float64)
         faint = 1e-9 * rows * rng.random(rows.shape)  # away from 0, so whole numbers stay
         ordered = np.arange(len(rows))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from headwater.core import eeg
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, Shape
 from headwater.core.errors import InputError
 from headwater.core.validation import Data, Observed, as_observed, check_finite, unwrapped
 
@@ -42,7 +42,7 @@ def as_rows(X: Data) -> tuple[Observed, list[int]]:
     return observed, list((observed.values if images is None else images).shape[1:])
 
 
-def image_layout(shape: tuple[int, ...]) -> tuple[tuple[int, int, int], bool]:
+def image_layout(shape: Shape) -> tuple[tuple[int, int, int], bool]:
     """One image's height, width and colours; and whether colours come first, as in PyTorch."""
     full = (*shape, 1) if len(shape) == 2 else shape
     first = len(full) == 3 and full[0] <= _MOST_COLOURS < full[2]

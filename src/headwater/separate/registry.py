@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, Literal
 
+from headwater.core.result import Settings
+
 # What the audit of the linear model must show for a candidate to be worth fitting.
 Symptom = Literal[
     "autocorrelated Gaussians",
@@ -26,7 +28,7 @@ class Candidate:
     title: str
     symptom: Symptom
     cost: float
-    settings: Mapping[str, str] = field(default_factory=dict)
+    settings: Settings = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Method:
     options: tuple[str, ...] = ()  # those of the command that apply to it
     candidates: tuple[Candidate, ...] = ()
     takes: Literal["a recording", "views", "images"] = "a recording"  # tables too, if images
-    settings: Mapping[str, str] = field(default_factory=dict)  # that the name itself implies
+    settings: Settings = field(default_factory=dict)  # that the name itself implies
     given_auxiliary: Mapping[str, str] = field(default_factory=dict)  # and that one implies
     mimics: tuple[str, ...] = ()  # methods whose mixing it can pass for, which `auto` tries still
     timed: bool = False  # it takes the sampling rate

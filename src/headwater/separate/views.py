@@ -10,7 +10,7 @@ from math import prod
 import numpy as np
 import pandas as pd
 
-from headwater.core.arrays import Array, autocorrelation, standardise
+from headwater.core.arrays import Array, Shape, autocorrelation, standardise
 from headwater.core.errors import InputError, listing
 from headwater.core.labels import check_same_rows, index_of
 from headwater.core.stats.marginals import autocorrelation_time
@@ -37,7 +37,7 @@ class View:
         return self.observed.values
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> Shape:
         return self.image or self.values.shape[1:]
 
     @cached_property

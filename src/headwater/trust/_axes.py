@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from numpy.random import Generator
 from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.spatial.distance import squareform
 from scipy.stats import binom, skew
@@ -21,7 +22,7 @@ from headwater.core.criteria import Criteria
 from headwater.core.errors import InputError, counted, listing
 from headwater.core.labels import brief, labels_of
 from headwater.core.parallel import serial_blas
-from headwater.core.result import VERDICTS, Result, Section, Verdict, plain
+from headwater.core.result import VERDICTS, Plain, Result, Section, Verdict, plain
 from headwater.core.validation import Data, Observed, RandomState, generator
 from headwater.separate import ICA
 from headwater.separate.contract import Assumptions, sources_of
@@ -185,7 +186,7 @@ class Axes(Result):
             span = 0, np.array([axis.recurrence for axis in self.axes])
             draw_ranked(self.audit, self.ranking, "Recurrence", span, RECURS, figure)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Plain:
         """The summary, axes, ranking and groups, as plain data.
 
         Returns
@@ -227,9 +228,7 @@ class _Unmixing:
         )
 
 
-def _audited(
-    sources: Array, mixing: Array, groups: Array | None, rng: np.random.Generator
-) -> Audit | None:
+def _audited(sources: Array, mixing: Array, groups: Array | None, rng: Generator) -> Audit | None:
     """The audit of a linear model's axes, or None if the rows are too few for one."""
     rows = sampled(len(sources), _MOST_ROWS, rng)
     within = np.linalg.qr(mixing).R
@@ -251,7 +250,7 @@ def _audited(
     return examination.conclude(2 if len(within) >= 100 else 5)  # few axes often agree by chance
 
 
-def related(sources: Array, rng: np.random.Generator) -> list[list[int]]:
+def related(sources: Array, rng: Generator) -> list[list[int]]:
     """Groups of axes whose loudest rows coincide, beyond what a row's overall size explains."""
     size = np.abs(standardise(sources[sampled(len(sources), _MOST_ROWS, rng)]))
     rows, d = size.shape

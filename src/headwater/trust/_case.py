@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 import pandas as pd
+from numpy.random import Generator, default_rng
 from sklearn.base import BaseEstimator
 
 from headwater.core.arrays import Array, standardise
@@ -38,7 +39,7 @@ def check_auditable(rows: int, channels: int) -> None:
         )
 
 
-def sampled(rows: int, most: int, rng: np.random.Generator) -> Array:
+def sampled(rows: int, most: int, rng: Generator) -> Array:
     """One row at random from each stretch: a fixed stride could lock on to a periodic source."""
     edges = np.linspace(0, rows, min(rows, most) + 1).round().astype(int)
     return rng.integers(edges[:-1], edges[1:])
@@ -81,7 +82,7 @@ def sources_for_comparison(model: Any, data: Observed, by_rank: bool = False) ->
         values[stack.present[view], view] = rescale(values[stack.present[view], view])
     if not by_rank:  # zeros that two components have in the same views would tie them together
         unseen = ~np.broadcast_to(stack.seen, values.shape)
-        values[unseen] = np.random.default_rng(0).normal(size=unseen.sum())
+        values[unseen] = default_rng(0).normal(size=unseen.sum())
     return standardise(values[stack.present.T])
 
 
@@ -103,7 +104,7 @@ class AuditCase:
         u: Data,
         groups: Data,
         criteria: Criteria,
-        rng: np.random.Generator,
+        rng: Generator,
     ) -> "AuditCase":
         """Check what a user passed to the audit."""
         model, observed = as_separator(estimator, X)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.random import Generator
 from scipy.spatial.distance import cdist, squareform
 from scipy.special import stdtrit
 from scipy.stats import iqr
@@ -39,7 +40,7 @@ _MOST_WITH_PRODUCTS = 16  # components
 _CLEARLY = 5  # standard errors
 
 
-def shifts(rows: int, count: int, rng: np.random.Generator) -> Array:
+def shifts(rows: int, count: int, rng: Generator) -> Array:
     """0 for the data as they are, and then so many shifts at random places in the middle 80%."""
     spaced = (np.arange(count) + rng.uniform(size=count)) / count
     return np.append(0, np.maximum(rows * (0.1 + 0.8 * spaced), 1).astype(int))
@@ -98,7 +99,7 @@ class Dependence:
         return links | links.T
 
 
-def _dithered_ranks(sources: Array, rng: np.random.Generator) -> Array:
+def _dithered_ranks(sources: Array, rng: Generator) -> Array:
     """Ranks from 0 to 1, under noise that hides leaks too small to matter.
 
     Ranks magnify the quiet background of a spiky or often silent source, where the faintest leak
@@ -158,9 +159,7 @@ def _prediction(scores: Array, offsets: Array, rows: int, alpha: float) -> tuple
     return Excess.of(shares.sum(axis=1, dtype=float), alpha / d), shares[0].T @ involves
 
 
-def measure_dependence(
-    sources: Array, strict: bool, alpha: float, rng: np.random.Generator
-) -> Dependence:
+def measure_dependence(sources: Array, strict: bool, alpha: float, rng: Generator) -> Dependence:
     """Of standardised sources in their original order. If `strict`, being loud together counts."""
     d = sources.shape[1]
     if d == 1:
@@ -181,7 +180,7 @@ def measure_dependence(
     )
 
 
-def correlated_within(blocks: Sequence[Array], rng: np.random.Generator) -> Array:
+def correlated_within(blocks: Sequence[Array], rng: Generator) -> Array:
     """[shift, i, j]: the share of i's variance that j explains, with a weight for each block.
 
     A component that is all but silent in a block explains nothing there.
@@ -199,7 +198,7 @@ def correlated_within(blocks: Sequence[Array], rng: np.random.Generator) -> Arra
 # fitted here afresh, so that it owes nothing to the model under audit.
 
 
-def _smooth_basis(inputs: Array, count: int, rng: np.random.Generator) -> Array:
+def _smooth_basis(inputs: Array, count: int, rng: Generator) -> Array:
     """An orthonormal basis of smooth functions of the inputs: lines, and bumps in their ranks."""
     scores = ranked(inputs)
     rows, width = inputs.shape
@@ -224,7 +223,7 @@ def by_label(label: Array) -> list[Array]:
     return list(pd.Series(label).groupby(label).indices.values())
 
 
-def less_location(values: Array, given: Conditions, rng: np.random.Generator) -> Array:
+def less_location(values: Array, given: Conditions, rng: Generator) -> Array:
     """Without the part of their mean that the auxiliary variable sets."""
     left = values.copy()
     for rows in by_label(given.label):
@@ -236,7 +235,7 @@ def less_location(values: Array, given: Conditions, rng: np.random.Generator) ->
 
 
 def given_conditions(
-    sources: Array, given: Conditions, strict: bool, alpha: float, rng: np.random.Generator
+    sources: Array, given: Conditions, strict: bool, alpha: float, rng: Generator
 ) -> Dependence:
     """The dependence that is left once each source's location and scale follow the conditions."""
     left = sources.copy()
@@ -255,7 +254,7 @@ def given_conditions(
 
 
 def given_past(
-    sources: Array, rows: Array, lags: int, strict: bool, alpha: float, rng: np.random.Generator
+    sources: Array, rows: Array, lags: int, strict: bool, alpha: float, rng: Generator
 ) -> Dependence:
     """Independent processes have independent values and independent innovations: check both."""
     past = rows[:, None] - np.arange(1, lags + 1)

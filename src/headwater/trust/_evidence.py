@@ -9,10 +9,11 @@ from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
+from numpy.random import Generator
 from scipy.special import stdtrit
 from scipy.stats import norm
 
-from headwater.core.arrays import Array, autocorrelation, every, standardise
+from headwater.core.arrays import Array, Arrays, autocorrelation, every, standardise
 from headwater.core.criteria import Criteria
 from headwater.core.result import LimitCheck
 from headwater.core.stats.marginals import looks_gaussian, normal_scores
@@ -48,13 +49,13 @@ ALL_NOISE = 0.98  # as near to 1 as a share of noise can be measured
 class Evidence:
     """What is known of each component so far. The probes add to it."""
 
-    def __init__(self, case: AuditCase, criteria: Criteria, rng: np.random.Generator) -> None:
+    def __init__(self, case: AuditCase, criteria: Criteria, rng: Generator) -> None:
         self.case = case
         self.criteria = criteria
         self.rng = rng
         self.count = d = case.sources.shape[1]
         self.table = "mixing"  # of the calibration
-        self.signs: dict[str, Array] = {}
+        self.signs: Arrays = {}
         # A sign with a cause is evidence of an impurity. One without says only what could hide.
         self.causes: dict[str, Cause] = {}
         self.checks: list[list[LimitCheck]] = []  # [check][component]
@@ -299,7 +300,7 @@ def _reduction(evidence: Evidence) -> None:
     evidence.at_most("lost in reduction", lost, 1 - evidence.criteria.purity**2)
 
 
-def _corners(sources: Array, criteria: Criteria, rng: np.random.Generator) -> Premise:
+def _corners(sources: Array, criteria: Criteria, rng: Generator) -> Premise:
     """Whether the rows reach every corner of each pair of components, as independent sources do.
 
     An orthogonal map can bend almost any region until it is nearly a box. But it keeps angles, so
@@ -324,7 +325,7 @@ def _corners(sources: Array, criteria: Criteria, rng: np.random.Generator) -> Pr
     )
 
 
-def _misfit(sources: Array, criteria: Criteria, rng: np.random.Generator) -> Premise:
+def _misfit(sources: Array, criteria: Criteria, rng: Generator) -> Premise:
     """The total correlation of the sources, as a free-form flow finds it on held-out rows.
 
     A restricted nonlinear model can make wrong components nearly independent, far more so than a
@@ -403,7 +404,7 @@ def _by_the_model(evidence: Evidence) -> None:
     evidence.steps = measured.steps
 
 
-def gather(case: AuditCase, criteria: Criteria, rng: np.random.Generator) -> Evidence:
+def gather(case: AuditCase, criteria: Criteria, rng: Generator) -> Evidence:
     """Run the probes that the model's assumptions call for, and then the checks common to all."""
     evidence = Evidence(case, criteria, rng)
     cues = case.assumed.identified_by

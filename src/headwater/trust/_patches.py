@@ -6,6 +6,7 @@ beamformer that keeps that direction can cancel, patch by patch, belongs to othe
 """
 
 import numpy as np
+from numpy.random import Generator
 from scipy import fft, signal
 from scipy.special import gammaincinv
 
@@ -119,7 +120,7 @@ def _cancel(points: Array, chosen: Array, offsets: Array) -> Array:
     return np.array([real, np.maximum(_explained(gram, cross, _FAINT_COPY * loudness) - faint, 0)])
 
 
-def cancelled(tiles: Array, alpha: float, rng: np.random.Generator) -> tuple[Excess, Excess]:
+def cancelled(tiles: Array, alpha: float, rng: Generator) -> tuple[Excess, Excess]:
     """The share of each of two or more components that the others cancel: as it is, and delayed."""
     times, bands, d, _ = tiles.shape
     points = np.ascontiguousarray(tiles.reshape(times * bands, d, -1).swapaxes(0, 1))

@@ -7,14 +7,15 @@ weights on problems whose sources are known, and writes them to calibration.json
 """
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache
 from importlib.resources import files
 
 import numpy as np
+from numpy.random import Generator
 from scipy import fft
 
-from headwater.core.arrays import Array, standardise
+from headwater.core.arrays import Array, ArrayFunction, Arrays, standardise
 from headwater.core.stats.marginals import ranked
 from headwater.core.stats.whitening import whitener
 from headwater.trust._dependence import SHIFTS, Excess, shifts
@@ -38,7 +39,7 @@ def calibration() -> dict[str, dict[str, dict[str, float]]]:
     return json.loads(text)["weights"]
 
 
-def weighted(table: str, purpose: str, signs: Mapping[str, Array]) -> dict[str, Array]:
+def weighted(table: str, purpose: str, signs: Mapping[str, Array]) -> Arrays:
     """Each sign's part of a component's impurity. A sign that was not measured has none."""
     weights = calibration()[table][purpose]
     return {name: weights.get(name, 0.0) * values for name, values in signs.items()}
@@ -68,7 +69,7 @@ def gaussian_part(sources: Array, alpha: float) -> Array:
     return np.array(bounds)
 
 
-def shared_bound(bounds: Array, unmixings: Array, rng: np.random.Generator) -> Array:
+def shared_bound(bounds: Array, unmixings: Array, rng: Generator) -> Array:
     """Tighten each component's bound on noise with the bounds of the others.
 
     Noise, or a source that the model lacks, enters the channels in some direction a, and reaches
@@ -128,7 +129,7 @@ def _has_few_levels(source: Array) -> bool:
     return bool(np.sort(counts)[-8:].sum() > 0.97 * len(source))
 
 
-def _explained(features: Array, targets: Array, alpha: float, rng: np.random.Generator) -> Array:
+def _explained(features: Array, targets: Array, alpha: float, rng: Generator) -> Array:
     """The share of each target that the other components' features explain, beyond chance.
 
     `features` is (components, features, rows), and each component's are orthonormal.
@@ -142,7 +143,7 @@ def _explained(features: Array, targets: Array, alpha: float, rng: np.random.Gen
     return Excess.of(shares, alpha / d).certain
 
 
-def predicted(sources: Array, alpha: float, rng: np.random.Generator) -> tuple[Array, Array]:
+def predicted(sources: Array, alpha: float, rng: Generator) -> tuple[Array, Array]:
     """How far the other components predict each one's value, and how far its size.
 
     The first is the share of its variance that smooth functions of the others explain. The second
@@ -167,9 +168,7 @@ def predicted(sources: Array, alpha: float, rng: np.random.Generator) -> tuple[A
     return values, np.sqrt(sizes)
 
 
-def lost_in_reduction(
-    unmixed: Callable[[Array], Array], x: Array, rebuilt: Array, rng: np.random.Generator
-) -> Array:
+def lost_in_reduction(unmixed: ArrayFunction, x: Array, rebuilt: Array, rng: Generator) -> Array:
     """(2, components): the shares that a nonlinear model with channels to spare loses.
 
     The rebuilt rows are given noise as large as the residual, twice, and their sources are

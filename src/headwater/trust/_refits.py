@@ -17,6 +17,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.random import Generator, default_rng
 from scipy.optimize import linear_sum_assignment
 
 from headwater.core.arrays import Array, autocorrelation, cross_correlation
@@ -100,7 +101,7 @@ def half_of_blocks(rows: int, blocks: int, most: int, split: int, half: int, see
 
     Each split cuts its blocks at other places.
     """
-    firsts = np.random.default_rng(seed).integers(2, size=blocks // 2)
+    firsts = default_rng(seed).integers(2, size=blocks // 2)
     chosen = np.arange(0, blocks, 2) + (firsts ^ half)
     starts = chosen * rows // blocks + int(split * _GOLDEN % 1 * rows / blocks)
     return np.sort((starts[:, None] + np.arange(min(rows, 2 * most) // blocks)) % rows, axis=None)
@@ -108,7 +109,7 @@ def half_of_blocks(rows: int, blocks: int, most: int, split: int, half: int, see
 
 def half_of_groups(groups: Array, most: int, half: int, seed: int) -> Array:
     """One half's rows, at most so many. Each split pairs the groups anew."""
-    order = np.random.default_rng(seed).permutation(groups.max() + 1)
+    order = default_rng(seed).permutation(groups.max() + 1)
     rows = np.flatnonzero(order[groups] % 2 == half)
     return rows[stretches(len(rows), most, BLOCKS)]
 
@@ -146,7 +147,7 @@ class _Task(NamedTuple):
     seed: int
 
 
-def _tasks(case: AuditCase, splits: int, rng: np.random.Generator) -> Iterator[_Task]:
+def _tasks(case: AuditCase, splits: int, rng: Generator) -> Iterator[_Task]:
     """The two halves of each split in turn."""
     most = max(_MOST_ROWS_A_HALF, round(_MOST_SECONDS_A_HALF * case.assumed.rate))
     blocks = _block_count(case)
@@ -176,7 +177,7 @@ def _agreement_within(case: AuditCase, task: _Task, sources: Array, matched: Arr
     return np.abs(cross_correlation(sources[inside], matched[inside]).diagonal())
 
 
-def refit(case: AuditCase, splits: Splits, rng: np.random.Generator) -> Refits:
+def refit(case: AuditCase, splits: Splits, rng: Generator) -> Refits:
     """Refit the model on both halves of each split, and match the refits' sources to its own."""
     model = case.model
     compared = case.compared

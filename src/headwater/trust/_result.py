@@ -10,7 +10,7 @@ import numpy as np
 from headwater.core.arrays import Array
 from headwater.core.criteria import Criteria
 from headwater.core.errors import counted, listing
-from headwater.core.result import VERDICTS, Hyperlink, LimitCheck, Result, Section, Verdict
+from headwater.core.result import VERDICTS, Hyperlink, LimitCheck, Notes, Result, Section, Verdict
 from headwater.separate.contract import Cause
 
 if TYPE_CHECKING:
@@ -123,7 +123,7 @@ class Audit(Result):
     dependence: Array  # [i, j]: the dependence of each pair beyond chance, in nats
     leakage: Array  # [i, j]: the mean share of a refit's component i that is component j
     n_splits: int
-    notes: tuple[str, ...]
+    notes: Notes
     conditions: dict[str, float] = field(default_factory=dict)  # of several views: see the manual
     criteria: Criteria = field(default_factory=Criteria)
     n_sources: int | None = None

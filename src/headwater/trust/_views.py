@@ -3,6 +3,7 @@
 from itertools import pairwise
 
 import numpy as np
+from numpy.random import Generator
 
 from headwater.core.arrays import Array, standardise
 from headwater.core.errors import listing
@@ -115,7 +116,7 @@ def seen_alike(stack: ViewStack) -> Array:
 
 
 def view_conditions(
-    stack: ViewStack, noise: Array, linear: bool, rng: np.random.Generator
+    stack: ViewStack, noise: Array, linear: bool, rng: Generator
 ) -> tuple[dict[str, float], list[str]]:
     """How well the theorems' conditions hold, as numbers and in words."""
     if not stack.seen.all():

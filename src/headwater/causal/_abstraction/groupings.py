@@ -8,7 +8,7 @@ and refining, again and again, reaches them all (Neuberger, Sieben and Swift, 20
 import heapq
 from collections.abc import Iterable, Iterator
 from itertools import combinations, islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from headwater.causal._scm.transformation import Transformation
 from headwater.causal.measurements import fresh
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, counted, listing, silenced, warn
-from headwater.core.result import Result, Section, plain
+from headwater.core.result import Plain, Result, Section, plain
 from headwater.core.validation import check_count
 
 MAX_VARIABLES = 300
@@ -71,7 +71,7 @@ class Groupings(tuple[Grouping, ...], Result):
             for k, (groups, transformation, proof) in enumerate(self, 1)
         ]
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Plain:
         entries = [
             {"groups": g.groups, "tau": g.transformation.tau, "check": g.check} for g in self
         ]

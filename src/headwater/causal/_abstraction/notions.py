@@ -45,7 +45,7 @@ from headwater.causal._symbolic.polynomials import (
     values_at,
 )
 from headwater.causal._symbolic.solver import nonzero, scattered
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, Arrays
 from headwater.core.errors import InputError
 from headwater.core.pytorch import evaluating
 
@@ -241,7 +241,7 @@ def _linear_tau(problem: Transformation) -> _Induced:
     return _Induced(rank(matrix) == len(titles), is_disjoint, image, everything, 2 ** len(titles))
 
 
-def _ranges(model: SEM) -> dict[str, Array]:
+def _ranges(model: SEM) -> Arrays:
     """The values that each variable of a finite model can take."""
     names = model.variables
     rows = _in_every_context(model._structure, names, model._allowed)

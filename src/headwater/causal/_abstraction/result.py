@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from textwrap import shorten
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from headwater.causal._scm.transformation import Transformation
 from headwater.core.errors import listing
-from headwater.core.result import Result, Section, plain
+from headwater.core.result import Notes, Plain, Result, Section, plain
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -105,7 +105,7 @@ class Check(Result):
     within: bool | None = None
     error_range: tuple[float, float] | None = None
     uniform: bool | None = None
-    notes: tuple[str, ...] = ()
+    notes: Notes = ()
     _approximation: str = field(default="", repr=False)  # `within`, in words
     _stronger: Callable[[], list[bool | None]] = field(default=list, repr=False, compare=False)
 
@@ -190,7 +190,7 @@ class Check(Result):
             ),
         ]
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Plain:
         """The summary and the attributes, ready for JSON. An error that has no bound is None.
 
         Returns

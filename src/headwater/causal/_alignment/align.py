@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from numpy.random import Generator
 from numpy.typing import ArrayLike
@@ -12,7 +12,7 @@ from headwater.causal._scm.sem import SEM
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, listing, warn
 from headwater.core.pytorch import evaluating
-from headwater.core.result import Result, Section
+from headwater.core.result import Notes, Plain, Result, Section
 from headwater.core.validation import as_sequence, check_count, generator
 
 if TYPE_CHECKING:
@@ -107,7 +107,7 @@ class Alignment(Result):
     witness: Interchange | None
     sweep: dict[tuple[str, int], float] = field(repr=False)
     swaps: int
-    notes: tuple[str, ...]
+    notes: Notes
 
     @property
     def summary(self) -> str:
@@ -138,7 +138,7 @@ class Alignment(Result):
         remarks = [str(remark) for remark in (self.witness, *self.notes) if remark]
         return [Section("Accuracies", text, [("on", "accuracy"), *rows], draw, remarks)]
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Plain:
         sweep = [{"layer": a, "dimensions": b, "accuracy": x} for (a, b), x in self.sweep.items()]
         return super().to_dict() | {"sweep": sweep}
 

@@ -12,7 +12,7 @@ from headwater.causal._scm.refusals import check_known
 from headwater.causal._scm.sem import SEM
 from headwater.causal._scm.solving import solve
 from headwater.causal._scm.structure import warn_of_numbers, written_name
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, Arrays
 from headwater.core.errors import InputError, listing
 from headwater.core.validation import as_real
 
@@ -109,7 +109,7 @@ class Algorithm:
                     "gives one answer. Remove that noise."
                 )
 
-    def _solve(self, fixed: Mapping[str, Array], count: int) -> dict[str, Array]:
+    def _solve(self, fixed: Mapping[str, Array], count: int) -> Arrays:
         wanted = [*self.variables, self.output]
         values = solve(self.macro._structure, fixed, wanted, count, "an interchange")
         return {key: x.tidied() for key, x in values.items()}

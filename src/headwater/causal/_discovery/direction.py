@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.random import Generator, default_rng
 from numpy.typing import ArrayLike
 from scipy import special, stats
 
@@ -120,7 +121,7 @@ class _Variable(NamedTuple):
     untied: Array  # the same, with its ties spread
 
 
-def _variable(values: Array, rng: np.random.Generator) -> _Variable:
+def _variable(values: Array, rng: Generator) -> _Variable:
     spread = untied(values, rng)
     return _Variable((values - spread.mean()) / spread.std(), z_scores(spread))
 
@@ -141,7 +142,7 @@ def _one_way(cause: _Variable, effect: _Variable, seed: int) -> OneWay:
     cause_entropy = entropy(cause.untied)
     noises = [fit(smoother, y) for fit in MODELS.values()]
     residuals = np.column_stack([noise.values for noise in noises])
-    test = hsic(x[:, None], dithered(residuals, np.random.default_rng(seed), 0.05))
+    test = hsic(x[:, None], dithered(residuals, default_rng(seed), 0.05))
     costs = {}
     for name, noise, size in zip(MODELS, noises, test.size[0], strict=True):
         costs[f"{name} dependence"] = np.log(size + 4 / rows)
@@ -156,7 +157,7 @@ def _one_way(cause: _Variable, effect: _Variable, seed: int) -> OneWay:
     return OneWay(costs, p_values, noises[0].values.std())
 
 
-def both_ways(pair: Array, rng: np.random.Generator) -> tuple[OneWay, OneWay]:
+def both_ways(pair: Array, rng: Generator) -> tuple[OneWay, OneWay]:
     first, second = (_variable(column, rng) for column in pair.T)
     seed = int(rng.integers(2**31))
     return _one_way(first, second, seed), _one_way(second, first, seed)
@@ -187,7 +188,7 @@ def _read_pair(x: ArrayLike, y: ArrayLike) -> Array:
     return np.hstack([first, second])
 
 
-def _arranged(pair: Array, rng: np.random.Generator) -> tuple[Array, float]:
+def _arranged(pair: Array, rng: Generator) -> tuple[Array, float]:
     """The pair in a form that ignores units and the order of rows and columns; -1 if swapped."""
     for name, live in zip("xy", varies(pair), strict=True):
         if not live:
@@ -233,13 +234,13 @@ def _noiseless(pair: Array) -> bool:
     return bool(abs(stats.spearmanr(pair).statistic) > 1 - 1e-5)
 
 
-def _line_fits_both_ways(pair: Array, rng: np.random.Generator) -> bool:
+def _line_fits_both_ways(pair: Array, rng: Generator) -> bool:
     pair = standardise(pair)
     residuals = dithered(pair[:, ::-1] - pair * pair.prod(axis=1).mean(), rng, 0.05)
     return bool(np.diag(hsic(pair, residuals).p_value).min() > _LEVEL / 2)
 
 
-def _obstacle(pair: Array, method: str, rng: np.random.Generator) -> str | None:
+def _obstacle(pair: Array, method: str, rng: Generator) -> str | None:
     """Why the method cannot decide."""
     values = min(len(np.unique(column)) for column in pair.T)
     if values < _FEWEST_VALUES:

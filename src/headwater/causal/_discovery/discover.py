@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import networkx as nx
 import numpy as np
+from numpy.random import Generator
 
 from headwater.causal._discovery import feedback
 from headwater.causal._discovery.direction import FEWEST_PAIRED_ROWS, Direction, direction
@@ -139,7 +140,7 @@ def _with_shares(edges: dict[Link, EdgeEvidence], shares: Array) -> None:
 
 
 def _discover(
-    study: CausalStudy, knowledge: Knowledge, method: str, resamples: int, rng: np.random.Generator
+    study: CausalStudy, knowledge: Knowledge, method: str, resamples: int, rng: Generator
 ) -> Discovery:
     # These need Numba, which is slow to import.
     from headwater.causal._discovery import model_selection, reporting

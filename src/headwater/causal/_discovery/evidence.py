@@ -5,6 +5,7 @@ from functools import cached_property
 from itertools import combinations
 
 import numpy as np
+from numpy.random import default_rng
 from scipy import stats
 
 from headwater.causal._discovery.direction import FEWEST_PAIRED_ROWS, MOST_PAIRED_ROWS, direction
@@ -56,7 +57,7 @@ class GraphEvidence:
         self.terms = search.terms
         self.count = search.count
         self.parents = fitted.graph.parents
-        self.rng = np.random.default_rng(search.seed)
+        self.rng = default_rng(search.seed)
 
     @cached_property
     def links(self) -> list[Link]:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import networkx as nx
 import numpy as np
 import pandas as pd
+from numpy.random import Generator, default_rng
 from scipy import sparse, stats
 from scipy.optimize import linear_sum_assignment
 from scipy.sparse.csgraph import maximum_bipartite_matching
@@ -38,7 +39,7 @@ from headwater.causal.measurements import (
 from headwater.core.arrays import Array, standardise
 from headwater.core.errors import InputError, listing, silenced, warn
 from headwater.core.parallel import fan_out, serial_blas
-from headwater.core.result import Result
+from headwater.core.result import Notes, Result
 from headwater.core.stats.marginals import looks_gaussian
 from headwater.core.validation import Data, RandomState, generator
 from headwater.separate import ICA
@@ -73,7 +74,7 @@ class CyclicModel(Result):
     stderr: Array
     radius: float
     stable: bool
-    notes: tuple[str, ...]
+    notes: Notes
     _values: Array = field(repr=False)
 
     @property
@@ -100,7 +101,7 @@ class CyclicModel(Result):
 
 def _leaks(data: Array, mixing: Array, seed: int) -> Array:
     """[i, k]: how much of source k a refit on a resample has in its source i."""
-    rows = np.random.default_rng(seed).integers(len(data), size=len(data))
+    rows = default_rng(seed).integers(len(data), size=len(data))
     with silenced():
         product = ICA(tol=1e-4, random_state=seed).fit(data[rows]).components_ @ mixing
     if len(product) < len(mixing):
@@ -152,7 +153,7 @@ def assignments(pattern: Array) -> Iterator[list[int]]:
     return extend([])
 
 
-def _unmixing(data: Array, names: list[str], rng: np.random.Generator) -> Array:
+def _unmixing(data: Array, names: list[str], rng: Generator) -> Array:
     """ICA's unmixing, with each row nearest its own column."""
     with silenced():
         unmixing = ICA(random_state=rng).fit(data).components_
@@ -173,7 +174,7 @@ def _unmixing(data: Array, names: list[str], rng: np.random.Generator) -> Array:
 
 
 def _models(
-    frame: pd.DataFrame, alpha: float, rng: np.random.Generator
+    frame: pd.DataFrame, alpha: float, rng: Generator
 ) -> tuple[tuple[CyclicModel, ...], Array]:
     """The models, most stable first, and a mask of the columns whose noise stays dependent."""
     values = frame.to_numpy()
@@ -274,7 +275,7 @@ def _only_stable(models: Sequence[CyclicModel]) -> SEM:
     return stable[0].to_sem()
 
 
-def from_observations(study: CausalStudy, alpha: float, rng: np.random.Generator) -> Proposal:
+def from_observations(study: CausalStudy, alpha: float, rng: Generator) -> Proposal:
     """The most stable of the cyclic models. Its edges are plausible at best."""
     models, dependent = _models(pd.DataFrame(study.values, columns=study.names), alpha, rng)
     best = models[0]

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import numpy as np
+from numpy.random import Generator, default_rng
 from scipy import special
 
 from headwater.causal._discovery.columns import State
@@ -23,7 +24,7 @@ from headwater.causal.measurements import fresh, is_coarse, z_scores
 from headwater.core.arrays import Array
 
 
-def _noise(fit: NumericFit | CategoricalFit, states: Array, rng: np.random.Generator) -> Array:
+def _noise(fit: NumericFit | CategoricalFit, states: Array, rng: Generator) -> Array:
     """A category's noise is a random point within its share of probability, as a normal score."""
     if isinstance(fit, NumericFit):
         return z_scores(fit.noise)
@@ -75,7 +76,7 @@ class FittedGraph:
     def noise(self) -> Array:
         """(rows, variables), standardised within each regime."""
         search = self.search
-        rng = np.random.default_rng([self.search.seed, 1])
+        rng = default_rng([self.search.seed, 1])
         noise = np.zeros((search.count, len(self.study.values)))
         for child, parents in enumerate(self.graph.parents):
             states = search.terms.codes[child]

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.random import Generator
 from scipy import stats
 from sklearn.base import clone
 
@@ -25,7 +26,7 @@ from headwater.causal._macro.effects import EffectVerdict, Gap
 from headwater.causal._macro.experiments import critical
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, listing, silenced, warn
-from headwater.core.result import VERDICTS
+from headwater.core.result import VERDICTS, Notes
 from headwater.core.validation import Data
 from headwater.measure.independence import joint_autocorrelation_time
 from headwater.separate import CausalICA
@@ -51,7 +52,7 @@ class Measurements(NamedTuple):
     places: Array
     index: pd.Index
     left_out: Mapping[str, str] = {}
-    notes: tuple[str, ...] = ()
+    notes: Notes = ()
 
 
 def read_measurements(
@@ -131,7 +132,7 @@ def _judged(gaps: list[Gap]) -> tuple[EffectVerdict, Gap]:
     return "consistent" if abs(widest.size) + widest.margin <= _WIDEST else "undecided", widest
 
 
-def _graph(tables: Tables, targets: Targets, alpha: float, rng: np.random.Generator) -> Discovery:
+def _graph(tables: Tables, targets: Targets, alpha: float, rng: Generator) -> Discovery:
     study = read_study(tables, targets=targets)
     knowledge = read_knowledge(study, (), (), None, alpha)
     evidence = linear_graph(study, knowledge, int(rng.integers(2**31)), is_inexact=True)
@@ -141,7 +142,7 @@ def _graph(tables: Tables, targets: Targets, alpha: float, rng: np.random.Genera
 
 
 def _conditions(
-    encoder: CausalICA, fitted: Tables, unseen: Tables, graph: Discovery, rng: np.random.Generator
+    encoder: CausalICA, fitted: Tables, unseen: Tables, graph: Discovery, rng: Generator
 ) -> Iterator[LatentCondition]:
     model = graph.to_sem()
     control = fitted[encoder.conditions_[0]].mean()
@@ -160,7 +161,7 @@ def _conditions(
 
 
 def discover_latent(
-    given: Measurements, latent: bool | CausalICA, alpha: float, rng: np.random.Generator
+    given: Measurements, latent: bool | CausalICA, alpha: float, rng: Generator
 ) -> LatentDiscovery:
     for note in given.notes:
         warn(note)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from headwater.causal._macro.effects import EffectVerdict, Gap
 from headwater.causal._scm.sem import SEM
 from headwater.causal.measurements import quoted
 from headwater.core.errors import InputError, counted, listing
-from headwater.core.result import VERDICTS, Section
+from headwater.core.result import VERDICTS, Plain, Section
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -220,7 +220,7 @@ class LatentDiscovery(Discovery):
             sections.append(Section("The next experiment", self.next_experiment))
         return sections
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Plain:
         """All of it as plain data, but for the latents and the encoder.
 
         Returns

@@ -12,6 +12,7 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
+from numpy.random import default_rng
 from scipy import linalg, special, stats
 
 from headwater.causal._discovery.noise_models import untied
@@ -109,7 +110,7 @@ class Regressors:
         self.offsets = {k: log_offset(values[:, k::count].ravel()) or 0.0 for k in model.logged}
         # The response has its ties spread, so that a density fitted to it bounds its probability.
         response = values[:, :count].copy("F")
-        rng = np.random.default_rng(seed)
+        rng = default_rng(seed)
         for k in np.flatnonzero(study.numeric).tolist():
             column = values[:, k]
             if len(np.unique(column)) < 0.9 * len(column):

@@ -6,6 +6,7 @@ from itertools import combinations
 from typing import TypeVar
 
 import numpy as np
+from numpy.random import default_rng
 from scipy import stats
 
 from headwater.causal._discovery.evidence import GraphEvidence
@@ -40,7 +41,7 @@ T = TypeVar("T")
 
 def _searched(search: GraphSearch, earlier: GraphEvidence | None = None) -> GraphEvidence:
     """Search from several orders, among them those of an earlier search's optima."""
-    rng = np.random.default_rng(search.seed)
+    rng = default_rng(search.seed)
     tried = 4 if search.count <= _SMALL else 2 if search.count <= _MEDIUM else 1
     orders = [search.gaussian_order(rng) for _ in range(tried)]
     if earlier is not None:
@@ -66,7 +67,7 @@ def _searched(search: GraphSearch, earlier: GraphEvidence | None = None) -> Grap
 
 def resampled(study: CausalStudy, model: Model, knowledge: Knowledge, seed: int) -> Array:
     """The edges of a resample, found from scratch under the same kind of model."""
-    rng = np.random.default_rng(seed)
+    rng = default_rng(seed)
     groups = (np.flatnonzero(study.condition == k) for k in range(len(study.conditions)))
     rows = np.concatenate([rng.choice(group, len(group)) for group in groups])
     return _searched(GraphSearch(study.taking(rows), model, knowledge, seed)).fitted.mask

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.random import Generator
 from scipy import linalg, optimize, stats
 from scipy.interpolate import BSpline
 
@@ -26,7 +27,7 @@ _LEAST_SIZE_CORRELATION = 0.04
 _MOST_ROWS_TESTED = 20_000
 
 
-def untied(values: Array, rng: np.random.Generator) -> Array:
+def untied(values: Array, rng: Generator) -> Array:
     """The values, with ties spread over the interval that rounding would have emptied."""
     levels, level, counts = np.unique(values, return_inverse=True, return_counts=True)
     gaps = np.diff(levels)
@@ -42,7 +43,7 @@ def untied(values: Array, rng: np.random.Generator) -> Array:
     return values + cell[level] * (shift[level] + rng.random(len(values)))
 
 
-def dithered(residuals: Array, rng: np.random.Generator, level: float | Array) -> Array:
+def dithered(residuals: Array, rng: Generator, level: float | Array) -> Array:
     """Ranks would magnify the faintest error of a fit wherever its noise has an atom or an edge."""
     return standardise(residuals) + level * rng.normal(size=residuals.shape)
 
@@ -52,7 +53,7 @@ def independence_p_value(x: Array, y: Array) -> float:
     return hsic(x[:, None], y[:, None]).p_value.item()
 
 
-def dependent_noise(data: Array, residuals: Array, mask: Array, rng: np.random.Generator) -> Array:
+def dependent_noise(data: Array, residuals: Array, mask: Array, rng: Generator) -> Array:
     """[i, j]: whether i's residual depends on j's, or on j itself where the mask has that edge."""
     if len(data) > _MOST_ROWS_TESTED:
         rows = rng.choice(len(data), _MOST_ROWS_TESTED, replace=False)
@@ -180,7 +181,7 @@ def post_nonlinear(smoother: Smoother, y: Array) -> PairNoise:
     return PairNoise(noise, float(np.log(scale) - np.log(slopes @ np.exp(logs)).mean()))
 
 
-def reverse_fits(pair: Array, rng: np.random.Generator) -> bool:
+def reverse_fits(pair: Array, rng: Generator) -> bool:
     """Whether the reverse leaves independent noise, once either sensor is allowed any rising curve.
 
     It does for a linear Gaussian pair however that is read, though additive noise may then fit one

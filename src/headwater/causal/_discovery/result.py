@@ -14,7 +14,7 @@ from headwater.causal._scm.sem import SEM
 from headwater.causal.measurements import rounded
 from headwater.core.arrays import Array
 from headwater.core.errors import counted, listing
-from headwater.core.result import VERDICTS, Result, Section
+from headwater.core.result import VERDICTS, Notes, Result, Section
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -54,7 +54,7 @@ class Proposal(NamedTuple):
     confounded: Sequence[Link] = ()
     targets: Mapping[str, Mapping[str, str]] = {}
     checks: tuple[AssumptionCheck, ...] = ()
-    notes: tuple[str, ...] = ()
+    notes: Notes = ()
     models: "tuple[CyclicModel, ...]" = ()
 
 
@@ -127,7 +127,7 @@ class Discovery(Result):
     direction: Direction | None
     models: "tuple[CyclicModel, ...]"
     left_out: Mapping[str, str]
-    notes: tuple[str, ...]
+    notes: Notes
     _sem: Callable[[], SEM] = field(repr=False)
 
     def to_sem(self) -> SEM:

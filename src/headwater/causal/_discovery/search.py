@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 
 import networkx as nx
 import numpy as np
+from numpy.random import Generator
 
 from headwater.causal._discovery.columns import FEWEST_ROWS
 from headwater.causal._discovery.mechanisms import (
@@ -341,12 +342,12 @@ class GraphSearch:
             graph = nx.DiGraph(required.T)
         return list(nx.lexicographical_topological_sort(graph, list(order).index))
 
-    def shuffled(self, rng: np.random.Generator) -> list[int]:
+    def shuffled(self, rng: Generator) -> list[int]:
         """A random order, which the columns' own order and units do not affect."""
         key = np.abs(self.terms.standard[: self.count]).mean(axis=1).round(9)
         return rng.permutation(np.argsort(key, kind="stable")).tolist()
 
-    def gaussian_order(self, rng: np.random.Generator) -> list[int]:
+    def gaussian_order(self, rng: Generator) -> list[int]:
         """From a random order, move each variable to its best place under a Gaussian score.
 
         The score pools all conditions, which is enough for an order to start from.

@@ -8,6 +8,7 @@ from typing import Self, final
 import networkx as nx
 import numpy as np
 import pandas as pd
+from numpy.random import default_rng
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
@@ -297,7 +298,7 @@ def fit_graph(graph: nx.DiGraph, X: Data, *, degree: int = 1) -> SEM:
     data, scale = unit_scale(values)
     exact = size <= 1e-9 * scale
     residuals[:, exact] = np.median(residuals[:, exact], axis=0)
-    linked = dependent_noise(data, noise * ~exact, mask, np.random.default_rng(0))
+    linked = dependent_noise(data, noise * ~exact, mask, default_rng(0))
     linked = np.tril(linked | linked.T)
     if linked.any():
         warn(

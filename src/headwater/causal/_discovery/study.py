@@ -35,6 +35,7 @@ from headwater.causal.measurements import (
 )
 from headwater.core.arrays import Array, standardise
 from headwater.core.errors import InputError, counted, listing, suggestion
+from headwater.core.result import Notes
 from headwater.core.validation import Data, as_sequence, check_positive
 
 MOST_VARIABLES = 200
@@ -68,7 +69,7 @@ class CausalStudy:
     listed_by: Sequence[str]  # the columns that seem to mark groups, if those are not known
     rows_given: int
     left_out: Mapping[str, str]
-    notes: tuple[str, ...]
+    notes: Notes
     # `arranged` sets the rest.
     lags: int = 0
     caveat: str = ""  # why no edge can be more than plausible, as a key of the reasons

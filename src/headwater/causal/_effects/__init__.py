@@ -54,7 +54,7 @@ from headwater.core.arrays import Array
 from headwater.core.errors import InputError, listing, silenced, warn
 from headwater.core.parallel import serial_blas
 from headwater.core.progress import progress
-from headwater.core.result import LimitCheck, Result, Section, Verdict
+from headwater.core.result import LimitCheck, Notes, Result, Section, Verdict
 from headwater.core.validation import Data, RandomState, generator
 from headwater.measure.independence import joint_autocorrelation_time
 
@@ -147,7 +147,7 @@ class Effect(Result):
     robustness: float = np.nan
     estimates: tuple[AdjustedEstimate, ...] = ()
     rows: int = 0
-    notes: tuple[str, ...] = ()
+    notes: Notes = ()
 
     @property
     def checks(self) -> tuple[LimitCheck, ...]:

@@ -25,7 +25,7 @@ from headwater.causal._macro.experiments import (
 )
 from headwater.causal._scm.syntax import names_in
 from headwater.causal.measurements import picked, quoted, rounded, varies
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, Arrays
 from headwater.core.errors import InputError, inside, listing
 from headwater.core.parallel import serial_blas
 from headwater.core.progress import progress
@@ -44,7 +44,7 @@ _MOST_GAPS_SHOWN = 8
 _OFF_LINE = "mean, off the line"
 
 EffectVerdict = Literal["consistent", "inconsistent", "undecided"]
-Tables = dict[str, Array]  # for each intervention, the causes' columns and then the effect's
+Tables = Arrays  # for each intervention, the causes' columns and then the effect's
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from headwater.causal.equations import linear_model, model_of, variable_names, w
 from headwater.causal.measurements import rounded
 from headwater.core.arrays import Array
 from headwater.core.errors import listing
-from headwater.core.result import Result, Section
+from headwater.core.result import Notes, Result, Section
 from headwater.core.validation import Data
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ def cell_means(states: Array, sizes: Sequence[int], values: Array) -> Array:
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _MacroResult(Result):
     held_out: tuple[Prediction, ...]
-    notes: tuple[str, ...]
+    notes: Notes
     adequate: bool
     left_out: dict[str, str] = field(default_factory=dict)
 

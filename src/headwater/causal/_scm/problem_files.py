@@ -6,7 +6,6 @@ import re
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tomli_w
@@ -20,6 +19,7 @@ from headwater.causal._scm.structure import Names
 from headwater.causal._scm.transformation import Transformation
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, inside, listing, warn
+from headwater.core.result import Plain
 from headwater.core.storage.atomic import staged_file
 from headwater.core.text import read_as_text
 from headwater.core.validation import check_choice
@@ -43,7 +43,7 @@ _BIF_WORD = re.compile(f"{_BLANK}({_WORD})", re.DOTALL)
 _BIF_STATE = re.compile(f"{_BLANK}({_STATE}|{_WORD})", re.DOTALL)
 _QUOTE = " Put a state in double quotes if it holds spaces or punctuation."
 
-Document = dict[str, Any]
+Document = Plain
 PathLike = str | os.PathLike[str]
 
 

@@ -24,7 +24,7 @@ from headwater.causal._scm.arithmetic import (
 from headwater.causal._scm.refusals import check_limit
 from headwater.causal._scm.structure import Block, Names, Structure
 from headwater.causal._scm.syntax import Node, combine, name, names_in, number, substitute
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, Arrays
 from headwater.core.errors import InputError, listing
 
 _MOST_BOOLEAN = 14  # members of a cycle whose every value is tried
@@ -207,7 +207,7 @@ def solve(
     return values
 
 
-def _invert(equation: Node, noise: str, observed: dict[str, Array], target: Array) -> Array | None:
+def _invert(equation: Node, noise: str, observed: Arrays, target: Array) -> Array | None:
     """The one value of the noise that gives each target, if the equation is monotone in it."""
 
     def error(guess: Array) -> Array:
@@ -233,7 +233,7 @@ def _invert(equation: Node, noise: str, observed: dict[str, Array], target: Arra
 
 
 def counterfactual(
-    structure: Structure, observed: dict[str, Array], settings: dict[str, float], label: str
+    structure: Structure, observed: Arrays, settings: dict[str, float], label: str
 ) -> dict[str, Rounded]:
     """What each observed unit would have been under an intervention, with its own noise."""
     affected = set(settings)

@@ -22,6 +22,7 @@ from headwater.cli.separate.views import (
 )
 from headwater.core.arrays import Array, peaks
 from headwater.core.errors import InputError, counted, listing, suggestion, warn
+from headwater.core.result import Settings
 from headwater.core.storage.atomic import staged_file
 from headwater.core.storage.scratch import by_rows, scratch_near
 from headwater.core.validation import Observed, check_components
@@ -53,7 +54,7 @@ _CELLS_FOR_SCALE = 2_000_000
 
 
 class Applied(NamedTuple):
-    settings: dict[str, str]
+    settings: Settings
     removed: list[int] | None
 
 

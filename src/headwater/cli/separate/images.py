@@ -10,6 +10,7 @@ from headwater.cli.separate.command import FitOptions
 from headwater.cli.separate.inputs import Input, Model
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, warn
+from headwater.core.result import Settings
 from headwater.core.text import guard_cell
 from headwater.io.images import Stack
 from headwater.io.labels import read_labels
@@ -18,7 +19,7 @@ from headwater.io.labels import read_labels
 _RANGE_RATIO = 10
 
 
-def describe_stack(stack: Stack) -> dict[str, str]:
+def describe_stack(stack: Stack) -> Settings:
     count, *shape = stack.images.shape
     lines = {"Input": stack.origin, "Images": f"{count:,} of {' x '.join(map(str, shape))}"}
     return lines | ({"Notes": " ".join(stack.notes)} if stack.notes else {})

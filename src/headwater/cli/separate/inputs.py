@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, Arrays
 from headwater.core.errors import counted, listing
-from headwater.core.result import Section
+from headwater.core.result import Plain, Section, Settings
 from headwater.core.stats.filtering import beats
 from headwater.core.validation import Data
 from headwater.eeg import ARTEFACTS, SURE, Labels
@@ -30,7 +30,7 @@ def left_out(recording: Recording) -> dict[str, str]:
     return {name: role for name, role in pairs if role != "signal"}
 
 
-def describe_input(recording: Recording) -> dict[str, str]:
+def describe_input(recording: Recording) -> Settings:
     rows = len(recording.data)
     rate = recording.rate
     names = signal_names(recording)
@@ -95,15 +95,15 @@ class Display:
     scene: Scene
     variance_shares: Array
     remarks: Remarks
-    references: dict[str, Array] = field(default_factory=dict)  # correlations with EOG and ECG
+    references: Arrays = field(default_factory=dict)  # correlations with EOG and ECG
     audible: bool = False
     mixture: Array | None = None  # what one microphone heard
     labels: Labels | None = None
 
 
 class Input(ABC):
-    settings: dict[str, str]  # what was read, in words
-    facts: dict[str, Any]  # and for JSON
+    settings: Settings  # what was read, in words
+    facts: Plain  # and for JSON
     names: list[str]  # of the channels, or of the views
     u: pd.DataFrame | None = None  # the auxiliary variable
     groups: Array | None = None  # for each row of `data`, the group that the audit keeps whole

@@ -17,7 +17,7 @@ from headwater.cli.separate.report import FitOutcome, findings_of
 from headwater.cli.separate.views import ViewsInput, VolumesInput, image_views
 from headwater.core.errors import InputError, counted, listing
 from headwater.core.render import to_page
-from headwater.core.result import Findings
+from headwater.core.result import Findings, Settings
 from headwater.core.storage.archive import checkpoints, discard
 from headwater.core.storage.atomic import staged_folder
 from headwater.core.storage.scratch import scratch_near
@@ -43,7 +43,7 @@ class Separation:
     model: Model
     audit: Audit | None
     findings: Findings
-    settings: dict[str, str]
+    settings: Settings
     written: list[Path]
 
 
@@ -131,7 +131,7 @@ def _fit(given: Input, method: Method, options: FitOptions) -> FitOutcome:
     return FitOutcome(best.method, best.model, learned_from, best.audit, best.reasons)
 
 
-def _settings(given: Input, fit: FitOutcome, options: FitOptions) -> dict[str, str]:
+def _settings(given: Input, fit: FitOutcome, options: FitOptions) -> Settings:
     settings = dict(given.settings)
     if options.highpass is not None:
         settings["Filter"] = (

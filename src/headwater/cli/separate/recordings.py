@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from numpy.random import default_rng
 
 from headwater.cli.separate.command import FitOptions
 from headwater.cli.separate.inputs import (
@@ -378,7 +379,7 @@ class RowsInput(RecordingInput):
         self._groups_as_read = self.groups
         self._order = None
         if self.audited and self.u is None:
-            self._order = np.random.default_rng(options.seed).permutation(rows)
+            self._order = default_rng(options.seed).permutation(rows)
             blocks = np.arange(rows) * _BLOCKS // rows
             self.groups = (blocks if self.groups is None else self.groups)[self._order]
 

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.figure import Figure
+from numpy.random import default_rng
 
 import headwater as hw
 from headwater.cli.separate.inputs import Display, Input, Model
@@ -14,7 +15,7 @@ from headwater.core import media
 from headwater.core.arrays import Array
 from headwater.core.errors import counted, listing, silenced
 from headwater.core.progress import progress
-from headwater.core.result import Findings, Section
+from headwater.core.result import Findings, Plain, Section
 from headwater.core.validation import Data, Observed
 from headwater.plot.nonlinear import (
     MOST_UNITS,
@@ -47,7 +48,7 @@ _ROWS_FOR_THE_GAP = 256
 _CELLS_FOR_THE_GAP = 2**17
 
 # Sections, and the same facts for JSON.
-Details = tuple[list[Section], dict[str, object]]
+Details = tuple[list[Section], Plain]
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def _estimates(title: str, text: str, estimates: "Sequence[hw.measure.Estimate]"
 
 def _elbo_details(model: "hw.VAE", values: Array, given: Input, seed: int) -> Details:
     most = int(np.clip(_CELLS_FOR_THE_GAP // values.shape[1], 8, _ROWS_FOR_THE_GAP))
-    rows = sampled(len(values), most, np.random.default_rng(seed))
+    rows = sampled(len(values), most, default_rng(seed))
     u = None if given.u is None else given.u.iloc[rows]
     gap = hw.measure.elbo_gap(model, Observed(values[rows], None), u, random_state=seed)
     kl = float(model.kl_.sum())
@@ -96,7 +97,7 @@ def _elbo_details(model: "hw.VAE", values: Array, given: Input, seed: int) -> De
 
 
 def _autoencoder_details(model: Model, values: Array, given: Input, seed: int) -> Details:
-    rng = np.random.default_rng(seed)
+    rng = default_rng(seed)
     most = min(_ROWS_MEASURED, _CELLS_MEASURED // values.shape[1])
     some = Observed(values[sampled(len(values), most, rng)], given.names)
     with silenced():  # the intervals say the same
@@ -219,7 +220,7 @@ def _model_details(fit: FitOutcome, given: Input, display: Display | None, seed:
     if hasattr(model, "targets_"):
         return _target_details(model)
     sections: list[Section] = []
-    facts: dict[str, object] = {}
+    facts: Plain = {}
     if hasattr(model, "straighten"):
         text = (
             "Each sensor's reading against what reached it, over the middle 99.8% of the rows. "

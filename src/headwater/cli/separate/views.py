@@ -35,7 +35,7 @@ from headwater.cli.separate.recordings import (
 from headwater.core.arrays import Array, cross_correlation
 from headwater.core.errors import InputError, counted, listing
 from headwater.core.labels import check_same_rows
-from headwater.core.result import Section
+from headwater.core.result import Section, Settings
 from headwater.core.validation import Data
 from headwater.io.images import Stack, read_stack
 from headwater.io.nifti import VoxelRun, Voxels, is_nifti
@@ -59,7 +59,7 @@ def named_sources(model: Model, views: Data) -> Iterator[tuple[Array, str]]:
         yield sources, f"sources.view{k}"
 
 
-def describe_views(parts: Sequence[Recording]) -> dict[str, str]:
+def describe_views(parts: Sequence[Recording]) -> Settings:
     first = describe_input(replace(parts[0], usable=None))
     files = listing(part.paths[0].name for part in parts)
     lines = {"Input": files, "Rows": first["Rows"], "Rate": first["Rate"]}

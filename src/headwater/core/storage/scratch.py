@@ -16,7 +16,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import DTypeLike
 
-from headwater.core.arrays import Array, release, row_blocks
+from headwater.core.arrays import Array, Shape, release, row_blocks
 from headwater.core.errors import InputError, setting
 from headwater.core.storage.limits import in_bytes
 
@@ -33,12 +33,12 @@ def scratch_near(out: Path) -> Iterator[None]:
         yield
 
 
-def goes_to_disk(shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> bool:
+def goes_to_disk(shape: Shape, dtype: DTypeLike = np.float64) -> bool:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     return size > _MOST_IN_MEMORY and _place.get() is not None
 
 
-def working_type(shape: tuple[int, ...], source: DTypeLike) -> DTypeLike:
+def working_type(shape: Shape, source: DTypeLike) -> DTypeLike:
     """For what is computed from `source` values: float64, or on disk no more digits than theirs."""
     return np.result_type(source, np.float32) if goes_to_disk(shape) else np.float64
 

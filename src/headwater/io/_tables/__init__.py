@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, Arrays
 from headwater.core.errors import InputError, counted, warn
 from headwater.core.storage.limits import check_unpacked
 from headwater.core.validation import MAX_CHANNELS, is_missing
@@ -148,7 +148,7 @@ def _total_rows(recording: Recording, measured: list[int]) -> Array:
     return totals
 
 
-def other_rows(recording: Recording) -> dict[str, Array]:
+def other_rows(recording: Recording) -> Arrays:
     """The rows that are no samples, as a mask for each reason that applies."""
     data = recording.data
     measured = [k for k in recording.having("signal") if np.isnan(data[:, k]).mean() < 0.9]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, Arrays
 from headwater.core.errors import InputError
 from headwater.core.storage.limits import check_unpacked
 from headwater.core.text import plain_name
@@ -98,7 +98,7 @@ def read_parquet(path: Path, options: ReadOptions) -> Recording:
     if not len(table):
         raise InputError(f"{path} holds no samples.")
     index = (table.schema.pandas_metadata or {}).get("index_columns", [])
-    columns: dict[str, Array] = {}
+    columns: Arrays = {}
     wide = set[str]()
     notes = []
     for name, values in _columns(table, path, re.findall("[^,]+", options.columns or "")):

@@ -6,9 +6,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias, final
 
 import numpy as np
+from numpy.random import Generator
 from numpy.typing import ArrayLike
 
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, Shape
 from headwater.core.errors import InputError, listing
 from headwater.core.parallel import BACKENDS, device_for
 from headwater.core.shards import Shards, is_sharded, with_known_shape
@@ -100,7 +101,7 @@ def _check_variances(kind: str, spread: Array) -> None:
         )
 
 
-def _root(kind: str, spread: Array, shape: tuple[int, ...]) -> Array:
+def _root(kind: str, spread: Array, shape: Shape) -> Array:
     """As `Components` holds it, for means of this shape. Values that JAX traces are unchecked."""
     xp = namespace(spread)
     if kind == "cov":
@@ -254,7 +255,7 @@ class Mixture:
     def from_functions(
         cls,
         log_prob: Callable[[Array], ArrayLike],
-        sample: Callable[[Array, np.random.Generator], ArrayLike],
+        sample: Callable[[Array, Generator], ArrayLike],
         rows: int,
         *,
         weights: ArrayLike | None = None,

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import TypeVar
 
 import numpy as np
+from numpy.random import Generator
 from numpy.typing import DTypeLike
 
 from headwater.core.arrays import Array, row_blocks
@@ -132,7 +133,7 @@ class Components(Weighted):
 
         return evaluate(self, points, without, marginal, backend)
 
-    def draw(self, rows: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+    def draw(self, rows: Array, rng: Generator) -> tuple[Array, Array]:
         """A point from each of these components, and its log-density under that one alone."""
         noise = rng.standard_normal((len(rows), self.dim))
         points = self.mean[rows]
@@ -347,7 +348,7 @@ class ShardedComponents(Weighted):
                 advance()
         return out
 
-    def draw(self, rows: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+    def draw(self, rows: Array, rng: Generator) -> tuple[Array, Array]:
         return self.take(rows).draw(np.arange(len(rows)), rng)
 
     def own_marginals(self, points: Array, rows: Array) -> Array:

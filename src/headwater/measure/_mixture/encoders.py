@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 import pandas as pd
+from numpy.random import Generator, default_rng
 from numpy.typing import ArrayLike
 from scipy.special import gammaln, logsumexp
 
@@ -39,12 +40,12 @@ class Encoder:
     """What is known of q(z|x) for all the rows."""
 
     log_prob: Callable[[Array], ArrayLike]  # (m, d) to (m, rows), or (m, rows, d) if independent
-    sample: Callable[[Array, np.random.Generator], ArrayLike]  # row numbers to a point for each
+    sample: Callable[[Array, Generator], ArrayLike]  # row numbers to a point for each
     count: int
     means: Array | None = None
     categories: int | None = None
 
-    def draw(self, rows: Array, rng: np.random.Generator) -> Array:
+    def draw(self, rows: Array, rng: Generator) -> Array:
         with evaluating(self.sample), seeded(rng):
             points = as_real("the posteriors' sample", self.sample(rows, rng))
         points = points[:, None] if points.ndim == 1 else points
@@ -110,7 +111,7 @@ class EncodedComponents(Weighted):
 
     @classmethod
     def of(cls, encoder: Encoder, weights: Array) -> "EncodedComponents":
-        rng = np.random.default_rng(0)
+        rng = default_rng(0)
         rows = np.arange(encoder.count)
         points = encoder.draw(rng.choice(rows, _PROBES), rng)
         dim = points.shape[1]
@@ -122,7 +123,7 @@ class EncodedComponents(Weighted):
         if self.space != "real" or (self.dim > _MOST_CHECKED_DIMENSIONS and not self.has_marginals):
             return
         rows = np.zeros(_PROBES, int)
-        points = self.encoder.draw(rows, np.random.default_rng(0))
+        points = self.encoder.draw(rows, default_rng(0))
         log_density = self._own(points, rows)
         mass = _central_mass(points[:, :1] if self.has_marginals else points, log_density[:, 0])
         if not 0.65 < mass < 1.5:
@@ -151,7 +152,7 @@ class EncodedComponents(Weighted):
     def take(self, rows: Array) -> Components:
         """A few draws from each of these rows, as narrow Gaussians to fit a density to."""
         rows = np.tile(rows, int(np.clip(_MOST_DRAWS // len(rows), 1, _DRAWS_A_ROW)))
-        points = self.encoder.draw(self.rows[rows], np.random.default_rng(rows[:8]))
+        points = self.encoder.draw(self.rows[rows], default_rng(rows[:8]))
         spread = 1e-2 * np.median(np.abs(points - np.median(points, axis=0)), axis=0) + 1e-30
         weights = self.weights[rows] / self.weights[rows].sum()
         return Components(points, np.broadcast_to(spread, points.shape), weights)
@@ -171,7 +172,7 @@ class EncodedComponents(Weighted):
             )
         return log_density
 
-    def draw(self, rows: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+    def draw(self, rows: Array, rng: Generator) -> tuple[Array, Array]:
         points = self.encoder.draw(self.rows[rows], rng)
         return points, self._own(points, rows).sum(axis=1)
 
@@ -281,7 +282,7 @@ class TorchDensity:
         terms = terms.reshape(len(points), len(self.example), -1)
         return terms if terms.shape[2] == points.shape[1] else terms.sum(2)
 
-    def sample_rows(self, rows: Array, _: np.random.Generator) -> Array:
+    def sample_rows(self, rows: Array, _: Generator) -> Array:
         """As `Encoder.sample`. All rows are drawn at once, as often as the commonest is wanted."""
         turn = pd.Series(rows).groupby(rows).cumcount().to_numpy()
         points = np.empty((len(rows), self.example[0].numel()))
@@ -297,7 +298,7 @@ def _check_resolution(posterior: Any) -> None:
     steps = getattr(posterior, "transforms", ())
     if not steps or not all(step.bijective for step in steps):
         return
-    with evaluating(), seeded(np.random.default_rng(0)):
+    with evaluating(), seeded(default_rng(0)):
         drawn = returned = posterior.base_dist.sample((-(-_PROBES // posterior.batch_shape[0]),))
         for step in (*steps, *(step.inv for step in reversed(steps))):
             returned = step(returned).detach().clone()  # or a transform would recall its input

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from numpy.random import Generator
 from scipy import stats
 from scipy.special import softmax
 from sklearn.cluster import kmeans_plusplus
@@ -194,7 +195,7 @@ def _moments(parts: Components, shares: Array) -> Components:
     return Components(means, np.linalg.cholesky(cov), weights)
 
 
-def _clustered(parts: Components, count: int, rng: np.random.Generator) -> Components:
+def _clustered(parts: Components, count: int, rng: Generator) -> Components:
     """Expectation-maximisation. scikit-learn's would ignore each component's own covariance."""
     rows, d = parts.mean.shape
     if count == 1:
@@ -230,7 +231,7 @@ class CrossFit:
             out[mine] = density.log_prob(points[mine], marginal)
         return out
 
-    def sample(self, rng: np.random.Generator) -> Array:
+    def sample(self, rng: Generator) -> Array:
         """For each point, a draw from the density that scores it."""
         out = np.empty((len(self.scorer), self.densities[0].dim))
         for half, density in enumerate(self.densities):

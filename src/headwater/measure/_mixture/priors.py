@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
+from numpy.random import Generator, default_rng
 from scipy import stats
 
 from headwater.core.arrays import Array
@@ -74,7 +75,7 @@ class PriorDensity:
 
     def _check_space(self, space: str) -> None:
         """Densities over different spaces have no ratio."""
-        discrete = (self.sample(16, np.random.default_rng(0)) % 1 == 0).all()
+        discrete = (self.sample(16, default_rng(0)) % 1 == 0).all()
         if discrete != (space == "discrete"):
             ours, theirs = ("discrete", "continuous") if discrete else ("continuous", "discrete")
             raise InputError(
@@ -127,7 +128,7 @@ class PriorDensity:
             "log-density that gives one number a coordinate."
         )
 
-    def sample(self, count: int, random_state: np.random.Generator) -> Array:
+    def sample(self, count: int, random_state: Generator) -> Array:
         prior = self._prior
         shape = (count, self._dim)
         if isinstance(prior, Mixture):

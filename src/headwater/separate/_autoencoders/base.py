@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Self, cast
 
 import numpy as np
+from numpy.random import default_rng
 from sklearn.utils.validation import check_is_fitted
 
-from headwater.core.arrays import Array, means_and_scales, row_blocks
+from headwater.core.arrays import Array, Arrays, means_and_scales, row_blocks
 from headwater.core.errors import InputError, counted, warn
 from headwater.core.parallel import serial_blas
+from headwater.core.result import Notes
 from headwater.core.validation import (
     Data,
     Observed,
@@ -33,7 +35,7 @@ if TYPE_CHECKING:
     from headwater.separate._autoencoders.objectives import Network, Variational, WassersteinLoss
 
 # For some row numbers: what a conditional prior needs of those rows.
-Given = Callable[[Array | slice], dict[str, Array]]
+Given = Callable[[Array | slice], Arrays]
 
 FIXED_PRIOR_NAMES = ("normal", "laplace", "uniform")
 MAX_UNITS = 128
@@ -45,7 +47,7 @@ _ROWS_SUMMARISED = 8192
 _CELLS_SUMMARISED = 2**23
 
 
-def no_conditions(rows: Array | slice) -> dict[str, Array]:
+def no_conditions(rows: Array | slice) -> Arrays:
     return {}
 
 
@@ -106,10 +108,10 @@ class Autoencoder(ImageSeparator):
     def _plan(self, stage: str, plan: "Plan") -> "Plan":
         raise NotImplementedError
 
-    def _summarise(self, x: Array, given: dict[str, Array], error: float) -> None:
+    def _summarise(self, x: Array, given: Arrays, error: float) -> None:
         """Store what describes the fit, from rows in standard units and their squared error."""
 
-    def _assuming(self, cue: Cue, *premises: Premise, notes: tuple[str, ...] = ()) -> Assumptions:
+    def _assuming(self, cue: Cue, *premises: Premise, notes: Notes = ()) -> Assumptions:
         notes = (
             "Refits started from blends of simpler solutions, and were compared by rank.",
             *notes,
@@ -308,7 +310,7 @@ class Autoencoder(ImageSeparator):
         copy._fixed_kind = "refit"
         return copy
 
-    def _parameters(self) -> dict[str, Array]:
+    def _parameters(self) -> Arrays:
         from headwater.nets import flows
 
         return flows.named(self._params)
@@ -326,7 +328,7 @@ class Autoencoder(ImageSeparator):
         if not (sizes and whole and parts and np.prod(self._shape) == features):
             raise InputError(f"it claims {count} units for samples of shape {self._shape}")
         objective = self._objective()
-        rng = np.random.default_rng(0)
+        rng = default_rng(0)
         template = objective.coder.init(rng) | {"prior": objective.prior.init(count, rng)}
         self._params = flows.restored(template, state.array)
 

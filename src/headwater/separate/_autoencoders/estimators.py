@@ -1,14 +1,15 @@
 """`hw.VAE` and `hw.WAE`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from math import ceil, log
 from typing import TYPE_CHECKING, ClassVar, Self, final
 
 import numpy as np
+from numpy.random import default_rng
 from sklearn.utils import Tags
 
-from headwater.core.arrays import Array, row_blocks
+from headwater.core.arrays import Array, ArrayFunction, Arrays, row_blocks
 from headwater.core.criteria import Criteria
 from headwater.core.errors import InputError, counted
 from headwater.core.result import LimitCheck
@@ -245,7 +246,7 @@ class VAE(Autoencoder):
         )
         return replace(plan, ramps=plan.ramps + ramps, strength=self.total_correlation)
 
-    def _summarise(self, x: Array, given: dict[str, Array], error: float) -> None:
+    def _summarise(self, x: Array, given: Arrays, error: float) -> None:
         from headwater.separate._autoencoders.objectives import gaussian_misfit
 
         network = self._network()
@@ -312,7 +313,7 @@ class VAE(Autoencoder):
         from headwater.separate._autoencoders.objectives import gaussian_misfit
 
         observed = self.read(X)
-        rng = np.random.default_rng(0)
+        rng = default_rng(0)
         values = observed.usable_values()
         given = self._conditions(observed, y if u is None else u)
         network = self._network()
@@ -366,7 +367,7 @@ class VAE(Autoencoder):
         assumed = self._assuming("geometry", *premises, notes=(ASSUMED_ORTHOGONAL,))
         return replace(assumed, pinned=pinned)
 
-    def _parameters(self) -> dict[str, Array]:
+    def _parameters(self) -> Arrays:
         arrays = {"_covariates": self._covariates, "_modulations": self._modulations}
         return super()._parameters() | arrays
 
@@ -434,7 +435,7 @@ class WAE(Autoencoder):
         n_components: int | None = None,
         *,
         penalty: str = "mmd",
-        f: str | Callable[[Array], Array] | None = None,
+        f: str | ArrayFunction | None = None,
         alpha: float | None = None,
         beta: float | None = None,
         strength: float | None = None,
@@ -458,7 +459,7 @@ class WAE(Autoencoder):
         self.max_iter = max_iter
         self.random_state = random_state
 
-    def _divergence(self) -> str | Callable[[Array], Array] | None:
+    def _divergence(self) -> str | ArrayFunction | None:
         return _PENALTIES[self.penalty][1] if self.f is None else self.f
 
     def _strength(self) -> float:

@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.random import Generator
 from scipy.linalg import expm
 from sklearn.utils.extmath import randomized_svd
 
-from headwater.core.arrays import Array, standardise
+from headwater.core.arrays import Array, ArrayFunction, standardise
 from headwater.nets.algebra import Batch, Params
 from headwater.nets.coders import Dense
 from headwater.nets.densities import FIXED_PRIORS
@@ -45,14 +46,14 @@ _STAGES = {
 @dataclass(frozen=True)
 class Task:
     objective: Variational | WassersteinLoss
-    standard: Callable[[Array], Array]  # the rows with these numbers, in standard units
+    standard: ArrayFunction  # the rows with these numbers, in standard units
     given: Callable[[Array], Batch]  # what a conditional prior needs of them
     plan: Callable[[str, Plan], Plan]  # adds the objective's own settings to a stage's plan
     count: int
     features: int
 
 
-def fit(task: Task, effort: Effort, rng: np.random.Generator) -> tuple[Trained, Rows]:
+def fit(task: Task, effort: Effort, rng: Generator) -> tuple[Trained, Rows]:
     objective = task.objective
     coder = task.objective.coder
     d = coder.latent
@@ -62,7 +63,7 @@ def fit(task: Task, effort: Effort, rng: np.random.Generator) -> tuple[Trained, 
         guide = np.zeros((len(numbers), d)) if guide is None else guide
         return {"x": task.standard(numbers).T, "guide": guide.T, **task.given(numbers)}
 
-    def noise(count: int, rng: np.random.Generator) -> Batch:
+    def noise(count: int, rng: Generator) -> Batch:
         reference = {"reference": fixed.sample({}, d, count, rng)} if fixed else {}
         return {"noise": rng.standard_normal((d, count), np.float32), **reference}
 
@@ -77,11 +78,11 @@ def fit(task: Task, effort: Effort, rng: np.random.Generator) -> tuple[Trained, 
     x = task.standard(seen)
     draws = fixed.sample({}, 1, 10**5, rng) if fixed else None
 
-    def learned_sources(params: Params, rng: np.random.Generator) -> Array:
+    def learned_sources(params: Params, rng: Generator) -> Array:
         mean, logvar = Network(coder, objective.prior, params, range(d)).encode(x)
         return independent(mean[:, is_active(mean, logvar)], rng)
 
-    def follow(params: Params, y: Array, rng: np.random.Generator) -> Trained:
+    def follow(params: Params, y: Array, rng: Generator) -> Trained:
         if y.shape[1]:
             guide = shaped(y, draws, d)
             places = np.arange(len(seen))
@@ -89,7 +90,7 @@ def fit(task: Task, effort: Effort, rng: np.random.Generator) -> tuple[Trained, 
             params = train(objective, params, led, plan("guide"), rng).params
         return train(objective, params, rows, plan("screen"), rng)
 
-    def screen(y: Array | None, rng: np.random.Generator) -> Trained:
+    def screen(y: Array | None, rng: Generator) -> Trained:
         params: Params = objective.init(rng)
         if y is None:
             params = train(objective, params, rows, plan("pilot"), rng).params
@@ -109,11 +110,11 @@ def fit(task: Task, effort: Effort, rng: np.random.Generator) -> tuple[Trained, 
     return replace(polished, steps=winner.steps), rows
 
 
-def independent(y: Array, rng: np.random.Generator) -> Array:
+def independent(y: Array, rng: Generator) -> Array:
     return y @ linear_unmixing(y, rng).T if len(y) > 2 * y.shape[1] > 2 else y
 
 
-def simple_guides(x: Array, count: int, rng: np.random.Generator) -> Iterator[Array]:
+def simple_guides(x: Array, count: int, rng: Generator) -> Iterator[Array]:
     """Principal components, their linear ICA, and that after the best Möbius map."""
     left, strength, _ = randomized_svd(x, min(count, len(x)), random_state=rng.integers(2**31))
     y = (left * strength)[:, strength > _FAINT * strength[0]]
@@ -124,7 +125,7 @@ def simple_guides(x: Array, count: int, rng: np.random.Generator) -> Iterator[Ar
         yield independent(moebius(y, fit_moebius(y, np.zeros(y.shape[1])))[0], rng)
 
 
-def twisted(y: Array, rng: np.random.Generator) -> Array:
+def twisted(y: Array, rng: Generator) -> Array:
     """For the audit: a blend of the guide, which only a real optimum can undo."""
     if y.shape[1] < 2:
         return y

@@ -24,7 +24,7 @@ from headwater.measure.terms import (
     divergence_terms,
     log_aggregate,
 )
-from headwater.nets.algebra import Batch, Params, Tensor
+from headwater.nets.algebra import Batch, Losses, Params, Tensor
 from headwater.nets.coders import Coder, Critic, drawn, posterior
 from headwater.nets.densities import Conditioned, Density, log_prior, scale_of
 from headwater.nets.flows import evaluate
@@ -77,7 +77,7 @@ class Variational:
     def init(self, rng: np.random.Generator) -> Params:
         return self.coder.init(rng) | {"prior": self.prior.init(self.coder.latent, rng)}
 
-    def __call__(self, params: Params, batch: Batch) -> tuple[Tensor, Tensor]:
+    def __call__(self, params: Params, batch: Batch) -> Losses:
         mean, logvar, pull = _guided(self.coder, params, batch)
         error, kl = paired_terms(self.coder, self.prior, params, mean, logvar, batch)
         features = len(batch["x"])
@@ -138,7 +138,7 @@ class WassersteinLoss:
             self.generator, raw, raw_reference, self.f if callable(self.f) else None
         )
 
-    def __call__(self, params: Params, batch: Batch) -> tuple[Tensor, Tensor]:
+    def __call__(self, params: Params, batch: Batch) -> Losses:
         mean, logvar, pull = _guided(self.coder, params, batch)
         z = drawn(mean, logvar, batch)
         loss = ((self.coder.decode(params, z) - batch["x"]) ** 2).mean(axis=0) + pull

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, ClassVar, Self, final
 
 import numpy as np
 import pandas as pd
+from numpy.random import Generator, default_rng
 from sklearn.utils import Tags
 
-from headwater.core.arrays import Array, means_and_scales
+from headwater.core.arrays import Array, Arrays, means_and_scales
 from headwater.core.criteria import Criteria
 from headwater.core.errors import InputError, counted, listing, suggestion, warn
 from headwater.core.parallel import serial_blas
@@ -355,7 +356,7 @@ class CausalICA(ImageSeparator):
         targets = len({target for target in self._target if target >= 0})
         return f"{self.mixing_kind_} mixing; the conditions have {counted(targets, 'target')}"
 
-    def _parameters(self) -> dict[str, Array]:
+    def _parameters(self) -> Arrays:
         arrays = self._entry.arrays("entry") | self._exit.arrays("exit")
         if self._flow is not None:
             from headwater.nets import flows
@@ -380,7 +381,7 @@ class CausalICA(ImageSeparator):
         if not linear:
             from headwater.nets import flows
 
-            template = {"flow": flows.FREE_FORM.init(count, np.random.default_rng(0))}
+            template = {"flow": flows.FREE_FORM.init(count, default_rng(0))}
             self._flow = flows.restored(template, state.array)["flow"]
 
 
@@ -401,7 +402,7 @@ def _nonlinear_fit(
     label: Array,
     asked: int | None,
     effort: Effort,
-    rng: np.random.Generator,
+    rng: Generator,
 ) -> _Fit:
     from headwater.nets import flows
     from headwater.nets.dimension import dimension

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.random import Generator
 
 from headwater.core.arrays import Array
 from headwater.core.stats.whitening import whitener
@@ -31,7 +32,7 @@ class Gaussians:
 
     labels: int
 
-    def init(self, d: int, rng: np.random.Generator) -> Params:
+    def init(self, d: int, rng: Generator) -> Params:
         return self.of(np.zeros((self.labels, d)), np.tile(np.eye(d), (self.labels, 1, 1)))
 
     @staticmethod
@@ -51,7 +52,7 @@ class Gaussians:
 
 
 def fit_flow(
-    entry: Frame | Reduction, data: Array, label: Array, effort: Effort, rng: np.random.Generator
+    entry: Frame | Reduction, data: Array, label: Array, effort: Effort, rng: Generator
 ) -> tuple[Frame | Reduction, Params]:
     """The entry, trained if it is a reduction, and the flow that follows it."""
     density = Gaussians(int(label.max()) + 1)

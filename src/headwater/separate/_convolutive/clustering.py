@@ -4,14 +4,13 @@ At each frequency the directions follow a mixture of complex angular central Gau
 2016). Weights that vary in time, and are shared with nearby frequencies, tie those together.
 """
 
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 from sklearn.preprocessing import normalize
 
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, ArrayFunction
 from headwater.kernels import bins
 from headwater.kernels.stft import OVERLAP, power, stft
 from headwater.separate._convolutive.spectra import Sound, Spectra, directions
@@ -44,7 +43,7 @@ def _em(
     points: Array,
     masks: Array,
     distances: Array,
-    prior: Callable[[Array], Array],
+    prior: ArrayFunction,
     steps: int,
     trust: Array | float = 1.0,
 ) -> tuple[Array, Array]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.random import default_rng
 
 from headwater.core.arrays import Array, release
 from headwater.core.errors import InputError, counted, listing, warn
@@ -91,7 +92,7 @@ def _pieces(data: Observed, rate: float) -> list[Array]:
         release(piece)
     heard = np.flatnonzero(energy >= _SILENT * np.quantile(energy[energy >= energy.mean()], 0.5))
     wanted = min(len(heard), most * len(heard) // sum(len(pieces[k]) for k in heard))
-    rng = np.random.default_rng(0)  # a fixed stride could lock on to a loop
+    rng = default_rng(0)  # a fixed stride could lock on to a loop
     return [pieces[rng.choice(near)] for near in np.array_split(heard, max(wanted, 1))]
 
 

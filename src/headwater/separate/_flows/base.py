@@ -6,9 +6,11 @@ from math import ceil
 from typing import TYPE_CHECKING, ClassVar, Self
 
 import numpy as np
+from numpy.random import default_rng
 
-from headwater.core.arrays import Array, extremes, means_and_scales
+from headwater.core.arrays import Array, Arrays, extremes, means_and_scales
 from headwater.core.errors import InputError, counted, warn
+from headwater.core.result import Notes
 from headwater.core.stats.whitening import Whitening, whiten
 from headwater.core.validation import MAX_CHANNELS, Observed
 from headwater.separate._flows.counts import CountEncoder
@@ -183,7 +185,7 @@ class FlowSeparator(BaseSeparator):
         values = observed.usable_values()
         return self._log_likelihood(values, {"x": self._entry.apply(values).T, **given})
 
-    def _log_likelihood(self, values: Array, batch: dict[str, Array]) -> float:
+    def _log_likelihood(self, values: Array, batch: Arrays) -> float:
         """Of the rows `values`, whose codes are the batch's "x"."""
         from headwater.nets import flows
 
@@ -205,7 +207,7 @@ class FlowSeparator(BaseSeparator):
         premises: tuple[Premise, ...] = (),
         lags: tuple[int, ...] = (),
         restricted: bool = False,
-        notes: tuple[str, ...] = (),
+        notes: Notes = (),
     ) -> Assumptions:
         """Linear mixing is identified by the sources' shapes too, whatever else the model uses."""
         if self.mixing_kind_ == "linear":
@@ -231,7 +233,7 @@ class FlowSeparator(BaseSeparator):
             return f"{mixing}; a learned reduction of {counted(self.n_features_in_, 'channel')}"
         return mixing
 
-    def _parameters(self) -> dict[str, Array]:
+    def _parameters(self) -> Arrays:
         from headwater.nets import flows
 
         return self._entry.arrays("entry") | self._exit.arrays("exit") | flows.named(self._params)
@@ -257,5 +259,5 @@ class FlowSeparator(BaseSeparator):
             raise InputError(f"it claims {count} components of {channels} channels")
         self._read_entry(state)
         self._exit = Frame.read(state, "exit", width, count)
-        template = self._objective().init(width, np.random.default_rng(0))
+        template = self._objective().init(width, default_rng(0))
         self._params = flows.restored(template, state.array)

@@ -6,10 +6,11 @@ from functools import partial
 from typing import TYPE_CHECKING, ClassVar, Self, final
 
 import numpy as np
+from numpy.random import Generator
 from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, Arrays
 from headwater.core.criteria import Criteria
 from headwater.core.errors import InputError, counted, listing, warn
 from headwater.core.parallel import serial_blas
@@ -74,7 +75,7 @@ class _Conditional(FlowSeparator):
         return self._time_scales[0] > 0 if self._time_scales else are_counts(data.values)
 
     def _fit_counts(
-        self, data: Observed, given: Conditions | None, linear: bool, rng: np.random.Generator
+        self, data: Observed, given: Conditions | None, linear: bool, rng: Generator
     ) -> None:
         from headwater.nets.layers import Fixed
         from headwater.separate._flows.fitting import ROTATION
@@ -99,7 +100,7 @@ class _Conditional(FlowSeparator):
         take: "Callable[[Array, Array], Batch]",
         rows: Array,
         linear: bool,
-        rng: np.random.Generator,
+        rng: Generator,
     ) -> int:
         """Fit and store the model, and say which of the objectives it has."""
         from headwater.separate._flows import fitting
@@ -265,7 +266,7 @@ class AuxiliaryICA(_Conditional):
         names = [self._inherited[0]] if self._inherited else names
         sizes = len(coding.labels), len(coding.centre)
 
-        def take(x: Array, rows: Array) -> dict[str, Array]:
+        def take(x: Array, rows: Array) -> Arrays:
             return {"x": x[rows].T, **given.batch(rows)}
 
         with serial_blas():
@@ -333,7 +334,7 @@ class AuxiliaryICA(_Conditional):
         sizes = len(self._labels), self._labelled.count(False)
         return auxiliary_objective(self._loss, self._law, *sizes)
 
-    def _parameters(self) -> dict[str, Array]:
+    def _parameters(self) -> Arrays:
         return super()._parameters() | {
             "_covariate_mean": self._covariate_mean,
             "_covariate_scale": self._covariate_scale,
@@ -372,7 +373,7 @@ def _rows_with_a_past(data: Observed, lags: int, fewest: int) -> Array:
     return rows
 
 
-def _with_past(lags: int, x: Array, rows: Array) -> dict[str, Array]:
+def _with_past(lags: int, x: Array, rows: Array) -> Arrays:
     return {"x": x[rows].T, "past": x[rows - np.arange(1, lags + 1)[:, None]].transpose(2, 0, 1)}
 
 

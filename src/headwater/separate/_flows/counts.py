@@ -10,10 +10,11 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.random import Generator, default_rng
 from scipy.ndimage import gaussian_filter
 from scipy.spatial import KDTree
 
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, Arrays
 from headwater.core.errors import InputError
 from headwater.core.validation import Observed
 from headwater.separate.conditions import Conditions
@@ -69,7 +70,7 @@ class CountEncoder:
 
         return Dense(len(self.centre), self.latent, 64, 1)
 
-    def blank_params(self, rng: np.random.Generator) -> "Params":
+    def blank_params(self, rng: Generator) -> "Params":
         cells = len(self.centre) // 2
         decoder = replace(self.coder, features=cells).init(rng)["decoder"]
         return self.coder.init(rng) | {"decoder": decoder, "log_rates": np.zeros((cells, 1))}
@@ -105,7 +106,7 @@ class CountEncoder:
             total += (counts * (shares - self.params["log_rates"].T))[:, ~seen].sum(axis=1)
         return total
 
-    def arrays(self, name: str) -> dict[str, Array]:
+    def arrays(self, name: str) -> Arrays:
         from headwater.nets.flows import named
 
         sizes = {"centre": self.centre, "scale": self.scale, "events": self.events}
@@ -121,7 +122,7 @@ class CountEncoder:
                 f"it claims a window of {window} rows, or a scale that is not positive"
             )
         blank = cls(window, latent, centre, scale, state.array(f"{name}.events", ()))
-        template = {name: blank.blank_params(np.random.default_rng(0))}
+        template = {name: blank.blank_params(default_rng(0))}
         return replace(blank, params=restored(template, state.array)[name])
 
 
@@ -133,7 +134,7 @@ class FittedCounts:
     control: float = 0.0  # the same gain, once the auxiliary variable is shifted in time
 
 
-def _later_rows(data: Observed, rng: np.random.Generator) -> Pairing:
+def _later_rows(data: Observed, rng: Generator) -> Pairing:
     """Partners that come about a lag later, in the same run."""
     rows = np.arange(len(data.values))
     last = np.append(data.starts, len(rows))[np.searchsorted(data.starts, rows, "right")] - 1
@@ -143,7 +144,7 @@ def _later_rows(data: Observed, rng: np.random.Generator) -> Pairing:
     )
 
 
-def _similar_rows(given: Conditions, rng: np.random.Generator) -> Pairing:
+def _similar_rows(given: Conditions, rng: Generator) -> Pairing:
     """Partners among the training rows, with the same label and similar covariates."""
     places = np.column_stack([1e3 * given.label, given.covariates, np.zeros(len(given.label))])
     jittered = places + _NEAR * rng.normal(size=(_PARTNERS, *places.shape))
@@ -158,7 +159,7 @@ def fit_counts(
     linear: bool,
     known: tuple[int, int] | None,
     effort: Effort,
-    rng: np.random.Generator,
+    rng: Generator,
 ) -> FittedCounts:
     """Choose the window and the lag on held-out rows, unless they are `known`; then fit all rows.
 
@@ -178,7 +179,7 @@ def fit_counts(
     held = rows * 20 // len(rows) % 5 == 2
 
     def fit(
-        pairing: Pairing, scales: tuple[int, int], draws: np.random.Generator, final: bool = False
+        pairing: Pairing, scales: tuple[int, int], draws: Generator, final: bool = False
     ) -> FittedCounts:
         window, lag = scales
         training = rows if final else rows[~held]
@@ -191,7 +192,7 @@ def fit_counts(
         x = (x - blank.centre) / scale
         partners = pairing(training, lag)
 
-        def take(pairs: Array) -> dict[str, Array]:
+        def take(pairs: Array) -> Arrays:
             row, which = np.divmod(pairs, _PARTNERS)
             return {"x": x[row].T, "partner": x[partners[row, which]].T, "counts": targets[row].T}
 

@@ -9,6 +9,7 @@ from warnings import catch_warnings
 
 import numpy as np
 import scipy.linalg
+from numpy.random import Generator
 from scipy.special import expit
 from scipy.stats import differential_entropy, norm
 from sklearn.decomposition import FactorAnalysis
@@ -52,7 +53,7 @@ def _from_a_blend(
     trained: Trained,
     rows: Rows,
     plan: Plan,
-    rng: np.random.Generator,
+    rng: Generator,
     codes: Array | None = None,
 ) -> Trained:
     """For a refit: mix the sources and train on; keep that unless held-out rows clearly reject it.
@@ -95,7 +96,7 @@ def _linear_and_flow(
     rows: Rows,
     linear_only: bool,
     effort: Effort,
-    rng: np.random.Generator,
+    rng: Generator,
 ) -> tuple[Trained, Trained]:
     """The best linear mixing and the best flow. If only one is wanted, it stands for both."""
     d = len(rows.take(rows.held_out[:1])["x"])
@@ -165,7 +166,7 @@ def fit_conditional(
     usable: Array,
     linear_only: bool,
     effort: Effort,
-    rng: np.random.Generator,
+    rng: Generator,
 ) -> tuple[int, Selected]:
     """Select between linear and free-form mixing, and say which objective the choice has.
 
@@ -198,14 +199,14 @@ def fit_conditional(
     return which, Selected(kind, objective.flow, best.params, gain, best.steps)
 
 
-def _conformal_start(x: Array, bend: Array, rng: np.random.Generator) -> Params:
+def _conformal_start(x: Array, bend: Array, rng: Generator) -> Params:
     params = CONFORMAL.init(x.shape[1], rng)
     y = moebius(x, bend)[0]
     params["flow"][:2] = {"bend": bend}, Fixed.of(linear_unmixing(y, rng), y.mean(axis=0))
     return params
 
 
-def _free_form_start(simpler: Params, rotated: bool, rng: np.random.Generator) -> Params:
+def _free_form_start(simpler: Params, rotated: bool, rng: Generator) -> Params:
     """A flow that starts as the `simpler` model, perhaps rotated, with a smooth density again."""
     bend, fixed, _ = simpler["flow"]
     d = len(bend["bend"])
@@ -221,7 +222,7 @@ def fit_ima(
     free_form: Likelihood,
     strength: float,
     effort: Effort,
-    rng: np.random.Generator,
+    rng: Generator,
 ) -> Selected:
     """Select among linear, conformal and free-form mixing. `x` has one common scale."""
     rows = Rows.of(x, rng)
@@ -280,7 +281,7 @@ def _curves(x: Array, power: float | None) -> Params:
     return Monotone.at(knots, np.clip(np.gradient(target) / np.gradient(knots, axis=1), 0.03, 30))
 
 
-def _sensor_start(x: Array, curves: Params, count: int, rng: np.random.Generator) -> Params:
+def _sensor_start(x: Array, curves: Params, count: int, rng: Generator) -> Params:
     """Linear ICA after these curves: as `POST_NONLINEAR`, or with spare channels as `LowRank`."""
     y = flows.forward(Monotone(), curves, x)
     centre = y.mean(axis=0)
@@ -305,7 +306,7 @@ def _sensor_start(x: Array, curves: Params, count: int, rng: np.random.Generator
     }
 
 
-def _as_a_flow(params: Params, rng: np.random.Generator) -> Params:
+def _as_a_flow(params: Params, rng: Generator) -> Params:
     """The parameters of `LowRank` as those of `POST_NONLINEAR`: the sources, and then the noise."""
     mixing = params["mixing"]
     noise = scipy.linalg.null_space(mixing.T).T / np.exp(params["log_noise"])
@@ -314,7 +315,7 @@ def _as_a_flow(params: Params, rng: np.random.Generator) -> Params:
     return {"flow": flow, "density": params["density"]}
 
 
-def fit_post_nonlinear(x: Array, count: int, effort: Effort, rng: np.random.Generator) -> Selected:
+def fit_post_nonlinear(x: Array, count: int, effort: Effort, rng: Generator) -> Selected:
     """Learn `count` sources and a curve for each standardised channel, unless straight ones do."""
     rows = Rows.of(x, rng)
     noisy = count < x.shape[1]
@@ -359,7 +360,7 @@ def fit_reduced(
     take: Callable[[Array, Array], Batch],
     usable: Array,
     effort: Effort,
-    rng: np.random.Generator,
+    rng: Generator,
     strength: float = 0.0,
 ) -> tuple[Reduction, Selected]:
     """Train an encoder and a decoder together with the flow that unmixes their codes.

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import scipy.linalg
+from numpy.random import Generator
 from scipy.optimize import minimize
 from sklearn.utils.extmath import randomized_svd
 
-from headwater.core.arrays import Array, covariances, project
+from headwater.core.arrays import Array, Arrays, covariances, project
 from headwater.core.stats.whitening import Whitening, whiten
 from headwater.separate.contract import State
 
@@ -43,7 +44,7 @@ class Frame:
     def log_volume(self, x: Array, y: Array) -> float:
         return self.logdet
 
-    def arrays(self, name: str) -> dict[str, Array]:
+    def arrays(self, name: str) -> Arrays:
         return {f"{name}.{part}": value for part, value in vars(self).items()}
 
     @classmethod
@@ -71,14 +72,14 @@ def channel_frame(white: Whitening) -> Frame:
     return Frame(white.mean, forward, white.backward @ np.linalg.inv(standard[kept]))
 
 
-def thinned(data: Array, rng: np.random.Generator) -> Array:
+def thinned(data: Array, rng: Generator) -> Array:
     """Enough rows to find a starting point from."""
     if len(data) <= _ROWS_FOR_A_START:
         return data
     return data[np.sort(rng.choice(len(data), _ROWS_FOR_A_START, replace=False))]
 
 
-def linear_unmixing(data: Array, rng: np.random.Generator) -> Array:
+def linear_unmixing(data: Array, rng: Generator) -> Array:
     """Linear ICA's square unmixing, or plain scaling if the data are too flat to have one."""
     from headwater.separate._linear.fitting import fit_linear
 
@@ -89,18 +90,18 @@ def linear_unmixing(data: Array, rng: np.random.Generator) -> Array:
     return white.standard_form(fit_linear(data, white, 1e-4, 200, rng).unmixing)[0]
 
 
-def independent_frame(data: Array, white: Whitening, count: int, rng: np.random.Generator) -> Frame:
+def independent_frame(data: Array, white: Whitening, count: int, rng: Generator) -> Frame:
     """The leading principal subspace, in linear ICA's coordinates."""
     frame = principal_frame(white, count)
     return frame.then(linear_unmixing(frame.apply(thinned(data, rng)), rng))
 
 
-def rotation(d: int, rng: np.random.Generator) -> Array:
+def rotation(d: int, rng: Generator) -> Array:
     q, r = np.linalg.qr(rng.normal(size=(d, d)))
     return q * np.sign(np.diag(r))
 
 
-def blend(d: int, rng: np.random.Generator) -> Array:
+def blend(d: int, rng: Generator) -> Array:
     """A rotation that leaves no axis near where it was."""
     return min((rotation(d, rng) for _ in range(8)), key=lambda matrix: np.abs(matrix).max())
 
@@ -146,7 +147,7 @@ def fit_moebius(x: Array, start: Array) -> Array:
     return minimize(loss, start, jac=True, method="BFGS", options={"gtol": 1e-6}).x
 
 
-def principal_weights(x: Array, d: int, rng: np.random.Generator) -> Array:
+def principal_weights(x: Array, d: int, rng: Generator) -> Array:
     """Those that give the `d` leading principal components of centred rows, at variance 1."""
     _, strength, axes = randomized_svd(x, d, random_state=rng.integers(2**31))
     return axes * np.sqrt(len(x)) / np.maximum(strength, 1e-6 * strength[0] + 1e-12)[:, None]

@@ -1,12 +1,11 @@
 """`hw.IMA`, independent mechanism analysis; and when orthogonal columns cannot be trusted."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar, Self, final
 
 import numpy as np
 
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, ArrayFunction
 from headwater.core.criteria import Criteria
 from headwater.core.errors import InputError, warn
 from headwater.core.parallel import serial_blas
@@ -33,7 +32,7 @@ ASSUMED_ORTHOGONAL = (
 _EDGE_RATIO = 0.3
 
 
-def edged(sources: Array, mix: Callable[[Array], Array]) -> Array:
+def edged(sources: Array, mix: ArrayFunction) -> Array:
     """For each source, whether the rows end abruptly along it, rather than thinning out."""
     d = sources.shape[1]
     levels = np.quantile(sources, [0.5, 0.002, 0.02, 0.2, 0.998, 0.98, 0.8], axis=0)

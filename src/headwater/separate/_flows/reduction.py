@@ -5,8 +5,17 @@ from math import ceil, prod
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.random import Generator, default_rng
 
-from headwater.core.arrays import Array, every, means_and_scales, row_blocks, standardise
+from headwater.core.arrays import (
+    Array,
+    Arrays,
+    Shape,
+    every,
+    means_and_scales,
+    row_blocks,
+    standardise,
+)
 from headwater.core.errors import InputError
 from headwater.core.stats.whitening import Whitening
 from headwater.separate._flows.frames import principal_frame
@@ -45,7 +54,7 @@ def is_flat(data: Array, white: Whitening, count: int) -> bool:
     return bool(noise and explained < _CURVED + 2 * basis.shape[1] / len(some))
 
 
-def coder_for(shape: tuple[int, ...], latent: int) -> "Coder":
+def coder_for(shape: Shape, latent: int) -> "Coder":
     """The networks for samples of this shape. These sizes are part of the model format."""
     from headwater.nets.coders import Dense, Patches
 
@@ -58,7 +67,7 @@ def coder_for(shape: tuple[int, ...], latent: int) -> "Coder":
 class Reduction:
     """An encoder and a decoder of standardised channels. It takes the place of a `Frame`."""
 
-    shape: tuple[int, ...]  # of one sample
+    shape: Shape  # of one sample
     latent: int
     centre: Array
     scale: Array  # 0 for a dead channel
@@ -67,7 +76,7 @@ class Reduction:
     noise: Array = field(default_factory=lambda: np.ones(0))
 
     @classmethod
-    def blank(cls, data: Array, shape: tuple[int, ...]) -> "Reduction":
+    def blank(cls, data: Array, shape: Shape) -> "Reduction":
         """Untrained. Channels are standardised each on its own, and pixels all together."""
         mean, scale = means_and_scales(data)
         if len(shape) > 1:
@@ -83,7 +92,7 @@ class Reduction:
         kind = np.float32 if len(self.shape) > 1 and x.dtype != np.float64 else np.float64
         return (x - self.centre.astype(kind)) * inverse.astype(kind)
 
-    def _run(self, name: str, batch: dict[str, Array]) -> Array:
+    def _run(self, name: str, batch: Arrays) -> Array:
         from headwater.nets import flows, reduction
 
         size = 4 * self.coder.batch
@@ -113,7 +122,7 @@ class Reduction:
         spare = max(1 - self.latent / np.count_nonzero(self.scale), 0.1)
         return replace(new, noise=noise_variance(squares.mean(axis=0) / spare))
 
-    def linear_params(self, weights: Array, x: Array, rng: np.random.Generator) -> "Params":
+    def linear_params(self, weights: Array, x: Array, rng: Generator) -> "Params":
         """Networks that encode the standard rows `x` by `weights`, and decode by least squares."""
         params = self.coder.init(rng)
         d = self.latent
@@ -139,21 +148,21 @@ class Reduction:
             parts.append(-((errors**2).sum(axis=1) + np.linalg.slogdet(curvature)[1]) / 2)
         return np.concatenate(parts) - constant
 
-    def arrays(self, name: str) -> dict[str, Array]:
+    def arrays(self, name: str) -> Arrays:
         from headwater.nets.flows import named
 
         levels = {"centre": self.centre, "scale": self.scale, "noise": self.noise}
         return named({name: levels | self.params})
 
     @classmethod
-    def read(cls, state: State, name: str, shape: tuple[int, ...], latent: int) -> "Reduction":
+    def read(cls, state: State, name: str, shape: Shape, latent: int) -> "Reduction":
         from headwater.nets.flows import restored
 
         if not all(type(k) is int and k > 0 for k in (*shape, latent)) or latent > _MOST_UNITS:
             raise InputError(f"it claims {latent} codes for samples of shape {shape}")
         size = prod(shape)
         check_features(size)
-        template = {name: coder_for(shape, latent).init(np.random.default_rng(0))}
+        template = {name: coder_for(shape, latent).init(default_rng(0))}
         params = restored(template, state.array)[name]
         centre, scale, noise = (
             state.array(f"{name}.{part}", (size,)) for part in ("centre", "scale", "noise")

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 from numpy.typing import ArrayLike
 
 from headwater.core.arrays import Array, cross_correlation, mapping_of, project, row_blocks, take
@@ -190,7 +191,7 @@ def _minibatch_descent(
     white: Array,
     start: Array,
     take_step: TakeStep,
-    rng: np.random.Generator,
+    rng: Generator,
     advance: Callable[[], None],
 ) -> Array:
     """The unmixing that a fixed number of steps reach from the rotation `start`."""
@@ -220,7 +221,7 @@ def head_start(
     white: Array,
     start: Array,
     take_step: TakeStep,
-    rng: np.random.Generator,
+    rng: Generator,
     advance: Callable[[], None],
 ) -> tuple[Array, Array | None]:
     """Where the solver should start, and each source's density if they share magnitudes.
@@ -315,7 +316,7 @@ def fit_linear(
     white: Whitening,
     tol: float,
     max_iter: int,
-    rng: np.random.Generator,
+    rng: Generator,
     backend: str = "numba",
     settle: bool = False,
 ) -> Solution:

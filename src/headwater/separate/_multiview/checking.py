@@ -5,6 +5,7 @@ from itertools import combinations, compress
 from math import ceil
 
 import numpy as np
+from numpy.random import default_rng
 from scipy.sparse.csgraph import connected_components
 
 from headwater.core.arrays import Array, extremes, standardise
@@ -53,7 +54,7 @@ def check_distinct(views: Sequence[View]) -> None:
     """Refuse a view that is another one, or a linear remix of it."""
     length = len(views[0].present)
     some = np.arange(0, length, ceil(length / _ROWS_COMPARED))
-    rng = np.random.default_rng(0)
+    rng = default_rng(0)
     for a, b in combinations(views, 2):
         rows = some[a.present[some] & b.present[some]]
         if len(rows) < 4:

@@ -6,10 +6,11 @@ from itertools import groupby
 from math import ceil
 
 import numpy as np
+from numpy.random import Generator
 from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
-from headwater.core.arrays import Array, standardise
+from headwater.core.arrays import Array, Arrays, standardise
 from headwater.core.stats.marginals import normal_scores
 from headwater.nets.algebra import Params
 from headwater.nets.dimension import dimension
@@ -49,7 +50,7 @@ def _loadings(stack: ViewStack) -> Array:
     return loading[..., 0].T
 
 
-def _unexplained(y: Array, by: list[int], rng: np.random.Generator) -> Array:
+def _unexplained(y: Array, by: list[int], rng: Generator) -> Array:
     """What smooth functions of the columns `by` leave of all the columns."""
     if not by:
         return y
@@ -63,7 +64,7 @@ def _unexplained(y: Array, by: list[int], rng: np.random.Generator) -> Array:
     return y - basis @ np.linalg.solve(gram, basis.T @ y)
 
 
-def distinct_components(stack: ViewStack, rng: np.random.Generator) -> list[int]:
+def distinct_components(stack: ViewStack, rng: Generator) -> list[int]:
     """Those that are shared, less those that are only functions of others.
 
     Each in turn is the one with the most covariance between two views that the earlier ones leave.
@@ -87,7 +88,7 @@ def distinct_components(stack: ViewStack, rng: np.random.Generator) -> list[int]
     return chosen
 
 
-def local_rank(stack: ViewStack, rng: np.random.Generator) -> int:
+def local_rank(stack: ViewStack, rng: Generator) -> int:
     """In how many directions two views move together, among rows that are close in the first.
 
     Views that share sources with little noise fold them into all the components on offer.
@@ -121,9 +122,7 @@ def _turned(encoder: Params, matrix: Array) -> Params:
 class EncoderTraining:
     """Views, and the rows on which their encoders are trained. An `anchor` is known sources."""
 
-    def __init__(
-        self, views: Sequence[View], rng: np.random.Generator, anchor: View | None = None
-    ) -> None:
+    def __init__(self, views: Sequence[View], rng: Generator, anchor: View | None = None) -> None:
         self.views = views
         self.anchor = anchor
         self.rng = rng
@@ -138,7 +137,7 @@ class EncoderTraining:
         self.some = rows.training[:: ceil(len(rows.training) / _MOST_ROWS)]
         self.unseen = np.sort(rows.held_out)
 
-    def _take(self, rows: Array) -> dict[str, Array]:
+    def _take(self, rows: Array) -> Arrays:
         batch = {"present": self.present[:, rows].astype(np.float32)}
         for g, group in enumerate(self.groups):
             each = [self.blanks[k].standard(self.views[k].at(rows)) for k in group]
@@ -307,7 +306,7 @@ def calibrated(training: EncoderTraining, encoders: Encoders) -> tuple[list[Enco
 
 
 def with_decoder(
-    entry: EncodedView, view: View, rank: int, effort: Effort, rng: np.random.Generator
+    entry: EncodedView, view: View, rank: int, effort: Effort, rng: Generator
 ) -> EncodedView:
     """Count the view's private sources, and train their encoder together with the decoder."""
     d = len(entry.scale)
@@ -329,7 +328,7 @@ def with_decoder(
             weights = np.vstack([weights, principal_weights(x @ left, private, rng) @ left.T])
         params = blank.linear_params(weights, x, rng)
 
-    def take(rows: Array) -> dict[str, Array]:
+    def take(rows: Array) -> Arrays:
         return {"x": blank.standard(view.values[rows]).T, "known": known[rows].T}
 
     rows = Rows.split(take, np.arange(len(known)), rng)

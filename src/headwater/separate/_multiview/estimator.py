@@ -9,7 +9,7 @@ import numpy as np
 from sklearn.base import TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from headwater.core.arrays import Array, column_means, covariances
+from headwater.core.arrays import Array, Arrays, column_means, covariances
 from headwater.core.criteria import Criteria
 from headwater.core.errors import InputError, counted, listing, warn
 from headwater.core.parallel import serial_blas
@@ -549,7 +549,7 @@ class MultiViewICA(TransformerMixin, BaseModel, auto_wrap_output_keys=None):  # 
         values["_images"] = [view.shape if len(view.shape) > 1 else () for view in self._views]
         return replace(state, values={**state.values, **values})
 
-    def _parameters(self) -> dict[str, Array]:
+    def _parameters(self) -> Arrays:
         arrays = self._exit.arrays("exit")
         arrays["density.noise"] = self._density["noise"]
         arrays.update(zip(_LAW_ARRAYS, self._density["law"], strict=True))

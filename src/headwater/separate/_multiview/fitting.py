@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.random import Generator
 
 from headwater.core.arrays import Array
 from headwater.core.errors import InputError, counted, warn
@@ -45,13 +46,11 @@ def _can_be_turned(canonical: Canonical) -> bool:
     )
 
 
-def _independent_turn(canonical: Canonical, rng: np.random.Generator) -> Array:
+def _independent_turn(canonical: Canonical, rng: Generator) -> Array:
     return unit_rows(linear_unmixing(canonical.fitted.values.sum(axis=0).T, rng))
 
 
-def _regularised(
-    views: Sequence[View], canonical: Canonical, rng: np.random.Generator
-) -> FittedViews:
+def _regularised(views: Sequence[View], canonical: Canonical, rng: Generator) -> FittedViews:
     """The fitted rows overstate what is shared, so the noise is taken from held-out ones."""
     best = canonical.sharing.max()
     fitted = canonical.fitted.sharing().max()
@@ -74,7 +73,7 @@ def _regularised(
 
 
 def _linear(
-    views: Sequence[View], canonical: Canonical, effort: Effort, rng: np.random.Generator
+    views: Sequence[View], canonical: Canonical, effort: Effort, rng: Generator
 ) -> FittedViews:
     """Canonical axes are turned to independent components, and refined, if the rows allow it."""
     misleading = not _can_be_turned(canonical) or canonical.overfit > OVERFIT
@@ -97,7 +96,7 @@ def _encoded(
     asked: int | None,
     directions: Sequence[Directions],
     effort: Effort,
-    rng: np.random.Generator,
+    rng: Generator,
 ) -> FittedViews | None:
     """None if the views turn out to share all that they hold, which flows fit better.
 
@@ -159,7 +158,7 @@ def fit_views(
     asked: int | None,
     options: ViewOptions,
     effort: Effort,
-    rng: np.random.Generator,
+    rng: Generator,
     trials: Sequence[Trials],
     penalties: Penalties | None,
 ) -> FittedViews:
@@ -221,7 +220,7 @@ def fit_views(
 
 
 def _added_encoder(
-    response: View, new: View, rank: int, effort: Effort, rng: np.random.Generator
+    response: View, new: View, rank: int, effort: Effort, rng: Generator
 ) -> tuple[ViewEntry, Array]:
     from headwater.separate._multiview import encoding
 
@@ -237,7 +236,7 @@ def _added_encoder(
 
 
 def added_view(
-    fitted: FittedViews, known: Sequence[View], new: View, effort: Effort, rng: np.random.Generator
+    fitted: FittedViews, known: Sequence[View], new: View, effort: Effort, rng: Generator
 ) -> tuple[ViewEntry, Array]:
     """One more view's entry and noise parameters, from what the `known` say of the sources."""
     noise = linear.noise_of(fitted.density["noise"])

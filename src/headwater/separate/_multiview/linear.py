@@ -7,6 +7,7 @@ model is that of Richard et al. (2021), with a mixture of Gaussians for each sou
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.random import Generator
 from scipy.optimize import OptimizeResult, minimize
 from scipy.special import log_softmax, softmax
 
@@ -42,7 +43,7 @@ def gaussian_density(noise: Array) -> "Params":
     return {"law": np.zeros((3, MIXTURE_SIZE, noise.shape[1], 1)), "noise": raw_noise(noise)}
 
 
-def first_mixture(d: int, rng: np.random.Generator) -> Array:
+def first_mixture(d: int, rng: Generator) -> Array:
     """Heavy-tailed, and a little lopsided, so that it can also part into two modes."""
     logits = [0.0] * MIXTURE_SIZE
     means = [-0.25, 0.25, 0.05, -0.05]

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
+from numpy.random import default_rng
 
-from headwater.core.arrays import Array
+from headwater.core.arrays import Array, Arrays, Shape
 from headwater.core.errors import InputError, listing
 from headwater.core.validation import Data, check_count
 from headwater.separate._flows.frames import Frame
@@ -32,7 +33,7 @@ class ViewEntry(Protocol):
 
     def log_volume(self, x: Array, y: Array) -> Array | float: ...
 
-    def arrays(self, name: str) -> dict[str, Array]: ...
+    def arrays(self, name: str) -> Arrays: ...
 
 
 @dataclass(frozen=True)
@@ -83,20 +84,18 @@ class EncodedView:
         unseen = (self.scale == 0).sum() * np.log(2 * np.pi * UNSEEN_NOISE**2) / 2
         return self.whole.log_volume(x, codes) + prior + unseen
 
-    def arrays(self, name: str) -> dict[str, Array]:
+    def arrays(self, name: str) -> Arrays:
         from headwater.nets.flows import named
 
         shared = {"shared": self.encoder, "weights": np.stack([self.centre, self.scale])}
         return self.whole.arrays(name) | named({name: shared})
 
     @classmethod
-    def read(
-        cls, state: State, name: str, shape: tuple[int, ...], d: int, private: int
-    ) -> "EncodedView":
+    def read(cls, state: State, name: str, shape: Shape, d: int, private: int) -> "EncodedView":
         from headwater.nets.flows import restored
 
         whole = Reduction.read(state, name, shape, d + check_count("n_private_", private, 0))
-        template = {name: {"shared": coder_for(shape, d).init(np.random.default_rng(0))["encoder"]}}
+        template = {name: {"shared": coder_for(shape, d).init(default_rng(0))["encoder"]}}
         encoder = restored(template, state.array)[name]["shared"]
         return cls(whole, encoder, *state.array(f"{name}.weights", (2, d)))
 
@@ -116,7 +115,7 @@ class OneView:
 
     entry: ViewEntry
     exit: Frame  # to the sources' scale, order and sign; the same in every view
-    shape: tuple[int, ...]  # of one sample
+    shape: Shape  # of one sample
     feature_names_in_: list[str]
     patterns_: Array
 

@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.random import Generator, default_rng
 
-from headwater.core.arrays import Array, standardise
+from headwater.core.arrays import Array, Arrays, standardise
 from headwater.nets import flows
 from headwater.nets.algebra import Batch, Params
 from headwater.nets.coders import Dense
@@ -46,7 +47,7 @@ class FlowView:
         jacobians = self._run(flows.jacobian, self.frame.apply(x))
         return np.linalg.slogdet(jacobians)[1] + self.frame.logdet
 
-    def arrays(self, name: str) -> dict[str, Array]:
+    def arrays(self, name: str) -> Arrays:
         """The flows of all the views are saved together, by `saved_flows`."""
         return self.frame.arrays(name)
 
@@ -55,16 +56,16 @@ def _with_flows(frames: Sequence[Frame], params: Params) -> list[FlowView]:
     return [FlowView(frame, unstacked(params, k)) for k, frame in enumerate(frames)]
 
 
-def saved_flows(entries: Sequence[FlowView]) -> dict[str, Array]:
+def saved_flows(entries: Sequence[FlowView]) -> Arrays:
     return flows.named({"flow": stacked([entry.params for entry in entries])})
 
 
 def with_saved_flows(frames: Sequence[Frame], state: State, d: int) -> list[FlowView]:
-    template = stacked([_FLOW.init(d, np.random.default_rng(0))] * len(frames))
+    template = stacked([_FLOW.init(d, default_rng(0))] * len(frames))
     return _with_flows(frames, flows.restored({"flow": template}, state.array)["flow"])
 
 
-def _split(stack: ViewStack, fewest: int, rng: np.random.Generator, **more: Array) -> Rows:
+def _split(stack: ViewStack, fewest: int, rng: Generator, **more: Array) -> Rows:
     """Of the rows that have at least `fewest` views, with any `more` that a batch needs."""
     whole = {"x": stack.values, "present": stack.present.astype(np.float32), **more}
 
@@ -86,7 +87,7 @@ def _trained(
     objective: JointLikelihood | UnmixedViews,
     stack: ViewStack,
     effort: Effort,
-    rng: np.random.Generator,
+    rng: Generator,
 ) -> tuple[Trained, Gain]:
     """The best flows, and their gain over linear maps."""
     views, d, _ = stack.values.shape
@@ -112,7 +113,7 @@ def _trained(
 
 
 def _anchored(
-    stack: ViewStack, anchor: PooledViews, mixture: Array, effort: Effort, rng: np.random.Generator
+    stack: ViewStack, anchor: PooledViews, mixture: Array, effort: Effort, rng: Generator
 ) -> Params:
     """Fit a `stack` of one more view to what fitted views say of the sources."""
     d = len(anchor.mean)
@@ -125,7 +126,7 @@ def _anchored(
     return train_best(_SHARED, starts, rows, Plan(effort.steps, 0.015, frozen=("law",)), rng).params
 
 
-def _one_sided(stack: ViewStack, effort: Effort, rng: np.random.Generator) -> tuple[Params, Gain]:
+def _one_sided(stack: ViewStack, effort: Effort, rng: Generator) -> tuple[Params, Gain]:
     """Unmix the first view against any function of the second, and then align the second to it."""
     d = stack.values.shape[1]
     best, gain = _trained(UnmixedViews(flows.FREE_FORM, Dense(d, d, 32, 1)), stack, effort, rng)
@@ -137,7 +138,7 @@ def _one_sided(stack: ViewStack, effort: Effort, rng: np.random.Generator) -> tu
     return stacked([unstacked(best.params["flow"], 0), unstacked(second["flow"], 0)]), gain
 
 
-def _straightened(unmixed: ViewStack, steps: int, rng: np.random.Generator) -> Params:
+def _straightened(unmixed: ViewStack, steps: int, rng: Generator) -> Params:
     """Rising curves after which each view is a shared source plus noise (Gresele et al., 2019)."""
     d = unmixed.values.shape[1]
     signs = np.where(unmixed.correlations()[:, 0].T < 0, -1.0, 1.0)
@@ -164,7 +165,7 @@ def fit_flows(
     objective: str,
     unmix: str,
     effort: Effort,
-    rng: np.random.Generator,
+    rng: Generator,
 ) -> FittedViews | None:
     """A flow after each of the `frames`, whose `stack` is roughly aligned.
 
@@ -199,7 +200,7 @@ def added_flow(
     anchor: PooledViews,
     mixture: Array,
     effort: Effort,
-    rng: np.random.Generator,
+    rng: Generator,
 ) -> tuple[FlowView, Array]:
     """One more view's flow after its `frame`, and its noise parameters."""
     new = _anchored(stack, anchor, mixture, effort, rng)

@@ -10,6 +10,8 @@ from contextlib import contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
 
+from headwater.core.errors import InputError
+
 _NO_ROOM = {
     errno.ENOSPC: "The disk is full",
     errno.EDQUOT: "The disk quota is used up",
@@ -73,6 +75,8 @@ def staged_folder(folder: Path) -> Iterator[Path]:
         with _lock:
             for file in written:
                 file.replace(folder / file.name)
+    except InputError:  # it names its own cause, however full the disk is
+        raise
     except Exception as error:
         _explain_no_room(error, folder)
         raise

@@ -218,7 +218,7 @@ class CausalICA(ImageSeparator):
 
         with serial_blas():
             entry, noise, seen = linear_subspace(
-                data, label, standard, blank.scale, asked, observed.labels()
+                data, label, standard, blank, asked, observed.labels()
             )
             codes = entry.apply(data)
             if self.control is None and np.count_nonzero(np.diff(label)) > len(label) / 10:

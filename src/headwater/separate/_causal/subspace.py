@@ -11,6 +11,7 @@ from headwater.core.errors import warn
 from headwater.core.stats.whitening import whiten
 from headwater.separate._causal.moments import LEVEL, TOLERANCE, ConditionMoments, fewest_rows
 from headwater.separate._flows.frames import Frame, channel_frame
+from headwater.separate._flows.reduction import Reduction
 from headwater.separate.selection import component_count, warn_of_glitch
 
 MOST_VARIABLES = 128  # and the most channels for which each one's noise is estimated
@@ -108,9 +109,15 @@ def _of_many_channels(standard: Array, asked: int | None) -> tuple[Array, float,
 
 
 def linear_subspace(
-    data: Array, label: Array, standard: Array, scale: Array, asked: int | None, names: list[str]
+    data: Array,
+    label: Array,
+    standard: Array,
+    blank: Reduction,
+    asked: int | None,
+    names: list[str],
 ) -> Subspace:
-    """`standard` is the data, centred and divided by `scale`."""
+    """`standard` is the data as `blank` standardises them."""
+    scale = blank.scale
     if data.shape[1] > MOST_VARIABLES:
         matrix, level, seen = _of_many_channels(standard, asked)
         forward = matrix[: asked or seen] / np.where(scale > 0, scale, np.inf)
@@ -122,9 +129,8 @@ def linear_subspace(
         independent = channel_frame(white)
         matrix, level, seen = _by_factors(ConditionMoments.of(independent.apply(data), label))
         forward = matrix[: asked or seen] @ independent.forward
-    mean = data.mean(axis=0, dtype=np.float64)
     codes = standard @ (forward * scale).T
     backward = np.linalg.solve(codes.T @ codes, codes.T @ standard).T * scale[:, None]
     # A direction that is all noise would have nothing left.
     noise = level * np.eye(len(forward)) * (len(forward) <= seen)
-    return Subspace(Frame(mean, forward, backward), noise, seen)
+    return Subspace(Frame(blank.centre, forward, backward), noise, seen)

@@ -137,12 +137,12 @@ class LatentDiscovery(Discovery):
         tally = listing(f"{counts[word]} {word}" for word in VERDICTS if counts[word])
         count = counted(len(self.variables), "hidden variable")
         if not self.audit.usable:
-            return f"None of {count} is identified. Why not z0: {self.audit.findings[0].meaning}"
+            return f"None of {count} is identified. For z0: {self.audit.findings[0].meaning}"
         checks = Counter(condition.verdict for condition in self.conditions)
         outcomes = listing(f"{number} {verdict}" for verdict, number in checks.most_common())
         return (
-            f"The data hold {count}: {tally}. {super().summary} Against the model, the conditions' "
-            f"held-out rows are: {outcomes}."
+            f"The data hold {count}: {tally}. {super().summary} Compared with the model's "
+            f"predictions, the conditions' held-out rows are: {outcomes}."
         )
 
     def _draw_patterns(self, figure: "Figure") -> None:

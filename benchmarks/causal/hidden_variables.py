@@ -48,6 +48,8 @@ PROBLEMS = {
     "linear, soft": (partial(causes, soft=True), 40),
     "linear, 2 untouched": (partial(causes, untouched=2), 40),
     "linear, two conditions set two": (partial(mixture, targets=PAIRS), 40),
+    "linear, weakened to 0.6": (partial(mixture, soft=0.6), 20),
+    "linear, weakened to 0.8": (partial(mixture, soft=0.8), 20),
     "bent": (partial(causes, layers=3), 5),
     "bent, soft": (partial(causes, layers=3, soft=True), 3),
     "bent, 2 untouched": (partial(causes, layers=3, untouched=2), 3),

@@ -12,7 +12,7 @@ def variables(rng, d, n, targets, spreads=None, soft=False, draw=None):
     """The variables, each row's condition, and the edges.
 
     Each of `targets` is the variables that one condition sets. With `spreads`, a range of standard
-    deviations, no mean is shifted.
+    deviations, no mean is shifted. `soft` is the share of its causes' effect that a target keeps.
     """
     draw = draw or rng.standard_normal
     weights = rng.uniform(0.5, 1, (d, d)) * rng.choice([-1, 1], (d, d))
@@ -24,7 +24,7 @@ def variables(rng, d, n, targets, spreads=None, soft=False, draw=None):
         for k in setting:
             level = 0 if spreads else rng.choice([-1, 1]) * rng.uniform(1, 2)
             z[conditions == k, j] = level + rng.uniform(*(spreads or (0.3, 0.6))) * draw(n)
-        z[:, j] += (z @ weights[:, j]) * (soft | ~np.isin(conditions, setting))
+        z[:, j] += (z @ weights[:, j]) * np.where(np.isin(conditions, setting), soft, 1.0)
     return standardise(z), conditions, {(i, j) for i, j in np.argwhere(weights).tolist()}
 
 

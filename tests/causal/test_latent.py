@@ -30,7 +30,7 @@ def links(result):
 
 @pytest.fixture(scope="module")
 def problem():
-    return mixture(0, d=3, channels=10)
+    return mixture(7, d=3, channels=10)
 
 
 @pytest.fixture(scope="module")

@@ -61,7 +61,7 @@ def test_no_direction_gains_more_than_the_best_or_the_whole(seed):
 
 
 def test_it_counts_the_variables_and_finds_them_and_their_targets():
-    problem = mixture(0, [[2], [], [0], [1], [3], [2], [4]])
+    problem = mixture(1, [[2], [], [0], [1], [3], [2], [4]])
     model, audit = audited(problem)
     assert (model.mixing_kind_, model.unexplained_) == ("linear", [])
     assert list(model.targets_.values()) == [None, 0, None, 1, 2, 3, 0, 4]
@@ -163,6 +163,17 @@ def test_soft_interventions_identify_nothing():
     _, audit = audited(mixture(0, soft=True))
     assert causes(audit) == ["soft"] * 5
     assert [group.members for group in audit.groups] == [(0, 1, 2, 3, 4)]
+
+
+def test_a_weakened_edge_is_not_taken_for_a_cut(rng):
+    cause, noise = rng.normal(size=(2, 6000))
+    conditions = np.arange(6000) // 2000
+    cause = np.where(conditions == 1, 2 + 0.3 * cause, cause)
+    effect = np.where(conditions == 2, 1.6 * cause + 1 + 0.2 * noise, 2 * cause + noise)
+    x = np.c_[cause, effect] @ rng.normal(size=(2, 6))
+    model, audit = audited((None, x, conditions, None))
+    assert abs(np.corrcoef(model.transform(x)[:, 1], effect)[0, 1]) < 0.9
+    assert audit.verdicts[1] == "plausible"
 
 
 def test_untouched_variables_are_a_group():

@@ -68,7 +68,7 @@ class Identified(NamedTuple):
 
     touched: Array  # whether it is the one target of some condition
     cut: Array  # whether such a condition cuts it off from a cause
-    sure: Array  # whether it does, and those causes are all targets themselves
+    sure: Array  # whether it does, and those causes are all targets, and explain most of it
     soft: Array  # whether none cuts it, and too few others are cut for it to be taken as a root
     agreement: Array  # its least correlation with another answer that fits as well
     noise: Array  # the share of its variance that is measured to be noise

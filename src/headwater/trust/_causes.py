@@ -95,10 +95,12 @@ WORDS = {
         "variable that its ancestors do not explain.",
         "Check that its condition holds it, whatever its causes do.",
     ),
-    "beside untouched": (
-        "Its condition cuts it off from its causes. But a variable that no condition touches could "
-        "be blended into it, as it would be if the condition set both.",
-        "Add a condition for each variable that has none.",
+    "unsure cut": (
+        "Its condition seems to cut it off from its causes. But it could be a blend of a variable "
+        "and those causes: if the condition only weakened their effect, or if the condition set "
+        "both it and a cause that has no condition of its own.",
+        "Check that its condition holds it, whatever its causes do, and add a condition for each "
+        "variable that has none.",
     ),
     "untouched": (
         "No condition changes it alone, so it is known only within a subspace: it may be blended "

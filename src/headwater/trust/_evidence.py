@@ -262,7 +262,7 @@ def _by_mechanisms(evidence: Evidence) -> None:
     shown = model.identified(case.sources, case.auxiliary.iloc[case.picks])
     is_sure = shown.sure & (shown.touched.all() or not case.nonlinear)
     evidence.sign("noise", shown.noise.clip(0, ALL_NOISE))
-    evidence.caveats = {"uncut": ~shown.cut, "beside untouched": ~is_sure}
+    evidence.caveats = {"uncut": ~shown.cut, "unsure cut": ~is_sure}
     evidence.sign("room for noise", shown.most_noise + 1 - shown.agreement**2 + ~is_sure)
     evidence.at_least("conditions", shown.touched, 1)
     evidence.at_most("soft interventions", shown.soft, 0)

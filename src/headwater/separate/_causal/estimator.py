@@ -419,5 +419,5 @@ def _nonlinear_fit(
     start = linear.entry if is_flat else replace(blank, latent=count)
     entry, flow = fit_flow(start, data, label, effort, rng)
     codes = flows.forward(flows.FREE_FORM, flow, entry.apply(data))
-    noise = np.zeros((codes.shape[1],) * 2)  # the audit measures what a reduction lets through
+    noise = np.zeros((count, count))  # the audit measures what a reduction lets through
     return _Fit(entry, flow, codes, noise, seen, fit_mechanisms(codes, label, noise))

@@ -303,7 +303,9 @@ def identify(sources: Array, label: Array, noise: Array) -> Identified:
     least = _LEAST_CUT + fit.white.chance(d)
     is_cut = np.where(mirror_fits, from_targets, cuts) > least
     # A condition that sets both a variable and its untouched cause can pass for one on a blend.
-    is_sure = is_cut & (cuts - from_targets < least)
+    # So can one that only weakens the edges. That blend is far from the variable only if it is
+    # mostly its own noise term, whose weight is 1; so its causes must explain over half of it.
+    is_sure = is_cut & (cuts - from_targets < least) & ((weights**2).sum(axis=1) > 2)
 
     # A rival comes from the mirror, or from a second condition that cuts the same target.
     freed, mirrors = (sources @ (rows @ fit.noise_terms).T for rows in (weights, by_mirror))
